@@ -1,0 +1,100 @@
+"""Every error the library raises."""
+
+
+class HandoffError(Exception):
+    """Base of every error raised by handoff_mq."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Subclasses take other arguments than they pass up, which breaks the default pickling.
+        return _restore, (type(self), self.args), self.__dict__
+
+
+def _restore(cls: type[HandoffError], args: tuple[object, ...]) -> HandoffError:
+    return cls.__new__(cls, *args)
+
+
+class ConfigError(HandoffError, ValueError):
+    """A setting, an argument or a declaration is wrong. Waiting will not help."""
+
+
+class StoreUnavailable(HandoffError):
+    """The store cannot be reached, or cannot take writes right now."""
+
+
+class SerializationError(HandoffError):
+    """A state cannot be stored exactly. `path` locates the value, as in `state.plan[2]`."""
+
+    def __init__(self, problem: str, path: str = "state") -> None:
+        super().__init__(f"{path}: {problem}")
+        self.problem = problem
+        self.path = path
+
+
+class SchemaError(SerializationError):
+    """A state does not fit its declared type, a constraint or an invariant."""
+
+
+class TooLarge(HandoffError):
+    """A state or an envelope is past its limit. `size` may be a lower bound."""
+
+    def __init__(self, what: str, size: int, limit: int, setting: str) -> None:
+        super().__init__(
+            f"the {what} takes at least {size:,} bytes, and {setting} allows {limit:,}"
+        )
+        self.size = size
+        self.limit = limit
+
+
+class KeyConflict(HandoffError):
+    """The key already names a handoff with another state."""
+
+    def __init__(self, channel: str, key: str) -> None:
+        super().__init__(
+            f"key {key!r} on {channel!r} already names a different state; "
+            "use one key per request, or pass keep_first=True to keep the first"
+        )
+        self.channel = channel
+        self.key = key
+
+
+class TransactionError(HandoffError):
+    """The caller's transaction cannot be joined, or an open transaction is in the way."""
+
+
+class ReceiverNotReady(HandoffError):
+    """`require_ready` was set, and no worker can take the handoff now. `state` says why."""
+
+    def __init__(self, channel: str, state: str) -> None:
+        why = {
+            "nobody": "no worker is consuming it",
+            "busy": "all of its workers are busy",
+            "incompatible": "none of its workers can read this schema version",
+        }
+        super().__init__(f"{channel!r} is not ready: {why[state]}")
+        self.channel = channel
+        self.state = state
+
+
+class Stale(HandoffError):
+    """The handoff's deadline has passed, or is closer than the margin asked for."""
+
+
+class LeaseLost(HandoffError):
+    """This attempt no longer owns its execution, and can record nothing more."""
+
+
+class Reject(HandoffError):
+    """Raise this in a handler or sink to make a dead letter at once, without retries."""
+
+
+class NotDelivered(HandoffError):
+    """Raise this in a sink or step when the outside system certainly did not act."""
+
+
+class HandoffFailed(HandoffError):
+    """The handoff is a dead letter, or was discarded. `reason` says why."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else str(reason))
+        self.reason = reason
+        self.detail = detail

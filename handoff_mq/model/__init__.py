@@ -1,0 +1,1 @@
+"""Records, the two state machines and their rules. Nothing here does I/O."""

@@ -1,0 +1,138 @@
+"""The delivery machine: the outbox row. It knows nothing of how the work went."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
+from handoff_mq.model.names import new_token, printable
+from handoff_mq.model.rows import Queue
+from handoff_mq.model.status import DeliveryStatus as S
+from handoff_mq.model.status import Kind, Reason
+
+_SINK_LANE = "sink-v"
+
+_MOVES = {
+    # Acceptance may outrun the confirm, or come after an expiry, and it always wins.
+    S.PENDING: {S.SENDING, S.DELIVERED, S.DEAD},
+    S.SENDING: {S.SENDING, S.SENT, S.PENDING, S.DELIVERED, S.DEAD, S.UNKNOWN},
+    S.SENT: {S.PENDING, S.DELIVERED, S.DEAD},
+    S.UNKNOWN: {S.UNKNOWN, S.DELIVERED, S.PENDING, S.DEAD, S.DISCARDED},
+    S.DEAD: {S.PENDING, S.DELIVERED, S.DISCARDED},
+    S.DELIVERED: set(),
+    S.DISCARDED: set(),
+}
+
+
+class Delivery(NamedTuple):
+    envelope: Envelope
+    status: S
+    due_at: int
+    token: int
+    sink: bool = False
+    stray: bool = False
+    """A dead letter that stands for no handoff, and only keeps bytes that had nowhere to go."""
+    reason: Reason | None = None
+    detail: str = ""
+    history: Sequence[Event] = ()
+    attempts: int = 0
+    """Confirmed publishes, or calls of a sink."""
+    failures: int = 0
+    message_id: str = ""
+    """The broker message that last carried it."""
+    calling: bool = False
+    """The sink is being called, so a crash from here on leaves the outcome open."""
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.DELIVERY
+
+    @property
+    def queue(self) -> Queue:
+        lane = f"{_SINK_LANE}{self.envelope.checkpoint.version}" if self.sink else ""
+        return Queue(Kind.DELIVERY, self.status, self.envelope.channel, lane)
+
+    @property
+    def expires_at(self) -> int | None:
+        return self.envelope.expires_at if self.status in (S.PENDING, S.SENT) else None
+
+    def sent(self, now: int, message_id: str) -> Self:
+        # The token stays, so that a receiver's acceptance, read before this write, still lands.
+        return self._replace(
+            status=S.SENT, due_at=now, message_id=message_id, attempts=self.attempts + 1
+        )
+
+    def delivered(self, now: int, note: str = "") -> Self:
+        history = noted(self.history, now, "delivered", note) if note else self.history
+        return self._move(S.DELIVERED, now, reason=None, detail="", history=history)
+
+    def returned(self, now: int, why: str, delay: int = 0) -> Self:
+        """Back to the outbox: the broker lost it, its relay died, or it is known not to be sent."""
+        history = noted(self.history, now, "returned", why)
+        return self._move(S.PENDING, now + delay, history=history, detail="")
+
+    def postponed(self, now: int, delay: int) -> Self:
+        """Back to the outbox after an outage, which is not worth a line of history each time."""
+        return self._move(S.PENDING, now + delay)
+
+    def dead(self, now: int, reason: Reason, detail: str) -> Self:
+        return self._move(
+            S.DEAD,
+            now,
+            reason=reason,
+            detail=printable(detail, MAX_DETAIL),
+            history=noted(self.history, now, "dead", reason),
+        )
+
+    def expired(self, now: int) -> Self:
+        place = "broker" if self.status is S.SENT else "outbox"
+        return self.dead(now, Reason.EXPIRED, f"the deadline passed while it was in the {place}")
+
+    def replayed(self, now: int, envelope: Envelope) -> Self:
+        if self.reason is Reason.HOP_LIMIT:
+            envelope = envelope._replace(hops=0)
+        history = noted(self.history, now, "replayed")
+        return self._move(
+            S.PENDING, now, envelope=envelope, reason=None, detail="", failures=0, history=history
+        )
+
+    def discarded(self, now: int) -> Self:
+        return self._move(S.DISCARDED, now, history=noted(self.history, now, "discarded"))
+
+    def call_begun(self, lease_end: int) -> Self:
+        return self._move(S.SENDING, lease_end, calling=True, attempts=self.attempts + 1)
+
+    def call_failed(self, now: int, detail: str, max_attempts: int, first_backoff: int) -> Self:
+        """A sink's call failed, and repeating it is safe."""
+        failures = self.failures + 1
+        failed = self._replace(
+            failures=failures, history=noted(self.history, now, "failed", detail)
+        )
+        if failures >= max_attempts:
+            return failed.dead(now, Reason.HANDLER_FAILED, detail)
+        return failed._move(S.PENDING, now + backoff(first_backoff, failures))
+
+    def unknown(self, now: int, detail: str, ask_in: int) -> Self:
+        """A sink's call may or may not have had its effect."""
+        return self._move(
+            S.UNKNOWN,
+            now + ask_in,
+            detail=printable(detail, MAX_DETAIL),
+            history=noted(self.history, now, "unknown", detail),
+        )
+
+    def still_unknown(self, now: int, first_backoff: int) -> Self:
+        failures = self.failures + 1
+        return self._move(S.UNKNOWN, now + backoff(first_backoff, failures), failures=failures)
+
+    def _move(self, status: S, due_at: int, calling: bool = False, **changes: Any) -> Self:
+        if status not in _MOVES[self.status]:
+            raise RuntimeError(f"a delivery cannot go from {self.status} to {status}")
+        return self._replace(
+            status=status, due_at=due_at, token=new_token(), calling=calling, **changes
+        )
+
+
+def sink_version(queue: Queue) -> int:
+    """The schema version that a worker must know to take from a sink's queue."""
+    return int(queue.lane.removeprefix(_SINK_LANE))

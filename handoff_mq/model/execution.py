@@ -1,0 +1,186 @@
+"""The execution machine: one unit of work, a publisher's call or a consumer's run."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from handoff_mq.model.envelope import Checkpoint, Envelope
+from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
+from handoff_mq.model.names import new_token, printable
+from handoff_mq.model.rows import Queue
+from handoff_mq.model.status import ExecutionStatus as S
+from handoff_mq.model.status import Kind, Reason
+
+LAPSES_BEFORE_ALONE = 2
+CRASHES_ALONE = 3
+MAX_REFRESHES = 3
+KEPT_CHECKPOINTS = 3
+
+_ALONE = "-alone"
+_MOVES = {
+    S.WAITING: {S.RUNNING, S.DEAD},
+    S.RUNNING: {S.RUNNING, S.WAITING, S.COMPLETED, S.DEAD},
+    S.DEAD: {S.WAITING, S.DISCARDED},
+    S.COMPLETED: set(),
+    S.DISCARDED: set(),
+}
+
+
+class Saved(NamedTuple):
+    """One of an execution's own checkpoints."""
+
+    number: int
+    checkpoint: Checkpoint
+    at: int
+    position: int
+    """The journal's position when it was written."""
+
+
+class Execution(NamedTuple):
+    kind: Kind
+    envelope: Envelope
+    status: S
+    due_at: int
+    token: int
+    reason: Reason | None = None
+    detail: str = ""
+    history: Sequence[Event] = ()
+    created_at: int = 0
+    started_at: int = 0
+    ended_attempts: int = 0
+    failures: int = 0
+    """Attempts that count toward `max_attempts`."""
+    lapses: int = 0
+    """Leases that ran out."""
+    refreshes: int = 0
+    needs_refresh: bool = False
+    refreshed: Checkpoint | None = None
+    """What stands in for the sent state after a refresh."""
+    checkpoints: Sequence[Saved] = ()
+    position: int = 0
+    """The number of the last journal entry written."""
+    entries: int = 0
+    """How many journal entries exist, so that a lost one is noticed."""
+    result: Checkpoint | None = None
+    result_error: Sequence[Any] = ()
+    """Why the result could not be stored."""
+
+    @classmethod
+    def accepted(cls, envelope: Envelope, now: int) -> Self:
+        due_at = min(now, envelope.sent_at)  # so that the inbox keeps the order of sending
+        return cls(Kind.CONSUMER, envelope, S.WAITING, due_at, new_token(), created_at=now)
+
+    @classmethod
+    def called(cls, envelope: Envelope, lease_end: int) -> Self:
+        now = envelope.sent_at
+        return cls(Kind.PUBLISHER, envelope, S.RUNNING, lease_end, new_token(), created_at=now)
+
+    @property
+    def attempts(self) -> int:
+        return self.ended_attempts + (self.status is S.RUNNING)
+
+    @property
+    def start(self) -> Checkpoint:
+        """The state that a first attempt is called with."""
+        return self.refreshed or self.envelope.checkpoint
+
+    @property
+    def latest(self) -> Checkpoint:
+        """The state that the next attempt is called with."""
+        return self.checkpoints[-1].checkpoint if self.checkpoints else self.start
+
+    @property
+    def can_refresh(self) -> bool:
+        untouched = not self.checkpoints and not self.entries
+        return self.envelope.refreshable and untouched and self.refreshes < MAX_REFRESHES
+
+    @property
+    def queue(self) -> Queue:
+        lane = ""
+        if self.kind is Kind.CONSUMER and self.status in (S.WAITING, S.RUNNING):
+            lane = f"v{self.latest.version}{_ALONE if self.lapses >= LAPSES_BEFORE_ALONE else ''}"
+        return Queue(self.kind, self.status, self.envelope.channel, lane)
+
+    @property
+    def expires_at(self) -> int | None:
+        return self.envelope.expires_at if self.status is S.WAITING else None
+
+    def progressed(self, lease_end: int, **changes: Any) -> Self:
+        """Running, with something more recorded."""
+        return self._move(S.RUNNING, lease_end, **changes)
+
+    def completed(self, now: int, **changes: Any) -> Self:
+        return self._end(S.COMPLETED, now, **changes)
+
+    def failed(self, now: int, detail: str, max_attempts: int, first_backoff: int) -> Self:
+        failures = self.failures + 1
+        failed = self._replace(
+            failures=failures, history=noted(self.history, now, "failed", detail)
+        )
+        if failures >= max_attempts:
+            return failed.dead(now, Reason.HANDLER_FAILED, detail)
+        return failed._end(S.WAITING, now + backoff(first_backoff, failures))
+
+    def handed_back(self, now: int, why: str, delay: int = 0) -> Self:
+        """Waiting again, through no fault of the handler: this attempt is not counted."""
+        return self._move(S.WAITING, now + delay, history=noted(self.history, now, "returned", why))
+
+    def interrupted(self, now: int, what: str, detail: str = "", **changes: Any) -> Self:
+        """Waiting again, with the attempt counted but not held against `max_attempts`."""
+        return self._end(S.WAITING, now, history=noted(self.history, now, what, detail), **changes)
+
+    def lapsed(self, now: int) -> Self:
+        """Its lease ran out. The first lapses may be a neighbour's doing; those alone are not."""
+        lapsed = self._replace(lapses=self.lapses + 1)
+        if lapsed.lapses >= LAPSES_BEFORE_ALONE + CRASHES_ALONE:
+            detail = f"its worker died {CRASHES_ALONE} times while running nothing else"
+            return lapsed.dead(now, Reason.CRASH_LOOP, detail)
+        return lapsed.interrupted(now, "lease_lost", "its worker died or froze")
+
+    def dead(self, now: int, reason: Reason, detail: str) -> Self:
+        return self._end(
+            S.DEAD,
+            now,
+            reason=reason,
+            detail=printable(detail, MAX_DETAIL),
+            history=noted(self.history, now, "dead", reason),
+        )
+
+    def refused(self, now: int, reason: Reason, detail: str) -> Self:
+        """Dead before the handler was called, so no attempt was made."""
+        return self.dead(now, reason, detail)._replace(ended_attempts=self.ended_attempts)
+
+    def expired(self, now: int) -> Self:
+        return self.dead(now, Reason.EXPIRED, "the deadline passed while it was in the inbox")
+
+    def replayed(self, now: int, envelope: Envelope) -> Self:
+        return self._move(
+            S.WAITING,
+            now,
+            envelope=envelope,
+            reason=None,
+            detail="",
+            failures=0,
+            lapses=0,
+            refreshes=0,
+            history=noted(self.history, now, "replayed"),
+        )
+
+    def discarded(self, now: int) -> Self:
+        return self._move(S.DISCARDED, now, history=noted(self.history, now, "discarded"))
+
+    def _end(self, status: S, due_at: int, **changes: Any) -> Self:
+        return self._move(status, due_at, ended_attempts=self.attempts, **changes)
+
+    def _move(self, status: S, due_at: int, **changes: Any) -> Self:
+        if status not in _MOVES[self.status]:
+            raise RuntimeError(f"an execution cannot go from {self.status} to {status}")
+        return self._replace(status=status, due_at=due_at, token=new_token(), **changes)
+
+
+def lane_version(queue: Queue) -> int:
+    """The schema version that a worker must know to take from an inbox queue."""
+    return int(queue.lane.removeprefix("v").removesuffix(_ALONE))
+
+
+def runs_alone(queue: Queue) -> bool:
+    return queue.lane.endswith(_ALONE)

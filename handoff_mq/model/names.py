@@ -1,0 +1,77 @@
+"""Names, keys, ids and tokens, and text that is safe to store."""
+
+import hashlib
+import os
+import random
+import re
+from uuid import UUID
+
+from handoff_mq.errors import ConfigError
+
+Key = str | int | UUID
+
+MAX_KEY_BYTES = 1024
+CHANNEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+HANDOFF_ID = re.compile(r"[0-9a-f]{32}")
+
+# A generator of our own: applications seed the global one, and forked children would share it.
+_random = random.Random()
+os.register_at_fork(after_in_child=_random.seed)
+
+
+def check_name(name: str, what: str) -> str:
+    if not isinstance(name, str) or not CHANNEL_NAME.fullmatch(name):
+        raise ConfigError(
+            f"a {what} name is 1 to 128 ASCII letters, digits and the marks _ . : -, "
+            f"starting with a letter or digit, not {printable(repr(name), 200)}"
+        )
+    return name
+
+
+def check_key(key: Key, what: str = "key") -> str:
+    if isinstance(key, bool) or not isinstance(key, Key):
+        raise ConfigError(f"a {what} must be a str, an int or a UUID, not {type(key).__name__}")
+    text = str.__str__(key) if isinstance(key, str) else str(key)
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise ConfigError(f"a {what} cannot hold a lone surrogate") from None
+    if not 0 < size <= MAX_KEY_BYTES:
+        raise ConfigError(f"a {what} takes 1 to {MAX_KEY_BYTES} bytes, and this one has {size:,}")
+    return text
+
+
+def check_id(text: str) -> str:
+    """Forgives the capitals and dashes that an id picks up when it is taken for a UUID."""
+    handoff_id = str(text).strip().lower().replace("-", "")
+    if not HANDOFF_ID.fullmatch(handoff_id):
+        raise ConfigError(
+            f"{printable(repr(text), 80)} is not a handoff id, which is 32 hex digits"
+        )
+    return handoff_id
+
+
+def derive_id(*parts: str) -> str:
+    """A handoff's id is `derive_id(channel, key)`. No channel name is empty or holds NUL."""
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+def new_id() -> str:
+    return f"{_random.getrandbits(128):032x}"
+
+
+def new_token() -> int:
+    """Random rather than counted, so a writer whose reply was lost can recognise its write."""
+    return _random.getrandbits(62) + 1
+
+
+def jitter(ms: float) -> int:
+    return round(ms * _random.uniform(1.0, 1.25))
+
+
+def printable(text: str, limit: int) -> str:
+    """Text that every store and encoder takes: no NUL or surrogates, both ends kept if cut."""
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]} [{len(text) - 2 * half:,} characters cut] {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -1,0 +1,124 @@
+"""A handoff's records, and how each is written as a row."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import cbor2
+
+from handoff_mq.model import cbor
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.envelope import NO_STATE, Checkpoint, Envelope
+from handoff_mq.model.execution import Execution, Saved
+from handoff_mq.model.history import Event
+from handoff_mq.model.names import new_token
+from handoff_mq.model.rows import ABSENT, NO_PARTS, Change, Parts, Phase, Put, Row, parse_queue
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason, Refused
+
+Record = Delivery | Execution
+
+
+class Records(NamedTuple):
+    """All that a store knows of one handoff, read at one moment."""
+
+    publisher: Execution | None = None
+    delivery: Delivery | None = None
+    consumer: Execution | None = None
+
+    @property
+    def decisive(self) -> Record | None:
+        """The record that says how the handoff stands, and is its dead letter if it has one."""
+        return self.consumer or self.delivery or self.publisher
+
+    @property
+    def dead_letter(self) -> Record | None:
+        record = self.decisive
+        return record if record and record.status == "dead" else None
+
+
+def to_row(record: Record) -> Row:
+    """The body is a CBOR map of the envelope and of every field that is not at its default."""
+    optional = record._field_defaults
+    body: dict[str, Any] = {
+        name: value for name, value in zip(optional, record[-len(optional) :], strict=True) if value
+    }
+    body["envelope"] = record.envelope.to_map()
+    return Row(
+        record.envelope.id,
+        record.kind,
+        record.queue.name,
+        record.due_at,
+        record.expires_at,
+        record.token,
+        cbor2.dumps(body),
+    )
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "envelope": Envelope.from_map,
+    "reason": Reason,
+    "history": lambda events: tuple(Event(*event) for event in events),
+    "refreshed": Checkpoint._make,
+    "result": Checkpoint._make,
+    "checkpoints": lambda saved: tuple(Saved(n, Checkpoint(*c), at, p) for n, c, at, p in saved),
+}
+
+
+def from_row(row: Row) -> Record:
+    """Raises `Refused` if the body is damaged."""
+    queue = parse_queue(row.queue)
+    body = cbor.loads(row.body)
+    try:
+        for name in body.keys() & _READERS.keys():
+            body[name] = _READERS[name](body[name])
+        if queue.kind is Kind.DELIVERY:
+            status = DeliveryStatus(queue.status)
+            return Delivery(status=status, due_at=row.due_at, token=row.token, **body)
+        return Execution(
+            queue.kind,
+            status=ExecutionStatus(queue.status),
+            due_at=row.due_at,
+            token=row.token,
+            **body,
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Refused(Reason.UNDECODABLE, f"the stored record is damaged: {error!r}") from error
+
+
+def put(old: Record | None, new: Record) -> Put:
+    return Put(to_row(new), old.token if old else ABSENT)
+
+
+def change(
+    old: Record | None,
+    new: Record,
+    parts: Parts = NO_PARTS,
+    drops: Sequence[tuple[str, str]] = (),
+) -> Change:
+    """Replace `old`, as it was read, with `new`."""
+    return Change((put(old, new),), parts, drops)
+
+
+def group(records: Iterable[Record]) -> dict[str, Records]:
+    kinds: dict[str, dict[str, Any]] = {}
+    for record in records:
+        kinds.setdefault(record.envelope.id, {})[record.kind] = record
+    return {handoff_id: Records(**found) for handoff_id, found in kinds.items()}
+
+
+def salvage(row: Row, now: int, refusal: Refused) -> tuple[Record, Change]:
+    """A record to stand in for a damaged row, and the write that keeps the row's bytes.
+
+    Work that had finished stays finished. Anything else becomes a dead letter.
+    """
+    queue = parse_queue(row.queue)
+    envelope = Envelope(row.id, queue.channel, "", NO_STATE, now)
+    status = queue.status if row.queue.startswith(Phase.DONE) else "dead"
+    notes: dict[str, Any] = {"reason": refusal.reason, "detail": refusal.detail}
+    record: Record
+    if queue.kind is Kind.DELIVERY:
+        record = Delivery(envelope, DeliveryStatus(status), now, new_token(), **notes)
+    else:
+        record = Execution(queue.kind, envelope, ExecutionStatus(status), now, new_token(), **notes)
+    return record, Change(
+        [Put(to_row(record), row.token)], {(row.id, f"damaged:{row.kind}"): row.body}
+    )

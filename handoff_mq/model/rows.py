@@ -1,0 +1,97 @@
+"""What a store sees: rows in queues, parts, and guarded changes to both."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from functools import lru_cache
+from types import MappingProxyType
+from typing import NamedTuple
+
+from handoff_mq.model.status import Kind
+
+
+class Phase(StrEnum):
+    """The first segment of a queue's name, so that a poll need not look at finished work."""
+
+    LIVE = "live"
+    DEAD = "dead"
+    DONE = "done"
+
+
+_PHASES = {
+    "dead": Phase.DEAD,
+    "delivered": Phase.DONE,
+    "completed": Phase.DONE,
+    "discarded": Phase.DONE,
+}
+
+
+class Queue(NamedTuple):
+    """The rows of one kind, status and channel, ordered by `due_at`.
+
+    The lane splits rows that different workers may take: by schema version, for one.
+    """
+
+    kind: Kind
+    status: str
+    channel: str
+    lane: str = ""
+
+    @property
+    def name(self) -> str:
+        return _queue_name(self)
+
+    def at(self, status: str) -> "Queue":
+        return Queue(self.kind, status, self.channel, self.lane)
+
+
+@lru_cache(maxsize=8192)
+def _queue_name(queue: Queue) -> str:
+    return "/".join((_PHASES.get(queue.status, Phase.LIVE), *queue))
+
+
+@lru_cache(maxsize=8192)
+def parse_queue(name: str) -> Queue:
+    _, kind, status, channel, lane = name.split("/")
+    return Queue(Kind(kind), status, channel, lane)
+
+
+class Row(NamedTuple):
+    id: str
+    kind: str
+    queue: str
+    due_at: int
+    """When it may be taken, when its lease ends, or when it entered a resting state."""
+    expires_at: int | None
+    token: int
+    body: bytes
+
+
+ABSENT = 0
+"""The token of a row that does not exist."""
+
+
+class Put(NamedTuple):
+    """Write `row`, provided that the stored row's token is `expect`."""
+
+    row: Row
+    expect: int
+
+
+Parts = Mapping[tuple[str, str], bytes]
+"""Named bytes, by handoff id and name: states, chunks and journal entries."""
+
+NO_PARTS: Parts = MappingProxyType({})
+
+
+class Change(NamedTuple):
+    """Applied whole if every put's expectation holds, and otherwise not at all."""
+
+    puts: Sequence[Put]
+    parts: Parts = NO_PARTS
+    drops: Sequence[tuple[str, str]] = ()
+    erase: str | None = None
+    """An id whose rows and parts are all deleted, once the puts have been checked."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.parts.values())) if self.parts else 0

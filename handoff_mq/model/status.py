@@ -1,0 +1,56 @@
+"""The states of the two machines, and the reasons for a dead letter."""
+
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    """Which record a row holds. A handoff has at most one each of the first three."""
+
+    PUBLISHER = "publisher"
+    DELIVERY = "delivery"
+    CONSUMER = "consumer"
+    PROCESS = "process"
+
+
+class ExecutionStatus(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    DEAD = "dead"
+    DISCARDED = "discarded"
+
+
+class DeliveryStatus(StrEnum):
+    PENDING = "pending"
+    SENDING = "sending"
+    SENT = "sent"
+    DELIVERED = "delivered"
+    UNKNOWN = "unknown"
+    DEAD = "dead"
+    DISCARDED = "discarded"
+
+
+class Reason(StrEnum):
+    EXPIRED = "expired"
+    OVERSIZE = "oversize"
+    CHECKSUM_MISMATCH = "checksum_mismatch"
+    CHECKPOINT_MISSING = "checkpoint_missing"
+    UNDECODABLE = "undecodable"
+    SCHEMA_MISMATCH = "schema_mismatch"
+    BAD_SIGNATURE = "bad_signature"
+    KEY_CONFLICT = "key_conflict"
+    REJECTED = "rejected"
+    HANDLER_FAILED = "handler_failed"
+    CRASH_LOOP = "crash_loop"
+    STEP_UNKNOWN = "step_unknown"
+    HOP_LIMIT = "hop_limit"
+    TOO_OLD = "too_old"
+
+
+class Refused(Exception):
+    """A check failed, and the handoff must become a dead letter."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+        self.detail = detail

@@ -1,0 +1,22 @@
+"""Dead letters for bytes that belong to no handoff, so that nothing is ever just dropped."""
+
+import hashlib
+
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.envelope import Checkpoint, Envelope
+from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.status import DeliveryStatus, Reason
+
+
+def stray(envelope: Envelope, now: int, reason: Reason, detail: str) -> Delivery:
+    """Its id comes from what it holds, so that the same bytes twice make one dead letter."""
+    own_id = derive_id("", envelope.channel, envelope.key, envelope.checkpoint.sha256.hex())
+    held = Delivery(
+        envelope._replace(id=own_id), DeliveryStatus.PENDING, now, new_token(), stray=True
+    )
+    return held.dead(now, reason, detail)
+
+
+def raw_envelope(channel: str, key: str, data: bytes, now: int) -> Envelope:
+    """Stands for bytes that are not a state. Version 0 marks them as such."""
+    return Envelope("", channel, key, Checkpoint(hashlib.sha256(data).digest(), len(data), 0), now)

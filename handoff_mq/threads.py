@@ -1,0 +1,119 @@
+"""Blocking work off the event loop, on reused daemon threads.
+
+The standard executors refuse work once the main thread has ended, and hold up the exit for a
+handler that never returns. A worker can afford neither.
+"""
+
+import asyncio
+import contextvars
+import os
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+
+Job = Callable[[], None]
+_IDLE_SECONDS = 30
+_idle: list[SimpleQueue[Job | None]] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+class Caller(Protocol):
+    """A place to run blocking functions."""
+
+    async def call(self, fn: Callable[[], T]) -> T: ...
+
+
+class Inline:
+    """On the event loop itself, which is where an `async def` keeps its own objects."""
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        return fn()
+
+
+INLINE: Caller = Inline()
+
+
+async def post(put: Callable[[Job], None], fn: Callable[[], T]) -> T:
+    """Have the thread behind `put` run `fn` with our context variables, and wait for it."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+    def settle(value: Any, error: BaseException | None) -> None:
+        if not done.done():
+            done.set_result((value, error))
+
+    def job() -> None:
+        value = error = None
+        try:
+            value = context.run(fn)
+        except BaseException as raised:
+            error = raised
+        call_soon(loop, settle, value, error)
+
+    put(job)
+    value, error = await done
+    if error is not None:
+        raise error
+    return value  # type: ignore[no-any-return]
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, fn: Callable[..., object], *args: object) -> None:
+    """From any thread. A loop that has closed has nobody left to tell."""
+    try:
+        loop.call_soon_threadsafe(fn, *args)
+    except RuntimeError:
+        if not loop.is_closed():
+            raise
+
+
+class OwnThread:
+    """Runs its calls in order on one thread, which it keeps until `release`."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Job | None] | None = None
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        if self._jobs is None:
+            self._jobs = _borrow()
+        return await post(self._jobs.put, fn)
+
+    def release(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+
+async def offload(fn: Callable[[], T]) -> T:
+    thread = OwnThread()
+    try:
+        return await thread.call(fn)
+    finally:
+        thread.release()
+
+
+def _borrow() -> SimpleQueue[Job | None]:
+    try:
+        return _idle.pop()
+    except IndexError:
+        jobs: SimpleQueue[Job | None] = SimpleQueue()
+        threading.Thread(target=_serve, args=(jobs,), name="handoff_mq", daemon=True).start()
+        return jobs
+
+
+def _serve(jobs: SimpleQueue[Job | None]) -> None:
+    while True:
+        try:
+            job = jobs.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            try:
+                return _idle.remove(jobs)
+            except ValueError:
+                continue  # it is not idle: it belongs to someone who has nothing for it just now
+        if job is None:
+            _idle.append(jobs)
+        else:
+            job()
+        del job  # or it would keep a whole state alive while the thread waits
