@@ -1,0 +1,1 @@
+"""State to bytes and back: exactly, or not at all."""

@@ -1,0 +1,250 @@
+"""Compiles an annotation into a function that checks a value and never changes it."""
+
+from collections import abc
+from collections.abc import Callable
+from enum import Enum
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NotRequired, Required, get_args, get_origin
+
+import typing_extensions
+
+from handoff_mq.state import hints
+from handoff_mq.state.compare import is_same
+from handoff_mq.state.constraints import constraint_check, validation_check
+from handoff_mq.state.faults import Fault, Mismatch
+from handoff_mq.state.layouts import Layout, layout_of
+from handoff_mq.state.lazy import Lazy, check_when_open
+
+Check = Callable[[Any], None]
+
+_WIDER: dict[type, tuple[type, ...]] = {float: (float, int), complex: (complex, float, int)}
+
+
+def anything(_value: Any) -> None:
+    """The check for `Any`."""
+
+
+def check_for(hint: Any) -> Check:
+    return _Compiler(enum_values=False).compile(hint)
+
+
+@lru_cache(maxsize=4096)
+def field_checks(layout: Layout) -> dict[str, Check]:
+    compiler = _Compiler(enum_values=layout.holds_enum_values)
+    checks = {name: compiler.compile(field.hint) for name, field in layout.fields.items()}
+    return {name: check for name, check in checks.items() if check is not anything}
+
+
+def check_fields(layout: Layout, values: dict[str, Any]) -> None:
+    for name, check in field_checks(layout).items():
+        if name in values:
+            try:
+                check(values[name])
+            except Fault as fault:
+                # `name: str = None` is common, and pydantic does not check defaults either.
+                if not (name in layout.defaults and is_same(values[name], layout.defaults[name])):
+                    raise fault.at_field(name) from None
+
+
+class _Compiler:
+    """An instance of a class is checked by `isinstance` alone: decoding it checked its fields."""
+
+    def __init__(self, *, enum_values: bool) -> None:
+        self._enum_values = enum_values
+        self._recursive: dict[Any, Check] = {}
+
+    def compile(self, hint: Any) -> Check:
+        origin = get_origin(hint)
+        if origin is Annotated:
+            return self._annotated(hint)
+        if hints.is_alias(origin or hint):
+            return self._once(origin or hint, lambda: self.compile(hints.peel(hint)))
+        if (inner := hints.peel(hint)) is not hint:
+            return self.compile(inner)
+        if hints.is_union(hint):
+            return self._union(hint)
+        if origin in (Literal, typing_extensions.Literal):
+            return self._one_of(get_args(hint))
+        if hints.is_typed_dict(hint):
+            return self._once(origin or hint, lambda: self._typed_dict(origin or hint))
+        cls = origin or hint
+        if cls is Any or not isinstance(cls, type) or typing_extensions.is_protocol(cls):
+            return anything
+        return self._instance(cls, get_args(hint))
+
+    def _once(self, key: Any, build: Callable[[], Check]) -> Check:
+        if key not in self._recursive:
+            self._recursive[key] = lambda value: self._recursive[key](value)
+            self._recursive[key] = build()
+        return self._recursive[key]
+
+    def _annotated(self, hint: Any) -> Check:
+        inner, *metadata = get_args(hint)
+        if any(type(item).__name__ == "SkipValidation" for item in metadata):
+            return anything
+        check, constraint = self.compile(inner), constraint_check(metadata)
+        return _both(check, constraint) if constraint else check
+
+    def _instance(self, cls: type, arguments: tuple[Any, ...]) -> Check:
+        if issubclass(cls, Enum) and self._enum_values:
+            return _either(cls.__name__, [_is_a((cls,)), self._one_of(tuple(cls))])
+        if cls.__module__.startswith("pydantic.") and _is_marker(cls):
+            return validation_check(cls)
+        # An unparametrised instance of a generic model is a fair `Box[int]`.
+        generic = getattr(cls, "__pydantic_generic_metadata__", {}).get("origin")
+        is_instance = _is_a(_WIDER.get(cls, (generic or cls,)))
+        if not arguments or layout_of(cls):
+            return is_instance
+        if cls is Lazy:
+            inner = self.compile(arguments[0])
+            return _both(is_instance, lambda lazy: check_when_open(lazy, inner))
+        if cls is tuple and arguments[-1] is not ...:
+            return _both(is_instance, _positions([self.compile(a) for a in arguments]))
+        if issubclass(cls, abc.Mapping):
+            key, value = (*arguments, Any)[:2]
+            return _both(is_instance, _entries(self.compile(key), self.compile(value)))
+        if issubclass(cls, abc.Iterable) and cls.__module__ != "numpy":
+            return _both(is_instance, _items(self.compile(arguments[0])))
+        return is_instance
+
+    def _union(self, hint: Any) -> Check:
+        members = get_args(hint)
+        checks = [self.compile(member) for member in members]
+        if anything in checks:
+            return anything
+        if all(hasattr(check, "classes") for check in checks):
+            return _is_a(tuple(cls for check in checks for cls in vars(check)["classes"]))
+        names = (getattr(hints.bare(member), "__name__", "another type") for member in members)
+        return _either(" or ".join(dict.fromkeys(names)), checks)
+
+    def _one_of(self, choices: tuple[Any, ...]) -> Check:
+        if self._enum_values:
+            choices += tuple(choice.value for choice in choices if isinstance(choice, Enum))
+        problem = f"expected one of {', '.join(map(repr, choices))[:200]}"
+
+        def check(value: Any) -> None:
+            for choice in choices:
+                if type(value) is type(choice) and value == choice:
+                    return
+            raise Mismatch(problem)
+
+        return check
+
+    def _typed_dict(self, cls: Any) -> Check:
+        declared = hints.class_hints(cls)
+        checks = {name: self.compile(hint) for name, hint in declared.items()}
+        required = frozenset(n for n, hint in declared.items() if _is_required(cls, n, hint))
+        extra_items = getattr(cls, "__extra_items__", typing_extensions.NoExtraItems)
+        if extra_items is not typing_extensions.NoExtraItems:
+            extra: Check | None = self.compile(extra_items)
+        else:
+            is_open = getattr(cls, "__pydantic_config__", {}).get("extra") == "allow"
+            extra = anything if is_open else None
+
+        def check(value: Any) -> None:
+            if not isinstance(value, dict):
+                raise Mismatch(f"expected {cls.__name__}, found {type(value).__name__}")
+            if not value.keys() >= required:
+                missing = min(required - value.keys())
+                raise Mismatch(f"{cls.__name__} requires this key").at_item(missing)
+            for key, item in value.items():
+                check_item = checks.get(key, extra)
+                if check_item is None:
+                    raise Mismatch(f"{cls.__name__} has no such key").at_item(key)
+                try:
+                    check_item(item)
+                except Fault as fault:
+                    raise fault.at_item(key) from None
+
+        return check
+
+
+def _is_required(cls: Any, name: str, hint: Any) -> bool:
+    # `__required_keys__` cannot see qualifiers in annotations that were written as strings.
+    while get_origin(hint) not in (Required, NotRequired):
+        if get_origin(hint) not in (Annotated, typing_extensions.ReadOnly):
+            return name in cls.__required_keys__
+        hint = get_args(hint)[0]
+    return get_origin(hint) is Required
+
+
+def _is_marker(cls: type) -> bool:
+    """Classes such as `EmailStr` and `AwareDatetime` describe a value without being its class."""
+    return cls.__bases__ == (object,) and cls.__init__ is object.__init__  # type: ignore[misc]
+
+
+def _is_a(classes: tuple[type, ...]) -> Check:
+    expected = " or ".join(cls.__name__ for cls in classes[: 1 if classes[0] in _WIDER else None])
+
+    def check(value: Any) -> None:
+        if not isinstance(value, classes):
+            raise Mismatch(f"expected {expected}, found {type(value).__name__}")
+
+    vars(check)["classes"] = classes
+    return check
+
+
+def _both(first: Check, second: Check) -> Check:
+    if second is anything:
+        return first
+
+    def check(value: Any) -> None:
+        first(value)
+        second(value)
+
+    return check
+
+
+def _either(expected: str, checks: list[Check]) -> Check:
+    def check(value: Any) -> None:
+        faults = []
+        for member in checks:
+            try:
+                return member(value)
+            except Fault as fault:
+                faults.append(fault)
+        # The member that got furthest into the value is most likely the one that was meant.
+        best = max(faults, key=lambda f: (len(f.steps), not f.problem.startswith("expected")))
+        if best.steps or not best.problem.startswith("expected"):
+            raise best
+        raise Mismatch(f"expected {expected[:200]}, found {type(value).__name__}")
+
+    return check
+
+
+def _items(check_item: Check) -> Check:
+    def check(items: Any) -> None:
+        if isinstance(items, range):
+            items = items[:1]
+        for index, item in enumerate(items):
+            try:
+                check_item(item)
+            except Fault as fault:
+                raise fault.at_item(index) from None
+
+    return anything if check_item is anything else check
+
+
+def _positions(checks: list[Check]) -> Check:
+    def check(items: Any) -> None:
+        if len(items) != len(checks):
+            raise Mismatch(f"expected {len(checks)} items, found {len(items)}")
+        for index, (check_item, item) in enumerate(zip(checks, items, strict=True)):
+            try:
+                check_item(item)
+            except Fault as fault:
+                raise fault.at_item(index) from None
+
+    return check
+
+
+def _entries(check_key: Check, check_value: Check) -> Check:
+    def check(mapping: Any) -> None:
+        for key, value in mapping.items():
+            try:
+                check_key(key)
+                check_value(value)
+            except Fault as fault:
+                raise fault.at_item(key) from None
+
+    return check

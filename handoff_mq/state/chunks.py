@@ -1,0 +1,80 @@
+"""An encoded state as stored parts: whole if small, else content-defined chunks and their list.
+
+A growing state shares most of its chunks with its last checkpoint, so only the rest is written.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+
+from handoff_mq.model.envelope import Checkpoint
+from handoff_mq.model.status import Reason, Refused
+
+CHUNKED_FROM = 32 << 10
+_AVERAGE, _SMALLEST, _LARGEST = 6 << 10, 2 << 10, 64 << 10  # chunks average the first two's sum
+_NAME_BYTES = 16
+
+
+def split(data: bytes, have: Collection[str] = ()) -> tuple[bytes, dict[str, bytes]]:
+    """The head, and the compressed chunks that are not among `have`, by name."""
+    if len(data) < CHUNKED_FROM:
+        return data, {}
+    from pyfastcdc import FastCDC
+    from zstandard import ZstdCompressor
+
+    compressor, digests, chunks = ZstdCompressor(level=3), [], {}
+    for chunk in FastCDC(_AVERAGE, min_size=_SMALLEST, max_size=_LARGEST).cut_buf(data):
+        digests.append(hashlib.sha256(chunk.data).digest()[:_NAME_BYTES])
+        name = _chunk_name(digests[-1])
+        if name not in have and name not in chunks:
+            chunks[name] = compressor.compress(chunk.data)
+    return b"".join(digests), chunks
+
+
+def chunk_names(checkpoint: Checkpoint, head: bytes) -> list[str]:
+    if checkpoint.size < CHUNKED_FROM:
+        return []
+    if len(head) // _NAME_BYTES > checkpoint.size // _SMALLEST + 1:
+        raise Refused(Reason.CHECKSUM_MISMATCH, "the list of chunks is too long for the state")
+    return [_chunk_name(head[at : at + _NAME_BYTES]) for at in range(0, len(head), _NAME_BYTES)]
+
+
+def listed(checkpoint: Checkpoint, head: bytes | None) -> list[str]:
+    """Like `chunk_names`, where a list that is lost or damaged may pass for an empty one."""
+    try:
+        return chunk_names(checkpoint, head) if head else []
+    except Refused:
+        return []
+
+
+def expand(chunks: Sequence[bytes | None]) -> Iterator[bytes]:
+    from zstandard import ZstdDecompressor, ZstdError, frame_content_size
+
+    decompressor = ZstdDecompressor()
+    for chunk in chunks:
+        if chunk is None:
+            raise Refused(Reason.CHECKPOINT_MISSING, "a chunk of the state is not in the store")
+        try:
+            # The size that a frame declares is allocated whatever `max_output_size` says.
+            if not 0 < frame_content_size(chunk) <= _LARGEST:
+                raise Refused(Reason.CHECKSUM_MISMATCH, "a chunk declares an impossible size")
+            yield decompressor.decompress(chunk)
+        except ZstdError as error:
+            raise Refused(Reason.CHECKSUM_MISMATCH, f"a chunk is damaged: {error}") from error
+
+
+class Truncated(Refused):
+    def __init__(self, found: int, expected: int) -> None:
+        detail = f"the state is truncated: {found:,} of {expected:,} bytes are stored"
+        super().__init__(Reason.CHECKSUM_MISMATCH, detail)
+
+
+def verify(checkpoint: Checkpoint, data: bytes) -> bytes:
+    if len(data) < checkpoint.size:
+        raise Truncated(len(data), checkpoint.size)
+    if len(data) != checkpoint.size or hashlib.sha256(data).digest() != checkpoint.sha256:
+        raise Refused(Reason.CHECKSUM_MISMATCH, "the stored bytes do not match their SHA-256")
+    return data
+
+
+def _chunk_name(digest: bytes) -> str:
+    return f"chunk:{digest.hex()}"

@@ -1,0 +1,119 @@
+"""Whether two states are the same in type as well as value: the test behind the read-back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from handoff_mq.state.allowlist import Custom
+from handoff_mq.state.faults import Fault
+from handoff_mq.state.forms import form_of
+from handoff_mq.state.layouts import Layout, layout_of
+from handoff_mq.state.lazy import Lazy, opened, sealed_bytes
+
+_BY_VALUE = frozenset({type(None), bool, int, str, bytes})
+_CHANGED = "it does not read back as it was written"
+
+
+def is_same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if type(a) in _BY_VALUE:
+        return bool(a == b)
+    if type(a) in (list, dict) and not (a and b):
+        return not a and not b
+    try:
+        Comparison({}).require_same(a, b)
+    except Fault:
+        return False
+    return True
+
+
+class Comparison:
+    def __init__(self, customs: Mapping[type, Custom]) -> None:
+        self._customs = customs
+
+    def require_same(self, a: Any, b: Any) -> None:
+        """Raises `Fault` at the first difference."""
+        cls = type(a)
+        if type(b) is not cls:
+            raise Fault(f"{cls.__name__} reads back as {type(b).__name__}")
+        if cls in _BY_VALUE:
+            _require(a == b)
+        elif cls is dict:
+            self._mappings(a, b)
+        elif cls is list or cls is tuple:
+            self._sequences(a, b)
+        elif cls is float:
+            same_sign = math.copysign(1, a) == math.copysign(1, b)
+            _require((a == b and same_sign) or (math.isnan(a) and math.isnan(b)))
+        elif custom := self._customs.get(cls):
+            self._customised(custom, a, b)
+        elif isinstance(a, Enum):
+            _require(a == b)
+        elif layout := layout_of(cls):
+            self._instances(layout, a, b)
+        elif cls is set or cls is frozenset:
+            self._sets(a, b)
+        elif cls is Lazy:
+            self._lazies(a, b)
+        elif form := form_of(cls):
+            self._sequences(form.split(a), form.split(b))
+        else:
+            _require(a is b)
+
+    def _sequences(self, a: Sequence[Any], b: Sequence[Any]) -> None:
+        _require(len(a) == len(b))
+        for index, item in enumerate(a):
+            try:
+                self.require_same(item, b[index])
+            except Fault as fault:
+                raise fault.at_item(index) from None
+
+    def _mappings(self, a: dict[Any, Any], b: dict[Any, Any], *, fields: bool = False) -> None:
+        _require(len(a) == len(b))
+        for (key, value), (other_key, other) in zip(a.items(), b.items(), strict=True):
+            try:
+                if type(key) is not str or key != other_key:
+                    self.require_same(key, other_key)
+                if type(value) is not str or type(other) is not str or value != other:
+                    self.require_same(value, other)
+            except Fault as fault:
+                raise (fault.at_field(key) if fields else fault.at_item(key)) from None
+
+    def _instances(self, layout: Layout, a: Any, b: Any) -> None:
+        first, second = layout.take(a), layout.take(b)
+        self._mappings(first.values, second.values, fields=True)
+        _require(first.unset == second.unset)
+        if first.attributes or second.attributes:
+            self._mappings(first.attributes or {}, second.attributes or {}, fields=True)
+
+    def _sets(self, a: Any, b: Any) -> None:
+        _require(len(a) == len(b))
+        partners = {item: item for item in b}
+        loners = [item for item in b if item not in a]  # NaN, and what is hashed by identity
+        for item in a:
+            if item in partners:
+                self.require_same(item, partners[item])
+            else:
+                _require(any(is_same(item, loner) for loner in loners))
+
+    def _lazies(self, a: Lazy[Any], b: Lazy[Any]) -> None:
+        if sealed_bytes(a) is None:
+            self.require_same(opened(a), opened(b))
+        else:
+            _require(sealed_bytes(a) == sealed_bytes(b))
+
+    def _customised(self, custom: Custom, a: Any, b: Any) -> None:
+        self.require_same(custom.encode(a), custom.encode(b))
+        # Only the class's own equality can tell that `encode` left something out.
+        has_equality = any("__eq__" in vars(base) for base in type(a).__mro__[:-1])
+        if has_equality and (a == a) is True:
+            _require((a == b) is True)
+
+
+def _require(same: bool) -> None:
+    if not same:
+        raise Fault(_CHANGED)

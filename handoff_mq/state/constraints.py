@@ -1,0 +1,52 @@
+"""Declared constraints, such as `Field(ge=0)`, checked without any validator that transforms."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any
+
+from handoff_mq.state.faults import Mismatch
+
+_LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern")
+_NUMBER_FORMATS = ("allow_inf_nan", "max_digits", "decimal_places")
+
+
+def constraint_check(metadata: Iterable[Any]) -> Callable[[Any], None] | None:
+    limits = list(_limits(metadata))
+    return validation_check(Annotated[(Any, *limits)], skip_none=True) if limits else None
+
+
+def validation_check(hint: Any, *, skip_none: bool = False) -> Callable[[Any], None]:
+    """Has pydantic judge a value, and throws away whatever it would have turned it into."""
+    from pydantic import TypeAdapter, ValidationError
+
+    validate = TypeAdapter(hint).validator.validate_python
+
+    def check(value: Any) -> None:
+        if value is None and skip_none:
+            return
+        try:
+            validate(value)
+        except ValidationError as error:
+            raise Mismatch(error.errors()[0]["msg"]) from None
+        except TypeError:
+            raise Mismatch(f"its constraint does not apply to {type(value).__name__}") from None
+
+    return check
+
+
+def _limits(metadata: Iterable[Any]) -> Iterator[Any]:
+    for item in metadata:
+        package = type(item).__module__.partition(".")[0]
+        if package not in ("pydantic", "annotated_types"):
+            continue
+        from pydantic import Field
+
+        if type(item).__name__ == "FieldInfo":
+            yield from _limits(item.metadata)
+        elif type(item).__name__ in ("Predicate", "Not"):
+            yield item
+        elif found := {
+            name: getattr(item, name)
+            for name in _LIMITS + _NUMBER_FORMATS
+            if getattr(item, name, None) is not None
+        }:
+            yield Field(**found)

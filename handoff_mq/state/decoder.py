@@ -1,0 +1,157 @@
+"""Raises stored bytes back into a state, using only the allowed classes."""
+
+from collections.abc import Callable, Collection
+from enum import Enum, Flag
+from typing import Any
+
+from handoff_mq.model import cbor
+from handoff_mq.model.status import Refused
+from handoff_mq.state.allowlist import AllowList
+from handoff_mq.state.checks import check_fields
+from handoff_mq.state.compare import is_same
+from handoff_mq.state.faults import Fault, Mismatch
+from handoff_mq.state.forms import BY_NAME, MAX_DEPTH, SCALARS, TAG
+from handoff_mq.state.layouts import Contents, Layout, layout_of
+from handoff_mq.state.lazy import sealed
+
+
+def _as_tuple(content: Any, _immutable: bool) -> tuple[Any, ...]:
+    if type(content) is not list or not content or type(content[0]) is not str:
+        raise ValueError("a tagged value without a name")
+    return tuple(content)
+
+
+_DECODERS = {**cbor.NO_TAGS, TAG: _as_tuple}
+_COLLECTIONS: dict[str, Callable[[list[Any]], Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "map": lambda flat: dict(zip(flat[::2], flat[1::2], strict=True)),
+}
+
+
+def parse(data: bytes) -> Any:
+    """The stored tree, in which a tagged value is the tuple `(name, *arguments)`."""
+    try:
+        return cbor.loads(data, _DECODERS)
+    except Refused as refusal:
+        raise Fault(refusal.detail) from refusal
+
+
+def assemble(layout: Layout, contents: Contents, at_default: Collection[str]) -> Any:
+    contents = layout.fit(contents, at_default)
+    check_fields(layout, contents.values)
+    return layout.make(contents)
+
+
+class Decoder:
+    """Raises `Mismatch` for what other code could read, and `Fault` for what none could."""
+
+    def __init__(self, allowed: AllowList) -> None:
+        self._allowed = allowed
+
+    def decode(self, data: bytes) -> Any:
+        return self._raise(parse(data), 0)
+
+    def _raise(self, node: Any, depth: int, *, fields: bool = False) -> Any:
+        """Reuses the tree's own lists and dicts."""
+        cls = type(node)
+        if cls in SCALARS:
+            return node
+        if depth > MAX_DEPTH + 1:
+            raise Fault("it is nested too deeply")
+        if cls is dict:
+            for key, item in node.items():
+                if type(key) is not str:
+                    raise Fault("a map has a key that is not text")
+                if type(item) not in SCALARS:
+                    try:
+                        node[key] = self._raise(item, depth + 1)
+                    except Fault as fault:
+                        at = fault.at_field if fields else fault.at_item
+                        raise at(key) from fault.__cause__
+        elif cls is list:
+            for index, item in enumerate(node):
+                if type(item) not in SCALARS:
+                    try:
+                        node[index] = self._raise(item, depth + 1)
+                    except Fault as fault:
+                        raise fault.at_item(index) from fault.__cause__
+        elif cls is tuple:
+            try:
+                return self._tagged(node, depth)
+            except (ArithmeticError, LookupError, OSError, TypeError, ValueError) as error:
+                raise Fault(f"a stored {node[0][:40]!r} is malformed") from error
+            except (ImportError, NotImplementedError) as error:
+                raise Mismatch(f"a stored {node[0]!r} cannot be built here: {error}") from error
+        else:
+            raise Fault("it holds a CBOR value that this format does not use")
+        return node
+
+    def _tagged(self, node: tuple[Any, ...], depth: int) -> Any:
+        match node:
+            case ("object", str(name), values, int(at_default), int(unset), *rest):
+                values = self._fields(values, depth)
+                attributes = self._fields(rest[0], depth) if rest else None
+                contents = Contents(values, _unmask(values, unset), attributes)
+                return self._instance(name, contents, _unmask(values, at_default))
+            case (name, *items) if name in _COLLECTIONS:
+                return _COLLECTIONS[name](self._raise(items, depth))
+            case ("enum", str(name), str() | None as member, *value):
+                return self._member(name, member, self._raise(value, depth))
+            case ("custom", str(name), encoded):
+                return self._custom(name, self._raise(encoded, depth + 1))
+            case ("str", bytes(text)):
+                return text.decode(errors="surrogatepass")
+            case ("lazy", bytes(encoded)) if encoded:
+                return sealed(encoded, self.decode)
+        form = BY_NAME[node[0]]
+        arguments = [
+            self._raise(argument, depth + (type(argument) is tuple)) for argument in node[1:]
+        ]
+        if tuple(map(type, arguments[: len(form.takes)])) != form.takes:
+            raise TypeError("wrong arguments")
+        return form.join(*arguments)
+
+    def _fields(self, node: Any, depth: int) -> dict[str, Any]:
+        fields = self._raise(node, depth, fields=True)
+        if type(fields) is not dict or (
+            fields is not node and any(type(n) is not str for n in fields)
+        ):
+            raise TypeError("fields must be a map with text keys")
+        return fields
+
+    def _instance(self, name: str, contents: Contents, at_default: Collection[str]) -> Any:
+        layout = layout_of(self._allowed.require(name))
+        if layout is None:
+            raise Mismatch(f"{name} is not a model, dataclass or named tuple here")
+        return assemble(layout, contents, at_default)
+
+    def _member(self, name: str, member: str | None, value: list[Any]) -> Any:
+        cls = self._allowed.require(name)
+        if member is None and issubclass(cls, Flag):
+            try:
+                return cls(value[0])
+            except ValueError:
+                raise Mismatch(f"{name} has no such combination of flags") from None
+        found = cls.__members__.get(member or "") if issubclass(cls, Enum) else None
+        if found is None or (value and not is_same(found.value, value[0])):
+            raise Mismatch(f"{name} has no member {member!r:.80} with the stored value")
+        return found
+
+    def _custom(self, name: str, encoded: Any) -> Any:
+        custom = self._allowed.customs.get(self._allowed.require(name))
+        if custom is None:
+            raise Mismatch(f"no decoder is registered for {name}")
+        try:
+            return custom.decode(encoded)
+        except Exception as error:
+            raise Mismatch(f"its registered decoder raised {type(error).__name__}") from error
+
+
+def _unmask(values: dict[str, Any], mask: int) -> Collection[str]:
+    if not mask:
+        return ()
+    if mask.bit_length() > len(values):
+        raise ValueError("a mask is longer than its fields")
+    return {name for index, name in enumerate(values) if mask >> index & 1}

@@ -1,0 +1,158 @@
+"""The tagged forms of the standard types that CBOR would change or refuse.
+
+A tagged value is CBOR tag 27 around `[name, *arguments]`. `docs/formats.md` lists them.
+"""
+
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from pathlib import PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from handoff_mq.state.faults import Fault
+
+TAG = 27
+MAX_DEPTH = 100
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class Form(NamedTuple):
+    name: str
+    split: Callable[[Any], Sequence[Any]]
+    join: Callable[..., Any]
+    takes: tuple[type, ...] = ()
+    """The types of the first arguments, checked before `join` sees them."""
+
+
+def _pairs(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    return dict(mapping.items())
+
+
+_FACTORIES: dict[str | None, Any] = {None: None} | {
+    factory.__name__: factory for factory in (list, dict, set, int, float, str, bool, tuple)
+}
+
+
+def _split_defaultdict(value: defaultdict[Any, Any]) -> Sequence[Any]:
+    for name, factory in _FACTORIES.items():
+        if value.default_factory is factory:
+            return _pairs(value), name
+    raise Fault("a defaultdict can be stored only with a built-in factory such as list or int")
+
+
+def _split_timezone(zone: timezone) -> Sequence[Any]:
+    return zone.__getinitargs__()  # type: ignore[attr-defined,no-any-return]
+
+
+def _split_zone(zone: ZoneInfo) -> Sequence[Any]:
+    if zone.key is None:
+        raise Fault("a ZoneInfo read from a file has no name to store")
+    return (zone.key,)
+
+
+def _split_clock(moment: datetime | time) -> Sequence[Any]:
+    return moment.replace(tzinfo=None).isoformat(), moment.tzinfo, moment.fold
+
+
+def _join_clock(cls: type[datetime] | type[time]) -> Callable[..., Any]:
+    return lambda text, zone, fold: cls.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+
+
+def _as_text(name: str, cls: type) -> Form:
+    return Form(name, lambda value: (str(value),), cls, (str,))
+
+
+_STANDARD: dict[type, Form] = {
+    deque: Form("deque", lambda d: (list(d), d.maxlen), deque, (list,)),
+    OrderedDict: Form("ordereddict", lambda d: (_pairs(d),), OrderedDict, (dict,)),
+    Counter: Form("counter", lambda d: (_pairs(d),), Counter, (dict,)),
+    defaultdict: Form(
+        "defaultdict", _split_defaultdict, lambda d, f: defaultdict(_FACTORIES[f], d), (dict,)
+    ),
+    bytearray: Form("bytearray", lambda b: (bytes(b),), bytearray, (bytes,)),
+    complex: Form("complex", lambda z: (z.real, z.imag), complex, (float, float)),
+    range: Form("range", lambda r: (r.start, r.stop, r.step), range, (int, int, int)),
+    Decimal: _as_text("decimal", Decimal),
+    UUID: Form("uuid", lambda u: (u.bytes,), lambda b: UUID(bytes=b), (bytes,)),
+    PosixPath: _as_text("posixpath", PosixPath),
+    WindowsPath: _as_text("windowspath", WindowsPath),
+    PurePosixPath: _as_text("pureposixpath", PurePosixPath),
+    PureWindowsPath: _as_text("purewindowspath", PureWindowsPath),
+    date: Form("date", lambda d: (d.isoformat(),), date.fromisoformat, (str,)),
+    time: Form("time", _split_clock, _join_clock(time), (str,)),
+    datetime: Form("datetime", _split_clock, _join_clock(datetime), (str,)),
+    timedelta: Form(
+        "timedelta", lambda t: (t.days, t.seconds, t.microseconds), timedelta, (int, int, int)
+    ),
+    timezone: Form("timezone", _split_timezone, timezone, (timedelta,)),
+    ZoneInfo: Form("zoneinfo", _split_zone, ZoneInfo, (str,)),
+}
+
+
+def _split_array(array: Any) -> Sequence[Any]:
+    from numpy.lib.format import dtype_to_descr
+
+    if array.dtype.hasobject:
+        raise Fault("a NumPy array of objects cannot be stored; convert it with tolist()")
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    return array.tobytes(order), list(array.shape), order, dtype_to_descr(array.dtype)
+
+
+def _join_array(data: bytes, shape: list[int], order: Any, description: Any) -> Any:
+    import numpy as np
+    from numpy.lib.format import descr_to_dtype
+
+    dtype = descr_to_dtype(description)
+    if dtype.hasobject:
+        raise ValueError("an array of objects")
+    array = np.ndarray(shape, dtype, buffer=bytearray(data), order=order)
+    if array.nbytes != len(data):
+        raise ValueError("the shape does not match the data")
+    return array
+
+
+def _join_offset(seconds: int) -> Any:
+    from pydantic_core import TzInfo
+
+    return TzInfo(seconds)
+
+
+def _join_url(name: str, text: str) -> Any:
+    from pydantic import networks
+
+    cls = vars(networks)[name]
+    if not _is_url(cls):
+        raise ValueError("not a URL class")
+    return cls(text)
+
+
+def _is_url(cls: type) -> bool:
+    return cls.__module__ == "pydantic.networks" and cls.__name__.endswith(("Url", "Dsn"))
+
+
+_ARRAY = Form("ndarray", _split_array, _join_array, (bytes, list, str))
+_ARRAY_ITEM = Form("npscalar", _split_array, lambda *a: _join_array(*a)[()], (bytes, list, str))
+_OFFSET = Form(
+    "tzoffset", lambda z: (int(z.utcoffset(None).total_seconds()),), _join_offset, (int,)
+)
+_URL = Form("url", lambda url: (type(url).__name__, str(url)), _join_url, (str, str))
+
+BY_NAME = {f.name: f for f in (*_STANDARD.values(), _ARRAY, _ARRAY_ITEM, _OFFSET, _URL)}
+
+
+def form_of(cls: type) -> Form | None:
+    """Matches exact classes only: a subclass may hold more than its parent's form keeps."""
+    if form := _STANDARD.get(cls):
+        return form
+    if cls.__module__ == "numpy":
+        numpy = sys.modules["numpy"]
+        if cls is numpy.ndarray:
+            return _ARRAY
+        return _ARRAY_ITEM if issubclass(cls, numpy.generic) else None
+    if cls.__name__ == "TzInfo" and cls.__module__.startswith("pydantic_core"):
+        return _OFFSET
+    return _URL if _is_url(cls) else None

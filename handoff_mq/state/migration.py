@@ -1,0 +1,160 @@
+"""Old states as plain data for a migration, and its answer back in today's classes."""
+
+import copy
+from collections import abc, deque
+from collections.abc import Collection
+from enum import Enum
+from typing import Any, Literal, get_args, get_origin
+
+from handoff_mq.state import hints
+from handoff_mq.state.allowlist import AllowList
+from handoff_mq.state.checks import check_for
+from handoff_mq.state.compare import is_same
+from handoff_mq.state.decoder import Decoder, assemble
+from handoff_mq.state.faults import Fault, Mismatch
+from handoff_mq.state.layouts import Contents, Layout, layout_of
+from handoff_mq.state.lazy import Lazy, opened
+
+
+class Fields(dict[str, Any]):
+    """An instance as a dict of its fields.
+
+    It remembers its class, so that the `AIMessage` in a `list[BaseMessage]` is one again
+    afterwards. A dict that a migration builds anew takes its class from the annotation.
+    """
+
+    def __init__(self, name: str, contents: Contents, at_default: Collection[str]) -> None:
+        super().__init__(contents.values)
+        self.class_name = name
+        self.attributes = contents.attributes
+        self._unset = {name: self[name] for name in contents.unset}
+        self._defaults = {name: copy.deepcopy(self[name]) for name in at_default}
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)  # a frozen instance may have been a key or in a set
+
+    @property
+    def unset(self) -> list[str]:
+        return [name for name, value in self._unset.items() if self.get(name) is value]
+
+    @property
+    def at_default(self) -> list[str]:
+        return [n for n, value in self._defaults.items() if n in self and _equal(self[n], value)]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return is_same(dict(a), dict(b)) if type(a) is type(b) is Fields else is_same(a, b)
+
+
+class PlainDecoder(Decoder):
+    """Needs none of the classes that wrote the state."""
+
+    def _instance(self, name: str, contents: Contents, at_default: Collection[str]) -> Any:
+        return Fields(name, contents, at_default)
+
+    def _member(self, name: str, member: str | None, value: list[Any]) -> Any:
+        try:
+            return super()._member(name, member, value)
+        except Mismatch:
+            return value[0] if value else member
+
+    def _custom(self, name: str, encoded: Any) -> Any:
+        known = self._allowed.find(name) in self._allowed.customs
+        return super()._custom(name, encoded) if known else encoded
+
+
+class Rebuilder:
+    """Gives plain data the classes that an annotation asks for."""
+
+    def __init__(self, allowed: AllowList) -> None:
+        self._allowed = allowed
+
+    def rebuild(self, value: Any, hint: Any) -> Any:
+        hint = hints.bare(hint)
+        if hints.is_union(hint):
+            return self._first_fit(value, get_args(hint))
+        cls, arguments = get_origin(hint) or hint, get_args(hint)
+        if isinstance(value, dict):
+            return self._mapping(value, cls, arguments)
+        if type(value) in (list, tuple, set, frozenset, deque):
+            return self._collection(value, cls, arguments)
+        if isinstance(value, Lazy):
+            return Lazy(self.rebuild(opened(value), arguments[0] if arguments else Any))
+        if cls is Literal:
+            members = [choice for choice in arguments if isinstance(choice, Enum)]
+        else:
+            members = list(cls) if isinstance(cls, type) and issubclass(cls, Enum) else []
+        raw = value.value if isinstance(value, Enum) else value
+        return next((member for member in members if is_same(member.value, raw)), value)
+
+    def _first_fit(self, value: Any, members: tuple[Any, ...]) -> Any:
+        if isinstance(value, Fields) and (known := self._allowed.find(value.class_name)):
+            named = [m for m in members if _is_subclass(known, hints.bare(m))]
+            members = tuple(named) or members
+        faults = []
+        for member in members:
+            try:
+                rebuilt = self.rebuild(value, member)
+                check_for(member)(rebuilt)
+            except Fault as fault:
+                faults.append(fault)
+            else:
+                return rebuilt
+        raise max(faults, key=lambda fault: len(fault.steps))
+
+    def _mapping(self, value: dict[Any, Any], cls: Any, arguments: tuple[Any, ...]) -> Any:
+        layout = layout_of(cls) if isinstance(cls, type) else None
+        wants_mapping = hints.is_typed_dict(cls) or _is_subclass(cls, abc.Mapping)
+        if isinstance(value, Fields) and not wants_mapping:
+            known = self._allowed.find(value.class_name)
+            if layout is None or _is_subclass(known, cls):
+                layout = layout_of(self._allowed.require(value.class_name))
+        if layout:
+            return self._instance(value, layout)
+        declared = hints.class_hints(cls) if hints.is_typed_dict(cls) else {}
+        key_hint, item_hint = arguments if wants_mapping and len(arguments) == 2 else (Any, Any)
+        rebuilt = {} if isinstance(value, Fields) else copy.copy(value)
+        rebuilt.clear()
+        for key, item in value.items():
+            try:
+                rebuilt[self.rebuild(key, key_hint)] = self.rebuild(
+                    item, declared.get(key, item_hint)
+                )
+            except Fault as fault:
+                raise fault.at_item(key) from None
+        return rebuilt
+
+    def _instance(self, value: dict[Any, Any], layout: Layout) -> Any:
+        values = {}
+        for name, item in value.items():
+            try:
+                field = layout.fields.get(name)
+                rebuilt = self.rebuild(item, field.hint if field else Any)
+            except Fault as fault:
+                raise fault.at_field(str(name)) from None
+            keep_raw = layout.holds_enum_values and isinstance(rebuilt, Enum)
+            values[str(name)] = item if keep_raw else rebuilt
+        if not isinstance(value, Fields):
+            return assemble(layout, Contents(values), ())
+        attributes = self.rebuild(value.attributes, Any)
+        return assemble(layout, Contents(values, value.unset, attributes), value.at_default)
+
+    def _collection(self, value: Any, cls: Any, arguments: tuple[Any, ...]) -> Any:
+        positional = cls is tuple and len(arguments) == len(value) and ... not in arguments
+        items = []
+        for index, item in enumerate(value):
+            try:
+                hint = arguments[index if positional else 0] if arguments else Any
+                items.append(self.rebuild(item, hint))
+            except Fault as fault:
+                raise fault.at_item(index) from None
+        return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+
+
+def _is_subclass(cls: Any, parent: Any) -> bool:
+    parent = get_origin(parent) or parent
+    return (
+        isinstance(cls, type)
+        and isinstance(parent, type)
+        and (parent in cls.__mro__ or (parent is abc.Mapping and issubclass(cls, parent)))
+    )

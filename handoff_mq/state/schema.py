@@ -1,0 +1,128 @@
+"""A declared type with its version, migrations and invariants: the way in and out of bytes."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from handoff_mq.errors import SchemaError, SerializationError, TooLarge
+from handoff_mq.model.envelope import Checkpoint
+from handoff_mq.model.status import Reason, Refused
+from handoff_mq.state.allowlist import AllowList
+from handoff_mq.state.checks import Check, check_for
+from handoff_mq.state.compare import Comparison
+from handoff_mq.state.decoder import Decoder, parse
+from handoff_mq.state.encoder import Encoder, Runaway
+from handoff_mq.state.faults import Fault, Mismatch
+from handoff_mq.state.migration import PlainDecoder, Rebuilder
+
+
+class Encoded(NamedTuple):
+    checkpoint: Checkpoint
+    data: bytes
+
+
+class ReadBackError(SerializationError):
+    """The state was encoded, but did not come back the same."""
+
+
+class StructureError(SerializationError):
+    """The state has a cycle, or is nested too deeply."""
+
+
+class Schema:
+    def __init__(self, hint: Any, allowed: AllowList, version: int = 1) -> None:
+        self.hint = hint
+        self.version = version
+        self.migrations: dict[int, Callable[[Any], Any]] = {}
+        self.invariants: list[Callable[[Any], object]] = []
+        self._allowed = allowed
+
+    @cached_property
+    def _check_type(self) -> Check:
+        # Compiled on first use, when every forward reference can be resolved.
+        return check_for(self.hint)
+
+    @property
+    def oldest_version(self) -> int:
+        """The oldest version from which the migrations lead here."""
+        version = self.version
+        while version - 1 in self.migrations:
+            version -= 1
+        return version
+
+    def encode(self, state: Any, limit: int) -> Encoded:
+        """Encode, read back and check. What this returns, a receiver gets exactly."""
+        encoder = Encoder(self._allowed, limit)
+        try:
+            data = encoder.encode(state)
+        except Runaway as runaway:
+            if runaway.size is not None:
+                raise TooLarge("state", runaway.size, limit, "max_state_bytes") from None
+            raise StructureError(runaway.problem, runaway.path) from None
+        except Fault as fault:
+            raise SerializationError(fault.problem, fault.path) from fault.__cause__
+        if len(data) > limit:
+            raise TooLarge("state", len(data), limit, "max_state_bytes")
+        try:
+            self._read_back(state, data, encoder.is_plain)
+        except Fault as fault:
+            error = SchemaError if isinstance(fault, Mismatch) else ReadBackError
+            raise error(fault.problem, fault.path) from fault.__cause__
+        return Encoded(Checkpoint(hashlib.sha256(data).digest(), len(data), self.version), data)
+
+    def _read_back(self, state: Any, data: bytes, is_plain: bool) -> None:
+        copy = parse(data) if is_plain else Decoder(self._allowed).decode(data)
+        self._check_type(copy)
+        # The encoder has just seen a plain state's every type, so equality is enough for it.
+        if not (is_plain and copy == state):
+            Comparison(self._allowed.customs).require_same(state, copy)
+        self._check_invariants(copy)
+
+    def decode(self, data: bytes, version: int) -> Any:
+        """Decode, migrate and check verified bytes. Raises `Refused`."""
+        try:
+            if version == self.version:
+                state = Decoder(self._allowed).decode(data)
+            else:
+                state = self._migrate(data, version)
+            self._check_type(state)
+            self._check_invariants(state)
+        except Fault as fault:
+            reason = Reason.SCHEMA_MISMATCH if isinstance(fault, Mismatch) else Reason.UNDECODABLE
+            raise Refused(reason, f"{fault.path}: {fault.problem}") from fault.__cause__
+        return state
+
+    def _migrate(self, data: bytes, version: int) -> Any:
+        if version > self.version:
+            raise Mismatch(f"it is at version {version}, and this code knows {self.version}")
+        if version < self.oldest_version:
+            raise Mismatch(
+                f"it is at version {version}, and there is no migration "
+                f"from version {self.oldest_version - 1}"
+            )
+        state = PlainDecoder(self._allowed).decode(data)
+        for step in range(version, self.version):
+            try:
+                state = self.migrations[step](state)
+            except Exception as error:
+                problem = f"the migration from version {step} raised {error!r}"
+                raise Mismatch(problem) from error
+            if state is None:
+                raise Mismatch(f"the migration from version {step} returned nothing")
+        try:
+            rebuilt = Rebuilder(self._allowed).rebuild(state, self.hint)
+        except RecursionError:
+            raise Mismatch("the migrated state has a cycle") from None
+        # A trip through the codec checks any instances that the migration built itself.
+        return Decoder(self._allowed).decode(Encoder(self._allowed, 2**31).encode(rebuilt))
+
+    def _check_invariants(self, state: Any) -> None:
+        for invariant in self.invariants:
+            name = getattr(invariant, "__name__", "an invariant")
+            try:
+                verdict = invariant(state)
+            except Exception as error:
+                raise Mismatch(f"the invariant {name} raised {error!r}") from error
+            if verdict is not None and not verdict:
+                raise Mismatch(f"the invariant {name} does not hold")
