@@ -1,0 +1,120 @@
+"""What a store must do. It keeps rows in queues, claims them, and makes guarded writes.
+
+It never looks inside a row's body, and knows no rule about retries, deadlines or replays.
+Times are integer milliseconds on the store's own clock.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from handoff_mq.errors import ConfigError, StoreUnavailable
+from handoff_mq.model.rows import Change, Row
+
+SCHEMA_VERSION = 1
+
+
+class StoreBusy(StoreUnavailable):
+    """Someone's open transaction holds a lock that the write needs. Nothing was written."""
+
+
+class RowLocked(StoreBusy):
+    """The lock covers only some rows, so the rest of a batch can go on without them."""
+
+
+class Take(NamedTuple):
+    """Move up to `limit` due rows, the longest due first, from one queue to another."""
+
+    source: str
+    target: str
+    limit: int
+
+
+class Held(NamedTuple):
+    id: str
+    kind: str
+    token: int
+
+
+class Heads(NamedTuple):
+    now: int
+    due: dict[str, int]
+    """The earliest `due_at` of each queue that has rows."""
+    next_expiry: int | None
+
+
+class Finding(NamedTuple):
+    """A way in which a server's settings put data at risk, and what to do about it."""
+
+    problem: str
+    fix: str
+
+
+class Store(Protocol):
+    """Any method may raise `StoreUnavailable`, or `ConfigError` where waiting cannot help."""
+
+    idle_poll: float
+    """Seconds between polls when there is no work."""
+
+    async def open(self) -> None:
+        """Connect, and create the schema if it is not there. Called before any other method."""
+
+    async def now(self) -> int: ...
+
+    async def write(self, changes: Sequence[Change]) -> list[bool]:
+        """Apply each change whose expectations hold, durably, and say which those were."""
+
+    async def claim(self, takes: Sequence[Take], token: int, lease_ms: int) -> list[Row]:
+        """Give the rows `token`, no expiry, and a `due_at` at the end of the lease."""
+
+    async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
+        """Extend the leases whose tokens still hold, and say which those are.
+
+        A row that a transaction has locked is not extended and not waited for, and still holds.
+        """
+
+    async def read(self, ids: Sequence[str]) -> list[Row]:
+        """Every row with one of these ids, as of one moment."""
+
+    async def scan(
+        self,
+        queue: str,
+        limit: int,
+        *,
+        due_by: int,
+        after: tuple[int, str] = (-1, ""),
+    ) -> list[Row]:
+        """Rows in the order of `(due_at, id)`, starting past `after`."""
+
+    async def newest(self, queue: str, limit: int) -> list[Row]:
+        """The rows with the latest `due_at`, latest first."""
+
+    async def overdue(self, limit: int) -> list[Row]:
+        """Rows whose `expires_at` has come."""
+
+    async def heads(self, prefix: str) -> Heads:
+        """One look at all the queues whose names start with `prefix`."""
+
+    async def count(self, queues: Sequence[str], *, due_by: int) -> list[int]: ...
+
+    async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]: ...
+
+    async def announce(self, message: str) -> None:
+        """Tell the listeners. This only saves time, and may be lost."""
+
+    async def listen(self, hear: Callable[[str], None]) -> None:
+        """Pass on announcements until cancelled. Returns at once where there can be none."""
+
+    async def inspect(self) -> list[Finding]: ...
+
+    async def destroy(self) -> None:
+        """Remove the whole namespace."""
+
+    async def close(self) -> None: ...
+
+
+def check_version(found: int, where: str) -> None:
+    if found > SCHEMA_VERSION:
+        raise ConfigError(
+            f"{where} has schema version {found}, and this release of handoff_mq knows "
+            f"version {SCHEMA_VERSION}; upgrade handoff_mq"
+        )

@@ -1,0 +1,97 @@
+-- Put in front of every script. KEYS[1] is the namespace's prefix, and all keys start with it:
+--   record:<id>:<kind>   hash        queue, token, body
+--   queue:<name>         sorted set  <id>:<kind> by due_at
+--   expiries             sorted set  <id>:<kind> by expires_at
+--   queues               set         the names of the queues that may have rows
+--   parts:<id>           hash        name to bytes
+-- A renewal touches only the queue, so a record's key can be WATCHed as the fence of its lease.
+local prefix = KEYS[1]
+local KINDS = { 'publisher', 'delivery', 'consumer', 'process' }
+
+local position = 0
+local function argument()
+    position = position + 1
+    return ARGV[position]
+end
+
+local function now()
+    local time = redis.call('TIME')
+    return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function record_key(member) return prefix .. 'record:' .. member end
+local function queue_key(name) return prefix .. 'queue:' .. name end
+local function parts_key(id) return prefix .. 'parts:' .. id end
+local expiries, queues = prefix .. 'expiries', prefix .. 'queues'
+
+-- Adds a record to a reply as member, queue, due_at, expires_at, token, body.
+local function reply_with(reply, member)
+    local record = redis.call('HMGET', record_key(member), 'queue', 'token', 'body')
+    if record[1] then
+        local due_at = redis.call('ZSCORE', queue_key(record[1]), member) or 0
+        local expires_at = redis.call('ZSCORE', expiries, member) or ''
+        reply[#reply + 1] = { member, record[1], due_at, expires_at, record[2], record[3] or '' }
+    end
+    return record[1]
+end
+
+-- A member whose record was evicted or deleted would stay at the head of its set for ever.
+local function rows_in(set, members)
+    local reply = {}
+    for _, member in ipairs(members) do
+        if not reply_with(reply, member) then redis.call('ZREM', set, member) end
+    end
+    return reply
+end
+
+local function erase(id)
+    for _, kind in ipairs(KINDS) do
+        local member = id .. ':' .. kind
+        local queue = redis.call('HGET', record_key(member), 'queue')
+        if queue then
+            redis.call('ZREM', queue_key(queue), member)
+            redis.call('ZREM', expiries, member)
+            redis.call('DEL', record_key(member))
+        end
+    end
+    redis.call('UNLINK', parts_key(id))
+end
+
+-- Consumes one change from the arguments, and applies it if it is wanted and its guards hold.
+-- A script cannot roll back, so every guard is checked before the first write.
+local function apply_change(wanted)
+    local put_count, drop_count = tonumber(argument()), tonumber(argument())
+    local part_count, erased = tonumber(argument()), argument()
+    local first = position
+    position = position + put_count * 7 + drop_count * 2 + part_count * 3
+    if not wanted then return false end
+
+    local old_queues = {}
+    for i = 1, put_count do
+        local at = first + (i - 1) * 7
+        local old = redis.call('HMGET', record_key(ARGV[at + 1]), 'token', 'queue')
+        if (old[1] or '0') ~= ARGV[at + 2] then return false end
+        old_queues[i] = old[2]
+    end
+
+    position = first
+    for i = 1, put_count do
+        local member, _, queue, due_at = argument(), argument(), argument(), argument()
+        local expires_at, token, body = argument(), argument(), argument()
+        redis.call('HSET', record_key(member), 'queue', queue, 'token', token, 'body', body)
+        if old_queues[i] ~= queue then
+            if old_queues[i] then redis.call('ZREM', queue_key(old_queues[i]), member) end
+            redis.call('SADD', queues, queue)
+        end
+        redis.call('ZADD', queue_key(queue), due_at, member)
+        if expires_at ~= '' then
+            redis.call('ZADD', expiries, expires_at, member)
+        elseif old_queues[i] then
+            redis.call('ZREM', expiries, member)
+        end
+    end
+    for _ = 1, drop_count do redis.call('HDEL', parts_key(argument()), argument()) end
+    for _ = 1, part_count do redis.call('HSET', parts_key(argument()), argument(), argument()) end
+    if erased ~= '' then erase(erased) end
+    return true
+end

@@ -1,0 +1,89 @@
+-- name: now
+SELECT CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)
+
+-- name: has_schema
+SELECT 1 FROM sqlite_master WHERE name = '{namespace}_schema'
+
+-- name: version
+SELECT coalesce(max(version), 0) FROM "{namespace}_schema"
+
+-- name: lock
+-- Changes nothing, but takes the write lock, and begins a transaction where that is implicit.
+DELETE FROM "{namespace}_schema" WHERE 0
+
+-- name: token
+SELECT token FROM "{namespace}_records" WHERE id = ? AND kind = ?
+
+-- name: insert
+INSERT INTO "{namespace}_records" VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING
+
+-- name: update
+UPDATE "{namespace}_records"
+SET queue = ?3, due_at = ?4, expires_at = ?5, token = ?6, body = ?7
+WHERE id = ?1 AND kind = ?2 AND token = ?8
+
+-- name: put_part
+INSERT INTO "{namespace}_parts" VALUES (?, ?, ?)
+ON CONFLICT (id, name) DO UPDATE SET data = excluded.data
+
+-- name: drop_part
+DELETE FROM "{namespace}_parts" WHERE id = ? AND name = ?
+
+-- name: erase_records
+DELETE FROM "{namespace}_records" WHERE id = ?
+
+-- name: erase_parts
+DELETE FROM "{namespace}_parts" WHERE id = ?
+
+-- name: claim
+UPDATE "{namespace}_records"
+SET queue = :target, due_at = :now + :lease, expires_at = NULL, token = :token
+WHERE rowid IN (
+    SELECT rowid FROM "{namespace}_records"
+    WHERE queue = :source AND due_at <= :now
+    ORDER BY due_at LIMIT :limit
+)
+RETURNING *
+
+-- name: renew
+UPDATE "{namespace}_records" SET due_at = ?4 WHERE id = ?1 AND kind = ?2 AND token = ?3
+
+-- name: read
+SELECT * FROM "{namespace}_records" WHERE id IN (SELECT value FROM json_each(?))
+
+-- name: scan
+SELECT * FROM "{namespace}_records"
+WHERE queue = ?1 AND due_at BETWEEN ?2 AND ?4 AND (due_at, id) > (?2, ?3)
+ORDER BY due_at, id LIMIT ?5
+
+-- name: newest
+SELECT * FROM "{namespace}_records" WHERE queue = ? ORDER BY due_at DESC LIMIT ?
+
+-- name: overdue
+SELECT * FROM "{namespace}_records" WHERE expires_at <= ? ORDER BY expires_at LIMIT ?
+
+-- name: heads
+-- Hops along the index from each queue to the next, and so reads one row of each.
+WITH RECURSIVE queues (name) AS (
+    SELECT min(queue) FROM "{namespace}_records" WHERE queue >= :prefix AND queue < :prefix || '~'
+    UNION ALL
+    SELECT (
+        SELECT min(queue) FROM "{namespace}_records" WHERE queue > name AND queue < :prefix || '~'
+    )
+    FROM queues WHERE name IS NOT NULL
+)
+SELECT name, (SELECT min(due_at) FROM "{namespace}_records" WHERE queue = name)
+FROM queues WHERE name IS NOT NULL
+UNION ALL
+SELECT NULL, min(expires_at) FROM "{namespace}_records" WHERE expires_at IS NOT NULL
+
+-- name: count
+SELECT count(*) FROM "{namespace}_records" WHERE queue = ? AND due_at <= ?
+
+-- name: load
+SELECT data FROM "{namespace}_parts" WHERE id = ? AND name = ?
+
+-- name: destroy
+DROP TABLE IF EXISTS "{namespace}_parts";
+DROP TABLE IF EXISTS "{namespace}_records";
+DROP TABLE IF EXISTS "{namespace}_schema";

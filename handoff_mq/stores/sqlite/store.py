@@ -1,0 +1,101 @@
+"""The store port on one SQLite file, shared safely by the processes of one machine."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from sqlite3 import Cursor
+
+from handoff_mq.model.rows import Change, Row
+from handoff_mq.stores.port import Finding, Heads, Held, Take
+from handoff_mq.stores.sqlite.database import Database
+from handoff_mq.stores.sqlite.tables import Tables, as_rows, run_script
+
+
+class SqliteStore:
+    idle_poll = 0.025  # SQLite has no announcements, and a poll costs microseconds
+
+    def __init__(self, path: Path, namespace: str) -> None:
+        self._database = Database(path)
+        self._tables = Tables(namespace)
+        self._sql = self._tables.sql
+
+    async def open(self) -> None:
+        if not await self._database.read(self._tables.is_current):
+            await self._database.write(self._tables.create)
+
+    async def now(self) -> int:
+        return await self._database.read(self._now)
+
+    def _now(self, db: Cursor) -> int:
+        return int(db.execute(self._sql["now"]).fetchall()[0][0])
+
+    async def write(self, changes: Sequence[Change]) -> list[bool]:
+        return await self._database.write(lambda db: [self._tables.apply(db, c) for c in changes])
+
+    async def claim(self, takes: Sequence[Take], token: int, lease_ms: int) -> list[Row]:
+        def work(db: Cursor) -> list[Row]:
+            common = {"now": self._now(db), "lease": lease_ms, "token": token}
+            return [
+                row
+                for take in takes
+                for row in as_rows(db.execute(self._sql["claim"], common | take._asdict()))
+            ]
+
+        return await self._database.write(work)
+
+    async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
+        def work(db: Cursor) -> list[bool]:
+            until = self._now(db) + lease_ms
+            return [db.execute(self._sql["renew"], (*one, until)).rowcount > 0 for one in held]
+
+        return await self._database.write(work)
+
+    async def read(self, ids: Sequence[str]) -> list[Row]:
+        return await self._database.read(lambda db: self._tables.read(db, ids))
+
+    async def scan(
+        self, queue: str, limit: int, *, due_by: int, after: tuple[int, str] = (-1, "")
+    ) -> list[Row]:
+        arguments = (queue, *after, due_by, limit)
+        return await self._database.read(lambda db: self._rows(db, "scan", *arguments))
+
+    async def newest(self, queue: str, limit: int) -> list[Row]:
+        return await self._database.read(lambda db: self._rows(db, "newest", queue, limit))
+
+    async def overdue(self, limit: int) -> list[Row]:
+        return await self._database.read(lambda db: self._rows(db, "overdue", self._now(db), limit))
+
+    def _rows(self, db: Cursor, query: str, *arguments: object) -> list[Row]:
+        return as_rows(db.execute(self._sql[query], arguments))
+
+    async def heads(self, prefix: str) -> Heads:
+        def work(db: Cursor) -> Heads:
+            due = dict(db.execute(self._sql["heads"], {"prefix": prefix}).fetchall())
+            next_expiry = due.pop(None)
+            return Heads(self._now(db), due, next_expiry)
+
+        return await self._database.read(work)
+
+    async def count(self, queues: Sequence[str], *, due_by: int) -> list[int]:
+        sql = self._sql["count"]
+        return await self._database.read(
+            lambda db: [db.execute(sql, (queue, due_by)).fetchall()[0][0] for queue in queues]
+        )
+
+    async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
+        return await self._database.read(lambda db: self._tables.load(db, parts))
+
+    async def announce(self, message: str) -> None:
+        """There is nobody to tell: other processes find the work by polling."""
+
+    async def listen(self, hear: Callable[[str], None]) -> None:
+        """See `announce`."""
+
+    async def inspect(self) -> list[Finding]:
+        """Durability is set per connection, by us, so there is no setting to get wrong."""
+        return []
+
+    async def destroy(self) -> None:
+        await self._database.write(lambda db: run_script(db, self._sql["destroy"]))
+
+    async def close(self) -> None:
+        await self._database.close()

@@ -1,0 +1,65 @@
+"""What a transport must do: carry opaque messages at least once, in no promised order."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from handoff_mq.errors import HandoffError
+
+
+class BrokerUnavailable(HandoffError):
+    """The broker cannot be reached, or takes no messages right now."""
+
+
+class Address(NamedTuple):
+    """A queue of the broker's."""
+
+    group: str
+    name: str = ""
+
+    @classmethod
+    def channel(cls, name: str) -> "Address":
+        return cls("channel", name)
+
+
+DEAD = Address("dead")
+"""Where the broker puts the messages that it gives up on."""
+
+
+class Message(NamedTuple):
+    to: Address
+    id: str
+    body: bytes
+    ttl_ms: int | None = None
+    headers: Mapping[str, str] | None = None
+
+
+class Outcome(Enum):
+    CONFIRMED = auto()
+    """The broker has it."""
+    RECEIVED = auto()
+    """The receiver has already stored it."""
+    TOO_LARGE = auto()
+    FAILED = auto()
+    """It may or may not have arrived."""
+
+
+Receive = Callable[[Address, bytes], Awaitable[None]]
+"""Stores a message. The message is acknowledged when this returns, and only then."""
+
+
+class Transport(Protocol):
+    async def ready(self) -> None:
+        """Return once publishing can work, or raise `BrokerUnavailable`."""
+
+    async def publish(self, messages: Sequence[Message]) -> list[Outcome]: ...
+
+    async def consume(self, address: Address, started: Callable[[], None]) -> None:
+        """Feed a queue to `Receive` until cancelled. Raises `BrokerUnavailable` if that breaks."""
+
+    async def depth(self, address: Address) -> int:
+        """How many messages wait in a queue."""
+
+    async def destroy(self, addresses: Sequence[Address]) -> None: ...
+
+    async def close(self) -> None: ...

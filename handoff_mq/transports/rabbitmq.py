@@ -1,0 +1,169 @@
+"""The transport port on RabbitMQ 3.10 and later: quorum queues, persistent and confirmed."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import aio_pika
+from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
+from aiormq.exceptions import DeliveryError
+
+from handoff_mq.transports.amqp import BROKEN, Link
+from handoff_mq.transports.port import (
+    DEAD,
+    Address,
+    BrokerUnavailable,
+    Message,
+    Outcome,
+    Receive,
+)
+
+log = logging.getLogger("handoff_mq")
+
+_PREFETCH = 32
+_LONGEST_TTL_MS = 315_360_000_000
+# 4.x gives up after 20 deliveries by default, and -1, its "no limit", means "at once" on 3.10.
+_DELIVERY_LIMIT = 1_000_000
+
+
+class RabbitTransport:
+    def __init__(self, broker: str, namespace: str, receive: Receive) -> None:
+        self._namespace = namespace
+        self._receive = receive
+        # An alarm blocks a connection that publishes, acknowledgements included.
+        self._outgoing, self._incoming = Link(broker), Link(broker)
+        self._channel: AbstractChannel | None = None
+        self._declared: set[Address] = set()
+
+    def queue_name(self, address: Address) -> str:
+        return ".".join(part for part in (self._namespace, *address) if part)
+
+    async def ready(self) -> None:
+        connection = await self._outgoing.connection()
+        try:
+            with self._outgoing.translated():
+                async with asyncio.timeout(2):
+                    if connection.transport is not None:
+                        await connection.transport.connection.ready()
+        except BrokerUnavailable as error:
+            raise BrokerUnavailable("RabbitMQ is blocked by a memory or disk alarm") from error
+
+    async def publish(self, messages: Sequence[Message]) -> list[Outcome]:
+        try:
+            async with self._outgoing.briefly() as connection:
+                channel = await self._publishing_channel(connection, {m.to for m in messages})
+                results = await asyncio.gather(
+                    *(self._publish(channel, message) for message in messages),
+                    return_exceptions=True,
+                )
+        except BrokerUnavailable as error:
+            log.warning("%s", error)
+            return [Outcome.FAILED] * len(messages)
+
+        outcomes = []
+        for message, result in zip(messages, results, strict=True):
+            if result is None:
+                outcomes.append(Outcome.CONFIRMED)
+            elif "PRECONDITION_FAILED" in str(result) and len(messages) > 1:
+                # One message closed the channel, and the error does not say which.
+                outcomes += await self.publish([message])
+            else:
+                outcomes.append(self._failure(message, result))
+        return outcomes
+
+    def _failure(self, message: Message, error: BaseException) -> Outcome:
+        if not isinstance(error, (*BROKEN, asyncio.CancelledError)):
+            raise error
+        if "message size" in str(error):
+            return Outcome.TOO_LARGE
+        if isinstance(error, DeliveryError):
+            self._declared.discard(message.to)  # it came back, so its queue may have been deleted
+        log.warning("a publish to %s failed: %s", self.queue_name(message.to), type(error).__name__)
+        return Outcome.FAILED
+
+    async def _publishing_channel(
+        self, connection: AbstractConnection, addresses: Iterable[Address]
+    ) -> AbstractChannel:
+        channel = self._channel
+        if channel is None or channel.is_closed:
+            self._declared.clear()
+            channel = self._channel = await connection.channel(on_return_raises=True)
+        for address in addresses:
+            if address not in self._declared:
+                await self._declare(channel, address)
+                self._declared.add(address)
+        return channel
+
+    async def _publish(self, channel: AbstractChannel, message: Message) -> None:
+        ttl = None if message.ttl_ms is None else min(max(message.ttl_ms, 1), _LONGEST_TTL_MS)
+        await channel.default_exchange.publish(
+            aio_pika.Message(
+                message.body,
+                headers=dict(message.headers or {}),
+                content_type="application/cbor",
+                delivery_mode=aio_pika.DeliveryMode.PERSISTENT,
+                message_id=message.id,
+                expiration=None if ttl is None else (ttl + 0.5) / 1000,  # it truncates
+            ),
+            routing_key=self.queue_name(message.to),
+            mandatory=True,
+        )
+
+    async def _declare(self, channel: AbstractChannel, address: Address) -> AbstractQueue:
+        arguments: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": _DELIVERY_LIMIT}
+        if address != DEAD:
+            await self._declare(channel, DEAD)
+            arguments |= {
+                "x-dead-letter-exchange": "",
+                "x-dead-letter-routing-key": self.queue_name(DEAD),
+                "x-dead-letter-strategy": "at-least-once",
+                "x-overflow": "reject-publish",  # without it, the line above is ignored
+            }
+        return await channel.declare_queue(
+            self.queue_name(address), durable=True, arguments=arguments
+        )
+
+    async def consume(self, address: Address, started: Callable[[], None]) -> None:
+        broken: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+
+        def stop(error: BaseException) -> None:
+            if not broken.done():
+                broken.set_result(error)
+
+        def lost(*_: object) -> None:
+            stop(BrokerUnavailable(f"the broker ended our hold on {self.queue_name(address)}"))
+
+        async def deliver(message: AbstractIncomingMessage) -> None:
+            try:
+                await self._receive(address, message.body)
+                with self._incoming.translated():
+                    await message.ack()
+            except Exception as error:
+                stop(error)  # closing the channel puts the message back
+
+        async with self._incoming.briefly() as connection:
+            channel = await connection.channel(publisher_confirms=False)
+        try:
+            async with self._incoming.briefly():
+                channel.close_callbacks.add(lost)
+                (await channel.get_underlay_channel()).on_consumer_cancel_callbacks.add(lost)
+                await channel.set_qos(prefetch_count=_PREFETCH)
+                await (await self._declare(channel, address)).consume(deliver)
+            started()
+            raise await broken
+        finally:
+            await self._incoming.close(channel)
+
+    async def depth(self, address: Address) -> int:
+        async with self._incoming.briefly() as connection, connection.channel() as channel:
+            queue = await self._declare(channel, address)
+            return queue.declaration_result.message_count or 0
+
+    async def destroy(self, addresses: Sequence[Address]) -> None:
+        async with self._incoming.briefly() as connection, connection.channel() as channel:
+            for address in addresses:
+                await channel.queue_delete(self.queue_name(address))
+
+    async def close(self) -> None:
+        await asyncio.gather(self._outgoing.drop(), self._incoming.drop())
