@@ -1,0 +1,54 @@
+"""Hand work from one agent to the next without losing state, sending twice or acting too late."""
+
+from handoff_mq.channel import Channel
+from handoff_mq.consumer.sinks import SinkDelivery
+from handoff_mq.errors import (
+    ConfigError,
+    HandoffError,
+    HandoffFailed,
+    KeyConflict,
+    LeaseLost,
+    NotDelivered,
+    ReceiverNotReady,
+    Reject,
+    SchemaError,
+    SerializationError,
+    Stale,
+    StoreUnavailable,
+    TooLarge,
+    TransactionError,
+)
+from handoff_mq.execution.context import Context, SyncContext, current
+from handoff_mq.handoff import Handoff, Status
+from handoff_mq.mq import HandoffMQ
+from handoff_mq.runtime.presence import Readiness
+from handoff_mq.sink import Sink
+from handoff_mq.state.lazy import Lazy
+
+__all__ = [
+    "Channel",
+    "ConfigError",
+    "Context",
+    "Handoff",
+    "HandoffError",
+    "HandoffFailed",
+    "HandoffMQ",
+    "KeyConflict",
+    "Lazy",
+    "LeaseLost",
+    "NotDelivered",
+    "Readiness",
+    "ReceiverNotReady",
+    "Reject",
+    "SchemaError",
+    "SerializationError",
+    "Sink",
+    "SinkDelivery",
+    "Stale",
+    "Status",
+    "StoreUnavailable",
+    "SyncContext",
+    "TooLarge",
+    "TransactionError",
+    "current",
+]

@@ -1,0 +1,85 @@
+"""`mq.admin`."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from handoff_mq.admin import letters, repairs
+from handoff_mq.admin.letters import Age, DeadLetter, Filters
+from handoff_mq.admin.repairs import Repair, ReplayOptions
+from handoff_mq.admin.report import Report, report
+from handoff_mq.model.durations import Duration, to_ms
+from handoff_mq.model.names import check_id
+from handoff_mq.relay.pruning import prune
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.patience import BRIEF
+from handoff_mq.stores.port import SCHEMA_VERSION
+
+
+class Admin:
+    """What the `handoff-mq` command does. It needs none of the application's classes."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def migrate(self) -> int:
+        """Create the schema if it is not there, and return its version."""
+        await self._engine.ledger().ask(lambda store: store.now())
+        return SCHEMA_VERSION
+
+    async def dead_letters(
+        self,
+        *,
+        channel: str | None = None,
+        reason: str | None = None,
+        older_than: Age | None = None,
+        newer_than: Age | None = None,
+        limit: int | None = None,
+    ) -> list[DeadLetter]:
+        """Oldest first. An age is a duration or a moment."""
+        found: list[DeadLetter] = []
+        async for letter in letters.find(
+            self._engine.ledger(), Filters(channel, reason, older_than, newer_than)
+        ):
+            if len(found) == limit:
+                break
+            found.append(letter)
+        return sorted(found, key=lambda letter: letter.died_at)
+
+    async def show(self, id: str, *, state: bool = False) -> Report | None:
+        """A handoff's records, history, steps and checkpoints; None if there is no such handoff."""
+        ledger = self._engine.ledger()
+        return await report(ledger, await ledger.read(check_id(id)), state=state)
+
+    async def replay(
+        self,
+        id: str,
+        *,
+        extend: Duration | None = None,
+        rerun_steps: Collection[str] = (),
+        from_checkpoint: int | Literal["start"] | None = None,
+        dry_run: bool = False,
+    ) -> Repair:
+        """Run a dead letter again, with its recorded steps, if its checkpoint is sound."""
+        extend_ms = None if extend is None else to_ms(extend, "extend", positive=True)
+        names = [rerun_steps] if isinstance(rerun_steps, str) else rerun_steps
+        ledger = self._engine.ledger()
+        plan = repairs.replay(ledger, ReplayOptions(extend_ms, names, from_checkpoint))
+        return await repairs.repair(ledger, check_id(id), plan, dry_run=dry_run)
+
+    async def discard(self, id: str, *, dry_run: bool = False) -> Repair:
+        """Give up on a dead letter or an unknown delivery."""
+        return await repairs.repair(
+            self._engine.ledger(), check_id(id), repairs.discard, dry_run=dry_run
+        )
+
+    async def resolve(self, id: str, *, delivered: bool) -> Repair:
+        """Settle an unknown delivery: it did arrive, or else it is to be sent again."""
+        plan = repairs.resolve(delivered=delivered)
+        return await repairs.repair(self._engine.ledger(), check_id(id), plan)
+
+    async def prune(self, *, older_than: Duration | None = None) -> int:
+        """Remove what finished more than `retention` ago, or `older_than`. Returns how many."""
+        retention_ms = self._engine.settings.retention_ms
+        if older_than is not None:
+            retention_ms = to_ms(older_than, "older_than")
+        return sum([count async for count in prune(self._engine.ledger(), retention_ms, BRIEF)])

@@ -1,0 +1,74 @@
+"""Finding dead letters."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple, Self
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.model import durations
+from handoff_mq.model.durations import Duration
+from handoff_mq.model.records import Record
+from handoff_mq.model.rows import Phase, parse_queue
+from handoff_mq.model.status import Kind, Reason
+from handoff_mq.runtime.ledger import Ledger
+
+Age = Duration | datetime
+"""How long ago, or when."""
+
+_PAGE = 500
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    id: str
+    channel: str
+    key: str
+    reason: Reason | None
+    detail: str
+    record: Kind
+    """Which of the handoff's records died."""
+    died_at: datetime
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        id_, channel, key = record.envelope[:3]
+        died_at = durations.to_datetime(record.due_at)
+        return cls(id_, channel, key, record.reason, record.detail, record.kind, died_at)
+
+
+class Filters(NamedTuple):
+    channel: str | None = None
+    reason: str | None = None
+    older_than: Age | None = None
+    newer_than: Age | None = None
+
+
+def parse_reason(text: str) -> Reason:
+    try:
+        return Reason(text.strip().lower().replace("-", "_").replace(" ", "_"))
+    except ValueError:
+        raise ConfigError(f"{text!r} is not a reason; they are {', '.join(Reason)}") from None
+
+
+def _moment(age: Age, now: int, name: str) -> int:
+    if isinstance(age, datetime):
+        return durations.from_datetime(age, name)
+    return now - durations.to_ms(age, name)
+
+
+async def find(ledger: Ledger, filters: Filters) -> AsyncIterator[DeadLetter]:
+    """Queue by queue, oldest first. What dies after the search has begun is left out."""
+    reason = None if filters.reason is None else parse_reason(filters.reason)
+    heads = await ledger.ask(lambda store: store.heads(Phase.DEAD))
+    until, since = heads.now, 0
+    if filters.older_than is not None:
+        until = _moment(filters.older_than, heads.now, "older_than")
+    if filters.newer_than is not None:
+        since = _moment(filters.newer_than, heads.now, "newer_than")
+    for name in sorted(heads.due):
+        if filters.channel in (None, parse_queue(name).channel):
+            async for rows in ledger.pages(name, _PAGE, until, since=since):
+                for record in await ledger.decode(rows):
+                    if reason in (None, record.reason):
+                        yield DeadLetter.of(record)

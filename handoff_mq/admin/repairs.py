@@ -1,0 +1,168 @@
+"""Replay, discard and resolve. Each is one guarded write, so it is safe to run twice or at once."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from handoff_mq.execution.journal import Entry, entry_keys, salvage_journal
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.envelope import NO_STATE, Checkpoint, Envelope
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.records import Record, Records, change
+from handoff_mq.model.rows import Change
+from handoff_mq.model.status import DeliveryStatus, Kind, Reason, Refused
+from handoff_mq.runtime import vault
+from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.state.packed import Role, role_of
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    """What a replay, discard or resolve did to one handoff."""
+
+    id: str
+    outcome: Literal["done", "possible", "skipped", "refused"]
+    """`possible` answers a dry run. `skipped` means that there was nothing left to do."""
+    detail: str = ""
+
+
+class ReplayOptions(NamedTuple):
+    extend_ms: int | None = None
+    rerun_steps: Collection[str] = ()
+    from_checkpoint: int | Literal["start"] | None = None
+
+
+class _Cannot(Exception):
+    pass
+
+
+Plan = Callable[[Records, int], Awaitable[Change | None]]
+
+
+async def repair(ledger: Ledger, handoff_id: str, plan: Plan, *, dry_run: bool = False) -> Repair:
+    while True:
+        records = await ledger.read(handoff_id)
+        if records.decisive is None:
+            return Repair(handoff_id, "refused", "there is no handoff with this id")
+        try:
+            write = await plan(records, await ledger.now())
+        except _Cannot as refusal:
+            return Repair(handoff_id, "refused", str(refusal))
+        if write is None:
+            return Repair(
+                handoff_id, "skipped", f"its {records.decisive.kind} is {records.decisive.status}"
+            )
+        if dry_run:
+            return Repair(handoff_id, "possible")
+        if await ledger.write(write):
+            return Repair(handoff_id, "done")
+
+
+async def discard(records: Records, now: int) -> Change | None:
+    record = records.decisive
+    if record is None or record.status not in ("dead", "unknown"):
+        return None
+    return change(record, record.discarded(now))
+
+
+def resolve(*, delivered: bool) -> Plan:
+    async def plan(records: Records, now: int) -> Change | None:
+        delivery = records.delivery
+        if delivery is None or not delivery.sink:
+            raise _Cannot("only a sink's delivery can be unknown; for a dead letter, use replay")
+        if delivery.status is not DeliveryStatus.UNKNOWN:
+            return None
+        if delivered:
+            return change(delivery, delivery.delivered(now, "an operator said so"))
+        return change(delivery, delivery.returned(now, "an operator asked to resend it"))
+
+    return plan
+
+
+def replay(ledger: Ledger, options: ReplayOptions) -> Plan:
+    async def plan(records: Records, now: int) -> Change | None:
+        record = records.dead_letter
+        if record is None:
+            return None
+        _require_replayable(record)
+        envelope = _renewed(record.envelope, now, options.extend_ms)
+        if isinstance(record, Delivery):
+            await _verify(ledger, record, Role.SENT, envelope.checkpoint)
+            return change(record, record.replayed(now, envelope))
+        rewound, drops = await _rewind(ledger, record, options)
+        if record.kind is Kind.CONSUMER:
+            await _verify(ledger, record, role_of(rewound), rewound.latest)
+        return change(record, rewound.replayed(now, envelope), drops=drops)
+
+    return plan
+
+
+def _require_replayable(record: Record) -> None:
+    if record.reason is Reason.KEY_CONFLICT:
+        raise _Cannot(
+            "its key names another state; send this state under a new key, then discard it"
+        )
+    if isinstance(record, Delivery) and record.stray:
+        raise _Cannot("it holds a broker message, not a handoff; look at it, then discard it")
+    if record.envelope.checkpoint == NO_STATE and record.kind is not Kind.PUBLISHER:
+        raise _Cannot("its record was damaged, so its state cannot be found")
+
+
+def _renewed(envelope: Envelope, now: int, extend_ms: int | None) -> Envelope:
+    deadline = envelope.deadline
+    if deadline is not None and extend_ms is not None:
+        deadline = max(deadline, now + extend_ms)
+    renewed = envelope._replace(deadline=deadline, generation=envelope.generation + 1)
+    if renewed.is_expired(now):
+        raise _Cannot(
+            f"{renewed.staleness(now)}; if it is still worth doing, add --extend DURATION"
+        )
+    return renewed
+
+
+async def _verify(ledger: Ledger, record: Record, role: Role, checkpoint: Checkpoint) -> None:
+    try:
+        await vault.fetch(ledger.load, record.envelope.id, role, checkpoint)
+    except Refused as damage:
+        fix = "send the same key and state again"
+        if role is not Role.SENT:
+            fix = "roll back with --from-checkpoint"
+        raise _Cannot(f"{damage.detail}; {fix}") from None
+
+
+async def _rewind(
+    ledger: Ledger, execution: Execution, options: ReplayOptions
+) -> tuple[Execution, list[tuple[str, str]]]:
+    """The execution as the replay will find it, and the journal entries to drop for that."""
+    entries, damage = await salvage_journal(ledger.load, execution)
+    if damage and options.from_checkpoint != "start":
+        raise _Cannot(
+            f"{damage.detail}; --from-checkpoint start gives up its record and repeats it"
+        )
+    kept = _without_rerun_steps(execution, entries, options.rerun_steps)
+    checkpoints = tuple(execution.checkpoints)
+    if options.from_checkpoint is not None:
+        numbers = [saved.number for saved in checkpoints]
+        if options.from_checkpoint not in ("start", *numbers):
+            choices = ", ".join(["start", *map(str, numbers)])
+            raise _Cannot(f"it has no checkpoint {options.from_checkpoint}; it keeps {choices}")
+        last = 0 if options.from_checkpoint == "start" else options.from_checkpoint
+        checkpoints = tuple(saved for saved in checkpoints if saved.number <= last)
+        position = checkpoints[-1].position if checkpoints else 0
+        kept = [entry for entry in kept if entry.position <= position or not entry.repeat]
+    drops = set(entry_keys(execution)) if damage else {entry.key(execution) for entry in entries}
+    drops -= {entry.key(execution) for entry in kept}
+    return execution._replace(checkpoints=checkpoints, entries=len(kept)), sorted(drops)
+
+
+def _without_rerun_steps(
+    execution: Execution, entries: list[Entry], names: Collection[str]
+) -> list[Entry]:
+    kept = [entry for entry in entries if not (entry.is_open and entry.step in names)]
+    unknown = [repr(entry.step) for entry in entries if entry.is_open]
+    if execution.reason is Reason.STEP_UNKNOWN and unknown and len(kept) == len(entries):
+        raise _Cannot(
+            f"nobody knows whether the step {' or '.join(unknown)} took effect; "
+            "if it did not, add --rerun-step NAME"
+        )
+    return kept

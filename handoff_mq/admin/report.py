@@ -1,0 +1,140 @@
+"""Everything that the store knows of one handoff, as plain data."""
+
+import base64
+import math
+from datetime import datetime
+from typing import Any
+
+from handoff_mq.execution.journal import salvage_journal
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.durations import to_datetime
+from handoff_mq.model.envelope import NO_STATE, Checkpoint
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.records import Record, Records
+from handoff_mq.model.status import Kind, Refused
+from handoff_mq.runtime import vault
+from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.state.faults import Fault
+from handoff_mq.state.outline import outline
+from handoff_mq.state.packed import Role, role_of
+
+Report = dict[str, Any]
+
+
+async def report(ledger: Ledger, records: Records, *, state: bool) -> Report | None:
+    record = records.decisive
+    if record is None:
+        return None
+    envelope = record.envelope
+    found: Report = {
+        "id": envelope.id,
+        "channel": envelope.channel,
+        "key": envelope.key,
+        "reason": record.reason,
+        "detail": record.detail,
+        "sent_at": _time(envelope.sent_at),
+        "deadline": _time(envelope.deadline),
+        "headers": {name: _json_safe(value) for name, value in envelope.headers.items()},
+        "parent": envelope.parent,
+        "hops": envelope.hops,
+        "checkpoint": _reference(envelope.checkpoint),
+        "publisher": records.publisher and await _execution(ledger, records.publisher),
+        "delivery": records.delivery and _delivery(records.delivery),
+        "execution": records.consumer and await _execution(ledger, records.consumer),
+    }
+    return found | await _state(ledger, record) if state else found
+
+
+def _common(record: Record) -> Report:
+    return {
+        "status": record.status,
+        "at": _time(record.due_at),
+        "attempts": record.attempts,
+        "reason": record.reason,
+        "history": [{**event._asdict(), "at": _time(event.at)} for event in record.history],
+    }
+
+
+def _delivery(delivery: Delivery) -> Report:
+    return _common(delivery) | {"sink": delivery.sink, "generation": delivery.envelope.generation}
+
+
+async def _execution(ledger: Ledger, execution: Execution) -> Report:
+    entries, damage = await salvage_journal(ledger.load, execution)
+    return _common(execution) | {
+        "created_at": _time(execution.created_at),
+        "started_at": _time(execution.started_at),
+        "steps": [
+            {"name": entry.step, "at": _time(entry.at), "recorded": not entry.is_open}
+            for entry in entries
+            if entry.step is not None
+        ],
+        "journal_damage": damage and damage.detail,
+        "checkpoints": [
+            {"number": saved.number, "at": _time(saved.at), **(_reference(saved.checkpoint) or {})}
+            for saved in execution.checkpoints
+        ],
+        "result": _reference(execution.result or NO_STATE),
+    }
+
+
+async def _state(ledger: Ledger, record: Record) -> Report:
+    """The state that the handoff would go on with; or its bytes, if they make no state."""
+    role, checkpoint = Role.SENT, record.envelope.checkpoint
+    if isinstance(record, Execution) and record.kind is Kind.CONSUMER:
+        role, checkpoint = role_of(record), record.latest
+    try:
+        data = (await vault.fetch(ledger.load, record.envelope.id, role, checkpoint)).data
+    except Refused as damage:
+        data = await vault.fetch_unverified(ledger.load, record.envelope.id, role, checkpoint)
+        return {"state_error": damage.detail, "bytes_base64": _base64(data)}
+    try:
+        return {"state": outline(data)} if checkpoint.version else {"bytes_base64": _base64(data)}
+    except Fault as fault:
+        return {"state_error": fault.problem, "bytes_base64": _base64(data)}
+
+
+def _reference(checkpoint: Checkpoint) -> Report | None:
+    if checkpoint == NO_STATE:
+        return None
+    return checkpoint._asdict() | {"sha256": checkpoint.sha256.hex()}
+
+
+def _time(ms: int | None) -> datetime | None:
+    return to_datetime(ms) if ms else None
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _json_safe(value: object) -> object:
+    is_odd = isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value))
+    return repr(value) if is_odd else value
+
+
+def timeline(found: Report) -> list[tuple[datetime, str, str, str]]:
+    """A report's events in order, as when, which record, what and detail."""
+    events = []
+    for name in ("publisher", "delivery", "execution"):
+        record = found[name] or {}
+        events += [(e["at"], name, e["what"], e["detail"]) for e in record.get("history", ())]
+        for step in record.get("steps", ()):
+            events.append(
+                (step["at"], name, "step" if step["recorded"] else "step started", step["name"])
+            )
+        for saved in record.get("checkpoints", ()):
+            events.append(
+                (saved["at"], name, f"checkpoint {saved['number']}", f"{saved['size']:,} bytes")
+            )
+        if record.get("created_at"):
+            events.append(
+                (record["created_at"], name, "accepted" if name == "execution" else "called", "")
+            )
+        if record.get("started_at"):
+            events.append((record["started_at"], name, "latest attempt began", ""))
+        if record.get("status") in ("completed", "delivered"):
+            events.append((record["at"], name, record["status"], ""))
+        if name == "delivery" and record:
+            events.insert(0, (found["sent_at"], name, "sent", ""))
+    return sorted(events, key=lambda event: event[0])

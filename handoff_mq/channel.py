@@ -1,0 +1,127 @@
+"""A typed route to one group of competing consumers, and its two decorators."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast, overload
+
+from handoff_mq.consumer.functions import is_async
+from handoff_mq.consumer.specs import ConsumerSpec, Limits, register_once
+from handoff_mq.destination import Destination
+from handoff_mq.errors import ConfigError
+from handoff_mq.execution.publisher import PublisherCall
+from handoff_mq.model.durations import Duration
+from handoff_mq.model.names import Key, check_key
+from handoff_mq.runtime import bridge
+from handoff_mq.runtime.presence import Readiness
+
+T = TypeVar("T")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Channel(Destination[T, R]):
+    """Get one from `HandoffMQ.channel`."""
+
+    def publisher(self, *, key: Callable[..., Key]) -> Callable[[F], F]:
+        """Hand off what the decorated function returns, and run it only once per key.
+
+        `key` is called with the function's arguments. A call whose key has completed returns
+        the recorded value, and one whose key is running elsewhere waits for it.
+        """
+        if not callable(key):
+            raise ConfigError("a publisher's key must be a function of the publisher's arguments")
+
+        def decorate(fn: F) -> F:
+            key_of = _key_function(fn, key)
+
+            @functools.wraps(fn)
+            async def awaiting(*args: Any, **kwargs: Any) -> Any:
+                call = PublisherCall(self._outbox, self._route)
+                return await call.run(key_of(args, kwargs), lambda: fn(*args, **kwargs))
+
+            @functools.wraps(fn)
+            def blocking(*args: Any, **kwargs: Any) -> Any:
+                call = PublisherCall(self._outbox, self._route, bridge.running_loop())
+                named, bound = key_of(args, kwargs), functools.partial(fn, *args, **kwargs)
+                return bridge.blocking(lambda caller: call.run(named, lambda: caller.call(bound)))
+
+            return cast(F, awaiting if is_async(fn) else blocking)
+
+        return decorate
+
+    @overload
+    def consumer(self, fn: F, /) -> F: ...
+
+    @overload
+    def consumer(
+        self,
+        /,
+        *,
+        concurrency: int = 10,
+        max_attempts: int = 5,
+        backoff: Duration = 1,
+        timeout: Duration | None = None,
+        on_corrupt: Literal["dead", "last_good"] = "dead",
+    ) -> Callable[[F], F]: ...
+
+    def consumer(
+        self,
+        fn: F | None = None,
+        /,
+        *,
+        concurrency: int = 10,
+        max_attempts: int = 5,
+        backoff: Duration = 1,
+        timeout: Duration | None = None,
+        on_corrupt: Literal["dead", "last_good"] = "dead",
+    ) -> F | Callable[[F], F]:
+        """Register the channel's handler. It takes the state and, if it wants one, `ctx`.
+
+        A `def` runs in a thread. Failures are retried after `backoff`, doubling, with jitter.
+        """
+        if on_corrupt not in ("dead", "last_good"):
+            raise ConfigError(f"on_corrupt must be 'dead' or 'last_good', not {on_corrupt!r}")
+        limits = Limits.parse(concurrency, max_attempts, backoff, timeout)
+
+        def register(handler: F) -> F:
+            spec = ConsumerSpec(self._route, handler, limits, on_corrupt == "last_good")
+            register_once(self._registry.consumers, self.name, spec, handler, "a consumer")
+            return handler
+
+        return register if fn is None else register(fn)
+
+    def refresh(self, fn: F) -> F:
+        """Register a function that takes an expired state and returns a fresh one."""
+        if not self._route.refreshable:
+            raise ConfigError(f"declare {self.name} with refreshable=True to give it a refresh")
+        register_once(self._registry.refreshers, self.name, fn, fn, "a refresh")
+        return fn
+
+    async def readiness(self) -> Readiness:
+        """Whether a worker could start on a handoff now, and if not, why."""
+        return await self._readiness()
+
+    def readiness_sync(self) -> Readiness:
+        return bridge.blocking(lambda _: self._readiness())
+
+
+def _key_function(
+    fn: Callable[..., Any], key: Callable[..., Key]
+) -> Callable[[tuple[Any, ...], dict[str, Any]], str]:
+    """Calls `key` the same way however the arguments were passed, and with their defaults."""
+    signature = inspect.signature(fn)
+    try:
+        wanted = inspect.signature(key).parameters
+    except ValueError:  # a built-in, such as `str`
+        wanted = signature.parameters
+    by_name = wanted.keys() < signature.parameters.keys()
+
+    def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if by_name:
+            return check_key(key(**{name: bound.arguments[name] for name in wanted}))
+        return check_key(key(*bound.args, **bound.kwargs))
+
+    return key_of

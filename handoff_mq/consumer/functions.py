@@ -1,0 +1,120 @@
+"""Calls an application's function, `def` or `async def`, with the resources that it names."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.threads import INLINE, Caller, OwnThread, offload
+
+Resources = Mapping[str, Callable[[], Any]]
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    call = type(fn).__call__
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(call)
+
+
+async def call(fn: Callable[..., Any], *args: Any) -> Any:
+    value = fn(*args) if is_async(fn) else await offload(lambda: fn(*args))
+    return await value if inspect.isawaitable(value) else value
+
+
+def as_resource(fn: Callable[..., Any]) -> Callable[[], Any]:
+    """A function that returns a context manager, from that or from a bare generator function."""
+    if inspect.isasyncgenfunction(fn):
+        return asynccontextmanager(fn)
+    return contextmanager(fn) if inspect.isgeneratorfunction(fn) else fn
+
+
+class Function:
+    """Takes the state first. It may also take a context, and resources by their names."""
+
+    def __init__(self, fn: Callable[..., Any], resources: Resources, context_name: str) -> None:
+        self._fn = fn
+        self.is_async = is_async(fn)
+        self.name = getattr(fn, "__qualname__", repr(fn))
+        parameters = list(inspect.signature(fn).parameters.values())
+        if not parameters or parameters[0].kind in (
+            parameters[0].KEYWORD_ONLY,
+            parameters[0].VAR_KEYWORD,
+        ):
+            raise ConfigError(f"{self.name} must take the state as its first argument")
+        rest = [p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._resources = {p.name: resources[p.name] for p in rest if p.name in resources}
+        rest = [p for p in rest if p.name not in resources]
+        self._context = next((p for p in rest if _is_context(p, context_name)), None)
+        for parameter in rest:
+            if parameter is not self._context and parameter.default is parameter.empty:
+                raise ConfigError(
+                    f"{self.name} takes {parameter.name!r}, which is neither the {context_name} "
+                    "nor the name of an @mq.resource"
+                )
+
+    async def call(
+        self, state: Any, context: object, before: Callable[[], Awaitable[None]] | None = None
+    ) -> Any:
+        """`before` comes last of all. Whatever was opened is closed again, wherever this fails."""
+        if self.is_async and not self._resources:
+            if before:
+                await before()
+            return await self._bind(state, context, {})()
+        # A `def` and its blocking resources share a thread, as a database connection may insist.
+        thread = OwnThread()
+        caller = INLINE if self.is_async else thread
+        try:
+            async with AsyncExitStack() as stack:
+                opened = {
+                    name: await _enter(stack, caller, name, factory)
+                    for name, factory in self._resources.items()
+                }
+                if before:
+                    await before()
+                value = await caller.call(self._bind(state, context, opened))
+                return await value if inspect.isawaitable(value) else value
+            raise ConfigError(f"a resource of {self.name} swallowed its exception")
+        finally:
+            try:
+                await caller.call(lambda: None)  # if we were cancelled, the thread is still busy
+            finally:
+                thread.release()
+
+    def _bind(self, state: Any, context: object, named: dict[str, Any]) -> Callable[[], Any]:
+        if self._context is None:
+            return lambda: self._fn(state, **named)
+        if self._context.kind is self._context.POSITIONAL_ONLY:
+            return lambda: self._fn(state, context, **named)
+        named[self._context.name] = context
+        return lambda: self._fn(state, **named)
+
+
+def _is_context(parameter: inspect.Parameter, usual_name: str) -> bool:
+    name = parameter.name.lstrip("_")
+    annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+    classes = ("Context", "SyncContext") if usual_name == "ctx" else ("SinkDelivery",)
+    return (
+        name in (usual_name, "context", "", usual_name[0])
+        or annotation.rpartition(".")[2] in classes
+    )
+
+
+async def _enter(
+    stack: AsyncExitStack, caller: Caller, name: str, factory: Callable[[], Any]
+) -> Any:
+    manager = await caller.call(factory)
+    if inspect.isawaitable(manager) and not hasattr(manager, "__aenter__"):
+        manager = await manager
+    if hasattr(manager, "__aenter__"):
+        return await stack.enter_async_context(manager)
+    if not hasattr(manager, "__enter__"):
+        raise ConfigError(f"the resource {name} must be a generator or return a context manager")
+    entered: list[Any] = []
+
+    async def leave(*exception: Any) -> bool:
+        return bool(await caller.call(lambda: entered and manager.__exit__(*exception)))
+
+    # Pushed first: if we are cancelled while the thread enters it, it must still be left.
+    stack.push_async_exit(leave)
+    await caller.call(lambda: entered.append(manager.__enter__()))
+    return entered[0]

@@ -1,0 +1,71 @@
+"""Runs an application's code so that it can be stopped: by a timeout, a lost lease or shutdown."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from handoff_mq.threads import call_soon
+
+_CLEAN_UP_SECONDS = 1
+
+
+class Stop(Enum):
+    TIMEOUT = auto()
+    LEASE_LOST = auto()
+    SHUTDOWN = auto()
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+    stop: Stop | None = None
+
+
+class Shift:
+    """One claimed record's time in a worker's slot."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._outcome: asyncio.Future[Outcome] = self._loop.create_future()
+        self._timer: asyncio.TimerHandle | None = None
+        self.is_abandoned = False
+        """The worker is leaving, and will not wait for the work."""
+        self.task: asyncio.Task[None] | None = None
+        """The work, which can outlast a stop: a thread cannot be killed."""
+
+    def stop(self, why: Stop) -> None:
+        self._end(Outcome(stop=why))
+
+    def lose_lease(self) -> None:
+        """From any thread."""
+        call_soon(self._loop, self.stop, Stop.LEASE_LOST)
+
+    def start_timer(self, timeout_ms: int | None) -> None:
+        if timeout_ms is not None:
+            self._timer = self._loop.call_later(timeout_ms / 1000, self.stop, Stop.TIMEOUT)
+
+    async def run(self, work: Callable[[], Awaitable[Any]], revoke: Callable[[], None]) -> Outcome:
+        """`revoke` is called first thing at the end, so that stopped work records nothing more."""
+        if not self._outcome.done():
+            self.task = asyncio.create_task(self._capture(work))
+        try:
+            outcome = await self._outcome
+        except asyncio.CancelledError:  # the loop is closing, and cancels every task
+            outcome = Outcome(stop=Stop.SHUTDOWN)
+        revoke()
+        if self._timer:
+            self._timer.cancel()
+        if outcome.stop and self.task and self.task.cancel():
+            await asyncio.wait([self.task], timeout=_CLEAN_UP_SECONDS)
+        return outcome
+
+    async def _capture(self, work: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            self._end(Outcome(value=await work()))
+        except BaseException as error:  # a handler's SystemExit must not take the worker along
+            self._end(Outcome(error=error))
+
+    def _end(self, outcome: Outcome) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)

@@ -1,0 +1,161 @@
+"""Takes a claimed delivery to an outside system, never repeating a call that may have worked."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from handoff_mq.consumer.functions import Function
+from handoff_mq.consumer.shift import Outcome, Shift, Stop
+from handoff_mq.consumer.shim import check_envelope
+from handoff_mq.consumer.specs import Registry, SinkSpec
+from handoff_mq.errors import NotDelivered, Reject
+from handoff_mq.execution.failures import describe, locate
+from handoff_mq.model import durations
+from handoff_mq.model.delivery import Delivery, sink_version
+from handoff_mq.model.envelope import HeaderValue
+from handoff_mq.model.records import change
+from handoff_mq.model.rows import Change, Queue
+from handoff_mq.model.status import DeliveryStatus, Kind, Reason, Refused
+from handoff_mq.outbox.access import Direct
+from handoff_mq.runtime import vault
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.leases import Lease
+from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.runtime.patience import ENDLESS, LockTimeout
+from handoff_mq.runtime.vault import Vault
+from handoff_mq.state.packed import Role
+from handoff_mq.telemetry.signals import Count
+
+log = logging.getLogger("handoff_mq")
+
+
+@dataclass(frozen=True, slots=True)
+class SinkDelivery:
+    """What a sink is told about the delivery that it is making."""
+
+    id: str
+    key: str
+    """The same on every attempt, and so fit to be a provider's idempotency key."""
+    attempt: int
+    deadline: datetime | None
+    headers: Mapping[str, HeaderValue]
+
+
+class SinkStation:
+    def __init__(self, engine: Engine, spec: SinkSpec, registry: Registry) -> None:
+        self.name = spec.route.name
+        self.concurrency = spec.limits.concurrency
+        self._engine = engine
+        self._spec = spec
+        self._vault = Vault(engine, self.name)
+        self._send = Function(spec.fn, registry.resources, "delivery")
+        reconcile = registry.reconcilers.get(self.name)
+        self._reconcile = reconcile and Function(reconcile, registry.resources, "delivery")
+
+    def claims(self, queue: Queue) -> Queue | None:
+        if not self._is_ours(queue) or sink_version(queue) > self._spec.route.state.version:
+            return None
+        if queue.status == DeliveryStatus.PENDING:
+            return queue.at(DeliveryStatus.SENDING)
+        return queue if queue.status == DeliveryStatus.UNKNOWN and self._reconcile else None
+
+    def holds(self, queue: Queue) -> bool:
+        return self._is_ours(queue) and queue.status == DeliveryStatus.SENDING
+
+    def _is_ours(self, queue: Queue) -> bool:
+        return (queue.kind, queue.channel) == (Kind.DELIVERY, self.name) and bool(queue.lane)
+
+    def lapsed(self, record: Delivery, now: int) -> Delivery:
+        return self._cut_off(record, now, "its worker died or froze")
+
+    def _cut_off(self, delivery: Delivery, now: int, why: str) -> Delivery:
+        if delivery.calling and not self._spec.idempotent:
+            return delivery.unknown(now, f"{why} during the call", self._spec.limits.backoff_ms)
+        return delivery.returned(now, why)
+
+    async def work(self, record: Delivery, shift: Shift) -> None:
+        lease = self._engine.leases.hold(record, shift.lose_lease)
+        try:
+            if self._reconcile and record.status is DeliveryStatus.UNKNOWN:
+                ask = self._reconcile
+                outcome = await shift.run(lambda: self._ask(ask, record, shift), lease.close)
+                after = self._after_asking(record, outcome)
+            else:
+                outcome = await shift.run(lambda: self._call(lease, shift), lease.close)
+                after = self._after_calling(await lease.settled(), outcome)
+            lease.expects_change = True
+            if not await self._engine.ledger().move(lease.record, after, ENDLESS):
+                log.warning("%s: lost the lease on %s", self.name, record.envelope.id)
+        finally:
+            lease.release()
+
+    async def _value(self, delivery: Delivery) -> Any:
+        envelope, load = delivery.envelope, Direct(self._engine.ledger(), ENDLESS).load
+        check_envelope(self._engine, envelope)
+        loaded = await self._vault.fetch(load, envelope.id, Role.SENT, envelope.checkpoint)
+        return await vault.decode(self._spec.route.state, loaded.data, envelope.checkpoint.version)
+
+    async def _call(self, lease: Lease[Delivery], shift: Shift) -> None:
+        def require_fresh() -> None:
+            if why := lease.record.envelope.staleness(self._engine.clock.now()):
+                raise Refused(Reason.EXPIRED, why)
+
+        async def mark(_: Ledger, old: Delivery, lease_end: int) -> tuple[Delivery, Change]:
+            new = old.call_begun(lease_end)
+            return new, change(old, new)
+
+        async def begin() -> None:
+            # Durable before the call, so that a crash up to here is known to have sent nothing.
+            await lease.advance(mark)
+            require_fresh()
+            self._engine.signals.count(Count.STARTED, self.name)
+
+        require_fresh()
+        value = await self._value(lease.record)
+        shift.start_timer(self._spec.limits.timeout_ms)
+        await self._send.call(value, _told(lease.record, lease.record.attempts + 1), begin)
+
+    def _after_calling(self, delivery: Delivery, outcome: Outcome) -> Delivery:
+        error, limits, now = outcome.error, self._spec.limits, self._engine.clock.now()
+        if outcome.stop in (Stop.SHUTDOWN, Stop.LEASE_LOST):
+            return self._cut_off(delivery, now, "its worker stopped")
+        if not (error or outcome.stop):
+            self._engine.signals.count(Count.COMPLETED, self.name)
+            return delivery.delivered(now)
+        if isinstance(error, Refused):
+            return delivery.dead(now, error.reason, error.detail)
+        if isinstance(error, Reject):
+            return delivery.dead(now, Reason.REJECTED, describe(error))
+        if isinstance(error, LockTimeout) and not delivery.calling:
+            return delivery.postponed(now, 0)
+        detail = describe(error) if error else "TimeoutError: the call ran past its timeout"
+        cause = locate(error) if error else "a timeout"
+        log.warning("%s: the call for %s failed: %s", self.name, delivery.envelope.id, cause)
+        if isinstance(error, NotDelivered) or self._spec.idempotent or not delivery.calling:
+            return delivery.call_failed(now, detail, limits.max_attempts, limits.backoff_ms)
+        return delivery.unknown(now, detail, limits.backoff_ms)
+
+    async def _ask(self, reconcile: Function, delivery: Delivery, shift: Shift) -> Any:
+        value = await self._value(delivery)
+        shift.start_timer(self._spec.limits.timeout_ms)
+        return await reconcile.call(value, _told(delivery, delivery.attempts))
+
+    def _after_asking(self, delivery: Delivery, outcome: Outcome) -> Delivery:
+        limits, now = self._spec.limits, self._engine.clock.now()
+        if outcome.value is True:
+            return delivery.delivered(now, "the provider confirmed it")
+        if outcome.value is False:
+            detail = f"the provider never got it: {delivery.detail}"
+            return delivery.call_failed(now, detail, limits.max_attempts, limits.backoff_ms)
+        if outcome.error or outcome.value is not None:
+            cause = locate(outcome.error) if outcome.error else "it must return True, False or None"
+            log.warning("%s: reconciling %s failed: %s", self.name, delivery.envelope.id, cause)
+        return delivery.still_unknown(now, max(limits.backoff_ms, 50))
+
+
+def _told(delivery: Delivery, attempt: int) -> SinkDelivery:
+    envelope = delivery.envelope
+    deadline = None if envelope.deadline is None else durations.to_datetime(envelope.deadline)
+    return SinkDelivery(envelope.id, envelope.key, attempt, deadline, dict(envelope.headers))

@@ -1,0 +1,23 @@
+"""What the dispatcher needs from a consumer or a sink."""
+
+from typing import Any, Protocol
+
+from handoff_mq.consumer.shift import Shift
+from handoff_mq.model.rows import Queue
+
+
+class Station(Protocol):
+    name: str
+    concurrency: int
+
+    def claims(self, queue: Queue) -> Queue | None:
+        """The queue that a claim moves this one's rows to; None if they are not ours to take."""
+
+    def holds(self, queue: Queue) -> bool:
+        """Whether the queue holds the leases of workers like this one."""
+
+    def lapsed(self, record: Any, now: int) -> Any:
+        """What becomes of a record whose lease has run out."""
+
+    async def work(self, record: Any, shift: Shift) -> None:
+        """Take a claimed record to its next resting state."""

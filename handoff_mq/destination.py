@@ -1,0 +1,156 @@
+"""What channels and sinks have in common: they can be sent to, and they have a schema."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from handoff_mq.consumer.specs import Registry
+from handoff_mq.errors import ConfigError, ReceiverNotReady
+from handoff_mq.execution.attempt import current_attempt
+from handoff_mq.handoff import Handoff
+from handoff_mq.model.durations import Duration, to_ms
+from handoff_mq.model.names import Key, check_key, new_id
+from handoff_mq.outbox.access import Direct
+from handoff_mq.outbox.outgoing import Headers, Options, address, prepare
+from handoff_mq.outbox.route import Addressee, Route
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.runtime import bridge, presence
+from handoff_mq.runtime.clock import ticks
+from handoff_mq.runtime.patience import BRIEF, HANDLER
+from handoff_mq.runtime.presence import Readiness
+from handoff_mq.runtime.tasks import poll_pauses
+from handoff_mq.runtime.vault import Vault
+from handoff_mq.settings import whole_number
+from handoff_mq.state.packed import Packed
+from handoff_mq.threads import INLINE, Caller
+
+T = TypeVar("T")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Destination(Addressee[T], Generic[T, R]):
+    def __init__(self, outbox: Outbox, registry: Registry, route: Route) -> None:
+        self._outbox = outbox
+        self._engine = outbox.engine
+        self._registry = registry
+        self._route = route
+        self._vault = Vault(self._engine, route.name)
+
+    @property
+    def name(self) -> str:
+        return self._route.name
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    async def send(
+        self,
+        state: T,
+        *,
+        key: Key | None = None,
+        ttl: Duration | None = None,
+        deadline: datetime | None = None,
+        delay: Duration | None = None,
+        headers: Headers | None = None,
+        require_ready: bool | Duration = False,
+        keep_first: bool = False,
+    ) -> Handoff[R]:
+        """Hand `state` off. It is durable when this returns.
+
+        A known key returns the same handoff if the state is the same, and otherwise raises
+        `KeyConflict`, unless `keep_first`. `ttl` starts now, and includes `delay`.
+        """
+        options = Options.parse(ttl, deadline, delay, headers, keep_first)
+        packed = await self._vault.pack(self._route.state, state)
+        return await self._send(packed, key, options, require_ready, INLINE)
+
+    def send_sync(
+        self,
+        state: T,
+        *,
+        key: Key | None = None,
+        ttl: Duration | None = None,
+        deadline: datetime | None = None,
+        delay: Duration | None = None,
+        headers: Headers | None = None,
+        require_ready: bool | Duration = False,
+        keep_first: bool = False,
+    ) -> Handoff[R]:
+        """`send`, blocking."""
+        options = Options.parse(ttl, deadline, delay, headers, keep_first)
+        packed = self._vault.pack_here(self._route.state, state)
+        return bridge.blocking(
+            lambda caller: self._send(packed, key, options, require_ready, caller)
+        )
+
+    def handoff(self, key: Key) -> Handoff[R]:
+        """The handle for a key, from any process. Does no I/O."""
+        return Handoff(self._engine, self._route, check_key(key))
+
+    def migration(self, *, from_version: int) -> Callable[[F], F]:
+        """Register a function that takes a state, as plain data, one version up."""
+        schema = self._route.state
+        if not 1 <= whole_number(from_version, "from_version", least=1) < schema.version:
+            raise ConfigError(
+                f"{self.name} is at version {schema.version}, "
+                f"so nothing migrates from {from_version}"
+            )
+
+        def register(fn: F) -> F:
+            if from_version in schema.migrations:
+                raise ConfigError(
+                    f"{self.name} already has a migration from version {from_version}"
+                )
+            schema.migrations[from_version] = _plain_def(fn, "a migration")
+            return fn
+
+        return register
+
+    def invariant(self, fn: F) -> F:
+        """Register a rule that both sides check. It fails by returning False or by raising."""
+        self._route.state.invariants.append(_plain_def(fn, "an invariant"))
+        return fn
+
+    async def _send(
+        self,
+        packed: Packed,
+        key: Key | None,
+        options: Options,
+        require_ready: bool | Duration,
+        caller: Caller,
+    ) -> Handoff[R]:
+        attempt = current_attempt.get()
+        if key is None:
+            key = attempt.key_for_send(self.name, packed.checkpoint.sha256) if attempt else new_id()
+        handoff = self.handoff(key)
+        access = Direct(self._engine.ledger(), HANDLER if attempt else BRIEF)
+        now = await access.now()
+        if require_ready is not False:
+            await self._wait_until_ready(0 if require_ready is True else require_ready)
+        parent = attempt.lease.record.envelope if attempt else None
+        envelope = address(self._route, handoff.key, packed.checkpoint, now, parent)
+        await self._outbox.send(
+            access, prepare(self._engine, self._route, envelope, packed, options)
+        )
+        return handoff
+
+    async def _readiness(self) -> Readiness:
+        workers = await presence.live_workers(self._engine.ledger())
+        return presence.readiness(
+            presence.offers_for(self.name, workers), self._route.state.version
+        )
+
+    async def _wait_until_ready(self, patience: Duration) -> None:
+        give_up, pauses = ticks() + to_ms(patience, "require_ready"), poll_pauses()
+        while not (readiness := await self._readiness()):
+            if ticks() >= give_up:
+                raise ReceiverNotReady(self.name, readiness.state)
+            await asyncio.sleep(min(next(pauses), max(give_up - ticks(), 0) / 1000))
+
+
+def _plain_def(fn: F, what: str) -> F:
+    if asyncio.iscoroutinefunction(fn):
+        raise ConfigError(f"{what} must be a plain def")
+    return fn

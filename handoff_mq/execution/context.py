@@ -1,0 +1,165 @@
+"""What a handler or publisher can do with the execution that it is running."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import datetime
+from types import MappingProxyType
+from typing import Any, TypeVar, overload
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.execution.attempt import Attempt, current_attempt
+from handoff_mq.model import durations
+from handoff_mq.model.durations import Duration
+from handoff_mq.model.envelope import HeaderValue
+from handoff_mq.model.names import Key, check_key
+from handoff_mq.outbox.outgoing import Headers, Options
+from handoff_mq.outbox.route import Addressee
+from handoff_mq.runtime import bridge
+from handoff_mq.threads import Caller, offload
+
+T = TypeVar("T")
+
+
+class _Base:
+    __slots__ = ("_attempt",)
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @property
+    def id(self) -> str:
+        return self._attempt.lease.record.envelope.id
+
+    @property
+    def key(self) -> str:
+        return self._attempt.lease.record.envelope.key
+
+    @property
+    def attempt(self) -> int:
+        """1 for the first."""
+        return self._attempt.lease.record.attempts
+
+    @property
+    def deadline(self) -> datetime | None:
+        """By the store's clock."""
+        deadline = self._attempt.lease.record.envelope.deadline
+        return None if deadline is None else durations.to_datetime(deadline)
+
+    @property
+    def headers(self) -> Mapping[str, HeaderValue]:
+        return MappingProxyType(self._attempt.lease.record.envelope.headers)
+
+    def require_fresh(self, margin: Duration = 0) -> None:
+        """Raise `Stale` unless more than `margin` is left before the deadline."""
+        self._attempt.require_fresh(durations.to_ms(margin, "margin"))
+
+    def send_on_complete(
+        self,
+        channel_or_sink: Addressee[T],
+        state: T,
+        *,
+        key: Key | None = None,
+        ttl: Duration | None = None,
+        deadline: datetime | None = None,
+        delay: Duration | None = None,
+        headers: Headers | None = None,
+        keep_first: bool = False,
+    ) -> None:
+        """Encode `state` now, and send it if and when this execution completes."""
+        if not isinstance(channel_or_sink, Addressee):
+            raise ConfigError(f"expected a channel or a sink, not {type(channel_or_sink).__name__}")
+        if not self._attempt.engine.shares_store_with(channel_or_sink._engine):
+            raise ConfigError("send_on_complete needs a channel or sink on this execution's store")
+        options = Options.parse(ttl, deadline, delay, headers, keep_first)
+        checked = None if key is None else check_key(key)
+        self._attempt.stage(channel_or_sink._route, state, checked, options)
+
+    def _step(
+        self, name: str, fn: Callable[..., Any], run: Callable[[], Awaitable[Any]], repeat: bool
+    ) -> Awaitable[Any]:
+        if not callable(fn):
+            raise ConfigError("a step takes a function and its arguments, not the result of a call")
+        schema = self._attempt.route.step_schema(fn)
+        return self._attempt.step(check_key(name, "step name"), run, schema, repeat)
+
+    def _checkpoint(self, state: Any, every: Duration | None) -> Awaitable[None]:
+        every_ms = None if every is None else durations.to_ms(every, "every")
+        return self._attempt.checkpoint(state, every_ms)
+
+
+class Context(_Base):
+    """The context of an `async def`."""
+
+    __slots__ = ()
+
+    @overload
+    async def step(
+        self, name: str, fn: Callable[..., Awaitable[T]], *args: Any, repeat: bool = True
+    ) -> T: ...
+
+    @overload
+    async def step(self, name: str, fn: Callable[..., T], *args: Any, repeat: bool = True) -> T: ...
+
+    async def step(self, name: str, fn: Callable[..., Any], *args: Any, repeat: bool = True) -> Any:
+        """Run `fn(*args)` and record its value; later attempts get the record instead.
+
+        A step that is cut off runs again. With `repeat=False` it does not, and the execution
+        becomes the dead letter `step_unknown`. A plain `def` runs in a thread.
+        """
+
+        async def run() -> Any:
+            is_async = inspect.iscoroutinefunction(fn)
+            value = fn(*args) if is_async else await offload(lambda: fn(*args))
+            return await value if inspect.isawaitable(value) else value
+
+        return await self._step(name, fn, run, repeat)
+
+    async def checkpoint(self, state: Any, every: Duration | None = None) -> None:
+        """Have later attempts start from `state`, unless the last checkpoint is within `every`."""
+        await self._checkpoint(state, every)
+
+
+class SyncContext(_Base):
+    """The context of a `def`: the methods of `Context`, blocking."""
+
+    __slots__ = ()
+
+    def step(self, name: str, fn: Callable[..., T], *args: Any, repeat: bool = True) -> T:
+        """See `Context.step`."""
+
+        def call() -> Any:
+            value = fn(*args)
+            return bridge.on_own_loop(lambda: value) if inspect.iscoroutine(value) else value
+
+        def start(caller: Caller) -> Awaitable[T]:
+            return self._step(name, fn, lambda: caller.call(call), repeat)
+
+        return bridge.blocking(start)
+
+    def checkpoint(self, state: Any, every: Duration | None = None) -> None:
+        """See `Context.checkpoint`."""
+        bridge.blocking(lambda _: self._checkpoint(state, every))
+
+
+C = TypeVar("C", Context, SyncContext)
+
+
+@overload
+def current() -> Context | SyncContext: ...
+
+
+@overload
+def current(kind: type[C]) -> C: ...
+
+
+def current(kind: type[_Base] | None = None) -> _Base:
+    """The context of the publisher or handler that this code runs under.
+
+    It is a `Context` where `await` can work and a `SyncContext` elsewhere, unless you name one.
+    """
+    attempt = current_attempt.get()
+    if attempt is None:
+        raise ConfigError("current() was called outside any publisher or handler")
+    if kind is None:
+        kind = SyncContext if bridge.running_loop() in (None, attempt.blocked_loop) else Context
+    return kind(attempt)

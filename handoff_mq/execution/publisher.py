@@ -1,0 +1,135 @@
+"""A publisher's call: run once per key, with its value recorded and handed off in one write."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from handoff_mq.errors import ConfigError, HandoffError, HandoffFailed, Stale, TransactionError
+from handoff_mq.execution.attempt import Attempt, Ending, current_attempt
+from handoff_mq.execution.failures import describe
+from handoff_mq.execution.journal import read_journal
+from handoff_mq.execution.recorder import Recorder
+from handoff_mq.model.envelope import NO_STATE, Envelope
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.status import ExecutionStatus, Kind, Refused
+from handoff_mq.outbox.access import Direct
+from handoff_mq.outbox.outgoing import Options, address, prepare
+from handoff_mq.outbox.route import Route
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.runtime import vault
+from handoff_mq.runtime.leases import Lease
+from handoff_mq.runtime.patience import BRIEF, HANDLER
+from handoff_mq.runtime.tasks import poll_pauses, uninterrupted
+from handoff_mq.runtime.vault import Vault
+from handoff_mq.state.packed import Role
+
+log = logging.getLogger("handoff_mq")
+
+
+class PublisherCall:
+    def __init__(
+        self, outbox: Outbox, route: Route, blocked_loop: asyncio.AbstractEventLoop | None = None
+    ) -> None:
+        self._outbox = outbox
+        self._engine = outbox.engine
+        self._route = route
+        self._blocked_loop = blocked_loop
+        self._vault = Vault(self._engine, route.name)
+
+    async def run(self, key: str, invoke: Callable[[], Awaitable[Any]]) -> Any:
+        ledger, outer = self._engine.ledger(), current_attempt.get()
+        parent = outer.lease.record if outer else None
+        pauses = poll_pauses()
+        while True:
+            now = await ledger.now()
+            envelope = address(self._route, key, NO_STATE, now, parent and parent.envelope)
+            if parent and (parent.kind, parent.envelope.id) == (Kind.PUBLISHER, envelope.id):
+                raise ConfigError(f"the publisher for key {key!r} calls itself with the same key")
+            records = await ledger.read(envelope.id)
+            if records.delivery:
+                return await self._recorded(records.delivery.envelope)
+            running = self._take(records.publisher, envelope)
+            if running is None:
+                await asyncio.sleep(next(pauses))
+            elif await ledger.move(records.publisher, running, BRIEF):
+                lease = self._engine.leases.hold(running)
+                try:
+                    return await self._attempt(lease, invoke)
+                finally:
+                    lease.release()
+
+    def _take(self, old: Execution | None, envelope: Envelope) -> Execution | None:
+        """The record that makes the call ours, or None while it is running elsewhere."""
+        now = envelope.sent_at
+        lease_end = now + self._engine.settings.lease_ms
+        if old is None:
+            return Execution.called(envelope, lease_end)
+        if old.status is ExecutionStatus.RUNNING:
+            if old.due_at > now or self._engine.leases.holds(old):
+                return None
+            old = old.interrupted(now, "lease_lost", "its process died or froze")
+        if old.status is not ExecutionStatus.WAITING:
+            raise HandoffFailed(old.reason or old.status, old.detail)
+        return old.progressed(lease_end, started_at=now)
+
+    async def _recorded(self, envelope: Envelope) -> Any:
+        access = Direct(self._engine.ledger(), BRIEF)
+        if why := envelope.staleness(await access.now()):
+            raise Stale(f"the value recorded for key {envelope.key!r} is stale: {why}")
+        try:
+            loaded = await self._vault.fetch(
+                access.load, envelope.id, Role.SENT, envelope.checkpoint
+            )
+            return await vault.decode(self._route.state, loaded.data, envelope.checkpoint.version)
+        except Refused as refusal:
+            raise HandoffFailed(refusal.reason, refusal.detail) from refusal
+
+    async def _attempt(self, lease: Lease[Execution], invoke: Callable[[], Awaitable[Any]]) -> Any:
+        access = Direct(self._engine.ledger(), HANDLER)
+
+        async def end_with(value: Any, now: int) -> Ending:
+            packed = await self._vault.pack(self._route.state, value)
+            envelope = lease.record.envelope._replace(checkpoint=packed.checkpoint, sent_at=now)
+            send = prepare(self._engine, self._route, envelope, packed, Options())
+            return Ending({"envelope": send.envelope}, send=send)
+
+        attempt = None
+        try:
+            entries = await read_journal(access.load, lease.record)
+            attempt = Attempt(self._outbox, self._route, lease, Recorder(lease), entries, end_with)
+            attempt.blocked_loop = self._blocked_loop
+            reset = current_attempt.set(attempt)
+            try:
+                value = await invoke()
+            finally:
+                current_attempt.reset(reset)
+            lease.close()
+            if not attempt.completing:
+                await uninterrupted(attempt.complete(value, access))
+            elif not await attempt.has_committed():
+                raise TransactionError(
+                    "the transaction given to complete() was not committed, so nothing was sent"
+                )
+            return value
+        except BaseException as error:
+            fatal = error if isinstance(error, Refused) else attempt.fatal if attempt else None
+            await uninterrupted(self._record_failure(lease, error, fatal))
+            if isinstance(error, Refused):
+                raise HandoffFailed(error.reason, error.detail) from error
+            raise
+
+    async def _record_failure(
+        self, lease: Lease[Execution], error: BaseException, fatal: Refused | None
+    ) -> None:
+        lease.close()
+        running, now = await lease.settled(), self._engine.clock.now()
+        if fatal:
+            ended = running.dead(now, fatal.reason, fatal.detail)
+        else:
+            ended = running.interrupted(now, "failed", describe(error))
+        try:
+            await self._engine.ledger().move(running, ended, BRIEF)
+        except HandoffError as trouble:
+            # The caller must get its own exception. The lease will run out instead.
+            log.warning("cannot record the failure of %s: %s", running.envelope.id, trouble)

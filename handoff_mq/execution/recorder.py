@@ -1,0 +1,128 @@
+"""Writes an execution's progress under its lease: journal entries, checkpoints and refreshes."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from handoff_mq.execution.journal import Entry
+from handoff_mq.model.envelope import Checkpoint
+from handoff_mq.model.execution import KEPT_CHECKPOINTS, Execution, Saved
+from handoff_mq.model.history import noted
+from handoff_mq.model.records import change
+from handoff_mq.model.rows import Change
+from handoff_mq.outbox.outgoing import Outgoing
+from handoff_mq.runtime import vault
+from handoff_mq.runtime.leases import Lease
+from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.runtime.patience import HANDLER
+from handoff_mq.state.chunks import chunk_names, listed
+from handoff_mq.state.packed import Packed, Role, head_name
+from handoff_mq.state.schema import Encoded
+
+_Write = tuple[Execution, Change]
+
+
+class Recorder:
+    def __init__(self, lease: Lease[Execution], sound_chunks: Collection[str] = ()) -> None:
+        self._lease = lease
+        # Only what this attempt has verified or written, so a damaged chunk is never built on.
+        self._sound = set(sound_chunks)
+        self._parts_of: dict[str, set[str]] = {}
+
+    async def add(self, entry: Entry | None, replacing: Entry | None = None) -> Entry | None:
+        """Append an entry, remove one, or both. Returns the entry with its position."""
+
+        async def build(_: Ledger, old: Execution, lease_end: int) -> _Write:
+            nonlocal entry
+            entry = entry and entry._replace(position=old.position + 1)
+            new = old.progressed(
+                lease_end,
+                position=old.position + bool(entry),
+                entries=old.entries + bool(entry) - bool(replacing),
+            )
+            parts = {entry.key(old): entry.encode()} if entry else {}
+            return new, change(old, new, parts, [replacing.key(old)] if replacing else [])
+
+        await self._lease.advance(build)
+        return entry
+
+    async def checkpoint(self, encoded: Encoded, sends: Sequence[Outgoing]) -> None:
+        async def build(ledger: Ledger, old: Execution, lease_end: int) -> _Write:
+            now, packed = ledger.clock.now(), await self._pack(ledger, old, encoded)
+            parts, position = packed.parts(old.envelope.id, Role.SAVED), old.position
+            if sends:
+                position += 1
+                entry = Entry(position, None, now, sends=sends)
+                parts[entry.key(old)] = entry.encode()
+            number = old.checkpoints[-1].number + 1 if old.checkpoints else 1
+            saved = (*old.checkpoints, Saved(number, packed.checkpoint, now, position))
+            new = old.progressed(
+                lease_end,
+                checkpoints=saved[-KEPT_CHECKPOINTS:],
+                position=position,
+                entries=old.entries + bool(sends),
+            )
+            return new, change(old, new, parts, await self._unneeded(ledger, old, new))
+
+        await self._lease.advance(build)
+
+    async def refresh(self, encoded: Encoded, ttl_ms: int, why: str) -> None:
+        async def build(ledger: Ledger, old: Execution, lease_end: int) -> _Write:
+            now, packed = ledger.clock.now(), await self._pack(ledger, old, encoded)
+            new = old.progressed(
+                lease_end,
+                envelope=old.envelope._replace(deadline=now + ttl_ms),
+                refreshed=packed.checkpoint,
+                refreshes=old.refreshes + 1,
+                needs_refresh=False,
+                history=noted(old.history, now, "refreshed", why),
+            )
+            parts = packed.parts(old.envelope.id, Role.SAVED)
+            return new, change(old, new, parts, await self._unneeded(ledger, old, new))
+
+        await self._lease.advance(build)
+
+    async def fall_back(self, kept: Sequence[Saved], dropped: Sequence[Entry], why: str) -> None:
+        async def build(ledger: Ledger, old: Execution, lease_end: int) -> _Write:
+            changes: dict[str, Any] = {
+                "checkpoints": tuple(kept),
+                "entries": old.entries - len(dropped),
+                "history": noted(old.history, ledger.clock.now(), "fell_back", why),
+            }
+            new = old.progressed(lease_end, **changes)
+            return new, change(old, new, drops=[entry.key(old) for entry in dropped])
+
+        await self._lease.advance(build)
+
+    async def _pack(self, ledger: Ledger, current: Execution, encoded: Encoded) -> Packed:
+        # What the stored record refers to is what exists: a write that failed left nothing.
+        stored = await self._parts(ledger, current) if self._sound else set()
+        packed = await vault.split(encoded, self._sound & stored)
+        head = head_name(Role.SAVED, packed.checkpoint)
+        self._parts_of[head] = {head, *chunk_names(packed.checkpoint, packed.head)}
+        self._sound = (self._sound & stored) | packed.chunks.keys()
+        return packed
+
+    async def _unneeded(
+        self, ledger: Ledger, old: Execution, new: Execution
+    ) -> list[tuple[str, str]]:
+        if _heads(old).keys() <= _heads(new).keys():
+            return []
+        before, after = await self._parts(ledger, old), await self._parts(ledger, new)
+        self._parts_of = {head: self._parts_of[head] for head in _heads(old) | _heads(new)}
+        return [(old.envelope.id, name) for name in before - after]
+
+    async def _parts(self, ledger: Ledger, execution: Execution) -> set[str]:
+        """The names of every part that the execution's states consist of."""
+        heads = _heads(execution)
+        if unread := [head for head in heads if head not in self._parts_of]:
+            keys = [(execution.envelope.id, head) for head in unread]
+            for head, data in zip(unread, await ledger.load(keys, 1 << 16, HANDLER), strict=True):
+                self._parts_of[head] = {head, *listed(heads[head], data)}
+        return set().union(*(self._parts_of[head] for head in heads))
+
+
+def _heads(execution: Execution) -> dict[str, Checkpoint]:
+    own = [execution.refreshed, *(saved.checkpoint for saved in execution.checkpoints)]
+    heads = {head_name(Role.SAVED, checkpoint): checkpoint for checkpoint in own if checkpoint}
+    sent = execution.envelope.checkpoint
+    return heads | {head_name(Role.SENT, sent): sent}

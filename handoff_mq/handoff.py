@@ -1,0 +1,128 @@
+"""The handle to one handoff."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from handoff_mq.errors import HandoffFailed
+from handoff_mq.execution.results import restore_error
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.durations import Duration, to_ms
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.names import derive_id
+from handoff_mq.model.records import Records
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason, Refused
+from handoff_mq.outbox.route import Route
+from handoff_mq.runtime import bridge, vault
+from handoff_mq.runtime.clock import ticks
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.patience import BRIEF, Patience
+from handoff_mq.runtime.tasks import poll_pauses
+from handoff_mq.runtime.vault import Vault
+from handoff_mq.state.packed import Role
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """Where each of a handoff's records stands. None where there is no such record."""
+
+    publisher: ExecutionStatus | None
+    delivery: DeliveryStatus | None
+    execution: ExecutionStatus | None
+    reason: Reason | None
+    """Why it is, or was discarded as, a dead letter."""
+    attempts: int
+    """Calls of the handler, or of the sink."""
+
+
+class Handoff(Generic[R]):
+    """Get one from `send`, or from `handoff(key)`."""
+
+    __slots__ = ("_engine", "_route", "id", "key")
+
+    def __init__(self, engine: Engine, route: Route, key: str) -> None:
+        self._engine = engine
+        self._route = route
+        self.id = derive_id(route.name, key)
+        self.key = key
+
+    def __repr__(self) -> str:
+        return f"<Handoff {self._route.name} {self.key!r} {self.id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handoff) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    async def status(self) -> Status:
+        publisher, delivery, consumer = records = await self._read(BRIEF)
+        worked = delivery if delivery and delivery.sink else consumer
+        return Status(
+            publisher.status if publisher else None,
+            delivery.status if delivery else None,
+            consumer.status if consumer else None,
+            records.decisive.reason if records.decisive else None,
+            worked.attempts if worked else 0,
+        )
+
+    def status_sync(self) -> Status:
+        return bridge.blocking(lambda _: self.status())
+
+    async def result(self, timeout: Duration | None = None) -> R:
+        """Wait for the handler's value. Raises `HandoffFailed` or `TimeoutError`."""
+        give_up = float("inf") if timeout is None else ticks() + to_ms(timeout, "timeout")
+        pauses = poll_pauses()
+        while True:
+            seconds_left = max(give_up - ticks(), 0) / 1000
+            record = (await self._read(Patience(seconds_left, seconds_left))).decisive
+            if record and record.status in ("dead", "discarded"):
+                raise HandoffFailed(
+                    record.reason or record.status, record.detail.partition("\n")[0]
+                )
+            if isinstance(record, Delivery) and record.sink and record.status == "delivered":
+                return None  # type: ignore[return-value]
+            if isinstance(record, Execution) and (record.kind, record.status) == (
+                Kind.CONSUMER,
+                "completed",
+            ):
+                return await self._stored_result(record)
+            if not seconds_left:
+                stands = (
+                    f"its {record.kind} is {record.status}" if record else "it is not in the store"
+                )
+                raise TimeoutError(f"no result yet for {self!r}: {stands}")
+            await asyncio.sleep(min(next(pauses), seconds_left))
+
+    def result_sync(self, timeout: Duration | None = None) -> R:
+        return bridge.blocking(lambda _: self.result(timeout))
+
+    async def _read(self, patience: Patience) -> Records:
+        """Settles a passed deadline itself, so that it shows even if nothing else is running."""
+        ledger = self._engine.ledger()
+        while True:
+            records = await ledger.read(self.id, patience)
+            record, now = records.decisive, await ledger.now(patience)
+            if record is None or record.expires_at is None or now < record.expires_at:
+                return records
+            await ledger.move(record, record.expired(now), BRIEF)
+
+    async def _stored_result(self, execution: Execution) -> R:
+        if execution.result_error:
+            raise restore_error(execution.result_error)
+        if execution.reason:  # its record was damaged after it had completed
+            raise HandoffFailed(execution.reason, execution.detail)
+        if execution.result is None:
+            return None  # type: ignore[return-value]
+        load, stored = self._engine.ledger().load, execution.result
+        try:
+            loaded = await Vault(self._engine, self._route.name).fetch(
+                load, self.id, Role.RESULT, stored
+            )
+            value: R = await vault.decode(self._route.result, loaded.data, stored.version)
+        except Refused as refusal:
+            detail = f"the handler completed, but its result cannot be read: {refusal.detail}"
+            raise HandoffFailed(refusal.reason, detail) from refusal
+        return value

@@ -1,0 +1,278 @@
+"""`HandoffMQ`: one store, one broker, and the channels and sinks declared on them."""
+
+import asyncio
+import builtins
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from handoff_mq.channel import Channel
+from handoff_mq.consumer.functions import as_resource
+from handoff_mq.consumer.specs import Limits, Registry, SinkSpec, register_once
+from handoff_mq.errors import ConfigError
+from handoff_mq.model.durations import Duration, to_ms
+from handoff_mq.model.names import check_name
+from handoff_mq.outbox.route import Route
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.runtime import bridge
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.tasks import cancel, race
+from handoff_mq.service import Service
+from handoff_mq.settings import Settings, redact, whole_number
+from handoff_mq.sink import Sink
+from handoff_mq.state.allowlist import Custom
+from handoff_mq.state.catalog import Catalog
+from handoff_mq.state.forms import SCALARS
+
+if TYPE_CHECKING:
+    from handoff_mq.admin import Admin
+
+T = TypeVar("T")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+log = logging.getLogger("handoff_mq")
+
+_START_SECONDS = 5
+
+
+class HandoffMQ:
+    """Make one at module level. It connects on first use, and survives threads and forks.
+
+    A setting that is not passed comes from `HANDOFF_MQ_<NAME>`, then from its default.
+    `types` are classes allowed in state beyond those that annotations reach.
+    """
+
+    def __init__(
+        self,
+        store: str | None = None,
+        broker: str | None = None,
+        *,
+        namespace: str | None = None,
+        lease: Duration | None = None,
+        types: Iterable[Any] = (),
+        max_state_bytes: int | None = None,
+        max_message_bytes: int | None = None,
+        pack: int | None = None,
+        retention: Duration | None = None,
+        max_hops: int | None = None,
+    ) -> None:
+        settings = Settings.resolve(
+            store=store,
+            broker=broker,
+            namespace=namespace,
+            lease=lease,
+            max_state_bytes=max_state_bytes,
+            max_message_bytes=max_message_bytes,
+            pack=pack,
+            retention=retention,
+            max_hops=max_hops,
+        )
+        if isinstance(types, type):
+            raise ConfigError("types takes a list of classes, not one class")
+        self._engine = Engine(settings)
+        self._outbox = Outbox(self._engine)
+        self._catalog = Catalog(types)
+        self._registry = Registry()
+
+    def __repr__(self) -> str:
+        settings = self._engine.settings
+        return (
+            f"<HandoffMQ {settings.namespace} {redact(settings.store)} {redact(settings.broker)}>"
+        )
+
+    @overload
+    def channel(
+        self,
+        name: str,
+        type: builtins.type[T],
+        *,
+        result: builtins.type[R],
+        ttl: Duration | None = None,
+        margin: Duration = 0,
+        refreshable: bool = False,
+        version: int = 1,
+        min_consumers: int = 0,
+    ) -> Channel[T, R]: ...
+
+    @overload
+    def channel(
+        self,
+        name: str,
+        type: builtins.type[T],
+        *,
+        result: object = None,
+        ttl: Duration | None = None,
+        margin: Duration = 0,
+        refreshable: bool = False,
+        version: int = 1,
+        min_consumers: int = 0,
+    ) -> Channel[T, Any]: ...
+
+    @overload
+    def channel(
+        self,
+        name: str,
+        type: object = None,
+        *,
+        result: object = None,
+        ttl: Duration | None = None,
+        margin: Duration = 0,
+        refreshable: bool = False,
+        version: int = 1,
+        min_consumers: int = 0,
+    ) -> Channel[Any, Any]: ...
+
+    def channel(
+        self,
+        name: str,
+        type: object = None,
+        *,
+        result: object = None,
+        ttl: Duration | None = None,
+        margin: Duration = 0,
+        refreshable: bool = False,
+        version: int = 1,
+        min_consumers: int = 0,
+    ) -> Channel[Any, Any]:
+        """Declare a route for states of `type`, whose handler returns a `result`."""
+        route = self._declare(
+            check_name(name, "channel"),
+            type,
+            result,
+            ttl,
+            version,
+            margin_ms=to_ms(margin, "margin"),
+            refreshable=refreshable,
+            min_consumers=whole_number(min_consumers, "min_consumers", least=0),
+        )
+        return Channel(self._outbox, self._registry, route)
+
+    def sink(
+        self,
+        name: str,
+        type: builtins.type[T] | Any = None,
+        idempotent: bool = False,
+        *,
+        ttl: Duration | None = None,
+        version: int = 1,
+        concurrency: int = 10,
+        max_attempts: int = 5,
+        backoff: Duration = 1,
+        timeout: Duration | None = None,
+    ) -> Callable[[Callable[..., Any]], Sink[T]]:
+        """Turn `fn(value, delivery)`, which calls an outside system, into a `Sink`.
+
+        A call whose outcome is open is repeated only if the sink is `idempotent`.
+        """
+        limits = Limits.parse(concurrency, max_attempts, backoff, timeout)
+
+        def register(fn: Callable[..., Any]) -> Sink[T]:
+            route = self._declare(check_name(name, "sink"), type, None, ttl, version, is_sink=True)
+            spec = SinkSpec(route, fn, limits, idempotent)
+            register_once(self._registry.sinks, name, spec, fn, "a sink")
+            return Sink(self._outbox, self._registry, route)
+
+        return register
+
+    def _declare(
+        self,
+        name: str,
+        state: object,
+        result: object,
+        ttl: Duration | None,
+        version: int,
+        **rest: Any,
+    ) -> Route:
+        if name in self._registry.routes:
+            raise ConfigError(
+                f"{name!r} is already declared; keep the first channel or sink and reuse it"
+            )
+        route = self._registry.routes[name] = Route(
+            name,
+            self._catalog.schema(state, whole_number(version, "version", least=1)),
+            self._catalog.schema(result),
+            self._catalog.step_schema,
+            None if ttl is None else to_ms(ttl, "ttl", positive=True),
+            **rest,
+        )
+        return route
+
+    def resource(self, fn: F) -> F:
+        """Register a context manager, opened for each handler that has a parameter of its name."""
+        factory = as_resource(fn)
+        register_once(self._registry.resources, fn.__name__, factory, factory, "a resource")
+        return fn
+
+    def register_type(
+        self, cls: type[T], *, encode: Callable[[T], Any], decode: Callable[[Any], T]
+    ) -> None:
+        """Let states hold instances of `cls`. `encode` returns anything that a state may hold."""
+        if not isinstance(cls, type) or cls in SCALARS or cls in (list, dict, tuple):
+            raise ConfigError(f"register_type takes a class of your own, not {cls!r}")
+        self._catalog.customs[cls] = Custom(encode, decode)
+
+    @cached_property
+    def admin(self) -> "Admin":
+        """What the `handoff-mq` command does, from Python."""
+        from handoff_mq.admin import Admin
+
+        return Admin(self._engine)
+
+    async def run(self, *, grace: Duration = 0) -> None:
+        """Run the consumers, the sinks and a relay until cancelled.
+
+        Running handlers then get `grace` to finish, and are handed back if they do not.
+        """
+        async with self._serving(grace) as service:
+            await service.until_failure()
+
+    async def drain(self) -> None:
+        """Like `run`, until nothing is due or in flight. Does not wait for delays or backoffs."""
+        async with self._serving(0) as service:
+            await service.until_drained()
+
+    @asynccontextmanager
+    async def running(self, *, grace: Duration = 15) -> AsyncIterator["HandoffMQ"]:
+        """Like `run`, in the background for the length of the block."""
+        async with self._serving(grace) as service:
+            # An outage at the start is waited out in the background, like any other.
+            await race(service.until_ready(), asyncio.sleep(_START_SECONDS))
+            alarm = asyncio.create_task(_log_failure(service))
+            try:
+                yield self
+            finally:
+                await cancel([alarm])
+            service.raise_failure()
+
+    async def close(self) -> None:
+        """Close the connections. They open again on the next use."""
+        await self._engine.close()
+
+    def run_sync(self, *, grace: Duration = 0) -> None:
+        bridge.on_own_loop(lambda: self.run(grace=grace))
+
+    def drain_sync(self) -> None:
+        bridge.on_own_loop(self.drain)
+
+    def close_sync(self) -> None:
+        bridge.blocking(lambda _: self.close())
+
+    @asynccontextmanager
+    async def _serving(self, grace: Duration, **parts: bool) -> AsyncIterator[Service]:
+        grace_seconds = to_ms(grace, "grace") / 1000
+        service = Service(self._outbox, self._registry, **parts)
+        service.start()
+        try:
+            yield service
+        finally:
+            await service.stop(grace_seconds)
+
+
+async def _log_failure(service: Service) -> None:
+    try:
+        await service.until_failure()
+    except ConfigError as error:
+        log.error("part of the background work has stopped: %s", error)

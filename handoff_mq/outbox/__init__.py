@@ -1,0 +1,1 @@
+"""Writing handoffs to the store. Sending never needs the broker."""

@@ -1,0 +1,138 @@
+"""A handoff that is encoded and checked, and ready to be written."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple, Self
+
+from handoff_mq.errors import ConfigError, TooLarge
+from handoff_mq.model import durations
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.durations import Duration
+from handoff_mq.model.envelope import TRAIL_LENGTH, Checkpoint, Envelope, HeaderValue
+from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.records import change
+from handoff_mq.model.rows import Change
+from handoff_mq.model.status import DeliveryStatus, Reason
+from handoff_mq.model.strays import stray
+from handoff_mq.outbox.route import Route
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.state.forms import SCALARS
+from handoff_mq.state.packed import Packed, Role
+
+Headers = Mapping[str, HeaderValue]
+
+
+class Options(NamedTuple):
+    """The arguments of a send, checked."""
+
+    ttl_ms: int | None = None
+    deadline: int | None = None
+    delay_ms: int = 0
+    headers: Headers | None = None
+    keep_first: bool = False
+
+    @classmethod
+    def parse(
+        cls,
+        ttl: Duration | None,
+        deadline: datetime | None,
+        delay: Duration | None,
+        headers: Headers | None,
+        keep_first: bool,
+    ) -> Self:
+        if ttl is not None and deadline is not None:
+            raise ConfigError("pass ttl or deadline, not both")
+        return cls(
+            None if ttl is None else durations.to_ms(ttl, "ttl"),
+            None if deadline is None else max(durations.from_datetime(deadline, "deadline"), 0),
+            0 if delay is None else durations.to_ms(delay, "delay"),
+            None if headers is None else _checked(headers),
+            keep_first,
+        )
+
+
+def _checked(headers: Headers) -> Headers:
+    if not isinstance(headers, Mapping):
+        raise ConfigError(f"headers must be a mapping, not {type(headers).__name__}")
+    for name, value in headers.items():
+        if type(name) is not str or type(value) not in SCALARS:
+            raise ConfigError(
+                "headers map text to text, numbers, booleans, bytes or None, "
+                f"not {type(name).__name__} to {type(value).__name__}"
+            )
+    return dict(headers)
+
+
+class Outgoing(NamedTuple):
+    envelope: Envelope
+    packed: Packed
+    due_at: int
+    sink: bool
+    keep_first: bool
+
+    def delivery(self, now: int, max_hops: int) -> Delivery:
+        """A staged send counts as sent when it is released. Its deadline does not move."""
+        envelope = self.envelope
+        due_at = max(self.due_at, now)
+        if envelope.sent_at != now or due_at > now:
+            envelope = envelope._replace(sent_at=now, delay=due_at - now)
+        delivery = Delivery(envelope, DeliveryStatus.PENDING, due_at, new_token(), self.sink)
+        if envelope.hops <= max_hops:
+            return delivery
+        chain = " -> ".join([*envelope.trail, envelope.channel])
+        detail = f"hop {envelope.hops} is past max_hops={max_hops}; the chain ends: {chain}"
+        return delivery.dead(now, Reason.HOP_LIMIT, detail)
+
+    def conflict(self, now: int) -> Delivery:
+        """The dead letter that keeps this state, because its key already names another."""
+        detail = f"the key already names {self.envelope.id}, which has a different state"
+        return stray(self.envelope, now, Reason.KEY_CONFLICT, detail)
+
+    def insert(self, delivery: Delivery) -> Change:
+        return change(None, delivery, self.packed.parts(delivery.envelope.id, Role.SENT))
+
+    def is_same_state(self, other: Envelope) -> bool:
+        return other.checkpoint.sha256 == self.envelope.checkpoint.sha256
+
+    def to_list(self) -> list[Any]:
+        return [self.envelope.to_map(), *self.packed[1:], *self[2:]]
+
+    @classmethod
+    def from_list(cls, fields: list[Any]) -> Self:
+        envelope = Envelope.from_map(fields[0])
+        return cls(envelope, Packed(envelope.checkpoint, *fields[1:3]), *fields[3:])
+
+
+def address(
+    route: Route, key: str, checkpoint: Checkpoint, now: int, parent: Envelope | None
+) -> Envelope:
+    envelope = Envelope(derive_id(route.name, key), route.name, key, checkpoint, now)
+    if parent is None:
+        return envelope
+    trail = (*parent.trail, parent.channel)[-TRAIL_LENGTH:]
+    return envelope._replace(parent=parent.id, hops=parent.hops + 1, trail=trail)
+
+
+def prepare(
+    engine: Engine, route: Route, envelope: Envelope, packed: Packed, options: Options
+) -> Outgoing:
+    """Fix the deadline, counting from `envelope.sent_at`, and check the envelope's size."""
+    now, deadline = envelope.sent_at, options.deadline
+    ttl_ms = route.ttl_ms if options.ttl_ms is None else options.ttl_ms
+    if deadline is None and ttl_ms is not None:
+        deadline = now + ttl_ms
+    if deadline is not None:
+        envelope = envelope._replace(deadline=deadline)
+        if route.refreshable:
+            envelope = envelope._replace(refreshable=True, ttl=max(deadline - now, 0))
+    if options.headers:
+        envelope = envelope._replace(headers=options.headers)
+    try:
+        size = len(envelope.encode()) + 1
+    except UnicodeEncodeError:
+        raise ConfigError("a header cannot hold a lone surrogate") from None
+    limit = engine.settings.max_message_bytes
+    if size > limit:
+        raise TooLarge("envelope, with its key and headers,", size, limit, "max_message_bytes")
+    engine.signals.check_headroom(route.name, "envelope", size, limit)
+    return Outgoing(envelope, packed, now + options.delay_ms, route.is_sink, options.keep_first)

@@ -1,0 +1,31 @@
+"""What a channel or a sink was declared to be."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.state.schema import Schema
+
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    name: str
+    state: Schema
+    result: Schema
+    step_schema: Callable[[Callable[..., Any]], Schema]
+    """The schema for the value of a step's function."""
+    ttl_ms: int | None = None
+    margin_ms: int = 0
+    refreshable: bool = False
+    min_consumers: int = 0
+    is_sink: bool = False
+
+
+class Addressee(Generic[T_contra]):
+    """A channel or a sink, as far as the code below the public surface needs to know it."""
+
+    _route: Route
+    _engine: Engine

@@ -1,0 +1,115 @@
+"""The two writes that put deliveries in the outbox: a send, and a completion with its sends."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from handoff_mq.errors import HandoffError, KeyConflict
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.records import put
+from handoff_mq.model.rows import Change, Parts
+from handoff_mq.model.status import Refused
+from handoff_mq.outbox.access import Access
+from handoff_mq.outbox.outgoing import Outgoing
+from handoff_mq.runtime import presence, vault
+from handoff_mq.runtime.clock import ticks
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.patience import NONE
+from handoff_mq.state.packed import Role
+from handoff_mq.telemetry.signals import Count
+
+log = logging.getLogger("handoff_mq")
+
+_PRESENCE_CACHE_MS = 1000
+
+
+class Outbox:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._workers: Sequence[presence.Worker] | None = None
+        self._workers_read_at = -math.inf
+
+    async def send(self, access: Access, outgoing: Outgoing) -> None:
+        envelope = outgoing.envelope
+        delivery = outgoing.delivery(envelope.sent_at, self.engine.settings.max_hops)
+        while not await access.write(outgoing.insert(delivery)):
+            [records] = await access.read([envelope.id])
+            if records.delivery is not None:  # else it was pruned just now, and the key is free
+                return await self._send_again(access, outgoing, records.delivery)
+        await self._count([delivery])
+
+    async def _send_again(self, access: Access, outgoing: Outgoing, first: Delivery) -> None:
+        envelope = outgoing.envelope
+        if not outgoing.is_same_state(first.envelope):
+            if outgoing.keep_first:
+                return
+            raise KeyConflict(envelope.channel, envelope.key)
+        try:
+            await vault.fetch(access.load, envelope.id, Role.SENT, envelope.checkpoint)
+        except Refused as damage:
+            log.warning("%s: rewriting the state of %s: %s", envelope.channel, envelope.id, damage)
+            repair = Change([put(first, first)], outgoing.packed.parts(envelope.id, Role.SENT))
+            if not await access.write(repair):
+                await self.send(access, outgoing)
+
+    async def complete(
+        self,
+        access: Access,
+        running: Execution,
+        completed: Execution,
+        parts: Parts,
+        sends: Sequence[Outgoing],
+    ) -> list[Outgoing] | None:
+        """Commit a completion and its sends together. None if the lease was lost.
+
+        The work is done by now, so a send whose key is taken must not undo it. Such a send
+        becomes a dead letter, and is returned.
+        """
+        now, max_hops = completed.due_at, self.engine.settings.max_hops
+        planned = [(send, send.delivery(now, max_hops)) for send in sends]
+        refused: list[Outgoing] = []
+        while True:
+            inserts = [send.insert(delivery) for send, delivery in planned]
+            puts = [put(running, completed), *(insert.puts[0] for insert in inserts)]
+            all_parts = {**parts, **{k: v for insert in inserts for k, v in insert.parts.items()}}
+            if await access.write(Change(puts, all_parts)):
+                await self._count([delivery for _, delivery in planned])
+                return refused
+            own, *others = await access.read([put.row.id for put in puts])
+            current = getattr(own, running.kind)
+            if current is None or current.token != running.token:
+                return None
+            tried, planned = planned, []
+            for (send, delivery), records in zip(tried, others, strict=True):
+                if records.delivery is None:
+                    planned.append((send, delivery))
+                elif not (send.keep_first or send.is_same_state(records.delivery.envelope)):
+                    refused.append(send)
+                    planned.append((send, send.conflict(now)))
+
+    async def _count(self, deliveries: Sequence[Delivery]) -> None:
+        signals = self.engine.signals
+        for delivery in deliveries:
+            envelope = delivery.envelope
+            signals.written(delivery)
+            if delivery.stray:
+                continue
+            signals.count(Count.SENT, envelope.channel)
+            if delivery.sink or delivery.due_at > envelope.sent_at:
+                continue
+            if ticks() - self._workers_read_at > _PRESENCE_CACHE_MS:
+                await self._read_workers()
+            if self._workers is not None and not presence.offers_for(
+                envelope.channel, self._workers
+            ):
+                signals.count(Count.COLD_START, envelope.channel)
+
+    async def _read_workers(self) -> None:
+        self._workers_read_at = ticks()
+        try:
+            self._workers = await presence.live_workers(self.engine.ledger(), NONE)
+        except HandoffError as error:
+            # The send has been written, and must not be reported as failed.
+            log.debug("cannot tell whether anyone is listening: %s", error)
+            self._workers = None

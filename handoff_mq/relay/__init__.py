@@ -1,0 +1,1 @@
+"""Moves deliveries to the broker and tidies up after it. Needs no application code."""

@@ -1,0 +1,94 @@
+"""Removes finished handoffs, abandoned publisher calls and the rows of processes that are gone."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from handoff_mq.model.records import Records
+from handoff_mq.model.rows import ABSENT, Change, Phase, Put, Queue, Row, parse_queue
+from handoff_mq.model.status import Kind
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.runtime.patience import ENDLESS, NONE, Patience
+from handoff_mq.stores.port import RowLocked
+
+_BATCH = 200
+_LONGEST_PAUSE_SECONDS = 60
+_LEAST_PAUSE_SECONDS = 5
+
+
+def is_prunable(records: Records, before: int) -> bool:
+    """Only once every record has been at rest since `before`.
+
+    A publisher's call counts as at rest when nobody has resumed it for that long.
+    """
+    return all(
+        record.due_at <= before
+        and (
+            record.queue.name.startswith(Phase.DONE)
+            or (record.kind is Kind.PUBLISHER and record.status != "dead")
+        )
+        for record in records
+        if record
+    )
+
+
+def erasure(handoff_id: str, tokens: dict[str, int]) -> Change:
+    """Guards the kinds of record that exist, and those that do not: one may be about to commit."""
+    queue = Queue(Kind.DELIVERY, "discarded", "").name
+    puts = [
+        Put(Row(handoff_id, kind, queue, 0, None, 1, b""), token) for kind, token in tokens.items()
+    ]
+    return Change(puts, erase=handoff_id)
+
+
+async def prune(ledger: Ledger, retention_ms: int, patience: Patience) -> AsyncIterator[int]:
+    """Works in small batches, and yields how many handoffs each removed."""
+    heads = await ledger.ask(lambda store: store.heads(""), patience)
+    for name, oldest in heads.due.items():
+        queue = parse_queue(name)
+        is_process = queue.kind is Kind.PROCESS
+        before = heads.now - (0 if is_process else retention_ms)
+        at_rest = name.startswith(Phase.DONE) or (
+            queue.kind is Kind.PUBLISHER and queue.status != "dead"
+        )
+        if oldest > before or not (at_rest or is_process):
+            continue
+        async for rows in ledger.pages(name, _BATCH, before, patience):
+            if is_process:
+                await _erase(
+                    ledger, [erasure(row.id, {row.kind: row.token}) for row in rows], patience
+                )
+            else:
+                yield await _erase(
+                    ledger, await _erasures(ledger, rows, before, patience), patience
+                )
+
+
+async def _erasures(
+    ledger: Ledger, rows: list[Row], before: int, patience: Patience
+) -> list[Change]:
+    found = await ledger.read_all([row.id for row in rows], patience)
+    return [
+        erasure(row.id, {kind: r.token if r else ABSENT for kind, r in records._asdict().items()})
+        for row, records in zip(rows, found, strict=True)
+        if any(records) and is_prunable(records, before)
+    ]
+
+
+async def _erase(ledger: Ledger, changes: list[Change], patience: Patience) -> int:
+    async def erase(change: Change) -> bool:
+        try:
+            return await ledger.write(change, NONE)
+        except RowLocked:
+            return False  # an open transaction is using the handoff, so it is not finished
+
+    return sum(await ledger.ask(lambda _: asyncio.gather(*map(erase, changes)), patience))
+
+
+async def keep_pruning(engine: Engine) -> None:
+    retention_ms = engine.settings.retention_ms
+    pause = min(max(retention_ms / 10_000, _LEAST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+    while True:
+        async for _ in prune(engine.ledger(), retention_ms, ENDLESS):
+            await asyncio.sleep(0.01)  # leave the store to live work most of the time
+        await asyncio.sleep(pause)

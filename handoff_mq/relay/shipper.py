@@ -1,0 +1,80 @@
+"""Claims due deliveries, publishes their envelopes, and records the confirms."""
+
+from collections import Counter
+
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.records import Record
+from handoff_mq.model.rows import Queue
+from handoff_mq.model.status import DeliveryStatus, Kind, Reason
+from handoff_mq.relay.packing import packs
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.patience import ENDLESS
+from handoff_mq.runtime.tasks import uninterrupted
+from handoff_mq.runtime.watcher import Watcher
+from handoff_mq.stores.port import Take
+from handoff_mq.transports.port import Outcome, Transport
+
+_PER_QUEUE = 512
+_RETRY_MS = 500
+
+Moves = list[tuple[Record, Record]]
+
+
+def relayed(status: DeliveryStatus, queue: Queue) -> bool:
+    """Whether a queue holds deliveries in `status` that go through the broker, not to a sink."""
+    return (queue.kind, queue.status, queue.lane) == (Kind.DELIVERY, status, "")
+
+
+def lapsed(record: Record, now: int) -> Record:
+    assert isinstance(record, Delivery)
+    return record.returned(now, "its relay died or froze")
+
+
+class Shipper:
+    def __init__(self, engine: Engine, watcher: Watcher, transport: Transport) -> None:
+        self._engine = engine
+        self._transport = transport
+        self._view = watcher.view(lambda queue: relayed(DeliveryStatus.PENDING, queue))
+
+    async def run(self) -> None:
+        await self._transport.ready()  # a wrong address should show now, not with the first send
+        while True:
+            queues = await self._view.take_due(most=8)
+            # Claiming during an outage would only churn the store.
+            await self._transport.ready()
+            await uninterrupted(self._ship(queues))
+
+    async def _ship(self, queues: list[Queue]) -> None:
+        ledger, settings = self._engine.ledger(), self._engine.settings
+        takes = [Take(q.name, q.at(DeliveryStatus.SENDING).name, _PER_QUEUE) for q in queues]
+        claimed = [
+            r for r in await ledger.claim(takes, settings.lease_ms) if isinstance(r, Delivery)
+        ]
+        now = ledger.clock.now()
+        counts = Counter(delivery.envelope.channel for delivery in claimed)
+        for queue in queues:
+            if counts[queue.channel] == _PER_QUEUE:
+                self._view.offer(queue, now)
+        moves: Moves = [(d, d.expired(now)) for d in claimed if d.envelope.is_expired(now)]
+        fresh = [delivery for delivery in claimed if not delivery.envelope.is_expired(now)]
+        moves += await self._publish(fresh, settings.pack)
+        # A write that fails here was outrun by the receiver's acceptance.
+        await ledger.move_all(moves, ENDLESS)
+
+    async def _publish(self, deliveries: list[Delivery], most: int) -> Moves:
+        clock, limit = self._engine.clock, self._engine.settings.max_message_bytes
+        batch = list(packs(deliveries, clock.now(), most, limit))
+        outcomes = await self._transport.publish([pack.message for pack in batch]) if batch else []
+        moves: Moves = []
+        for (shared, message), outcome in zip(batch, outcomes, strict=True):
+            now = clock.now()
+            if outcome is Outcome.CONFIRMED:
+                moves += [(d, d.sent(now, message.id)) for d in shared]
+            elif outcome is Outcome.FAILED:
+                moves += [(d, d.postponed(now, _RETRY_MS)) for d in shared]
+            elif outcome is Outcome.TOO_LARGE and len(shared) > 1:
+                moves += await self._publish(shared, most=1)
+            elif outcome is Outcome.TOO_LARGE:
+                detail = f"the broker refused a message of {len(message.body):,} bytes"
+                moves.append((shared[0], shared[0].dead(now, Reason.OVERSIZE, detail)))
+        return moves

@@ -1,0 +1,108 @@
+"""One background event loop per process, and the bridge to it from blocking code.
+
+It serves the blocking twins, and renews leases where no handler can block it.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.threads import Caller, Job, post
+
+T = TypeVar("T")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_starting = threading.Lock()
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _starting:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="handoff_mq-loop", daemon=True).start()
+        return _loop
+
+
+def started_loop() -> asyncio.AbstractEventLoop | None:
+    return _loop
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    return asyncio._get_running_loop()
+
+
+def submit(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, background_loop())
+
+
+class _WaitingThread:
+    """The blocked thread, which runs what must happen on it: its function, its connection."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[Job | None] = SimpleQueue()
+
+    async def call(self, fn: Callable[[], T]) -> T:
+        return await post(self.jobs.put, fn)
+
+
+def blocking(start: Callable[[Caller], Awaitable[T]]) -> T:
+    """Run a coroutine on the background loop, and block for its result."""
+    if running_loop() is background_loop():
+        raise ConfigError("a blocking handoff_mq call cannot be made from inside another")
+    thread = _WaitingThread()
+
+    async def run() -> tuple[Any, BaseException | None]:
+        try:
+            return await start(thread), None
+        except BaseException as error:  # a SystemExit would otherwise stop the loop
+            return None, error
+
+    future = submit(run())
+    future.add_done_callback(lambda _: thread.jobs.put(None))
+    try:
+        while job := thread.jobs.get():
+            job()
+    except BaseException:
+        future.cancel()
+        raise
+    value, error = future.result()
+    if error is not None:
+        raise error
+    return value  # type: ignore[no-any-return]
+
+
+def on_own_loop(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """For blocking calls that run handlers, which must stay off the background loop."""
+    if running_loop() is None:
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            return runner.run(start())
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        context = contextvars.copy_context()
+        return pool.submit(lambda: context.run(on_own_loop, start)).result()
+
+
+def abandon(inherited: object) -> None:
+    """Keep what a forked child inherited from ever being finalised, even at exit.
+
+    Its sockets and its selector are shared with the parent, and closing them would break it.
+    """
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
+def _after_fork() -> None:
+    global _loop, _starting
+    if _loop is not None:
+        abandon(_loop)
+    _loop, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,33 @@
+"""The store's clock, readable without a round trip and blind to this machine's wall clock."""
+
+import time
+
+_RESYNC_MS = 10_000
+# Unlike the monotonic clock, the boot clock counts the time that a machine spends suspended.
+_BOOT_CLOCK = getattr(time, "CLOCK_BOOTTIME", None)
+
+
+def ticks() -> float:
+    """Local milliseconds that never jump."""
+    return 1000 * (time.monotonic() if _BOOT_CLOCK is None else time.clock_gettime(_BOOT_CLOCK))
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._offset: float | None = None
+        self._observed_at = 0.0
+
+    def now(self) -> int:
+        if self._offset is None:
+            raise RuntimeError("the store's clock has not been read yet")
+        return int(ticks() + self._offset)
+
+    @property
+    def needs_reading(self) -> bool:
+        return self._offset is None or ticks() - self._observed_at > _RESYNC_MS
+
+    def observe(self, store_now: int, asked_at: float) -> None:
+        """A reading bounds the offset on both sides, so a slow reply cannot spoil a good one."""
+        self._observed_at = ticks()
+        least, most = store_now - self._observed_at, store_now - asked_at + 1
+        self._offset = least if self._offset is None else min(max(self._offset, least), most)

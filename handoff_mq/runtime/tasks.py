@@ -1,0 +1,58 @@
+"""Small helpers for running coroutines side by side."""
+
+import asyncio
+from collections.abc import Awaitable, Collection, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+WIND_DOWN_SECONDS = 3
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """If cancelled, give `work` a moment to finish first: it holds, or is taking, leases."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task], timeout=WIND_DOWN_SECONDS)
+        await cancel([task])
+        raise
+
+
+async def race(*works: Awaitable[object]) -> None:
+    """Run until the first ends or raises, and cancel the others."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel(tasks)
+    for task in done:
+        task.result()
+
+
+async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
+    pending = list(tasks)
+    # A driver that times out just as it is cancelled can swallow the cancellation.
+    while pending := [task for task in pending if task.cancel()]:
+        await asyncio.wait(pending, timeout=2 * WIND_DOWN_SECONDS)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def wait_for(event: asyncio.Event, seconds: float | None) -> None:
+    """Until the event is set or the time is up. Clears it for the next wait."""
+    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        if timer:
+            timer.cancel()
+    event.clear()
+
+
+def poll_pauses(longest: float = 0.25) -> Iterator[float]:
+    """Seconds to sleep between looks at something that is probably about to happen."""
+    pause = 0.002
+    while True:
+        yield pause
+        pause = min(pause * 1.5, longest)

@@ -1,0 +1,1 @@
+"""What the library counts, measures and traces."""
