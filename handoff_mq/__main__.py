@@ -1,0 +1,3 @@
+from handoff_mq.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""The `handoff-mq` command."""
+
+import logging
+import os
+
+import typer
+
+from handoff_mq.cli import dlq, maintain, serve
+from handoff_mq.cli.options import Broker, Namespace, Store
+from handoff_mq.cli.output import fail
+from handoff_mq.errors import ConfigError
+
+app = typer.Typer(
+    help="Run, watch and repair handoffs. Exit codes: 0 success, 1 failure or finding, 2 usage.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they would print local variables, and so state
+)
+app.add_typer(serve.app)
+app.add_typer(maintain.app)
+app.add_typer(dlq.app, name="dlq")
+
+
+@app.callback()
+def _before_any_command(
+    store: Store = None, broker: Broker = None, namespace: Namespace = None
+) -> None:
+    for name, value in (("STORE", store), ("BROKER", broker), ("NAMESPACE", namespace)):
+        if value is not None:
+            os.environ[f"HANDOFF_MQ_{name}"] = value
+
+
+def main() -> None:
+    # Their every complaint reaches us as an exception, and is reported once, without credentials.
+    for driver in ("aiormq", "aio_pika"):
+        logging.getLogger(driver).setLevel(logging.CRITICAL)
+    try:
+        app(prog_name="handoff-mq")
+    except ConfigError as error:
+        fail(error, 2)

@@ -1,0 +1,68 @@
+"""Prints one handoff: its machines side by side, then its history."""
+
+from typing import Any
+
+from handoff_mq.admin.report import Report, timeline
+from handoff_mq.cli import options
+from handoff_mq.cli.output import fail, out, print_json, table, text
+from handoff_mq.mq import HandoffMQ
+
+_MACHINES = ("publisher", "delivery", "execution")
+_FACTS = ("id", "channel", "key", "sent_at", "deadline", "headers", "parent", "reason")
+_TIME_MEANS = {
+    "pending": "due",
+    "waiting": "due",
+    "running": "lease ends",
+    "sending": "lease ends",
+    "unknown": "next check",
+}
+
+
+def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
+    report = options.run(mq, lambda: mq.admin.show(handoff_id, state=state))
+    if report is None:
+        fail(
+            f"there is no handoff {handoff_id}: "
+            "it was never sent to this store and namespace, or it was pruned",
+            1,
+        )
+    if as_json:
+        return print_json(report)
+
+    facts = [(name.replace("_", " "), report[name]) for name in _FACTS if report[name]]
+    if reference := report["checkpoint"]:
+        facts.append(
+            ("state", "{size:,} bytes, version {version}, sha256 {sha256:.16}".format(**reference))
+        )
+    out.print(table(("", ""), facts))
+    machines = {name: report[name] for name in _MACHINES if report[name]}
+    out.print()
+    out.print(table(("", *machines), _side_by_side(list(machines.values()))))
+    if rows := timeline(report):
+        out.print()
+        out.print(
+            table(
+                ("when", "where", "what", ""),
+                [(*row[:3], text(row[3], lines=True)) for row in rows],
+            )
+        )
+    if report["detail"] and not any(row[3] == report["detail"] for row in rows):
+        out.print("", text(report["detail"], lines=True), sep="\n", soft_wrap=True)
+    if "state_error" in report:
+        out.print("", text(f"The state cannot be read: {report['state_error']}"), sep="\n")
+    if "bytes_base64" in report:
+        print(f"\nbytes (base64): {report['bytes_base64']}")
+    if "state" in report:
+        print()
+        print_json(report["state"])
+
+
+def _side_by_side(machines: list[Report]) -> list[tuple[Any, ...]]:
+    def when(machine: Report) -> str:
+        return f"{_TIME_MEANS.get(machine['status'], 'since')} {text(machine['at'])}"
+
+    return [
+        ("status", *(machine["status"] for machine in machines)),
+        ("", *map(when, machines)),
+        ("attempts", *(machine["attempts"] for machine in machines)),
+    ]

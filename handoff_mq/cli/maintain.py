@@ -1,0 +1,70 @@
+"""`handoff-mq migrate`, `prune` and `resolve`."""
+
+from typing import Annotated
+
+import typer
+
+from handoff_mq.admin.repairs import Repair
+from handoff_mq.cli import options
+from handoff_mq.cli.dlq import report
+from handoff_mq.cli.options import Broker, Json, Namespace, Store
+from handoff_mq.cli.output import out, print_json
+from handoff_mq.errors import ConfigError
+from handoff_mq.mq import HandoffMQ
+
+app = typer.Typer()
+
+
+@app.command()
+def migrate(store: Store = None, broker: Broker = None, namespace: Namespace = None) -> None:
+    """Create the schema. First use does this too."""
+    mq = HandoffMQ(store, broker, namespace=namespace)
+    out.print(f"The schema is at version {options.run(mq, mq.admin.migrate)}.")
+
+
+@app.command()
+def prune(
+    older_than: Annotated[
+        str | None,
+        typer.Option(
+            "--older-than",
+            "--retention",
+            metavar="DURATION",
+            help="Default: HANDOFF_MQ_RETENTION, then 7d",
+        ),
+    ] = None,
+    as_json: Json = False,
+    store: Store = None,
+    broker: Broker = None,
+    namespace: Namespace = None,
+) -> None:
+    """Remove finished handoffs and abandoned publisher calls. Their keys are forgotten too."""
+    age = None if older_than is None else options.seconds(older_than, "--older-than")
+    mq = options.connect(store, broker, namespace)
+    count = options.run(mq, lambda: mq.admin.prune(older_than=age))
+    if as_json:
+        print_json({"pruned": count})
+    else:
+        out.print(f"{count} pruned")
+
+
+@app.command()
+def resolve(
+    ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    delivered: Annotated[bool, typer.Option("--delivered", help="It did arrive.")] = False,
+    resend: Annotated[bool, typer.Option("--resend", help="It did not, so send it again.")] = False,
+    as_json: Json = False,
+    store: Store = None,
+    broker: Broker = None,
+    namespace: Namespace = None,
+) -> None:
+    """Settle a sink's delivery whose outcome is unknown."""
+    if delivered == resend:
+        raise ConfigError("give one of --delivered and --resend")
+    chosen = options.parse_ids(ids)
+    mq = options.connect(store, broker, namespace)
+
+    async def resolve_all() -> list[Repair]:
+        return [await mq.admin.resolve(one, delivered=delivered) for one in chosen]
+
+    report(options.run(mq, resolve_all), "resolved", as_json=as_json)

@@ -1,0 +1,103 @@
+"""Options that several commands share, read as people type and paste them."""
+
+import asyncio
+import re
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
+from typing import Annotated, TypeVar
+
+import typer
+
+from handoff_mq.cli.output import fail, note
+from handoff_mq.errors import ConfigError, HandoffError
+from handoff_mq.model.durations import to_ms
+from handoff_mq.model.names import check_id
+from handoff_mq.mq import HandoffMQ
+
+T = TypeVar("T")
+
+Store = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", help="The store. Default: HANDOFF_MQ_STORE, then sqlite:///handoff_mq.db"
+    ),
+]
+Broker = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="The broker. Default: HANDOFF_MQ_BROKER, then embedded"),
+]
+Namespace = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Default: HANDOFF_MQ_NAMESPACE, then handoff_mq")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def connect(store: str | None, broker: str | None, namespace: str | None) -> HandoffMQ:
+    mq = HandoffMQ(store, broker, namespace=namespace)
+    settings = mq._engine.settings
+    if settings.store_kind == "sqlite" and not settings.sqlite_path.exists():
+        note(f"There is no store at {settings.sqlite_path} yet, so an empty one is made.")
+    return mq
+
+
+def run(mq: HandoffMQ, work: Callable[[], Awaitable[T]]) -> T:
+    """Once the arguments have been accepted, whatever goes wrong is a failure, not bad usage."""
+
+    async def then_close() -> T:
+        try:
+            return await work()
+        finally:
+            await mq.close()
+
+    try:
+        import uvloop
+
+        new_loop: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop
+    except ImportError:
+        new_loop = asyncio.new_event_loop
+    try:
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            return runner.run(then_close())
+    except HandoffError as error:
+        fail(error, 1)
+
+
+def seconds(text: str, name: str) -> float:
+    return to_ms(text, name) / 1000
+
+
+def parse_age(text: str | None, name: str) -> float | datetime | None:
+    """A duration, or an ISO date and time, which is local unless it names a zone."""
+    if text is None:
+        return None
+    cleaned = text.strip().strip("\"'")
+    if not re.match(r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{2}", cleaned):
+        return seconds(re.sub(r"(?i)\s+ago$", "", cleaned), name)
+    iso = re.sub(
+        r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)", lambda m: f"{m[1]}-{m[2]:0>2}-{m[3]:0>2}", cleaned
+    )
+    iso = re.sub(r"\s*(UTC|GMT|Z)$", "+00:00", iso.upper())
+    try:
+        return datetime.fromisoformat(re.sub(r"\s+(?=[+-]\d)", "", iso)).astimezone()
+    except ValueError:
+        raise ConfigError(
+            f"{name} takes a duration, or a date with the year first "
+            f"such as 2026-01-31 14:00, not {text!r}"
+        ) from None
+
+
+def parse_ids(arguments: Sequence[str]) -> list[str]:
+    """Ids with any usual separators, quotes or brackets. `-` reads more from standard input."""
+    text = " ".join(_standard_input() if argument == "-" else argument for argument in arguments)
+    words = re.split(r"""[\s,;|\[\]()"'`\u200b\u2018\u2019\u201c\u201d\ufeff]+""", text)
+    ids = [check_id(word) for word in words if word.lower() not in ("", "-", "id", "ids")]
+    if arguments and not ids:
+        raise ConfigError("no handoff id was given")
+    return list(dict.fromkeys(ids))
+
+
+def _standard_input() -> str:
+    data = sys.stdin.buffer.read()
+    is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")

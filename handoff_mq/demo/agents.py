@@ -1,0 +1,97 @@
+"""The demo's agents. They note what they really do in files, which the stories then check."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from handoff_mq.errors import SerializationError
+from handoff_mq.execution.context import SyncContext
+from handoff_mq.mq import HandoffMQ
+
+ROWS, HANDOFF_ROW, BATCH, PAUSE_ROW = 50_000, 32_000, 1000, 41_000
+
+
+@dataclass(frozen=True)
+class RowError:
+    row: int
+    column: str
+    message: str
+
+
+@dataclass
+class Migration:
+    next_row: int = 0
+    new_ids: list[int] = field(default_factory=list)
+    errors: list[RowError] = field(default_factory=list)
+
+    def migrate_batch(self) -> None:
+        for row in range(self.next_row, self.next_row + BATCH):
+            self.new_ids.append(new_id(row))
+            if row < HANDOFF_ROW and row % 151 == 0:
+                self.errors.append(RowError(row, "email", f"user{row}@ has no domain"))
+        self.next_row += BATCH
+
+
+def new_id(row: int) -> int:
+    return (row + 2) * 2_654_435_761
+
+
+@dataclass
+class Task:
+    name: str
+    needs: list["Task"] = field(default_factory=list)
+
+
+class Agents:
+    def __init__(self, mq: HandoffMQ, folder: Path) -> None:
+        self.mq = mq
+        self._folder = folder
+        self.migration = mq.channel("migration", Migration, result=Migration)
+        self.research = mq.channel("research", str)
+        self.checkout = mq.channel("checkout", str)
+        self.planning = mq.channel("planning", Task, result=Task)
+        self.billing = mq.channel("billing", dict[str, int], result=int)
+        self.migration.consumer(self._finish_migration)
+        self.research.consumer(lambda report: self.note("reviewed", report))
+        self.checkout.consumer(lambda quote: self.note("charged", quote))
+        self.planning.consumer(backoff=0)(self._extend_plan)
+        self.billing.consumer(lambda invoice: sum(invoice.values()))
+        self.write_report = self.research.publisher(key=lambda topic: topic)(self._write_report)
+
+    def note(self, book: str, entry: Any) -> None:
+        with (self._folder / f"{book}.jsonl").open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def notes(self, book: str) -> list[Any]:
+        path = self._folder / f"{book}.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def _finish_migration(self, state: Migration, ctx: SyncContext) -> Migration:
+        self.note("resumed", state.next_row)
+        while state.next_row < ROWS:
+            if state.next_row == PAUSE_ROW and ctx.attempt == 1:
+                self.note("paused", state.next_row)
+                time.sleep(60)  # until it is killed
+            self.note("batches", state.next_row)
+            state.migrate_batch()
+            ctx.checkpoint(state)
+        return state
+
+    def _write_report(self, topic: str) -> str:
+        self.note("researched", topic)
+        return f"a costly report on {topic}"
+
+    def _extend_plan(self, plan: Task, ctx: SyncContext) -> Task:
+        if ctx.attempt == 1:
+            plan.needs.append(Task("test"))
+            ctx.checkpoint(plan)
+            plan.needs[0].needs.append(plan)
+            try:
+                ctx.checkpoint(plan)
+            except SerializationError as error:
+                self.note("refused", error.path)
+                raise
+        return plan

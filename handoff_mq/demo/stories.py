@@ -1,0 +1,143 @@
+"""Each story yields what it has measured, and raises if an outcome is wrong."""
+
+import copy
+from collections.abc import AsyncIterator
+from typing import Any
+
+from handoff_mq.demo.agents import BATCH, HANDOFF_ROW, ROWS, Migration, Task, new_id
+from handoff_mq.demo.stage import PATIENCE_SECONDS, Stage, WrongOutcome, check
+from handoff_mq.errors import HandoffFailed
+from handoff_mq.handoff import Handoff
+from handoff_mq.model.rows import Change
+from handoff_mq.state.packed import Role, head_name
+
+
+async def large_state(stage: Stage) -> AsyncIterator[str]:
+    """A migration is handed off with more state than a message holds; its receiver is killed."""
+    agents, state = stage.agents, Migration()
+    stage.start("relay")
+    stage.start("worker")
+    while state.next_row < HANDOFF_ROW:
+        state.migrate_batch()
+    errors = copy.deepcopy(state.errors)
+    handoff = await agents.migration.send(state, key="customers")
+    report = await agents.mq.admin.show(handoff.id) or {}
+    size, limit = report["checkpoint"]["size"], 256 << 10
+    yield check(
+        size > 280_000,
+        f"handed off at row {state.next_row:,} with {size:,} bytes of state; "
+        f"a message holds {limit:,}",
+    )
+
+    await stage.until(lambda: agents.notes("paused"), "the receiver to get part-way")
+    stage.kill("worker")
+    stage.start("worker")
+    done = await handoff.result(timeout=PATIENCE_SECONDS)
+    [killed_at], resumed = agents.notes("paused"), agents.notes("resumed")
+    yield check(
+        resumed == [HANDOFF_ROW, killed_at],
+        f"killed at row {killed_at:,}; the next worker resumed at row {resumed[-1]:,}",
+    )
+    batches = agents.notes("batches")
+    yield check(
+        done.new_ids == [new_id(row) for row in range(ROWS)]
+        and batches == list(range(HANDOFF_ROW, ROWS, BATCH)),
+        f"{len(done.new_ids):,} rows migrated, none missed; "
+        f"{len(batches) - len(set(batches))} batches redone",
+    )
+    yield check(
+        done.errors == errors and len(errors) == 212, f"{len(done.errors)} validation errors intact"
+    )
+
+
+async def killed_sender(stage: Stage) -> AsyncIterator[str]:
+    """A sender is killed after its work is recorded, and before it is delivered."""
+    agents, handoff = stage.agents, stage.agents.research.handoff("tides")
+    await stage.stop("relay")
+    stage.start("sender", "--linger")
+    await stage.until(lambda: agents.notes("sender_got"), "the sender to do its work")
+    stage.kill("sender")
+    status = await handoff.status()
+    yield check(
+        (status.publisher, status.delivery) == ("completed", "pending"),
+        f"killed with its work {status.publisher} and its delivery {status.delivery}",
+    )
+
+    stage.start("relay")
+    await stage.run("sender")
+    await handoff.result(timeout=PATIENCE_SECONDS)
+    got, worked, reviewed = (
+        agents.notes(book) for book in ("sender_got", "researched", "reviewed")
+    )
+    yield check(
+        len(worked) == 1 and got == reviewed * 2,
+        f"restarted: {len(got)} calls, {len(worked)} run of the work, "
+        f"{len(reviewed)} completion by the receiver",
+    )
+
+
+async def expired_quote(stage: Stage) -> AsyncIterator[str]:
+    """A quote expires while it waits in the queue."""
+    agents = stage.agents
+    await stage.stop("worker")
+    reason = await _reason(await agents.checkout.send("old price", ttl="700ms"))
+    yield check(reason == "expired", f"with no worker running, the sender is told: {reason}")
+
+    stage.start("worker")
+    await (await agents.checkout.send("new price", ttl="5m")).result(timeout=PATIENCE_SECONDS)
+    charged = agents.notes("charged")
+    yield check(charged == ["new price"], f"the returning worker acts only on {charged}")
+
+
+async def cyclic_plan(stage: Stage) -> AsyncIterator[str]:
+    """A planner tries to checkpoint a plan that depends on itself."""
+    agents = stage.agents
+    plan = await (await agents.planning.send(Task("release"))).result(timeout=PATIENCE_SECONDS)
+    paths = agents.notes("refused")
+    yield check(paths == ["state.needs[0].needs[0]"], f"refused at {', '.join(paths)}")
+    yield check(
+        plan == Task("release", [Task("test")]), f"the retry loads the last checkpoint: {plan}"
+    )
+
+
+async def damaged_checkpoint(stage: Stage) -> AsyncIterator[str]:
+    """One bit of a stored state is flipped."""
+    agents, invoice = stage.agents, {"seats": 1200, "support": 300}
+    await stage.stop("worker")
+    handoff = await agents.billing.send(invoice, key="invoice-7")
+    await _flip_a_bit(stage, handoff.id)
+    stage.start("worker")
+    reason, attempts = await _reason(handoff), (await handoff.status()).attempts
+    yield check(
+        (reason, attempts) == ("checksum_mismatch", 0),
+        f"dead letter {reason}, after {attempts} calls of the handler",
+    )
+    replay = await agents.mq.admin.replay(handoff.id)
+    yield check(replay.outcome == "refused", f"replay {replay.outcome}: {replay.detail}")
+
+    await agents.billing.send(invoice, key="invoice-7")
+    code = await stage.run("command", "dlq", "replay", handoff.id)
+    total = await handoff.result(timeout=PATIENCE_SECONDS)
+    yield check((code, total) == (0, 1500), f"sent again and replayed; the total is {total}")
+
+
+async def _reason(handoff: Handoff[Any]) -> str:
+    try:
+        await handoff.result(timeout=PATIENCE_SECONDS)
+    except HandoffFailed as failure:
+        return failure.reason
+    raise WrongOutcome(f"{handoff} was acted on")
+
+
+async def _flip_a_bit(stage: Stage, handoff_id: str) -> None:
+    ledger = stage.engine.ledger()
+    delivery = (await ledger.read(handoff_id)).delivery
+    assert delivery is not None
+    key = handoff_id, head_name(Role.SENT, delivery.envelope.checkpoint)
+    [data] = await ledger.load([key], 0)
+    assert data is not None
+    # No puts, and so no guard: damage does not wait its turn.
+    await ledger.write(Change([], {key: data[:-1] + bytes([data[-1] ^ 1])}))
+
+
+STORIES = (large_state, killed_sender, expired_quote, cyclic_plan, damaged_checkpoint)
