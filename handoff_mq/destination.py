@@ -5,13 +5,14 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
+from handoff_mq.callers import join
 from handoff_mq.consumer.specs import Registry
 from handoff_mq.errors import ConfigError, ReceiverNotReady
 from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.handoff import Handoff
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.names import Key, check_key, new_id
-from handoff_mq.outbox.access import Direct
+from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.outgoing import Headers, Options, address, prepare
 from handoff_mq.outbox.route import Addressee, Route
 from handoff_mq.outbox.writer import Outbox
@@ -50,6 +51,7 @@ class Destination(Addressee[T], Generic[T, R]):
         state: T,
         *,
         key: Key | None = None,
+        tx: object = None,
         ttl: Duration | None = None,
         deadline: datetime | None = None,
         delay: Duration | None = None,
@@ -57,20 +59,21 @@ class Destination(Addressee[T], Generic[T, R]):
         require_ready: bool | Duration = False,
         keep_first: bool = False,
     ) -> Handoff[R]:
-        """Hand `state` off. It is durable when this returns.
+        """Hand `state` off. It is durable when this returns or, given `tx`, when that commits.
 
         A known key returns the same handoff if the state is the same, and otherwise raises
         `KeyConflict`, unless `keep_first`. `ttl` starts now, and includes `delay`.
         """
         options = Options.parse(ttl, deadline, delay, headers, keep_first)
         packed = await self._vault.pack(self._route.state, state)
-        return await self._send(packed, key, options, require_ready, INLINE)
+        return await self._send(packed, key, tx, options, require_ready, INLINE)
 
     def send_sync(
         self,
         state: T,
         *,
         key: Key | None = None,
+        tx: object = None,
         ttl: Duration | None = None,
         deadline: datetime | None = None,
         delay: Duration | None = None,
@@ -82,7 +85,7 @@ class Destination(Addressee[T], Generic[T, R]):
         options = Options.parse(ttl, deadline, delay, headers, keep_first)
         packed = self._vault.pack_here(self._route.state, state)
         return bridge.blocking(
-            lambda caller: self._send(packed, key, options, require_ready, caller)
+            lambda caller: self._send(packed, key, tx, options, require_ready, caller)
         )
 
     def handoff(self, key: Key) -> Handoff[R]:
@@ -117,6 +120,7 @@ class Destination(Addressee[T], Generic[T, R]):
         self,
         packed: Packed,
         key: Key | None,
+        tx: object,
         options: Options,
         require_ready: bool | Duration,
         caller: Caller,
@@ -125,10 +129,12 @@ class Destination(Addressee[T], Generic[T, R]):
         if key is None:
             key = attempt.key_for_send(self.name, packed.checkpoint.sha256) if attempt else new_id()
         handoff = self.handoff(key)
-        access = Direct(self._engine.ledger(), HANDLER if attempt else BRIEF)
-        now = await access.now()
         if require_ready is not False:
             await self._wait_until_ready(0 if require_ready is True else require_ready)
+        access: Access = Direct(self._engine.ledger(), HANDLER if attempt else BRIEF)
+        if tx is not None:
+            access = await join(self._engine, tx, caller)
+        now = await access.now()
         parent = attempt.lease.record.envelope if attempt else None
         envelope = address(self._route, handoff.key, packed.checkpoint, now, parent)
         await self._outbox.send(

@@ -7,12 +7,14 @@ from handoff_mq.admin import letters, repairs
 from handoff_mq.admin.letters import Age, DeadLetter, Filters
 from handoff_mq.admin.repairs import Repair, ReplayOptions
 from handoff_mq.admin.report import Report, report
+from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.names import check_id
 from handoff_mq.relay.pruning import prune
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import BRIEF
 from handoff_mq.stores.port import SCHEMA_VERSION
+from handoff_mq.stores.sources import source
 
 
 class Admin:
@@ -25,6 +27,13 @@ class Admin:
         """Create the schema if it is not there, and return its version."""
         await self._engine.ledger().ask(lambda store: store.now())
         return SCHEMA_VERSION
+
+    def schema_sql(self) -> str:
+        """The statements that `migrate` runs, for a migration tool of your own."""
+        settings = self._engine.settings
+        if settings.store_kind == "redis":
+            raise ConfigError("a Redis store has no SQL schema, and needs nothing created")
+        return source(settings.store_kind, "schema.sql", settings.namespace)
 
     async def dead_letters(
         self,

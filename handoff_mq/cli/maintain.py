@@ -16,9 +16,18 @@ app = typer.Typer()
 
 
 @app.command()
-def migrate(store: Store = None, broker: Broker = None, namespace: Namespace = None) -> None:
+def migrate(
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Print the SQL instead, without connecting.")
+    ] = False,
+    store: Store = None,
+    broker: Broker = None,
+    namespace: Namespace = None,
+) -> None:
     """Create the schema. First use does this too."""
     mq = HandoffMQ(store, broker, namespace=namespace)
+    if sql:
+        return print(mq.admin.schema_sql(), end="")
     out.print(f"The schema is at version {options.run(mq, mq.admin.migrate)}.")
 
 

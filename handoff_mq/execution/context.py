@@ -6,6 +6,7 @@ from datetime import datetime
 from types import MappingProxyType
 from typing import Any, TypeVar, overload
 
+from handoff_mq.callers import join
 from handoff_mq.errors import ConfigError
 from handoff_mq.execution.attempt import Attempt, current_attempt
 from handoff_mq.model import durations
@@ -15,7 +16,7 @@ from handoff_mq.model.names import Key, check_key
 from handoff_mq.outbox.outgoing import Headers, Options
 from handoff_mq.outbox.route import Addressee
 from handoff_mq.runtime import bridge
-from handoff_mq.threads import Caller, offload
+from handoff_mq.threads import INLINE, Caller, offload
 
 T = TypeVar("T")
 
@@ -86,6 +87,10 @@ class _Base:
         every_ms = None if every is None else durations.to_ms(every, "every")
         return self._attempt.checkpoint(state, every_ms)
 
+    async def _complete(self, result: Any, tx: object, caller: Caller) -> None:
+        self._attempt.lease.require_open()
+        await self._attempt.complete(result, await join(self._attempt.engine, tx, caller))
+
 
 class Context(_Base):
     """The context of an `async def`."""
@@ -118,6 +123,14 @@ class Context(_Base):
         """Have later attempts start from `state`, unless the last checkpoint is within `every`."""
         await self._checkpoint(state, every)
 
+    async def complete(self, result: Any = None, *, tx: object) -> None:
+        """Complete inside your own transaction, with your writes and the staged sends.
+
+        Raises `LeaseLost` if another worker has taken over; let that roll the transaction back.
+        In a publisher, `result` is the value to hand off.
+        """
+        await self._complete(result, tx, INLINE)
+
 
 class SyncContext(_Base):
     """The context of a `def`: the methods of `Context`, blocking."""
@@ -139,6 +152,10 @@ class SyncContext(_Base):
     def checkpoint(self, state: Any, every: Duration | None = None) -> None:
         """See `Context.checkpoint`."""
         bridge.blocking(lambda _: self._checkpoint(state, every))
+
+    def complete(self, result: Any = None, *, tx: object) -> None:
+        """See `Context.complete`."""
+        bridge.blocking(lambda caller: self._complete(result, tx, caller))
 
 
 C = TypeVar("C", Context, SyncContext)

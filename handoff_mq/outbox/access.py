@@ -1,7 +1,7 @@
 """The ways that a write reaches the store: by our own connections, or in a caller's transaction."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from handoff_mq.model.records import Records
 from handoff_mq.model.rows import Change
@@ -9,10 +9,28 @@ from handoff_mq.runtime.ledger import Ledger
 from handoff_mq.runtime.patience import Patience
 
 
+class Insert(NamedTuple):
+    """A new delivery, with what a write needs that can only learn later of a taken key."""
+
+    change: Change
+    same_if: tuple[str, str]
+    """The part that exists if the key names this very state."""
+    otherwise: Callable[[], Change | None]
+
+
+def merged(change: Change | None, inserts: Sequence[Insert]) -> Change:
+    changes = [*([change] if change else []), *(insert.change for insert in inserts)]
+    if len(changes) == 1:
+        return changes[0]
+    parts = {key: data for one in changes for key, data in one.parts.items()}
+    return Change([put for one in changes for put in one.puts], parts)
+
+
 class Access(Protocol):
     async def now(self) -> int: ...
 
-    async def write(self, change: Change) -> bool: ...
+    async def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> bool:
+        """All of it, or none of it."""
 
     async def read(self, ids: Sequence[str]) -> list[Records]: ...
 
@@ -29,8 +47,8 @@ class Direct:
     async def now(self) -> int:
         return await self._ledger.now(self._patience)
 
-    async def write(self, change: Change) -> bool:
-        return await self._ledger.write(change, self._patience)
+    async def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> bool:
+        return await self._ledger.write(merged(change, inserts), self._patience)
 
     async def read(self, ids: Sequence[str]) -> list[Records]:
         return await self._ledger.read_all(ids, self._patience)

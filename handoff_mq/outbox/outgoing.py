@@ -14,10 +14,11 @@ from handoff_mq.model.records import change
 from handoff_mq.model.rows import Change
 from handoff_mq.model.status import DeliveryStatus, Reason
 from handoff_mq.model.strays import stray
+from handoff_mq.outbox.access import Insert
 from handoff_mq.outbox.route import Route
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.state.forms import SCALARS
-from handoff_mq.state.packed import Packed, Role
+from handoff_mq.state.packed import Packed, Role, head_name
 
 Headers = Mapping[str, HeaderValue]
 
@@ -88,8 +89,16 @@ class Outgoing(NamedTuple):
         detail = f"the key already names {self.envelope.id}, which has a different state"
         return stray(self.envelope, now, Reason.KEY_CONFLICT, detail)
 
-    def insert(self, delivery: Delivery) -> Change:
-        return change(None, delivery, self.packed.parts(delivery.envelope.id, Role.SENT))
+    def insert(self, delivery: Delivery) -> Insert:
+        def write(record: Delivery) -> Change:
+            return change(None, record, self.packed.parts(record.envelope.id, Role.SENT))
+
+        envelope = delivery.envelope
+        return Insert(
+            write(delivery),
+            (envelope.id, head_name(Role.SENT, envelope.checkpoint)),
+            lambda: None if self.keep_first else write(self.conflict(envelope.sent_at)),
+        )
 
     def is_same_state(self, other: Envelope) -> bool:
         return other.checkpoint.sha256 == self.envelope.checkpoint.sha256

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from handoff_mq.errors import HandoffError, KeyConflict
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.records import put
+from handoff_mq.model.records import change, put
 from handoff_mq.model.rows import Change, Parts
 from handoff_mq.model.status import Refused
 from handoff_mq.outbox.access import Access
@@ -33,7 +33,7 @@ class Outbox:
     async def send(self, access: Access, outgoing: Outgoing) -> None:
         envelope = outgoing.envelope
         delivery = outgoing.delivery(envelope.sent_at, self.engine.settings.max_hops)
-        while not await access.write(outgoing.insert(delivery)):
+        while not await access.write(None, [outgoing.insert(delivery)]):
             [records] = await access.read([envelope.id])
             if records.delivery is not None:  # else it was pruned just now, and the key is free
                 return await self._send_again(access, outgoing, records.delivery)
@@ -71,12 +71,12 @@ class Outbox:
         refused: list[Outgoing] = []
         while True:
             inserts = [send.insert(delivery) for send, delivery in planned]
-            puts = [put(running, completed), *(insert.puts[0] for insert in inserts)]
-            all_parts = {**parts, **{k: v for insert in inserts for k, v in insert.parts.items()}}
-            if await access.write(Change(puts, all_parts)):
+            if await access.write(change(running, completed, parts), inserts):
                 await self._count([delivery for _, delivery in planned])
                 return refused
-            own, *others = await access.read([put.row.id for put in puts])
+            own, *others = await access.read(
+                [running.envelope.id, *(d.envelope.id for _, d in planned)]
+            )
             current = getattr(own, running.kind)
             if current is None or current.token != running.token:
                 return None

@@ -84,8 +84,8 @@ def on_own_loop(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             return runner.run(start())
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        context = contextvars.copy_context()
-        return pool.submit(lambda: context.run(on_own_loop, start)).result()
+        run: Callable[..., T] = contextvars.copy_context().run
+        return pool.submit(run, on_own_loop, start).result()
 
 
 def abandon(inherited: object) -> None:

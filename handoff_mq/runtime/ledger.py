@@ -49,7 +49,7 @@ class Ledger:
 
     async def now(self, patience: Patience = BRIEF) -> int:
         if self.clock.needs_reading:
-            await self.ask(self._read_clock, patience)
+            await self._patiently(lambda: self._read_clock(self.store), patience)
         return self.clock.now()
 
     async def write(self, change: Change, patience: Patience = BRIEF) -> bool:

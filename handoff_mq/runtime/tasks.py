@@ -32,10 +32,8 @@ async def race(*works: Awaitable[object]) -> None:
 
 
 async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
-    pending = list(tasks)
-    # A driver that times out just as it is cancelled can swallow the cancellation.
-    while pending := [task for task in pending if task.cancel()]:
-        await asyncio.wait(pending, timeout=2 * WIND_DOWN_SECONDS)
+    for task in tasks:
+        task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 

@@ -56,7 +56,7 @@ class Store(Protocol):
     """Seconds between polls when there is no work."""
 
     async def open(self) -> None:
-        """Connect, and create the schema if it is not there. Called before any other method."""
+        """Connect, and create the schema if it is not there. Only `now` may come before this."""
 
     async def now(self) -> int: ...
 

@@ -12,10 +12,11 @@ from contextlib import asynccontextmanager, contextmanager
 
 import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection
-from aiormq.exceptions import AMQPError, ChannelInvalidStateError
+from aiormq.exceptions import AMQPError, ChannelInvalidStateError, InvalidFrameError
 from pamqp.exceptions import PAMQPException
 from yarl import URL
 
+from handoff_mq.cancellation import cancellable
 from handoff_mq.errors import ConfigError
 from handoff_mq.settings import broker_addresses, redact
 from handoff_mq.transports.port import BrokerUnavailable
@@ -24,6 +25,7 @@ log = logging.getLogger("handoff_mq")
 
 TIMEOUT = 10
 _HEARTBEAT = 10
+_VHOST_TRIES = 5
 BROKEN = (AMQPError, PAMQPException, ChannelInvalidStateError, OSError, RuntimeError)
 _MISTAKES = ("ACCESS_REFUSED", "NOT_ALLOWED", "inequivalent arg", "CERTIFICATE_VERIFY_FAILED")
 
@@ -42,14 +44,28 @@ class Link:
             while self._connection is None:
                 untried -= 1
                 try:
-                    with self.translated():
-                        async with asyncio.timeout(TIMEOUT):
-                            self._connection = await aio_pika.connect(self._urls[0])
+                    self._connection = await self._connect(self._urls[0])
                 except BrokerUnavailable:
                     self._urls.rotate(-1)
                     if not untried:
                         raise
             return self._connection
+
+    async def _connect(self, url: URL) -> AbstractConnection:
+        # aiormq drops the reason why a virtual host was refused. A broker that is starting or
+        # stopping refuses one too, but not for long.
+        for _ in range(_VHOST_TRIES):
+            with self.translated():
+                try:
+                    async with asyncio.timeout(TIMEOUT):
+                        return await aio_pika.connect(url)
+                except InvalidFrameError as error:
+                    if "OpenOk" not in str(error):
+                        raise
+            await asyncio.sleep(0.5)
+        raise ConfigError(
+            f"RabbitMQ at {redact(str(url))} has no such virtual host, or none open to this user"
+        )
 
     @asynccontextmanager
     async def briefly(self) -> AsyncIterator[AbstractConnection]:
@@ -68,7 +84,8 @@ class Link:
     def translated(self) -> Iterator[None]:
         where = f"RabbitMQ at {redact(str(self._urls[0]))}"
         try:
-            yield
+            with cancellable():
+                yield
         except BROKEN as error:
             cause = str(error) or type(error).__name__
             if any(mistake in cause for mistake in _MISTAKES):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from handoff_mq.transports.port import (
 log = logging.getLogger("handoff_mq")
 
 _PREFETCH = 32
+_CONFIRM_SECONDS = 5
+_SILENCES = 2
 _LONGEST_TTL_MS = 315_360_000_000
 # 4.x gives up after 20 deliveries by default, and -1, its "no limit", means "at once" on 3.10.
 _DELIVERY_LIMIT = 1_000_000
@@ -35,6 +38,7 @@ class RabbitTransport:
         self._outgoing, self._incoming = Link(broker), Link(broker)
         self._channel: AbstractChannel | None = None
         self._declared: set[Address] = set()
+        self._unanswered: Counter[Address] = Counter()
 
     def queue_name(self, address: Address) -> str:
         return ".".join(part for part in (self._namespace, *address) if part)
@@ -64,13 +68,38 @@ class RabbitTransport:
         outcomes = []
         for message, result in zip(messages, results, strict=True):
             if result is None:
+                self._unanswered.pop(message.to, None)
                 outcomes.append(Outcome.CONFIRMED)
             elif "PRECONDITION_FAILED" in str(result) and len(messages) > 1:
                 # One message closed the channel, and the error does not say which.
                 outcomes += await self.publish([message])
             else:
                 outcomes.append(self._failure(message, result))
+        if silent := {
+            m.to for m, r in zip(messages, results, strict=True) if isinstance(r, TimeoutError)
+        }:
+            await self._after_silence(silent)
         return outcomes
+
+    async def _after_silence(self, addresses: set[Address]) -> None:
+        """A quorum queue declared just before its node was killed can come back for ever silent.
+
+        Replacing it is safe, because the outbox still has whatever the queue was given.
+        """
+        try:
+            await self.ready()  # an alarm silences every queue, and passes
+            await self._outgoing.drop()
+            self._unanswered.update(addresses)
+            for address in addresses:
+                if self._unanswered[address] >= _SILENCES and not await self.depth(address):
+                    log.warning(
+                        "replacing %s, which is empty and confirms nothing",
+                        self.queue_name(address),
+                    )
+                    await self.destroy([address])
+                    del self._unanswered[address]
+        except BrokerUnavailable as error:
+            log.warning("%s", error)
 
     def _failure(self, message: Message, error: BaseException) -> Outcome:
         if not isinstance(error, (*BROKEN, asyncio.CancelledError)):
@@ -108,6 +137,7 @@ class RabbitTransport:
             ),
             routing_key=self.queue_name(message.to),
             mandatory=True,
+            timeout=_CONFIRM_SECONDS,
         )
 
     async def _declare(self, channel: AbstractChannel, address: Address) -> AbstractQueue:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 
+from handoff_mq.cancellation import cancellable
 from handoff_mq.errors import ConfigError, StoreUnavailable
 from handoff_mq.settings import redact
 
@@ -36,7 +37,8 @@ def connect(url: str) -> Redis:
 @contextmanager
 def translated(url: str) -> Iterator[None]:
     try:
-        yield
+        with cancellable():
+            yield
     except _MISTAKES as error:
         raise ConfigError(f"Redis at {redact(url)} refused the credentials: {error}") from error
     except _OUTAGES as error:

@@ -6,6 +6,7 @@ from typing import Any
 from redis.exceptions import ResponseError
 
 from handoff_mq.errors import ConfigError
+from handoff_mq.model.names import new_id
 from handoff_mq.model.rows import Change, Row
 from handoff_mq.stores.port import SCHEMA_VERSION, Finding, Heads, Held, Take, check_version
 from handoff_mq.stores.redis.client import connect, translated
@@ -38,6 +39,13 @@ class RedisStore:
                     raise ConfigError(f"Redis 7 or later is needed, not {server}")
                 version = await self._redis.set(key, SCHEMA_VERSION, nx=True, get=True)
         check_version(int(version or SCHEMA_VERSION), f"the Redis namespace {self._namespace!r}")
+
+    async def identity(self) -> tuple[str, str]:
+        """A key and its value, which only a connection to this very database can read."""
+        key, fresh = f"{self._prefix}identity", new_id()
+        with translated(self._url):
+            known: Any = await self._redis.set(key, fresh, nx=True, get=True)
+        return key, known.decode() if known else fresh
 
     async def _run(self, name: str, arguments: Sequence[Argument]) -> Any:
         with translated(self._url):
@@ -97,12 +105,14 @@ class RedisStore:
             await self._redis.publish(self._channel, message)
 
     async def listen(self, hear: Callable[[str], None]) -> None:
-        with translated(self._url):
-            async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
+        async with self._redis.pubsub(ignore_subscribe_messages=True) as subscription:
+            with translated(self._url):
                 await subscription.subscribe(self._channel)
-                while True:
-                    if message := await subscription.get_message(timeout=20):
-                        hear(message["data"].decode(errors="replace"))
+            while True:
+                with translated(self._url):
+                    message = await subscription.get_message(timeout=20)
+                if message:
+                    hear(message["data"].decode(errors="replace"))
 
     async def inspect(self) -> list[Finding]:
         findings = []

@@ -1,8 +1,9 @@
 """The store port on one SQLite file, shared safely by the processes of one machine."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
-from sqlite3 import Cursor
+from sqlite3 import Cursor, connect
 
 from handoff_mq.model.rows import Change, Row
 from handoff_mq.stores.port import Finding, Heads, Held, Take
@@ -19,17 +20,21 @@ class SqliteStore:
         self._sql = self._tables.sql
 
     async def open(self) -> None:
-        if not await self._database.read(self._tables.is_current):
-            await self._database.write(self._tables.create)
+        if not await self._database.read(lambda db: self._tables.is_current(db.execute)):
+            await self._database.write(lambda db: self._tables.create(db.execute))
 
     async def now(self) -> int:
-        return await self._database.read(self._now)
+        # Not on the file, which a caller's transaction may have locked even against readers.
+        with closing(connect(":memory:")) as scratch:
+            return self._now(scratch.cursor())
 
     def _now(self, db: Cursor) -> int:
         return int(db.execute(self._sql["now"]).fetchall()[0][0])
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
-        return await self._database.write(lambda db: [self._tables.apply(db, c) for c in changes])
+        return await self._database.write(
+            lambda db: [self._tables.apply(db.execute, c) for c in changes]
+        )
 
     async def claim(self, takes: Sequence[Take], token: int, lease_ms: int) -> list[Row]:
         def work(db: Cursor) -> list[Row]:
@@ -50,7 +55,7 @@ class SqliteStore:
         return await self._database.write(work)
 
     async def read(self, ids: Sequence[str]) -> list[Row]:
-        return await self._database.read(lambda db: self._tables.read(db, ids))
+        return await self._database.read(lambda db: self._tables.read(db.execute, ids))
 
     async def scan(
         self, queue: str, limit: int, *, due_by: int, after: tuple[int, str] = (-1, "")
@@ -82,7 +87,7 @@ class SqliteStore:
         )
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
-        return await self._database.read(lambda db: self._tables.load(db, parts))
+        return await self._database.read(lambda db: self._tables.load(db.execute, parts))
 
     async def announce(self, message: str) -> None:
         """There is nobody to tell: other processes find the work by polling."""
@@ -95,7 +100,7 @@ class SqliteStore:
         return []
 
     async def destroy(self) -> None:
-        await self._database.write(lambda db: run_script(db, self._sql["destroy"]))
+        await self._database.write(lambda db: run_script(db.execute, self._sql["destroy"]))
 
     async def close(self) -> None:
         await self._database.close()

@@ -1,0 +1,66 @@
+"""Fixtures for `tests/` and `integration/`. The latter swaps in real servers for the two URLs."""
+
+import os
+import uuid
+
+import pytest
+
+from handoff_mq import HandoffMQ
+
+pytest.register_assert_rewrite("tests.support", "tests.shared")
+
+from tests.support.apps import App  # noqa: E402
+from tests.support.metrics import Metrics  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("HANDOFF_MQ_", "OTEL_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def store_url(tmp_path):
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def broker_url():
+    return "embedded"
+
+
+@pytest.fixture
+def namespace():
+    return f"t{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+async def make_mq(store_url, broker_url, namespace):
+    """Each call stands for another process on the same store and broker."""
+    made = []
+
+    def make(**settings):
+        defaults = {"store": store_url, "broker": broker_url, "namespace": namespace}
+        made.append(HandoffMQ(**defaults | settings))
+        return made[-1]
+
+    yield make
+    for mq in made:
+        await mq.close()
+
+
+@pytest.fixture
+def mq(make_mq):
+    return make_mq()
+
+
+@pytest.fixture
+def app(tmp_path, store_url, broker_url, namespace):
+    with App(tmp_path, store=store_url, broker=broker_url, namespace=namespace) as application:
+        yield application
+
+
+@pytest.fixture
+def metrics():
+    return Metrics()

@@ -1,0 +1,64 @@
+"""A transaction on PostgreSQL, whichever library holds it."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from handoff_mq.callers import refusals
+from handoff_mq.callers.joined import Joined
+from handoff_mq.model.rows import Change, Row
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.stores.postgres.arguments import write_arguments
+from handoff_mq.stores.sources import named_queries
+
+Fetch = Callable[[str, Sequence[Any]], Awaitable[Sequence[Sequence[Any]]]]
+
+# For each connection that has been checked: the store that it reaches, and our schema there.
+_homes: WeakKeyDictionary[Any, dict[tuple[str, str], str]] = WeakKeyDictionary()
+
+
+class JoinedPostgres(Joined):
+    def __init__(self, engine: Engine, fetch: Fetch, sql: dict[str, str]) -> None:
+        super().__init__(engine)
+        self._fetch = fetch
+        self._sql = sql
+
+    async def _apply(self, change: Change) -> bool:
+        [(refused,)] = await self._fetch(self._sql["write"], write_arguments([change], None))
+        return not refused
+
+    async def _rows(self, ids: Sequence[str]) -> list[Row]:
+        rows = await self._fetch(self._sql["read"], [list(ids)])
+        return [Row._make((*tuple(row)[:-1], bytes(row[-1]))) for row in rows]
+
+    async def load(self, keys: Sequence[tuple[str, str]], size: int) -> list[bytes | None]:
+        rows = await self._fetch(self._sql["load"], [[k[0] for k in keys], [k[1] for k in keys]])
+        return [None if data is None else bytes(data) for (data,) in rows]
+
+
+async def join_postgres(engine: Engine, driver: object, fetch: Fetch, *, dollars: bool) -> Joined:
+    """`driver` is the underlying connection. `dollars`: it takes `$1` rather than `%s`."""
+    refusals.require_store(engine, "postgres")
+    namespace = engine.settings.namespace
+    known, store = _homes.setdefault(driver, {}), (engine.settings.store, namespace)
+    if store not in known:
+        ours, schema = await engine.ledger().ask(lambda store: cast(Any, store).location())
+        [(theirs,)] = await fetch(named_queries("postgres", namespace)["identity"], ())
+        if theirs != ours:
+            raise refusals.other_database(engine, f"the database {theirs}")
+        known[store] = schema
+    return JoinedPostgres(engine, fetch, _statements(namespace, known[store], dollars))
+
+
+@cache
+def _statements(namespace: str, schema: str, dollars: bool) -> dict[str, str]:
+    """With our schema spelt out, as the caller's search path may be another."""
+    statements = {}
+    for name in ("write", "read", "load"):
+        sql = named_queries("postgres", namespace)[name].replace(
+            f'"{namespace}_', f'{schema}."{namespace}_'
+        )
+        statements[name] = sql if dollars else re.sub(r"\$\d+", "%s", sql.replace("%", "%%"))
+    return statements

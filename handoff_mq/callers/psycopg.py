@@ -1,0 +1,37 @@
+"""A psycopg 3 connection, blocking or async."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import tuple_row
+
+from handoff_mq.callers import refusals
+from handoff_mq.callers.joined import Joined
+from handoff_mq.callers.postgres import join_postgres
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.threads import Caller
+
+
+async def join(engine: Engine, tx: Any, caller: Caller) -> Joined:
+    if not isinstance(tx, psycopg.Connection | psycopg.AsyncConnection):
+        raise refusals.not_a_connection(tx, "pass the connection that holds the transaction")
+    if isinstance(tx, psycopg.AsyncConnection):
+        refusals.require_awaited(tx, caller)
+    if tx.autocommit and tx.info.transaction_status == TransactionStatus.IDLE:
+        raise refusals.autocommits("use it inside `with connection.transaction()`")
+
+    # Cursors of our own choosing, whatever factories the caller has set. Nothing is prepared,
+    # since a pooler may stand in between.
+    def fetch_blocking(sql: Any, arguments: Sequence[Any]) -> list[Any]:
+        with psycopg.Cursor(tx, row_factory=tuple_row) as cursor:  # type: ignore[arg-type]
+            return cursor.execute(sql, arguments, prepare=False).fetchall()
+
+    async def fetch(sql: Any, arguments: Sequence[Any]) -> list[Any]:
+        if isinstance(tx, psycopg.Connection):
+            return await caller.call(lambda: fetch_blocking(sql, arguments))
+        async with psycopg.AsyncCursor(tx, row_factory=tuple_row) as cursor:
+            return await (await cursor.execute(sql, arguments, prepare=False)).fetchall()
+
+    return await join_postgres(engine, tx, fetch, dollars=False)

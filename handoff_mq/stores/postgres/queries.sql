@@ -1,0 +1,119 @@
+-- name: now
+SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint
+
+-- name: has_schema
+-- Not to_regclass: its cache can still say no after another process has created the schema.
+SELECT EXISTS (
+    SELECT FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE relname = '{namespace}_schema' AND nspname = ANY (current_schemas(false))
+)
+
+-- name: version
+SELECT coalesce(max(version), 0) FROM "{namespace}_schema"
+
+-- name: lock_schema
+SELECT pg_advisory_xact_lock(hashtext('handoff_mq {namespace}'))
+
+-- name: identity
+-- Tells a database from its copies and its replicas, and needs no privilege.
+SELECT current_database() || ' on the server started at '
+    || extract(epoch FROM pg_postmaster_start_time())::text
+
+-- name: home
+SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = '"{namespace}_records"'::regclass
+
+-- name: write
+SELECT "{namespace}_write"(
+    $1::integer[], $2::text[], $3::text[], $4::text[], $5::bigint[], $6::bigint[], $7::bigint[],
+    $8::bytea[], $9::bigint[], $10::integer[], $11::text[], $12::text[], $13::bytea[],
+    $14::integer[], $15::text[], $16::text
+)
+
+-- name: claim
+WITH clock AS MATERIALIZED (
+    SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint AS now
+), taken AS MATERIALIZED (
+    SELECT due.id, due.kind, take.target
+    FROM unnest($1::text[], $2::text[], $3::integer[]) AS take (source, target, most),
+    LATERAL (
+        SELECT id, kind FROM "{namespace}_records"
+        WHERE queue = take.source AND due_at <= (SELECT now FROM clock)
+        ORDER BY due_at LIMIT take.most
+        FOR UPDATE SKIP LOCKED
+    ) AS due
+)
+UPDATE "{namespace}_records" AS record
+SET queue = taken.target, due_at = (SELECT now FROM clock) + $5::bigint, expires_at = NULL,
+    token = $4::bigint
+FROM taken WHERE record.id = taken.id AND record.kind = taken.kind
+RETURNING record.*
+
+-- name: renew
+WITH held AS MATERIALIZED (
+    SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[]) WITH ORDINALITY
+        AS held (id, kind, token, number)
+), unlocked AS MATERIALIZED (
+    SELECT record.id, record.kind FROM held
+    JOIN "{namespace}_records" AS record USING (id, kind, token)
+    FOR UPDATE OF record SKIP LOCKED
+), renewed AS (
+    UPDATE "{namespace}_records" AS record
+    SET due_at = (extract(epoch FROM clock_timestamp()) * 1000)::bigint + $4::bigint
+    FROM unlocked WHERE record.id = unlocked.id AND record.kind = unlocked.kind
+)
+SELECT record.id IS NOT NULL FROM held
+LEFT JOIN "{namespace}_records" AS record USING (id, kind, token)
+ORDER BY number
+
+-- name: read
+SELECT * FROM "{namespace}_records" WHERE id = ANY ($1::text[])
+
+-- name: scan
+SELECT * FROM "{namespace}_records"
+WHERE queue = $1 AND due_at BETWEEN $2 AND $4 AND (due_at > $2 OR id > $3)
+ORDER BY due_at, id LIMIT $5
+
+-- name: newest
+SELECT * FROM "{namespace}_records" WHERE queue = $1 ORDER BY due_at DESC LIMIT $2
+
+-- name: overdue
+SELECT * FROM "{namespace}_records"
+WHERE expires_at <= (SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint)
+ORDER BY expires_at LIMIT $1
+
+-- name: heads
+-- Hops along the index from each queue to the next, and so reads one row of each.
+WITH RECURSIVE heads AS (
+    (
+        SELECT queue, due_at FROM "{namespace}_records"
+        WHERE queue >= $1 AND queue < $1 || '~' ORDER BY queue, due_at LIMIT 1
+    )
+    UNION ALL
+    SELECT next.* FROM heads, LATERAL (
+        SELECT queue, due_at FROM "{namespace}_records"
+        WHERE queue > heads.queue AND queue < $1 || '~' ORDER BY queue, due_at LIMIT 1
+    ) AS next
+)
+SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint,
+    (SELECT min(expires_at) FROM "{namespace}_records"),
+    array_agg(queue), array_agg(due_at)
+FROM heads
+
+-- name: count
+SELECT (SELECT count(*) FROM "{namespace}_records" WHERE queue = wanted.queue AND due_at <= $2)
+FROM unnest($1::text[]) WITH ORDINALITY AS wanted (queue, number) ORDER BY number
+
+-- name: load
+SELECT (SELECT data FROM "{namespace}_parts" WHERE id = wanted.id AND name = wanted.name)
+FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS wanted (id, name, number) ORDER BY number
+
+-- name: announce
+-- A notifying commit holds a lock that the whole server shares, so it must not wait for the disk.
+SELECT set_config('synchronous_commit', 'off', true), pg_notify('{namespace}_wake', $1)
+
+-- name: durability
+SELECT current_setting('fsync'), current_setting('synchronous_commit')
+
+-- name: destroy
+DROP FUNCTION IF EXISTS "{namespace}_write";
+DROP TABLE IF EXISTS "{namespace}_parts", "{namespace}_records", "{namespace}_schema";

@@ -1,0 +1,126 @@
+"""The store port on PostgreSQL 15 and later. Every call is one statement."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from handoff_mq.errors import StoreUnavailable
+from handoff_mq.model.rows import Change, Row
+from handoff_mq.stores.port import Finding, Heads, Held, Take, check_version
+from handoff_mq.stores.postgres.arguments import rounds, write_arguments
+from handoff_mq.stores.postgres.pool import Pool
+from handoff_mq.stores.sources import named_queries, source
+
+# Long enough for another batch to commit. A caller's open transaction must not hold ours up.
+_LOCK_WAIT = "200ms"
+
+
+class PostgresStore:
+    idle_poll = 1.0
+
+    def __init__(self, url: str, namespace: str) -> None:
+        self._namespace = namespace
+        self._pool = Pool(url)
+        self._sql = named_queries("postgres", namespace)
+
+    async def open(self) -> None:
+        async with self._pool.connection() as db:
+            if not await db.fetchval(self._sql["has_schema"]):
+                async with db.transaction(isolation="read_committed"):
+                    await db.execute(self._sql["lock_schema"])
+                    if not await db.fetchval(self._sql["has_schema"]):
+                        await db.execute(source("postgres", "schema.sql", self._namespace))
+            version = await db.fetchval(self._sql["version"])
+        check_version(version, f"the PostgreSQL namespace {self._namespace!r}")
+
+    async def location(self) -> tuple[str, str]:
+        """What tells this database from any other, and the schema that our tables are in."""
+        [(identity,)] = await self._fetch("identity")
+        [(schema,)] = await self._fetch("home")
+        return identity, schema
+
+    async def _fetch(self, query: str, *arguments: Any) -> list[Any]:
+        return await self._pool.fetch(self._sql[query], *arguments)
+
+    async def _rows(self, query: str, *arguments: Any) -> list[Row]:
+        return list(map(Row._make, await self._fetch(query, *arguments)))
+
+    async def now(self) -> int:
+        [(now,)] = await self._fetch("now")
+        return int(now)
+
+    async def write(self, changes: Sequence[Change]) -> list[bool]:
+        batches = list(rounds(changes))
+        async with self._pool.connection() as db:
+            if len(batches) == 1:
+                return await self._write(db, changes)
+            async with db.transaction():  # an error must mean that nothing was written
+                return [applied for batch in batches for applied in await self._write(db, batch)]
+
+    async def _write(self, db: Any, changes: Sequence[Change]) -> list[bool]:
+        refused = set(await db.fetchval(self._sql["write"], *write_arguments(changes, _LOCK_WAIT)))
+        return [number not in refused for number in range(len(changes))]
+
+    async def claim(self, takes: Sequence[Take], token: int, lease_ms: int) -> list[Row]:
+        return await self._rows("claim", *zip(*takes, strict=True), token, lease_ms)
+
+    async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
+        return [
+            holds for (holds,) in await self._fetch("renew", *zip(*held, strict=True), lease_ms)
+        ]
+
+    async def read(self, ids: Sequence[str]) -> list[Row]:
+        return await self._rows("read", ids)
+
+    async def scan(
+        self, queue: str, limit: int, *, due_by: int, after: tuple[int, str] = (-1, "")
+    ) -> list[Row]:
+        return await self._rows("scan", queue, *after, due_by, limit)
+
+    async def newest(self, queue: str, limit: int) -> list[Row]:
+        return await self._rows("newest", queue, limit)
+
+    async def overdue(self, limit: int) -> list[Row]:
+        return await self._rows("overdue", limit)
+
+    async def heads(self, prefix: str) -> Heads:
+        [(now, next_expiry, names, times)] = await self._fetch("heads", prefix)
+        return Heads(now, dict(zip(names or (), times or (), strict=True)), next_expiry)
+
+    async def count(self, queues: Sequence[str], *, due_by: int) -> list[int]:
+        return [count for (count,) in await self._fetch("count", queues, due_by)]
+
+    async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
+        ids, names = [id_ for id_, _ in parts], [name for _, name in parts]
+        return [data for (data,) in await self._fetch("load", ids, names)]
+
+    async def announce(self, message: str) -> None:
+        await self._fetch("announce", message)
+
+    async def listen(self, hear: Callable[[str], None]) -> None:
+        if self._pool.is_pooled:
+            return  # LISTEN would succeed, and then hear nothing
+        with self._pool.translated():
+            db, closed = await self._pool.connect(), asyncio.Event()
+            try:
+                db.add_termination_listener(lambda _: closed.set())
+                await db.add_listener(f"{self._namespace}_wake", lambda *event: hear(event[-1]))
+                await closed.wait()
+            finally:
+                db.terminate()
+        raise StoreUnavailable("PostgreSQL closed the connection that carries wake-ups")
+
+    async def inspect(self) -> list[Finding]:
+        [settings] = await self._fetch("durability")
+        return [
+            Finding(f"PostgreSQL has {name} off, so a crash can lose handoffs", f"set {name} = on")
+            for name, value in zip(("fsync", "synchronous_commit"), settings, strict=True)
+            if value == "off"
+        ]
+
+    async def destroy(self) -> None:
+        async with self._pool.connection() as db:
+            await db.execute(self._sql["destroy"])
+
+    async def close(self) -> None:
+        await self._pool.close()

@@ -1,0 +1,75 @@
+"""Starts each server once per test process, and runs every test here on each of the stores."""
+
+import os
+
+import pytest
+
+from integration import servers
+
+
+def require(start):
+    """A program that is not installed skips its tests, except in CI."""
+    try:
+        return start()
+    except servers.Missing as missing:
+        if os.environ.get("CI", "").lower() in ("true", "1"):
+            pytest.fail(f"{missing} (CI=true allows no skips)", pytrace=False)
+        pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with require(servers.Redis) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with require(servers.Postgres) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer_server(postgres_server):
+    with require(lambda: servers.PgBouncer(postgres_server)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbit():
+    # Low limits, so that tests can run into them.
+    settings = ("consumer_timeout = 2000", "max_message_size = 1048576")
+    with require(lambda: servers.RabbitMQ(*settings)) as server:
+        yield server
+
+
+@pytest.fixture
+def store_server(request, store):
+    """Running again when the test ends, whatever the test did to it."""
+    server = request.getfixturevalue(f"{store}_server")
+    yield server
+    server.start()
+
+
+@pytest.fixture
+def store_url(request, store, tmp_path):
+    if store == "sqlite":
+        return f"sqlite:///{tmp_path}/store.db"
+    return request.getfixturevalue("store_server").url
+
+
+@pytest.fixture
+def broker_url(request):
+    if request.node.get_closest_marker("embedded"):
+        yield "embedded"
+        return
+    rabbit = request.getfixturevalue("rabbit")
+    yield rabbit.url
+    rabbit.start()
+
+
+def pytest_generate_tests(metafunc):
+    """`@pytest.mark.stores(...)` chooses other stores than these two."""
+    if "store" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("stores")
+        metafunc.parametrize("store", marker.args if marker else ("redis", "postgres"))

@@ -1,0 +1,66 @@
+"""Reaches past the public surface, to damage what is stored and to play the broker."""
+
+from handoff_mq import StoreUnavailable
+from handoff_mq.consumer.inbox import Inbox
+from handoff_mq.model.envelope import encode_message
+from handoff_mq.model.records import change
+from handoff_mq.model.rows import Change
+from handoff_mq.state.chunks import chunk_names
+from handoff_mq.state.packed import Role, head_name
+from handoff_mq.transports.port import Address
+
+
+def ledger(mq):
+    return mq._engine.ledger()
+
+
+async def records(mq, handoff):
+    return await ledger(mq).read(handoff.id)
+
+
+async def envelope(mq, handoff):
+    return (await records(mq, handoff)).delivery.envelope
+
+
+async def rewrite(mq, record, **changes):
+    assert await ledger(mq).write(change(record, record._replace(**changes)))
+
+
+async def part_names(mq, handoff, saved=None):
+    """The head and the chunks of the sent state, or of a checkpoint by its index."""
+    found = await records(mq, handoff)
+    role, checkpoint = Role.SENT, found.delivery.envelope.checkpoint
+    if saved is not None:
+        role, checkpoint = Role.SAVED, found.consumer.checkpoints[saved].checkpoint
+    head = head_name(role, checkpoint)
+    return [head, *chunk_names(checkpoint, await part(mq, handoff, head))]
+
+
+async def part(mq, handoff, name):
+    return (await ledger(mq).load([(handoff.id, name)], 0))[0]
+
+
+def flip(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+async def damage(mq, handoff, how=flip, *, name=None, saved=None):
+    """`how` returns the new bytes, or None to delete the part."""
+    name = name or (await part_names(mq, handoff, saved))[-1]
+    key, data = (handoff.id, name), how(await part(mq, handoff, name))
+    assert await ledger(mq).write(
+        Change([], drops=[key]) if data is None else Change([], {key: data})
+    )
+
+
+async def deliver(mq, *envelopes, to=None):
+    body = encode_message([one.encode() for one in envelopes])
+    await Inbox(mq._engine).receive(to or Address.channel(envelopes[0].channel), body)
+
+
+async def store_is_free(mq):
+    try:
+        await ledger(mq).store.write([])
+    except StoreUnavailable:
+        return False
+    return True

@@ -1,0 +1,5 @@
+from tests.support.transport_contract import TransportContract
+
+
+class TestEmbedded(TransportContract):
+    pass
