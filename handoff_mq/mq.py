@@ -12,6 +12,7 @@ from handoff_mq.channel import Channel
 from handoff_mq.consumer.functions import as_resource
 from handoff_mq.consumer.specs import Limits, Registry, SinkSpec, register_once
 from handoff_mq.errors import ConfigError
+from handoff_mq.handoff import Handoff
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.names import check_name
 from handoff_mq.outbox.route import Route
@@ -76,6 +77,12 @@ class HandoffMQ:
         self._outbox = Outbox(self._engine)
         self._catalog = Catalog(types)
         self._registry = Registry()
+        # A step that sends returns a handle, which must be as easy to record as any other value.
+        self.register_type(Handoff, encode=lambda h: [h._route.name, h.key], decode=self._handle)
+
+    def _handle(self, channel_and_key: list[str]) -> Handoff[Any]:
+        channel, key = channel_and_key
+        return Handoff(self._engine, self._registry.routes[channel], key)
 
     def __repr__(self) -> str:
         settings = self._engine.settings

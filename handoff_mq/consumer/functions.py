@@ -63,6 +63,7 @@ class Function:
         # A `def` and its blocking resources share a thread, as a database connection may insist.
         thread = OwnThread()
         caller = INLINE if self.is_async else thread
+        failures: list[BaseException] = []
         try:
             async with AsyncExitStack() as stack:
                 opened = {
@@ -71,9 +72,14 @@ class Function:
                 }
                 if before:
                     await before()
-                value = await caller.call(self._bind(state, context, opened))
-                return await value if inspect.isawaitable(value) else value
-            raise ConfigError(f"a resource of {self.name} swallowed its exception")
+                try:
+                    value = await caller.call(self._bind(state, context, opened))
+                    return await value if inspect.isawaitable(value) else value
+                except BaseException as error:
+                    failures.append(error)
+                    raise
+            # A resource swallowed the exception, but the work is no more done for that.
+            raise failures[0] if failures else RuntimeError("a resource failed to open")
         finally:
             try:
                 await caller.call(lambda: None)  # if we were cancelled, the thread is still busy

@@ -58,7 +58,7 @@ class Decoder:
         cls = type(node)
         if cls in SCALARS:
             return node
-        if depth > MAX_DEPTH + 1:
+        if depth > MAX_DEPTH + 2:  # a zoned time at the last level has its zone and offset below it
             raise Fault("it is nested too deeply")
         if cls is dict:
             for key, item in node.items():

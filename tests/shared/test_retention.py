@@ -1,0 +1,70 @@
+import random
+
+import pytest
+
+from handoff_mq import Reject, current
+from tests.support import inside
+from tests.support.waiting import result, until, until_status
+
+
+async def test_pruning_takes_only_what_is_finished_and_takes_it_whole(mq):
+    channel, idle = mq.channel("c"), mq.channel("nobody")
+    large = random.Random(0).randbytes(100_000)
+
+    @channel.consumer(backoff="1h")
+    async def handle(state, ctx):
+        await ctx.step("s", int)
+        if ctx.key != "completed":
+            raise (RuntimeError if ctx.key == "retrying" else Reject)
+
+    @idle.publisher(key=lambda key: key)
+    async def publish(key):
+        await current().step("s", int)
+        return 1 / 0 if key == "abandoned" else large
+
+    handoffs = {
+        key: await channel.send(large, key=key)
+        for key in ("completed", "discarded", "dead", "retrying")
+    }
+    handoffs["delayed"] = await channel.send(large, delay="1h")
+    handoffs["expired"] = await channel.send(large, ttl=0)
+    await publish("published")
+    with pytest.raises(ZeroDivisionError):
+        await publish("abandoned")
+    await mq.drain()
+    await mq.admin.discard(handoffs["discarded"].id)
+    names = await inside.part_names(mq, handoffs["completed"])
+    handoffs |= {key: idle.handoff(key) for key in ("published", "abandoned")}
+
+    assert await mq.admin.prune() == 0
+    assert await mq.admin.prune(older_than=0) == 3
+    gone = {key for key, handoff in handoffs.items() if not any(await inside.records(mq, handoff))}
+    assert gone == {"completed", "discarded", "abandoned"}
+    for key, handoff in handoffs.items():
+        parts = [await inside.part(mq, handoff, name) for name in names]
+        assert parts.count(None) == (len(names) if key in gone else 0)
+    assert await inside.part(mq, handoffs["abandoned"], "publisher-journal:1") is None
+    assert await inside.part(mq, handoffs["completed"], "consumer-journal:1") is None
+
+
+async def test_a_running_publisher_is_not_abandoned(mq):
+    channel = mq.channel("c")
+
+    @channel.publisher(key=lambda: "k")
+    async def publish():
+        return await mq.admin.prune(older_than=0)
+
+    assert await publish() == 0
+
+
+async def test_a_relay_prunes_by_itself_and_the_key_is_then_forgotten(make_mq):
+    mq, calls = make_mq(), []
+    channel = mq.channel("c")
+    channel.consumer(lambda state: calls.append(state))
+    handoff = await channel.send("first", key="k")
+    await mq.drain()
+    async with make_mq(retention="1ms").running():
+        await until_status(handoff, delivery=None, execution=None)
+    async with mq.running():
+        await result(await channel.send("second", key="k"))
+    await until(lambda: calls == ["first", "second"])
