@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections import Counter
 
 import pytest
 
@@ -64,3 +65,10 @@ def app(tmp_path, store_url, broker_url, namespace):
 @pytest.fixture
 def metrics():
     return Metrics()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each missing program, not one for each test that needed it."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
+        terminalreporter.write_line(f"Skipped {count} tests: {reason.removeprefix('Skipped: ')}")

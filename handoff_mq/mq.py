@@ -28,7 +28,13 @@ from handoff_mq.state.catalog import Catalog
 from handoff_mq.state.forms import SCALARS
 
 if TYPE_CHECKING:
+    from types import UnionType
+
+    import typing_extensions
+
     from handoff_mq.admin import Admin
+
+    S = typing_extensions.TypeVar("S", default=Any)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -160,7 +166,7 @@ class HandoffMQ:
     def sink(
         self,
         name: str,
-        type: builtins.type[T] | Any = None,
+        type: "builtins.type[S] | UnionType | None" = None,
         idempotent: bool = False,
         *,
         ttl: Duration | None = None,
@@ -169,14 +175,14 @@ class HandoffMQ:
         max_attempts: int = 5,
         backoff: Duration = 1,
         timeout: Duration | None = None,
-    ) -> Callable[[Callable[..., Any]], Sink[T]]:
+    ) -> "Callable[[Callable[..., Any]], Sink[S]]":
         """Turn `fn(value, delivery)`, which calls an outside system, into a `Sink`.
 
         A call whose outcome is open is repeated only if the sink is `idempotent`.
         """
         limits = Limits.parse(concurrency, max_attempts, backoff, timeout)
 
-        def register(fn: Callable[..., Any]) -> Sink[T]:
+        def register(fn: Callable[..., Any]) -> "Sink[S]":
             route = self._declare(check_name(name, "sink"), type, None, ttl, version, is_sink=True)
             spec = SinkSpec(route, fn, limits, idempotent)
             register_once(self._registry.sinks, name, spec, fn, "a sink")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from handoff_mq.consumer.sinks import SinkDelivery
+from handoff_mq.demo.provider import has_sent
 from handoff_mq.errors import SerializationError
 from handoff_mq.execution.context import SyncContext
 from handoff_mq.mq import HandoffMQ
@@ -59,6 +61,8 @@ class Agents:
         self.planning.consumer(backoff=0)(self._extend_plan)
         self.billing.consumer(lambda invoice: sum(invoice.values()))
         self.write_report = self.research.publisher(key=lambda topic: topic)(self._write_report)
+        self.email = mq.sink("email", int, backoff="100ms")(self._send_email)
+        self.email.reconcile(lambda port, delivery: has_sent(port, "GET", delivery.key))
 
     def note(self, book: str, entry: Any) -> None:
         with (self._folder / f"{book}.jsonl").open("a") as file:
@@ -83,6 +87,12 @@ class Agents:
     def _write_report(self, topic: str) -> str:
         self.note("researched", topic)
         return f"a costly report on {topic}"
+
+    def _send_email(self, provider_port: int, delivery: SinkDelivery) -> None:
+        has_sent(provider_port, "POST", delivery.key)
+        if delivery.attempt == 1:
+            self.note("accepted", delivery.key)
+            time.sleep(60)  # until it is killed
 
     def _extend_plan(self, plan: Task, ctx: SyncContext) -> Task:
         if ctx.attempt == 1:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from handoff_mq.demo.agents import BATCH, HANDOFF_ROW, ROWS, Migration, Task, new_id
+from handoff_mq.demo.provider import Provider
 from handoff_mq.demo.stage import PATIENCE_SECONDS, Stage, WrongOutcome, check
 from handoff_mq.errors import HandoffFailed
 from handoff_mq.handoff import Handoff
@@ -121,6 +122,25 @@ async def damaged_checkpoint(stage: Stage) -> AsyncIterator[str]:
     yield check((code, total) == (0, 1500), f"sent again and replayed; the total is {total}")
 
 
+async def killed_sink(stage: Stage) -> AsyncIterator[str]:
+    """A worker is killed after the provider accepted an email, and before that is recorded."""
+    agents = stage.agents
+    with Provider() as provider:
+        handoff = await agents.email.send(provider.server_port, key="welcome-ada")
+        await stage.until(lambda: agents.notes("accepted"), "the provider to accept the email")
+        stage.kill("worker")
+        status = (await handoff.status()).delivery
+        yield check(status == "sending", f"killed with the email accepted, and still {status}")
+        stage.start("worker")
+        await handoff.result(timeout=PATIENCE_SECONDS)
+    report = await agents.mq.admin.show(handoff.id) or {}
+    events = [event["what"] for event in report["delivery"]["history"]]
+    yield check(
+        events == ["unknown", "delivered"] and len(provider.sent) == 1,
+        f"{', then '.join(events)} on the provider's word; the customer got {len(provider.sent)}",
+    )
+
+
 async def _reason(handoff: Handoff[Any]) -> str:
     try:
         await handoff.result(timeout=PATIENCE_SECONDS)
@@ -140,4 +160,4 @@ async def _flip_a_bit(stage: Stage, handoff_id: str) -> None:
     await ledger.write(Change([], {key: data[:-1] + bytes([data[-1] ^ 1])}))
 
 
-STORIES = (large_state, killed_sender, expired_quote, cyclic_plan, damaged_checkpoint)
+STORIES = (large_state, killed_sender, expired_quote, cyclic_plan, damaged_checkpoint, killed_sink)

@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import random
 import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -197,3 +198,16 @@ def test_one_mq_serves_threads_and_successive_event_loops(mq):
     asyncio.run(channel.send(9))
     asyncio.run(mq.drain())
     assert sorted(seen) == list(range(10))
+
+
+async def test_a_state_too_large_for_one_statement_is_written_whole_or_not_at_all(mq):
+    channel, state = mq.channel("c"), random.Random(0).randbytes(40 << 20)
+    channel.consumer(lambda received: received == state)
+    await channel.send(0, key="taken")
+    with pytest.raises(KeyConflict):
+        await channel.send(state, key="taken")
+    handoff = await channel.send(state)
+    *_, last_chunk = await inside.part_names(mq, handoff)
+    assert await inside.part(mq, channel.handoff("taken"), last_chunk) is None
+    await mq.drain()
+    assert await result(handoff) is True

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from urllib.parse import urlsplit
 
+from tests.support import servers
+
 
 class Rollback(Exception):
     pass
@@ -69,26 +71,12 @@ class Kind:
 
     def create_table(self):
         if not self.url.startswith("redis"):
-            self._sql(f"CREATE TABLE {self.table} (name text)")
+            servers.sql(self.url, f"CREATE TABLE {self.table} (name text)")
 
     def rows(self):
         if self.url.startswith("redis"):
-            import redis
-
-            with redis.from_url(self.url, decode_responses=True) as client:
-                return client.lrange(self.table, 0, -1)
-        return [name for (name,) in self._sql(f"SELECT name FROM {self.table}")]
-
-    def _sql(self, statement):
-        if self.url.startswith("sqlite"):
-            connection = sqlite3.connect(_path(self.url), isolation_level=None, timeout=30)
-        else:
-            import psycopg
-
-            connection = psycopg.connect(self.url, autocommit=True)
-        with closing(connection):
-            cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else None
+            return servers.redis(self.url, "LRANGE", self.table, 0, -1)
+        return [name for (name,) in servers.sql(self.url, f"SELECT name FROM {self.table}")]
 
 
 def _path(url):
@@ -215,12 +203,14 @@ def django_database(url):
 @contextmanager
 def django_connection(url):
     """Points this thread's `django.db.connection` at the URL."""
+    import django
     from django.conf import settings
     from django.db import connection, connections
     from django.db.utils import ConnectionHandler
 
     if not settings.configured:
         settings.configure()
+        django.setup()
     connections["default"] = ConnectionHandler({"default": django_database(url)})["default"]
     with closing(connection):
         yield connection

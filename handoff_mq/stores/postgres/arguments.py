@@ -1,9 +1,12 @@
 """Changes as the parallel arrays that the write function takes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from handoff_mq.model.rows import Change
+
+_PARTS_PER_SLICE = 256
 
 
 def write_arguments(changes: Sequence[Change], lock_wait: str | None) -> list[Any]:
@@ -32,3 +35,10 @@ def rounds(changes: Sequence[Change]) -> Iterator[Sequence[Change]]:
             start, seen = index, set()
         seen |= ids
     yield changes[start:]
+
+
+def slices(change: Change) -> Iterator[Change]:
+    """A change's parts, a few at a time and with no guard."""
+    parts = iter(change.parts.items())
+    while some := dict(islice(parts, _PARTS_PER_SLICE)):
+        yield Change([], some)

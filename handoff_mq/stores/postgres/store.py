@@ -1,18 +1,19 @@
-"""The store port on PostgreSQL 15 and later. Every call is one statement."""
+"""The store port on PostgreSQL 15 and later."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from handoff_mq.errors import StoreUnavailable
-from handoff_mq.model.rows import Change, Row
+from handoff_mq.model.rows import NO_PARTS, Change, Row
 from handoff_mq.stores.port import Finding, Heads, Held, Take, check_version
-from handoff_mq.stores.postgres.arguments import rounds, write_arguments
+from handoff_mq.stores.postgres.arguments import rounds, slices, write_arguments
 from handoff_mq.stores.postgres.pool import Pool
 from handoff_mq.stores.sources import named_queries, source
 
 # Long enough for another batch to commit. A caller's open transaction must not hold ours up.
 _LOCK_WAIT = "200ms"
+_LARGE_BYTES = 8 << 20
 
 
 class PostgresStore:
@@ -52,6 +53,8 @@ class PostgresStore:
     async def write(self, changes: Sequence[Change]) -> list[bool]:
         batches = list(rounds(changes))
         async with self._pool.connection() as db:
+            if len(changes) == 1 and changes[0].size > _LARGE_BYTES:
+                return [await self._write_large(db, changes[0])]
             if len(batches) == 1:
                 return await self._write(db, changes)
             async with db.transaction():  # an error must mean that nothing was written
@@ -60,6 +63,14 @@ class PostgresStore:
     async def _write(self, db: Any, changes: Sequence[Change]) -> list[bool]:
         refused = set(await db.fetchval(self._sql["write"], *write_arguments(changes, _LOCK_WAIT)))
         return [number not in refused for number in range(len(changes))]
+
+    async def _write_large(self, db: Any, change: Change) -> bool:
+        """In one statement, the driver would hold three more copies of the state."""
+        async with db.transaction():
+            [applied] = await self._write(db, [change._replace(parts=NO_PARTS)])
+            for some in slices(change) if applied else ():
+                await self._write(db, [some])
+        return applied
 
     async def claim(self, takes: Sequence[Take], token: int, lease_ms: int) -> list[Row]:
         return await self._rows("claim", *zip(*takes, strict=True), token, lease_ms)

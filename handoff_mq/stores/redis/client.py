@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import AbstractConnection
 
 from handoff_mq.cancellation import cancellable
 from handoff_mq.errors import ConfigError, StoreUnavailable
@@ -23,6 +25,24 @@ _OUTAGE_REPLIES = ("BUSY", "MISCONF", "NOREPLICAS", "LOADING")
 _MISTAKES = (exceptions.AuthenticationError, exceptions.NoPermissionError)
 
 
+# More than a full batch of small states has, so only a state of many megabytes is sliced.
+_MOST_ARGUMENTS = 12_000
+_SLICE = 300
+
+
+class _SlicedWrites(AbstractConnection):
+    """redis-py would hold three more copies of a large state while it sends one command."""
+
+    async def send_command(self, *args: Any, **kwargs: Any) -> None:
+        if len(args) <= _MOST_ARGUMENTS:
+            return await super().send_command(*args, **kwargs)
+        await self.send_packed_command(b"*%d\r\n" % len(args))
+        for at in range(0, len(args), _SLICE):
+            values = map(self.encoder.encode, args[at : at + _SLICE])
+            framed = b"".join(b"$%d\r\n%b\r\n" % (len(value), value) for value in values)
+            await self.send_packed_command(framed, check_health=False)
+
+
 def connect(url: str) -> Redis:
     try:
         pool = BlockingConnectionPool.from_url(
@@ -31,6 +51,7 @@ def connect(url: str) -> Redis:
     except ValueError:
         raise ConfigError(f"{redact(url)} is not a valid Redis URL") from None
     pool.connection_kwargs["decode_responses"] = False  # whatever the URL asks for
+    pool.connection_class = type("Connection", (_SlicedWrites, pool.connection_class), {})
     return Redis.from_pool(pool)
 
 

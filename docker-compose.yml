@@ -1,0 +1,96 @@
+# The example agents of workers/. docs/deployment.md has the commands.
+# The passwords are for trying it out, and every port is on loopback.
+name: handoff-mq
+
+x-settings: &settings
+  HANDOFF_MQ_STORE: ${STORE:-redis://redis:6379/0}
+  HANDOFF_MQ_BROKER: amqp://handoff:handoff@rabbitmq:5672/
+  WEBHOOK_URL: http://customer:8000/
+
+x-healthcheck: &healthcheck
+  interval: 5s
+  timeout: 10s
+  retries: 12
+
+x-image: &image
+  build:
+    context: .
+    dockerfile: workers/Dockerfile
+
+x-tool: &tool
+  <<: *image
+  environment: *settings
+  depends_on:
+    rabbitmq: { condition: service_healthy }
+    redis: { condition: service_healthy }
+    postgres: { condition: service_healthy }
+
+x-daemon: &daemon
+  <<: *tool
+  restart: unless-stopped
+  stop_grace_period: 25s # longer than --grace
+  healthcheck:
+    <<: *healthcheck
+    test: [CMD, handoff-mq, migrate]
+
+services:
+  rabbitmq:
+    image: rabbitmq:4.2.5-management
+    hostname: rabbitmq # its data is filed under this name
+    environment:
+      RABBITMQ_DEFAULT_USER: handoff
+      RABBITMQ_DEFAULT_PASS: handoff
+    ports: ["127.0.0.1:5672:5672", "127.0.0.1:15672:15672"]
+    volumes: ["rabbitmq:/var/lib/rabbitmq"]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, gosu, rabbitmq, rabbitmq-diagnostics, -q, check_port_connectivity]
+
+  redis:
+    image: redis:8.8.0
+    command: redis-server --appendonly yes --appendfsync always --maxmemory-policy noeviction
+    ports: ["127.0.0.1:6379:6379"]
+    volumes: ["redis:/data"]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+
+  postgres:
+    image: postgres:18.6
+    environment:
+      POSTGRES_USER: handoff
+      POSTGRES_PASSWORD: handoff
+    ports: ["127.0.0.1:5432:5432"]
+    volumes: ["postgres:/var/lib/postgresql"]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, pg_isready, -h, 127.0.0.1, -U, handoff]
+
+  customer:
+    <<: *image
+    command: python -m workers.customer 0.0.0.0 8000
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/')"]
+
+  relay:
+    <<: *daemon
+    command: handoff-mq relay
+
+  checkout:
+    <<: *daemon
+    command: handoff-mq worker workers.checkout:mq --no-relay
+
+  pricing:
+    <<: *tool
+    command: python -m workers.pricing request-1 request-2 request-3
+
+  replay:
+    <<: *tool
+    profiles: [tools]
+    command: handoff-mq dlq replay --all
+
+volumes:
+  rabbitmq:
+  redis:
+  postgres:

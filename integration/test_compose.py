@@ -1,0 +1,73 @@
+"""`docker-compose.yml` is valid, and its commands work as plain processes on private servers."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from integration import servers
+from integration.conftest import require
+from integration.servers.process import free_port
+from tests.support.docs import ROOT
+from tests.support.waiting import until
+
+POSTGRES = "postgresql://handoff:handoff@postgres:5432/handoff"
+
+
+def compose(**environment):
+    program = require(lambda: servers.find("docker-compose"))
+    command = [program, "--profile", "*", "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | environment))
+
+
+class Stack:
+    """Starts a service's own command, with its addresses replaced by local ones."""
+
+    def __init__(self, app, services, addresses):
+        self._app, self._services, self._addresses = app, services, addresses
+        self._port = free_port()
+
+    def start(self, name):
+        service = self._services[name]
+        settings = {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"}
+        for variable, value in service.get("environment", {}).items():
+            host = re.search(r"(?:@|//)([\w-]+):\d+", value)
+            settings[variable] = value
+            if host:
+                local = {"customer": f"http://127.0.0.1:{self._port}/"} | self._addresses
+                settings[variable] = local[host[1]]
+        local = {"0.0.0.0": "127.0.0.1", "8000": str(self._port), "9464": str(free_port())}
+        program, *arguments = [local.get(word, word) for word in service["command"]]
+        return (self._app.start if program == "handoff-mq" else self._app.python)(
+            *arguments, **settings
+        )
+
+    async def three_orders_are_placed(self, daemons, pricing):
+        customer = self.start("customer")
+        for name in daemons:
+            self.start(name)
+        pricing = self.start(pricing)
+        assert await self._app.exit_code(pricing) == 0
+        orders = re.findall(r"became (order-\w+)", self._app.output(pricing))
+        await until(lambda: self._app.output(customer).count("event:") == 3)
+        assert sorted(re.findall(r"order-\w+", self._app.output(customer))) == sorted(orders)
+
+
+def test_ports_are_on_loopback_and_what_keeps_running_has_a_health_check():
+    services = compose()["services"]
+    assert {port["host_ip"] for s in services.values() for port in s.get("ports", ())} == {
+        "127.0.0.1"
+    }
+    one_off = {name for name, service in services.items() if "healthcheck" not in service}
+    assert one_off == {"pricing", "replay"}
+    assert "--appendonly yes --appendfsync always" in " ".join(services["redis"]["command"])
+
+
+@pytest.mark.stores("redis", "postgres")
+async def test_the_example_agents(app, store, store_url, broker_url):
+    services = compose(STORE=POSTGRES if store == "postgres" else "")["services"]
+    stack = Stack(app, services, {store: store_url, "rabbitmq": broker_url})
+    await stack.three_orders_are_placed(["relay", "checkout"], "pricing")
+    assert await app.exit_code(stack.start("replay")) == 0

@@ -1,0 +1,109 @@
+"""What only one kind of server does."""
+
+import asyncio
+
+import pytest
+
+from handoff_mq import ConfigError, HandoffMQ
+from handoff_mq.model.rows import ABSENT, Change, Put, Row
+from handoff_mq.stores.postgres.pool import Pool
+from handoff_mq.stores.sources import named_queries
+from integration import servers
+from integration.conftest import require
+from tests.support import inside
+from tests.support.servers import redis, sql
+from tests.support.waiting import result
+
+on_postgres = pytest.mark.stores("postgres")
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ((), None),
+        (("--appendonly", "no"), "set appendonly yes"),
+        (("--appendfsync", "everysec"), "appendfsync is everysec"),
+        (("--maxmemory-policy", "allkeys-lru"), "can evict"),
+        (("--rename-command", "CONFIG", ""), "CONFIG is denied"),
+    ],
+)
+async def test_a_redis_that_could_lose_data_is_warned_of(options, warning, caplog):
+    with require(lambda: servers.Redis(*options)) as server:
+        mq = HandoffMQ(server.url)
+        await mq.channel("c").send(1)
+        await mq.close()
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+@pytest.mark.embedded
+async def test_a_wrong_password_is_a_mistake_and_not_an_outage(app, store, store_url):
+    if store == "redis":
+        redis(store_url, "ACL", "SETUSER", "test", "on", ">secret", "~*", "&*", "+@all")
+    wrong = store_url.replace("test:secret@", "").replace("//", "//test:hunter2@")
+    with pytest.raises(ConfigError, match="refused"):
+        await HandoffMQ(wrong).channel("c").send(1)
+    done = await app.command("relay", "--store", wrong)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "refused" in line and "hunter2" not in line
+
+
+@on_postgres
+async def test_an_idle_worker_makes_at_most_two_statements_a_second(mq, monkeypatch):
+    for number in range(30):
+        (channel := mq.channel(f"c{number}")).consumer(lambda state: state)
+    statements, connection = [], Pool.connection
+    async with mq.running():
+        await result(await channel.send(1))
+        await asyncio.sleep(1)
+        monkeypatch.setattr(Pool, "connection", lambda p: statements.append(1) or connection(p))
+        began = asyncio.get_running_loop().time()
+        await asyncio.sleep(5)
+        assert 0 < len(statements) <= 2 * (asyncio.get_running_loop().time() - began)
+
+
+@on_postgres
+@pytest.mark.embedded
+async def test_the_printed_schema_serves_a_role_that_cannot_create(
+    app, make_mq, store_url, namespace
+):
+    sql(store_url, (await app.command("migrate", "--sql")).stdout)
+    tables = ", ".join(f"{namespace}_{name}" for name in ("schema", "records", "parts"))
+    sql(store_url, f"CREATE ROLE {namespace} LOGIN PASSWORD 'secret'")
+    sql(store_url, f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {namespace}")
+    mq = make_mq(store=store_url.replace("test:", f"{namespace}:"))
+    (channel := mq.channel("c")).consumer(lambda state: state + 1)
+    async with mq.running():
+        assert await result(await channel.send(1)) == 2
+
+
+@on_postgres
+@pytest.mark.embedded
+async def test_a_claim_reads_no_finished_rows(mq, namespace):
+    """`benchmarks/growth.py` does the same with a million."""
+    store = inside.ledger(mq).store
+    await mq.admin.migrate()
+
+    async def rows_read(batch):
+        rows = [Row(f"{batch}{n}", "consumer", "live/a", n, None, 1, b"") for n in range(50)]
+        await store.write([Change([Put(row, ABSENT)]) for row in rows])
+        query = named_queries("postgres", namespace)["claim"]
+        read = (
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = $1"
+        )
+        async with store._pool.connection() as db, db.transaction():
+            before = await db.fetchval(read, f"{namespace}_records")
+            assert len(await db.fetch(query, ["live/a"], ["live/b"], [50], 2, 1000)) == 50
+            return await db.fetchval(read, f"{namespace}_records") - before
+
+    with_none = await rows_read("first")
+    await store._pool.fetch(
+        f"INSERT INTO {namespace}_records SELECT md5(n::text), 'consumer', 'done/a', n, NULL, 1, ''"
+        " FROM generate_series(1, 50000) AS n"
+    )
+    assert await rows_read("second") == with_none <= 150
+
+
+@pytest.mark.stores("pgbouncer")
+async def test_the_demo_passes_behind_pgbouncer(app):
+    done = await app.command("demo")
+    assert done.returncode == 0, done.stdout + done.stderr

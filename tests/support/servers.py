@@ -1,0 +1,34 @@
+"""Talks to a store's server directly, as its administrator would."""
+
+import sqlite3
+from contextlib import closing
+
+
+def sql(url, statement):
+    if url.startswith("sqlite"):
+        path = url.removeprefix("sqlite:///")
+        connection = sqlite3.connect(path, isolation_level=None, timeout=30)
+    else:
+        import psycopg
+
+        connection = psycopg.connect(url, autocommit=True)
+    with closing(connection):
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+def redis(url, *command):
+    from redis import from_url
+
+    with from_url(url, decode_responses=True) as client:
+        return client.execute_command(*command)
+
+
+def names_in(url, prefix):
+    """The tables, functions or keys of the namespaces that start with `prefix`."""
+    if url.startswith("redis"):
+        return redis(url, "KEYS", f"{{{prefix}*")
+    names = "SELECT relname AS name FROM pg_class UNION SELECT proname FROM pg_proc"
+    if url.startswith("sqlite"):
+        names = "SELECT name FROM sqlite_master"
+    return sql(url, f"SELECT name FROM ({names}) AS found WHERE name LIKE '{prefix}%'")

@@ -1,0 +1,9 @@
+# Built from the repository's root.
+FROM python:3.13-slim
+COPY pyproject.toml README.md /src/
+COPY handoff_mq /src/handoff_mq
+RUN pip install --no-cache-dir "/src[postgres,speed]"
+WORKDIR /app
+COPY workers workers
+ENV PYTHONUNBUFFERED=1
+USER nobody

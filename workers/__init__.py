@@ -1,0 +1,1 @@
+"""The example agents that `docker-compose.yml` runs: pricing hands quotes to checkout."""
