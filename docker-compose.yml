@@ -7,6 +7,12 @@ x-settings: &settings
   HANDOFF_MQ_BROKER: amqp://handoff:handoff@rabbitmq:5672/
   WEBHOOK_URL: http://customer:8000/
 
+x-shared-between-services: &shared
+  <<: *settings
+  HANDOFF_MQ_NAMESPACE: separate
+  HANDOFF_MQ_TRANSIT: redis://transit:6379/0
+  HANDOFF_MQ_SIGNING_KEYS: for-trying-it-out-only
+
 x-healthcheck: &healthcheck
   interval: 5s
   timeout: 10s
@@ -84,6 +90,47 @@ services:
   pricing:
     <<: *tool
     command: python -m workers.pricing request-1 request-2 request-3
+
+  # The profile "separate": pricing on PostgreSQL and checkout on Redis, with neither holding the
+  # other's address. They share RabbitMQ and a transit store.
+  transit:
+    image: redis:8.8.0
+    profiles: [separate]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+
+  separate-checkout:
+    <<: *daemon
+    profiles: [separate]
+    command: handoff-mq worker workers.checkout:mq
+    environment:
+      <<: *shared
+      HANDOFF_MQ_SERVICE: checkout
+      HANDOFF_MQ_STORE: redis://redis:6379/0
+    depends_on:
+      customer: { condition: service_healthy }
+      rabbitmq: { condition: service_healthy }
+      redis: { condition: service_healthy }
+      transit: { condition: service_healthy }
+
+  separate-pricing-relay:
+    <<: *daemon
+    profiles: [separate]
+    command: handoff-mq relay
+    environment: &pricing
+      <<: *shared
+      HANDOFF_MQ_SERVICE: pricing
+      HANDOFF_MQ_STORE: postgresql://handoff:handoff@postgres:5432/handoff
+
+  separate-pricing:
+    <<: *image
+    profiles: [separate]
+    command: python -m workers.pricing request-1 request-2 request-3
+    environment: *pricing
+    depends_on:
+      separate-checkout: { condition: service_healthy }
+      separate-pricing-relay: { condition: service_healthy }
 
   replay:
     <<: *tool

@@ -3,7 +3,7 @@
 import asyncio
 import builtins
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -65,6 +65,9 @@ class HandoffMQ:
         pack: int | None = None,
         retention: Duration | None = None,
         max_hops: int | None = None,
+        service: str | None = None,
+        transit: str | None = None,
+        signing_keys: Sequence[str | bytes] | None = None,
     ) -> None:
         settings = Settings.resolve(
             store=store,
@@ -76,6 +79,9 @@ class HandoffMQ:
             pack=pack,
             retention=retention,
             max_hops=max_hops,
+            service=service,
+            transit=transit,
+            signing_keys=signing_keys,
         )
         if isinstance(types, type):
             raise ConfigError("types takes a list of classes, not one class")

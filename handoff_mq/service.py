@@ -1,33 +1,31 @@
 """Puts the background jobs together: a worker, a relay, or both in one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
 
 from handoff_mq.consumer.beacon import Beacon
 from handoff_mq.consumer.dispatcher import Dispatcher
 from handoff_mq.consumer.handler import HandlerStation
 from handoff_mq.consumer.inbox import Inbox
 from handoff_mq.consumer.intake import Intake
+from handoff_mq.consumer.neighbours import Neighbours
 from handoff_mq.consumer.sinks import SinkStation
 from handoff_mq.consumer.specs import Registry
 from handoff_mq.model.rows import Queue, parse_queue
-from handoff_mq.model.status import DeliveryStatus
+from handoff_mq.model.status import DeliveryStatus, Kind
 from handoff_mq.outbox.writer import Outbox
-from handoff_mq.relay import shipper
 from handoff_mq.relay.expiry import Expirer
-from handoff_mq.relay.losses import LossFinder
-from handoff_mq.relay.pruning import keep_pruning
-from handoff_mq.relay.shipper import Shipper, relayed
+from handoff_mq.relay.jobs import Job, Relay
+from handoff_mq.relay.shipper import relayed
 from handoff_mq.runtime.patience import ENDLESS, supervise
 from handoff_mq.runtime.presence import Offer
 from handoff_mq.runtime.rescue import Rescuer
 from handoff_mq.runtime.tasks import cancel, poll_pauses, race
 from handoff_mq.runtime.watcher import Watcher
+from handoff_mq.transit import make_transit
 from handoff_mq.transports import make_transport
-from handoff_mq.transports.port import DEAD, Address
+from handoff_mq.transports.port import EVERYONE, Address
 
-Job = Callable[[], Awaitable[None]]
+_IN_FLIGHT_SECONDS = 0.1  # a message that has left its queue may still be on the wire
 
 
 class Service:
@@ -37,16 +35,20 @@ class Service:
         self, outbox: Outbox, registry: Registry, *, consumers: bool = True, relay: bool = True
     ) -> None:
         engine = self._engine = outbox.engine
-        self._relay = relay
-        self._inbox = Inbox(engine)
+        self._transit = make_transit(engine.settings)
+        self._inbox = Inbox(engine, self._transit)
         self._transport = make_transport(engine.settings, self._receive)
         self._watcher = Watcher(engine.ledger())
+        parts = engine, self._watcher, self._transport, self._transit
+        self._relay = Relay(*parts) if relay else None
         specs = registry.consumers.values() if consumers else ()
         self._handlers = {spec.route.name: HandlerStation(outbox, spec, registry) for spec in specs}
         sinks = [SinkStation(engine, spec, registry) for spec in registry.sinks.values()]
         self._dispatcher = Dispatcher(engine, self._watcher, [*self._handlers.values(), *sinks])
         self._beacon = Beacon(engine, self._offers)
         self._dispatcher.on_change = self._beacon.poke
+        self._neighbours = Neighbours(engine, self._transport, self._beacon.poke)
+        self._receiving = self._received = 0
         self._intakes = {
             name: Intake(engine, self._transport, name, self._dispatcher.target, self._beacon.poke)
             for name in self._handlers
@@ -61,14 +63,10 @@ class Service:
         taking += [intake.run for intake in self._intakes.values()]
         others: list[Job] = [watcher.run, watcher.listen, Expirer(engine, watcher).run]
         if self._relay:
-            sending = watcher.view(partial(relayed, DeliveryStatus.SENDING))
-            others += [
-                Shipper(engine, watcher, self._transport).run,
-                Rescuer(engine, sending, shipper.lapsed).run,
-                LossFinder(engine, watcher, self._transport).run,
-                lambda: self._transport.consume(DEAD, lambda: None),
-                lambda: keep_pruning(engine),
-            ]
+            others += self._relay.jobs
+        if self._transit:
+            self._beacon.tell_others = self._neighbours.tell
+            others.append(self._hear_neighbours)
         self._taking = [asyncio.create_task(supervise(job)) for job in taking]
         self._others = [asyncio.create_task(supervise(job)) for job in others]
 
@@ -84,6 +82,8 @@ class Service:
         finally:
             await cancel([*self._taking, *self._others])
             await self._transport.close()
+            if self._transit:
+                await self._transit.close()
 
     async def until_failure(self) -> None:
         """Never returns. Raises the mistake in the settings that has stopped a job."""
@@ -111,36 +111,77 @@ class Service:
     async def until_drained(self) -> None:
         async def drained() -> None:
             pauses = poll_pauses(0.05)
-            while True:
-                was_idle = self._dispatcher.is_idle
-                heads = await self._watcher.poll()
-                expiring = heads.next_expiry is not None and heads.next_expiry <= heads.now
-                if (
-                    was_idle
-                    and self._dispatcher.is_idle
-                    and not expiring
-                    and not any(
-                        self._is_ours(parse_queue(name), at <= heads.now)
-                        for name, at in heads.due.items()
-                    )
-                ):
-                    return
+            while not await self._is_drained():
                 await asyncio.sleep(next(pauses))
+            if self._relay:
+                await self._relay.sweep()
 
         await race(supervise(drained), self.until_failure())
+
+    async def _is_drained(self) -> bool:
+        def is_idle() -> bool:
+            is_relaying = self._relay is not None and self._relay.is_busy
+            return self._dispatcher.is_idle and not self._receiving and not is_relaying
+
+        received, was_idle = self._received, is_idle()
+        if self._transit and await self._broker_has_more():
+            return False
+        heads = await self._watcher.poll()
+        return (
+            was_idle
+            and is_idle()
+            and received == self._received
+            and (heads.next_expiry is None or heads.next_expiry > heads.now)
+            and not any(
+                self._is_ours(parse_queue(q), at <= heads.now) for q, at in heads.due.items()
+            )
+        )
+
+    async def _broker_has_more(self) -> bool:
+        """Our store knows nothing of what other services have sent until it arrives."""
+        addresses = [
+            *map(Address.channel, self._handlers),
+            *(self._relay.addresses if self._relay else ()),
+        ]
+        if any(await asyncio.gather(*map(self._transport.depth, addresses))):
+            return True
+        await asyncio.sleep(_IN_FLIGHT_SECONDS)
+        return False
 
     def _is_ours(self, queue: Queue, is_due: bool) -> bool:
         """Whether the queue has work that is due here, or on its way here or through here."""
         if self._dispatcher.target(queue) or relayed(DeliveryStatus.PENDING, queue):
             return is_due
+        if queue.kind is Kind.ERRAND:
+            return is_due and self._relay is not None and self._relay.runs_errands
         if relayed(DeliveryStatus.SENT, queue):
             return queue.channel in self._handlers
         return self._dispatcher.holds(queue) or relayed(DeliveryStatus.SENDING, queue)
 
+    async def _hear_neighbours(self) -> None:
+        listening = asyncio.Event()
+
+        async def call_the_roll() -> None:
+            await listening.wait()
+            await self._neighbours.tell(None)
+            await asyncio.Future()
+
+        await race(self._transport.consume(EVERYONE, listening.set), call_the_roll())
+
     async def _receive(self, address: Address, body: bytes) -> None:
-        count = await self._inbox.receive(address, body)
-        if intake := self._intakes.get(address.name):
-            intake.accepted(count)
+        if address == EVERYONE:
+            return await self._neighbours.receive(body)
+        self._receiving += 1
+        try:
+            if address.group == "channel":
+                count = await self._inbox.receive(address.name, body)
+                if intake := self._intakes.get(address.name):
+                    intake.accepted(count)
+            elif self._relay:
+                await self._relay.receive(body)
+        finally:
+            self._receiving -= 1
+            self._received += 1
 
     def _offers(self) -> dict[str, Offer]:
         return {

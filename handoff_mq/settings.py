@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import to_ms
+from handoff_mq.model.names import SERVICE_NAME
 
 EMBEDDED = "embedded"
 _SQLITE = "sqlite:///"
@@ -21,6 +22,9 @@ _DEFAULTS: dict[str, Any] = {
     "pack": 64,
     "retention": "7d",
     "max_hops": 100,
+    "service": "",
+    "transit": "",
+    "signing_keys": (),
 }
 _STORE_SCHEMES = {
     "sqlite": "sqlite",
@@ -43,6 +47,13 @@ class Settings:
     pack: int
     retention_ms: int
     max_hops: int
+    service: str
+    transit: str = field(repr=False)
+    signing_keys: tuple[bytes, ...] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.transit and not self.service:
+            raise ConfigError("transit needs service too: the name that receipts are addressed to")
 
     @classmethod
     def resolve(cls, **passed: object) -> Self:
@@ -64,6 +75,9 @@ class Settings:
             pack=whole_number(*pick("pack"), least=1, most=10_000),
             retention_ms=to_ms(*pick("retention"), positive=True),
             max_hops=whole_number(*pick("max_hops"), least=1),
+            service=_service(*pick("service")),
+            transit=_transit(*pick("transit")),
+            signing_keys=_signing_keys(*pick("signing_keys")),
         )
 
     @property
@@ -135,3 +149,30 @@ def _namespace(namespace: object, name: str) -> str:
     if namespace in ("amq", "sqlite") or namespace.startswith("sqlite_"):
         raise ConfigError(f"{name} cannot be {namespace!r}: RabbitMQ or SQLite reserves it")
     return namespace
+
+
+def _service(service: object, name: str) -> str:
+    if not isinstance(service, str) or (service and not SERVICE_NAME.fullmatch(service)):
+        raise ConfigError(
+            f"{name} is up to 64 ASCII letters, digits and the marks _ . -, "
+            f"starting with a letter or digit, not {service!r}"
+        )
+    return service
+
+
+def _transit(url: object, name: str) -> str:
+    if not isinstance(url, str) or (url and not re.match(r"(rediss?|s3)://.|file:///.", url)):
+        raise ConfigError(
+            f"{name} must start with redis://, s3:// or file:///, not {redact(str(url))!r}"
+        )
+    return url
+
+
+def _signing_keys(keys: object, name: str) -> tuple[bytes, ...]:
+    if isinstance(keys, str | bytes):
+        keys = [key.strip() for key in keys.split(",")] if isinstance(keys, str) else [keys]
+    if not isinstance(keys, list | tuple) or not all(
+        k and isinstance(k, str | bytes) for k in keys
+    ):
+        raise ConfigError(f"{name} must be a list of keys, each text or bytes and none empty")
+    return tuple(key.encode() if isinstance(key, str) else key for key in keys)

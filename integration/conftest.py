@@ -2,6 +2,7 @@
 
 import os
 
+import aio_pika
 import pytest
 
 from integration import servers
@@ -36,6 +37,12 @@ def pgbouncer_server(postgres_server):
 
 
 @pytest.fixture(scope="session")
+def s3_server():
+    with require(servers.S3) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def rabbit():
     # Low limits, so that tests can run into them.
     settings = ("consumer_timeout = 2000", "max_message_size = 1048576")
@@ -66,6 +73,12 @@ def broker_url(request):
     rabbit = request.getfixturevalue("rabbit")
     yield rabbit.url
     rabbit.start()
+
+
+@pytest.fixture
+async def amqp(broker_url):
+    async with await aio_pika.connect(broker_url) as connection:
+        yield await connection.channel()
 
 
 def pytest_generate_tests(metafunc):

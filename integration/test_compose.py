@@ -61,7 +61,7 @@ def test_ports_are_on_loopback_and_what_keeps_running_has_a_health_check():
         "127.0.0.1"
     }
     one_off = {name for name, service in services.items() if "healthcheck" not in service}
-    assert one_off == {"pricing", "replay"}
+    assert one_off == {"pricing", "separate-pricing", "replay"}
     assert "--appendonly yes --appendfsync always" in " ".join(services["redis"]["command"])
 
 
@@ -71,3 +71,11 @@ async def test_the_example_agents(app, store, store_url, broker_url):
     stack = Stack(app, services, {store: store_url, "rabbitmq": broker_url})
     await stack.three_orders_are_placed(["relay", "checkout"], "pricing")
     assert await app.exit_code(stack.start("replay")) == 0
+
+
+@pytest.mark.stores("postgres")
+async def test_the_example_agents_as_separate_services(app, store_url, broker_url, redis_server):
+    addresses = {"postgres": store_url, "rabbitmq": broker_url, "redis": redis_server.url}
+    stack = Stack(app, compose()["services"], addresses | {"transit": redis_server.url[:-1] + "3"})
+    daemons = ["separate-checkout", "separate-pricing-relay"]
+    await stack.three_orders_are_placed(daemons, "separate-pricing")

@@ -15,12 +15,6 @@ on_sqlite = pytest.mark.stores("sqlite")
 
 
 @pytest.fixture
-async def amqp(broker_url):
-    async with await aio_pika.connect(broker_url) as connection:
-        yield await connection.channel()
-
-
-@pytest.fixture
 def quick_loss_checks(monkeypatch):
     monkeypatch.setattr(losses, "SUSPECT_AFTER_MS", 500)
     monkeypatch.setattr(losses, "_CHECK_SECONDS", 0.1)

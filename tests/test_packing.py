@@ -1,7 +1,8 @@
 from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import Checkpoint, Envelope, decode_message
+from handoff_mq.model.envelope import Checkpoint, Envelope
 from handoff_mq.model.names import derive_id
 from handoff_mq.model.status import DeliveryStatus
+from handoff_mq.model.wire import decode_message
 from handoff_mq.relay.losses import lost
 from handoff_mq.relay.packing import packs
 
@@ -12,7 +13,10 @@ def delivery(key, channel="c", **fields):
 
 
 def keys(found):
-    return ["".join(e.key for e in decode_message(pack.message.body)[0]) for pack in found]
+    return [
+        "".join(e.key for e in decode_message(pack.message.body, Envelope.from_wire)[0])
+        for pack in found
+    ]
 
 
 def test_envelopes_share_a_message_by_channel_and_deadline():

@@ -72,7 +72,9 @@ class Admin:
         extend_ms = None if extend is None else to_ms(extend, "extend", positive=True)
         names = [rerun_steps] if isinstance(rerun_steps, str) else rerun_steps
         ledger = self._engine.ledger()
-        plan = repairs.replay(ledger, ReplayOptions(extend_ms, names, from_checkpoint))
+        plan = repairs.replay(
+            ledger, self._engine.signer, ReplayOptions(extend_ms, names, from_checkpoint)
+        )
         return await repairs.repair(ledger, check_id(id), plan, dry_run=dry_run)
 
     async def discard(self, id: str, *, dry_run: bool = False) -> Repair:

@@ -10,6 +10,7 @@ from handoff_mq.model.envelope import NO_STATE, Checkpoint, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import Record, Records, change
 from handoff_mq.model.rows import Change
+from handoff_mq.model.signing import Signer
 from handoff_mq.model.status import DeliveryStatus, Kind, Reason, Refused
 from handoff_mq.runtime import vault
 from handoff_mq.runtime.ledger import Ledger
@@ -79,17 +80,20 @@ def resolve(*, delivered: bool) -> Plan:
     return plan
 
 
-def replay(ledger: Ledger, options: ReplayOptions) -> Plan:
+def replay(ledger: Ledger, signer: Signer, options: ReplayOptions) -> Plan:
     async def plan(records: Records, now: int) -> Change | None:
         record = records.dead_letter
         if record is None:
             return None
         _require_replayable(record)
-        envelope = _renewed(record.envelope, now, options.extend_ms)
+        envelope = _signed(signer, record, _renewed(record, now, options.extend_ms))
         if isinstance(record, Delivery):
             await _verify(ledger, record, Role.SENT, envelope.checkpoint)
             return change(record, record.replayed(now, envelope))
-        rewound, drops = await _rewind(ledger, record, options)
+        if record.remote:
+            _require_remotely_replayable(record, options)
+            return change(record, record.replayed(now, envelope))
+        rewound, drops = await _rewind(ledger, signer, record, options)
         if record.kind is Kind.CONSUMER:
             await _verify(ledger, record, role_of(rewound), rewound.latest)
         return change(record, rewound.replayed(now, envelope), drops=drops)
@@ -108,11 +112,38 @@ def _require_replayable(record: Record) -> None:
         raise _Cannot("its record was damaged, so its state cannot be found")
 
 
-def _renewed(envelope: Envelope, now: int, extend_ms: int | None) -> Envelope:
-    deadline = envelope.deadline
+def _require_remotely_replayable(mirror: Execution, options: ReplayOptions) -> None:
+    if mirror.reason is Reason.TOO_OLD:
+        raise _Cannot("its receiver has forgotten it; if it must run, send it under a new key")
+    if mirror.reason is Reason.STEP_UNKNOWN or options.rerun_steps or options.from_checkpoint:
+        raise _Cannot("its steps and checkpoints are in its receiver's store; replay it there")
+
+
+def _signed(signer: Signer, record: Record, renewed: Envelope) -> Envelope:
+    old = record.envelope
+    if record.kind is Kind.PUBLISHER:
+        return renewed  # it is signed when it is sent
+    is_local = isinstance(record, Execution) and not record.remote
+    if old.signature and not signer.has_keys and is_local and renewed.deadline == old.deadline:
+        return old  # it goes straight to the inbox, so its generation is never compared
+    try:
+        return signer.amend(old, renewed)
+    except Refused as refusal:
+        raise _Cannot(refusal.detail) from None
+
+
+def _renewed(record: Record, now: int, extend_ms: int | None) -> Envelope:
+    envelope = record.envelope
+    if record.reason is Reason.HOP_LIMIT:
+        envelope = envelope._replace(hops=0)
+    if record.reason is Reason.TOO_OLD:
+        envelope = envelope._replace(sent_at=now, delay=0)
+    deadline, generation = envelope.deadline, envelope.generation
+    if isinstance(record, Execution):
+        generation = max(generation, record.remote_generation)
     if deadline is not None and extend_ms is not None:
         deadline = max(deadline, now + extend_ms)
-    renewed = envelope._replace(deadline=deadline, generation=envelope.generation + 1)
+    renewed = envelope._replace(deadline=deadline, generation=generation + 1)
     if renewed.is_expired(now):
         raise _Cannot(
             f"{renewed.staleness(now)}; if it is still worth doing, add --extend DURATION"
@@ -131,10 +162,10 @@ async def _verify(ledger: Ledger, record: Record, role: Role, checkpoint: Checkp
 
 
 async def _rewind(
-    ledger: Ledger, execution: Execution, options: ReplayOptions
+    ledger: Ledger, signer: Signer, execution: Execution, options: ReplayOptions
 ) -> tuple[Execution, list[tuple[str, str]]]:
     """The execution as the replay will find it, and the journal entries to drop for that."""
-    entries, damage = await salvage_journal(ledger.load, execution)
+    entries, damage = await salvage_journal(ledger.load, execution, signer)
     if damage and options.from_checkpoint != "start":
         raise _Cannot(
             f"{damage.detail}; --from-checkpoint start gives up its record and repeats it"

@@ -11,7 +11,8 @@ from handoff_mq.model.durations import to_datetime
 from handoff_mq.model.envelope import NO_STATE, Checkpoint
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import Record, Records
-from handoff_mq.model.status import Kind, Refused
+from handoff_mq.model.signing import Signer
+from handoff_mq.model.status import Kind, Reason, Refused
 from handoff_mq.runtime import vault
 from handoff_mq.runtime.ledger import Ledger
 from handoff_mq.state.faults import Fault
@@ -37,6 +38,7 @@ async def report(ledger: Ledger, records: Records, *, state: bool) -> Report | N
         "headers": {name: _json_safe(value) for name, value in envelope.headers.items()},
         "parent": envelope.parent,
         "hops": envelope.hops,
+        "sender": envelope.sender or None,
         "checkpoint": _reference(envelope.checkpoint),
         "publisher": records.publisher and await _execution(ledger, records.publisher),
         "delivery": records.delivery and _delivery(records.delivery),
@@ -60,7 +62,7 @@ def _delivery(delivery: Delivery) -> Report:
 
 
 async def _execution(ledger: Ledger, execution: Execution) -> Report:
-    entries, damage = await salvage_journal(ledger.load, execution)
+    entries, damage = await salvage_journal(ledger.load, execution, Signer(()))
     return _common(execution) | {
         "created_at": _time(execution.created_at),
         "started_at": _time(execution.started_at),
@@ -69,6 +71,7 @@ async def _execution(ledger: Ledger, execution: Execution) -> Report:
             for entry in entries
             if entry.step is not None
         ],
+        "remote": execution.remote,
         "journal_damage": damage and damage.detail,
         "checkpoints": [
             {"number": saved.number, "at": _time(saved.at), **(_reference(saved.checkpoint) or {})}
@@ -88,6 +91,8 @@ async def _state(ledger: Ledger, record: Record) -> Report:
     except Refused as damage:
         data = await vault.fetch_unverified(ledger.load, record.envelope.id, role, checkpoint)
         return {"state_error": damage.detail, "bytes_base64": _base64(data)}
+    if record.reason is Reason.BAD_SIGNATURE:
+        return {"state_error": record.detail, "bytes_base64": _base64(data)}
     try:
         return {"state": outline(data)} if checkpoint.version else {"bytes_base64": _base64(data)}
     except Fault as fault:
@@ -97,7 +102,11 @@ async def _state(ledger: Ledger, record: Record) -> Report:
 def _reference(checkpoint: Checkpoint) -> Report | None:
     if checkpoint == NO_STATE:
         return None
-    return checkpoint._asdict() | {"sha256": checkpoint.sha256.hex()}
+    return {
+        "sha256": checkpoint.sha256.hex(),
+        "size": checkpoint.size,
+        "version": checkpoint.version,
+    }
 
 
 def _time(ms: int | None) -> datetime | None:

@@ -60,6 +60,7 @@ class JoinedRedis(Direct):
             raise refusals.autocommits("call multi() after watch()")
 
     async def _would_hold(self, puts: Sequence[Put]) -> bool:
+        puts = [put for put in puts if put.row.kind != Kind.ERRAND]
         found = await self.read([put.row.id for put in puts])
         stored = [getattr(records, put.row.kind) for put, records in zip(puts, found, strict=True)]
         return [record.token if record else ABSENT for record in stored] == [p.expect for p in puts]

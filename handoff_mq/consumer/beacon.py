@@ -4,13 +4,12 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from handoff_mq.errors import HandoffError
-from handoff_mq.model.names import new_id, new_token
-from handoff_mq.model.rows import ABSENT, Change, Put
+from handoff_mq.model.names import new_id
+from handoff_mq.runtime import presence
 from handoff_mq.runtime.engine import Engine
-from handoff_mq.runtime.patience import NONE
 from handoff_mq.runtime.presence import PRESENCE_MS, Offer, Worker
 from handoff_mq.runtime.tasks import uninterrupted, wait_for
 
@@ -23,10 +22,10 @@ _LEAST_GAP_SECONDS = 0.1
 class Beacon:
     def __init__(self, engine: Engine, offers: Callable[[], Mapping[str, Offer]]) -> None:
         self.reported: Mapping[str, Offer] = {}
+        self.tell_others: Callable[[Worker], Awaitable[None]] | None = None
         self._engine = engine
         self._offers = offers
         self._id = new_id()
-        self._token = new_token()
         self._changed = asyncio.Event()
 
     def poke(self) -> None:
@@ -49,13 +48,8 @@ class Beacon:
             log.warning("cannot withdraw this worker, so it will time out instead: %r", error)
 
     async def _write(self, offers: Mapping[str, Offer]) -> None:
-        ledger = self._engine.ledger()
         worker = Worker(self._id, socket.gethostname(), os.getpid(), offers)
-        row = worker.to_row(self._token, await ledger.now(NONE))
-        # The row is missing at first, and again if it was pruned while we were cut off.
-        for expect in (self._token, ABSENT):
-            if await ledger.write(
-                Change([Put(row, expect)], erase=None if offers else self._id), NONE
-            ):
-                break
+        await presence.record(self._engine.ledger(), worker)
         self.reported = offers
+        if self.tell_others:
+            await self.tell_others(worker)

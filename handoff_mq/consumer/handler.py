@@ -12,7 +12,7 @@ from handoff_mq.execution.attempt import Attempt, Ending, current_attempt
 from handoff_mq.execution.context import Context, SyncContext
 from handoff_mq.execution.failures import describe, locate
 from handoff_mq.execution.results import store_error
-from handoff_mq.model.execution import Execution, lane_version
+from handoff_mq.model.execution import REMOTE, Execution, lane_version
 from handoff_mq.model.rows import Queue
 from handoff_mq.model.status import ExecutionStatus, Kind, Reason, Refused
 from handoff_mq.outbox.access import Direct
@@ -54,7 +54,7 @@ class HandlerStation:
         return self._is(queue, ExecutionStatus.RUNNING)
 
     def _is(self, queue: Queue, status: ExecutionStatus) -> bool:
-        return queue[:3] == (Kind.CONSUMER, status, self.name)
+        return queue[:3] == (Kind.CONSUMER, status, self.name) and queue.lane != REMOTE
 
     def lapsed(self, record: Execution, now: int) -> Execution:
         return record.lapsed(now)
@@ -136,8 +136,9 @@ class _Run:
             # The work is done. Failing it now would only have it done again.
             self._log("completed with a result that cannot be stored", error)
             return Ending({"result_error": store_error(error)})
-        parts = packed.parts(self._lease.record.envelope.id, Role.RESULT)
-        return Ending({"result": packed.checkpoint}, parts)
+        handoff_id = self._lease.record.envelope.id
+        result = self._engine.signer.sign_checkpoint(handoff_id, Role.RESULT, packed.checkpoint)
+        return Ending({"result": result}, packed.parts(handoff_id, Role.RESULT))
 
     async def _verdict(self, running: Execution, outcome: Outcome) -> Execution:
         """Where an attempt that did not complete leaves its execution."""

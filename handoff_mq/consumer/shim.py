@@ -32,6 +32,7 @@ class Verified(NamedTuple):
 
 
 def check_envelope(engine: Engine, envelope: Envelope) -> None:
+    engine.signer.verify(envelope)
     size, limit = len(envelope.encode()) + 1, engine.settings.max_message_bytes
     if size > limit:
         detail = f"the envelope has {size:,} bytes; max_message_bytes here is {limit:,}"
@@ -50,13 +51,13 @@ class Shim:
         self._vault = Vault(engine, route.name)
 
     async def verify(self, lease: Lease[Execution]) -> Verified:
-        load = Direct(self._engine.ledger(), ENDLESS).load
+        load, signer = Direct(self._engine.ledger(), ENDLESS).load, self._engine.signer
         check_envelope(self._engine, lease.record.envelope)
         self._staleness_to_mend(lease.record)
-        entries = await read_journal(load, lease.record) if lease.record.entries else []
+        entries = await read_journal(load, lease.record, signer) if lease.record.entries else []
         loaded, entries = await self._load(load, lease, entries)
         state = await vault.decode(self._route.state, loaded.data, lease.record.latest.version)
-        return Verified(state, entries, Recorder(lease, loaded.chunks))
+        return Verified(state, entries, Recorder(lease, signer, loaded.chunks))
 
     async def freshen(self, lease: Lease[Execution], verified: Verified) -> Any:
         """The state to run with: the verified one, or what the refresh function makes of it."""
@@ -127,7 +128,7 @@ class Shim:
         position = tried.checkpoints[-1].position if tried.checkpoints else 0
         dropped = [entry for entry in entries if entry.step is None and entry.position > position]
         why = f"checkpoint {stored.checkpoints[-1].number} is unreadable: {first_damage.detail}"
-        await Recorder(lease).fall_back(tried.checkpoints, dropped, why)
+        await Recorder(lease, self._engine.signer).fall_back(tried.checkpoints, dropped, why)
         log.warning(
             "%s: %s resumes from an older checkpoint; %s", self._route.name, stored.envelope.id, why
         )

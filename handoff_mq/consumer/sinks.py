@@ -112,8 +112,8 @@ class SinkStation:
             require_fresh()
             self._engine.signals.count(Count.STARTED, self.name)
 
-        require_fresh()
         value = await self._value(lease.record)
+        require_fresh()
         shift.start_timer(self._spec.limits.timeout_ms)
         await self._send.call(value, _told(lease.record, lease.record.attempts + 1), begin)
 

@@ -8,12 +8,13 @@ import cbor2
 
 from handoff_mq.model import cbor
 from handoff_mq.model.execution import Execution
+from handoff_mq.model.signing import Signer
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.runtime.vault import Load
 
 _ENTRIES_PER_READ = 200
-_DIGEST_BYTES = 32
+_UNSIGNED = bytes(32)
 
 
 class Entry(NamedTuple):
@@ -33,9 +34,14 @@ class Entry(NamedTuple):
     def key(self, execution: Execution) -> tuple[str, str]:
         return _key(execution, self.position)
 
-    def encode(self) -> bytes:
-        body = cbor2.dumps([*self[:-1], [send.to_list() for send in self.sends]])
-        return hashlib.sha256(body).digest() + body
+    def part(self, execution: Execution, signer: Signer) -> dict[tuple[str, str], bytes]:
+        key, body = (
+            self.key(execution),
+            cbor2.dumps([*self[:-1], [s.to_list() for s in self.sends]]),
+        )
+        digest = hashlib.sha256(body).digest()
+        signature = signer.signature("step", [*key, digest]) or _UNSIGNED
+        return {key: digest + signature + body}
 
 
 def _key(execution: Execution, position: int) -> tuple[str, str]:
@@ -47,30 +53,34 @@ def entry_keys(execution: Execution) -> list[tuple[str, str]]:
     return [_key(execution, position + 1) for position in range(execution.position)]
 
 
-def _decode(part: bytes) -> Entry:
-    digest, body = part[:_DIGEST_BYTES], part[_DIGEST_BYTES:]
+def _decode(key: tuple[str, str], part: bytes, signer: Signer) -> Entry:
+    digest, signature, body = part[:32], part[32:64], part[64:]
     if hashlib.sha256(body).digest() != digest:
         raise Refused(Reason.CHECKSUM_MISMATCH, "a recorded step does not match its SHA-256")
+    signer.require(b"" if signature == _UNSIGNED else signature, "step", [*key, digest])
     *fields, sends = cbor.loads(body)
     return Entry._make((*fields, [Outgoing.from_list(send) for send in sends]))
 
 
-async def read_journal(load: Load, execution: Execution) -> list[Entry]:
+async def read_journal(load: Load, execution: Execution, signer: Signer) -> list[Entry]:
     """Raises `Refused` rather than let a lost or damaged step run again unnoticed."""
-    entries, damage = await salvage_journal(load, execution)
+    entries, damage = await salvage_journal(load, execution, signer)
     if damage:
         raise damage
     return entries
 
 
-async def salvage_journal(load: Load, execution: Execution) -> tuple[list[Entry], Refused | None]:
+async def salvage_journal(
+    load: Load, execution: Execution, signer: Signer
+) -> tuple[list[Entry], Refused | None]:
     """The entries that can be read, and what is wrong if that is not all of them."""
     keys = entry_keys(execution)
     entries, damage = [], None
     for at in range(0, len(keys) if execution.entries else 0, _ENTRIES_PER_READ):
-        for part in await load(keys[at : at + _ENTRIES_PER_READ], 1 << 20):
+        some = keys[at : at + _ENTRIES_PER_READ]
+        for key, part in zip(some, await load(some, 1 << 20), strict=True):
             try:
-                entries += [_decode(part)] if part is not None else []
+                entries += [_decode(key, part, signer)] if part is not None else []
             except Refused as refusal:
                 damage = refusal
     if damage is None and len(entries) != execution.entries:

@@ -78,6 +78,7 @@ class PublisherCall:
         if why := envelope.staleness(await access.now()):
             raise Stale(f"the value recorded for key {envelope.key!r} is stale: {why}")
         try:
+            self._engine.signer.verify(envelope)
             loaded = await self._vault.fetch(
                 access.load, envelope.id, Role.SENT, envelope.checkpoint
             )
@@ -96,8 +97,9 @@ class PublisherCall:
 
         attempt = None
         try:
-            entries = await read_journal(access.load, lease.record)
-            attempt = Attempt(self._outbox, self._route, lease, Recorder(lease), entries, end_with)
+            entries = await read_journal(access.load, lease.record, self._engine.signer)
+            recorder = Recorder(lease, self._engine.signer)
+            attempt = Attempt(self._outbox, self._route, lease, recorder, entries, end_with)
             attempt.blocked_loop = self._blocked_loop
             reset = current_attempt.set(attempt)
             try:

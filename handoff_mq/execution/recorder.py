@@ -9,6 +9,7 @@ from handoff_mq.model.execution import KEPT_CHECKPOINTS, Execution, Saved
 from handoff_mq.model.history import noted
 from handoff_mq.model.records import change
 from handoff_mq.model.rows import Change
+from handoff_mq.model.signing import Signer
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.runtime import vault
 from handoff_mq.runtime.leases import Lease
@@ -22,8 +23,11 @@ _Write = tuple[Execution, Change]
 
 
 class Recorder:
-    def __init__(self, lease: Lease[Execution], sound_chunks: Collection[str] = ()) -> None:
+    def __init__(
+        self, lease: Lease[Execution], signer: Signer, sound_chunks: Collection[str] = ()
+    ) -> None:
         self._lease = lease
+        self._signer = signer
         # Only what this attempt has verified or written, so a damaged chunk is never built on.
         self._sound = set(sound_chunks)
         self._parts_of: dict[str, set[str]] = {}
@@ -39,7 +43,7 @@ class Recorder:
                 position=old.position + bool(entry),
                 entries=old.entries + bool(entry) - bool(replacing),
             )
-            parts = {entry.key(old): entry.encode()} if entry else {}
+            parts = entry.part(old, self._signer) if entry else {}
             return new, change(old, new, parts, [replacing.key(old)] if replacing else [])
 
         await self._lease.advance(build)
@@ -51,8 +55,7 @@ class Recorder:
             parts, position = packed.parts(old.envelope.id, Role.SAVED), old.position
             if sends:
                 position += 1
-                entry = Entry(position, None, now, sends=sends)
-                parts[entry.key(old)] = entry.encode()
+                parts |= Entry(position, None, now, sends=sends).part(old, self._signer)
             number = old.checkpoints[-1].number + 1 if old.checkpoints else 1
             saved = (*old.checkpoints, Saved(number, packed.checkpoint, now, position))
             new = old.progressed(
@@ -70,7 +73,7 @@ class Recorder:
             now, packed = ledger.clock.now(), await self._pack(ledger, old, encoded)
             new = old.progressed(
                 lease_end,
-                envelope=old.envelope._replace(deadline=now + ttl_ms),
+                envelope=self._signer.sign(old.envelope._replace(deadline=now + ttl_ms)),
                 refreshed=packed.checkpoint,
                 refreshes=old.refreshes + 1,
                 needs_refresh=False,
@@ -100,7 +103,8 @@ class Recorder:
         head = head_name(Role.SAVED, packed.checkpoint)
         self._parts_of[head] = {head, *chunk_names(packed.checkpoint, packed.head)}
         self._sound = (self._sound & stored) | packed.chunks.keys()
-        return packed
+        signed = self._signer.sign_checkpoint(current.envelope.id, Role.SAVED, packed.checkpoint)
+        return packed._replace(checkpoint=signed)
 
     async def _unneeded(
         self, ledger: Ledger, old: Execution, new: Execution

@@ -42,6 +42,10 @@ class Delivery(NamedTuple):
     """The broker message that last carried it."""
     calling: bool = False
     """The sink is being called, so a crash from here on leaves the outcome open."""
+    exports: int = 0
+    """Publishes that may have reached another store. Only a receipt can tell how those ended."""
+    senders: Sequence[str] = ()
+    """The other services that sent it here, and want receipts."""
 
     @property
     def kind(self) -> Kind:
@@ -54,7 +58,11 @@ class Delivery(NamedTuple):
 
     @property
     def expires_at(self) -> int | None:
-        return self.envelope.expires_at if self.status in (S.PENDING, S.SENT) else None
+        is_waiting = self.status in (S.PENDING, S.SENT) and not self.exports
+        return self.envelope.expires_at if is_waiting else None
+
+    def exported(self) -> Self:
+        return self._replace(exports=self.exports + 1) if self.envelope.sender else self
 
     def sent(self, now: int, message_id: str) -> Self:
         # The token stays, so that a receiver's acceptance, read before this write, still lands.
@@ -89,8 +97,6 @@ class Delivery(NamedTuple):
         return self.dead(now, Reason.EXPIRED, f"the deadline passed while it was in the {place}")
 
     def replayed(self, now: int, envelope: Envelope) -> Self:
-        if self.reason is Reason.HOP_LIMIT:
-            envelope = envelope._replace(hops=0)
         history = noted(self.history, now, "replayed")
         return self._move(
             S.PENDING, now, envelope=envelope, reason=None, detail="", failures=0, history=history

@@ -6,16 +6,14 @@ from typing import Any, NamedTuple, Self
 
 import cbor2
 
-from handoff_mq.model import cbor
-from handoff_mq.model.durations import LAST_MOMENT, describe
-from handoff_mq.model.names import CHANNEL_NAME, HANDOFF_ID
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model import wire
+from handoff_mq.model.durations import describe
+from handoff_mq.model.names import CHANNEL_NAME, HANDOFF_ID, SERVICE_NAME
 
-FORMAT = 1
 TRAIL_LENGTH = 12
 
 HeaderValue = str | int | float | bool | bytes | None
-_EMPTY: Mapping[str, Any] = MappingProxyType({})
+NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 class Checkpoint(NamedTuple):
@@ -24,6 +22,8 @@ class Checkpoint(NamedTuple):
     sha256: bytes
     size: int
     version: int
+    signature: bytes = b""
+    """Unused for a sent state, which its envelope's signature covers."""
 
 
 NO_STATE = Checkpoint(b"", 0, 0)
@@ -47,8 +47,13 @@ class Envelope(NamedTuple):
     hops: int = 0
     trail: Sequence[str] = ()
     """The last channels of the chain that led here, oldest first."""
-    headers: Mapping[str, HeaderValue] = _EMPTY
-    trace: Mapping[str, str] = _EMPTY
+    headers: Mapping[str, HeaderValue] = NOTHING
+    trace: Mapping[str, str] = NOTHING
+    sender: str = ""
+    """The sending service, if it puts a copy of the state in a transit store."""
+    signature: bytes = b""
+    unknown: Mapping[str, Any] = NOTHING
+    """The fields of later releases, which the signature covers too."""
 
     @property
     def expires_at(self) -> int | None:
@@ -69,26 +74,44 @@ class Envelope(NamedTuple):
     def to_map(self) -> dict[str, Any]:
         """The wire form. Optional fields are left out when they say nothing."""
         fields: dict[str, Any] = {
-            "format": FORMAT,
+            "format": wire.FORMAT,
             "id": self.id,
             "channel": self.channel,
             "key": self.key,
-            "checkpoint": list(self.checkpoint),
+            "checkpoint": list(self.checkpoint[:3]),
             "sent_at": self.sent_at,
         }
         if self.deadline is not None:
             fields["deadline"] = self.deadline
-        for name, value in zip(self._fields[6:], self[6:], strict=True):
+        for name, value in zip(_OPTIONAL, self[6:-1], strict=True):
             if value:
                 fields[name] = value
+        if self.unknown:
+            fields.update(self.unknown)
         return fields
 
     @classmethod
     def from_map(cls, fields: dict[str, Any]) -> Self:
-        """Read what `to_map` wrote. Fields added by later releases are passed over."""
+        """Read what `to_map` wrote."""
         known = {name: value for name, value in fields.items() if name in _TYPES}
+        if len(known) + 1 != len(fields):
+            known["unknown"] = {n: v for n, v in fields.items() if n not in known and n != "format"}
         known["checkpoint"] = Checkpoint(*known["checkpoint"])
         return cls(**known)
+
+    @classmethod
+    def from_wire(cls, item: Any) -> Self:
+        """Raises `Refused`."""
+        wire.check_fields(item, "envelope", _TYPES, _REQUIRED)
+        wire.check_reference(item["checkpoint"])
+        envelope = cls.from_map(item)
+        wire.require(
+            HANDOFF_ID.fullmatch(envelope.id)
+            and CHANNEL_NAME.fullmatch(envelope.channel)
+            and (not envelope.sender or SERVICE_NAME.fullmatch(envelope.sender)),
+            "the envelope's id, channel or sender is malformed",
+        )
+        return envelope
 
     def encode(self) -> bytes:
         return cbor2.dumps(self.to_map())
@@ -110,50 +133,7 @@ _TYPES: dict[str, type] = {
     "trail": list,
     "headers": dict,
     "trace": dict,
+    "sender": str,
+    "signature": bytes,
 }
-_REQUIRED = frozenset(Envelope._fields[:5])
-
-
-def encode_message(encoded_envelopes: Sequence[bytes]) -> bytes:
-    """A broker message: a CBOR array of envelopes."""
-    count = len(encoded_envelopes)
-    head = bytes([0x80 + count]) if count < 24 else b"\x99" + count.to_bytes(2)
-    return head + b"".join(encoded_envelopes)
-
-
-def decode_message(body: bytes) -> tuple[list[Envelope], Refused | None]:
-    """The envelopes in a broker message, and what is wrong with the rest of it, if anything."""
-    try:
-        items = cbor.loads(body)
-    except Refused as refusal:
-        return [], refusal
-    if type(items) is not list or not items:
-        return [], Refused(Reason.UNDECODABLE, "the message is not an array of envelopes")
-    envelopes, fault = [], None
-    for item in items:
-        if problem := _problem(item):
-            fault = Refused(Reason.UNDECODABLE, problem)
-        else:
-            envelopes.append(Envelope.from_map(item))
-    return envelopes, fault
-
-
-def _problem(item: Any) -> str | None:
-    if type(item) is not dict or type(item.get("format")) is not int:
-        return "the message holds something that is not an envelope"
-    if item["format"] != FORMAT:
-        return f"the envelope is not in format {FORMAT}; a newer release may read it"
-    if not item.keys() >= _REQUIRED:
-        return f"the envelope lacks {', '.join(sorted(_REQUIRED - item.keys()))}"
-    for name in item.keys() & _TYPES.keys():
-        expected, value = _TYPES[name], item[name]
-        if type(item[name]) is not expected or (expected is int and not 0 <= value <= LAST_MOMENT):
-            return f"the envelope's {name} is not a valid {expected.__name__}"
-    if not (HANDOFF_ID.fullmatch(item["id"]) and CHANNEL_NAME.fullmatch(item["channel"])):
-        return "the envelope's id or channel is malformed"
-    reference = item["checkpoint"]
-    if [type(part) for part in reference] != [bytes, int, int] or not (
-        len(reference[0]) == 32 and 0 <= reference[1] < 2**53 and 0 < reference[2] < 2**31
-    ):
-        return "the envelope's checkpoint reference is malformed"
-    return None
+_REQUIRED, _OPTIONAL = Envelope._fields[:5], Envelope._fields[6:-1]

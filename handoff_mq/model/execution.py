@@ -15,6 +15,7 @@ CRASHES_ALONE = 3
 MAX_REFRESHES = 3
 KEPT_CHECKPOINTS = 3
 
+REMOTE = "remote"
 _ALONE = "-alone"
 _MOVES = {
     S.WAITING: {S.RUNNING, S.DEAD},
@@ -63,6 +64,13 @@ class Execution(NamedTuple):
     result: Checkpoint | None = None
     result_error: Sequence[Any] = ()
     """Why the result could not be stored."""
+    reports: bool = False
+    """Another service sent it, and is told how it goes."""
+    revision: int = 0
+    """Rises with each change, and so orders its receipts."""
+    remote: bool = False
+    """It runs in another store. This record only mirrors the receipts."""
+    remote_generation: int = 0
 
     @classmethod
     def accepted(cls, envelope: Envelope, now: int) -> Self:
@@ -96,13 +104,15 @@ class Execution(NamedTuple):
     @property
     def queue(self) -> Queue:
         lane = ""
-        if self.kind is Kind.CONSUMER and self.status in (S.WAITING, S.RUNNING):
+        if self.remote:
+            lane = REMOTE
+        elif self.kind is Kind.CONSUMER and self.status in (S.WAITING, S.RUNNING):
             lane = f"v{self.latest.version}{_ALONE if self.lapses >= LAPSES_BEFORE_ALONE else ''}"
         return Queue(self.kind, self.status, self.envelope.channel, lane)
 
     @property
     def expires_at(self) -> int | None:
-        return self.envelope.expires_at if self.status is S.WAITING else None
+        return self.envelope.expires_at if self.status is S.WAITING and not self.remote else None
 
     def progressed(self, lease_end: int, **changes: Any) -> Self:
         """Running, with something more recorded."""
@@ -174,6 +184,8 @@ class Execution(NamedTuple):
     def _move(self, status: S, due_at: int, **changes: Any) -> Self:
         if status not in _MOVES[self.status]:
             raise RuntimeError(f"an execution cannot go from {self.status} to {status}")
+        if not self.remote:
+            changes["revision"] = self.revision + 1
         return self._replace(status=status, due_at=due_at, token=new_token(), **changes)
 
 

@@ -12,6 +12,7 @@ Key = str | int | UUID
 
 MAX_KEY_BYTES = 1024
 CHANNEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+SERVICE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 HANDOFF_ID = re.compile(r"[0-9a-f]{32}")
 
 # A generator of our own: applications seed the global one, and forked children would share it.

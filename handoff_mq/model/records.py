@@ -1,6 +1,6 @@
 """A handoff's records, and how each is written as a row."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cbor2
@@ -8,10 +8,21 @@ import cbor2
 from handoff_mq.model import cbor
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import NO_STATE, Checkpoint, Envelope
+from handoff_mq.model.errands import QUESTIONS, REPORTS, Errand
 from handoff_mq.model.execution import Execution, Saved
 from handoff_mq.model.history import Event
 from handoff_mq.model.names import new_token
-from handoff_mq.model.rows import ABSENT, NO_PARTS, Change, Parts, Phase, Put, Row, parse_queue
+from handoff_mq.model.rows import (
+    ABSENT,
+    NO_PARTS,
+    Change,
+    Parts,
+    Phase,
+    Put,
+    Queue,
+    Row,
+    parse_queue,
+)
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason, Refused
 
 Record = Delivery | Execution
@@ -57,8 +68,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "envelope": Envelope.from_map,
     "reason": Reason,
     "history": lambda events: tuple(Event(*event) for event in events),
-    "refreshed": Checkpoint._make,
-    "result": Checkpoint._make,
+    "refreshed": lambda fields: Checkpoint(*fields),
+    "result": lambda fields: Checkpoint(*fields),
     "checkpoints": lambda saved: tuple(Saved(n, Checkpoint(*c), at, p) for n, c, at, p in saved),
 }
 
@@ -95,7 +106,25 @@ def change(
     drops: Sequence[tuple[str, str]] = (),
 ) -> Change:
     """Replace `old`, as it was read, with `new`."""
-    return Change((put(old, new),), parts, drops)
+    return Change((put(old, new), *_errands(old, new)), parts, drops)
+
+
+def _errands(old: Record | None, new: Record) -> Sequence[Put]:
+    """Written with the change itself, so that no crash comes between a result and its receipt."""
+    if isinstance(new, Delivery):
+        asks = new.exports and new.status is DeliveryStatus.DEAD
+        return [Errand(new.envelope.id, new.due_at).put(QUESTIONS)] if asks else ()
+    is_replay = old is not None and old.status == "dead"
+    if new.reports and (is_replay or new.status in ("completed", "dead")):
+        return [Errand(new.envelope.id, new.due_at).put(REPORTS)]
+    return [Errand(new.envelope.id, new.due_at).put(QUESTIONS)] if new.remote and is_replay else ()
+
+
+def erasure(handoff_id: str, tokens: Mapping[str, int]) -> Change:
+    """Deletes an id's rows and parts, if the kinds of row that are named have these tokens."""
+    queue = Queue(Kind.DELIVERY, "discarded", "").name
+    puts = [Put(Row(handoff_id, kind, queue, 0, None, 1, b""), t) for kind, t in tokens.items()]
+    return Change(puts, erase=handoff_id)
 
 
 def group(records: Iterable[Record]) -> dict[str, Records]:

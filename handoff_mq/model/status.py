@@ -10,6 +10,7 @@ class Kind(StrEnum):
     DELIVERY = "delivery"
     CONSUMER = "consumer"
     PROCESS = "process"
+    ERRAND = "errand"
 
 
 class ExecutionStatus(StrEnum):

@@ -10,7 +10,7 @@ from handoff_mq.model.status import DeliveryStatus, Reason
 
 def stray(envelope: Envelope, now: int, reason: Reason, detail: str) -> Delivery:
     """Its id comes from what it holds, so that the same bytes twice make one dead letter."""
-    own_id = derive_id("", envelope.channel, envelope.key, envelope.checkpoint.sha256.hex())
+    own_id = _stray_id(envelope.channel, envelope.key, envelope.checkpoint.sha256)
     held = Delivery(
         envelope._replace(id=own_id), DeliveryStatus.PENDING, now, new_token(), stray=True
     )
@@ -20,3 +20,11 @@ def stray(envelope: Envelope, now: int, reason: Reason, detail: str) -> Delivery
 def raw_envelope(channel: str, key: str, data: bytes, now: int) -> Envelope:
     """Stands for bytes that are not a state. Version 0 marks them as such."""
     return Envelope("", channel, key, Checkpoint(hashlib.sha256(data).digest(), len(data), 0), now)
+
+
+def id_for_bytes(channel: str, key: str, data: bytes) -> str:
+    return _stray_id(channel, key, hashlib.sha256(data).digest())
+
+
+def _stray_id(channel: str, key: str, sha256: bytes) -> str:
+    return derive_id("", channel, key, sha256.hex())

@@ -22,6 +22,8 @@ from handoff_mq.state.packed import Packed, Role, head_name
 
 Headers = Mapping[str, HeaderValue]
 
+_SIGNATURE_FIELD_BYTES = 44
+
 
 class Options(NamedTuple):
     """The arguments of a send, checked."""
@@ -71,12 +73,13 @@ class Outgoing(NamedTuple):
     sink: bool
     keep_first: bool
 
-    def delivery(self, now: int, max_hops: int) -> Delivery:
+    def delivery(self, now: int, engine: Engine) -> Delivery:
         """A staged send counts as sent when it is released. Its deadline does not move."""
-        envelope = self.envelope
+        envelope, max_hops = self.envelope, engine.settings.max_hops
         due_at = max(self.due_at, now)
         if envelope.sent_at != now or due_at > now:
             envelope = envelope._replace(sent_at=now, delay=due_at - now)
+        envelope = engine.signer.sign(envelope)
         delivery = Delivery(envelope, DeliveryStatus.PENDING, due_at, new_token(), self.sink)
         if envelope.hops <= max_hops:
             return delivery
@@ -136,8 +139,10 @@ def prepare(
             envelope = envelope._replace(refreshable=True, ttl=max(deadline - now, 0))
     if options.headers:
         envelope = envelope._replace(headers=options.headers)
+    if engine.settings.transit and not route.is_sink:
+        envelope = envelope._replace(sender=engine.settings.service)
     try:
-        size = len(envelope.encode()) + 1
+        size = len(envelope.encode()) + 1 + _SIGNATURE_FIELD_BYTES * engine.signer.has_keys
     except UnicodeEncodeError:
         raise ConfigError("a header cannot hold a lone surrogate") from None
     limit = engine.settings.max_message_bytes

@@ -32,7 +32,7 @@ class Outbox:
 
     async def send(self, access: Access, outgoing: Outgoing) -> None:
         envelope = outgoing.envelope
-        delivery = outgoing.delivery(envelope.sent_at, self.engine.settings.max_hops)
+        delivery = outgoing.delivery(envelope.sent_at, self.engine)
         while not await access.write(None, [outgoing.insert(delivery)]):
             [records] = await access.read([envelope.id])
             if records.delivery is not None:  # else it was pruned just now, and the key is free
@@ -66,8 +66,8 @@ class Outbox:
         The work is done by now, so a send whose key is taken must not undo it. Such a send
         becomes a dead letter, and is returned.
         """
-        now, max_hops = completed.due_at, self.engine.settings.max_hops
-        planned = [(send, send.delivery(now, max_hops)) for send in sends]
+        now = completed.due_at
+        planned = [(send, send.delivery(now, self.engine)) for send in sends]
         refused: list[Outgoing] = []
         while True:
             inserts = [send.insert(delivery) for send, delivery in planned]

@@ -1,11 +1,12 @@
 """Decides which envelopes share a broker message."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import encode_message
 from handoff_mq.model.names import new_id, printable
+from handoff_mq.model.wire import encode_message
+from handoff_mq.settings import Settings
 from handoff_mq.transports.port import Address, Message
 
 _DEADLINE_SPREAD_MS = 1000
@@ -49,7 +50,8 @@ def _alike(first: Delivery, other: Delivery) -> bool:
 
 def _pack(group: list[Delivery], encoded: list[bytes], now: int) -> Pack:
     last = group[-1].envelope
-    ttl_ms = None if last.expires_at is None else last.expires_at - now
+    # Past its deadline, an envelope is sent only to learn whether an earlier copy arrived.
+    ttl_ms = None if last.expires_at is None or last.is_expired(now) else last.expires_at - now
     headers = None
     if len(group) == 1:
         headers = {"handoff-id": last.id, "idempotency-key": printable(last.key, len(last.key))}
@@ -57,3 +59,14 @@ def _pack(group: list[Delivery], encoded: list[bytes], now: int) -> Pack:
         Address.channel(last.channel), new_id(), encode_message(encoded), ttl_ms, headers
     )
     return Pack(group, message)
+
+
+def messages(items: Mapping[Address, list[bytes]], settings: Settings) -> list[Message]:
+    """For what has no deadline and no record: receipts, questions, and dead letters passed on."""
+    batch = []
+    for address, encoded in items.items():
+        fitting = settings.max_message_bytes // 2 // max(map(len, encoded))
+        most = max(min(settings.pack, fitting), 1)
+        for at in range(0, len(encoded), most):
+            batch.append(Message(address, new_id(), encode_message(encoded[at : at + most])))
+    return batch

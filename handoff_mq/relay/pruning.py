@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from handoff_mq.model.records import Records
-from handoff_mq.model.rows import ABSENT, Change, Phase, Put, Queue, Row, parse_queue
+from handoff_mq.model.records import Records, erasure
+from handoff_mq.model.rows import ABSENT, Change, Phase, Row, parse_queue
 from handoff_mq.model.status import Kind
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.ledger import Ledger
@@ -30,15 +30,6 @@ def is_prunable(records: Records, before: int) -> bool:
         for record in records
         if record
     )
-
-
-def erasure(handoff_id: str, tokens: dict[str, int]) -> Change:
-    """Guards the kinds of record that exist, and those that do not: one may be about to commit."""
-    queue = Queue(Kind.DELIVERY, "discarded", "").name
-    puts = [
-        Put(Row(handoff_id, kind, queue, 0, None, 1, b""), token) for kind, token in tokens.items()
-    ]
-    return Change(puts, erase=handoff_id)
 
 
 async def prune(ledger: Ledger, retention_ms: int, patience: Patience) -> AsyncIterator[int]:
@@ -68,6 +59,7 @@ async def _erasures(
     ledger: Ledger, rows: list[Row], before: int, patience: Patience
 ) -> list[Change]:
     found = await ledger.read_all([row.id for row in rows], patience)
+    # Kinds of record that do not exist are guarded too: one may be about to commit.
     return [
         erasure(row.id, {kind: r.token if r else ABSENT for kind, r in records._asdict().items()})
         for row, records in zip(rows, found, strict=True)

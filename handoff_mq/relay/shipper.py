@@ -6,6 +6,7 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import Queue
 from handoff_mq.model.status import DeliveryStatus, Kind, Reason
+from handoff_mq.relay.exports import Exporter
 from handoff_mq.relay.packing import packs
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import ENDLESS
@@ -27,13 +28,16 @@ def relayed(status: DeliveryStatus, queue: Queue) -> bool:
 
 def lapsed(record: Record, now: int) -> Record:
     assert isinstance(record, Delivery)
-    return record.returned(now, "its relay died or froze")
+    return record.exported().returned(now, "its relay died or froze")
 
 
 class Shipper:
-    def __init__(self, engine: Engine, watcher: Watcher, transport: Transport) -> None:
+    def __init__(
+        self, engine: Engine, watcher: Watcher, transport: Transport, exporter: Exporter
+    ) -> None:
         self._engine = engine
         self._transport = transport
+        self._exporter = exporter
         self._view = watcher.view(lambda queue: relayed(DeliveryStatus.PENDING, queue))
 
     async def run(self) -> None:
@@ -55,11 +59,12 @@ class Shipper:
         for queue in queues:
             if counts[queue.channel] == _PER_QUEUE:
                 self._view.offer(queue, now)
-        moves: Moves = [(d, d.expired(now)) for d in claimed if d.envelope.is_expired(now)]
-        fresh = [delivery for delivery in claimed if not delivery.envelope.is_expired(now)]
-        moves += await self._publish(fresh, settings.pack)
-        # A write that fails here was outrun by the receiver's acceptance.
-        await ledger.move_all(moves, ENDLESS)
+        late = [d for d in claimed if d.envelope.is_expired(now) and not d.exports]
+        await ledger.move_all([(delivery, delivery.expired(now)) for delivery in late], ENDLESS)
+        fresh = [d for d in claimed if d.exports or not d.envelope.is_expired(now)]
+        async for ready in self._exporter.prepare(fresh):
+            # A write that fails here was outrun by the receiver's acceptance.
+            await ledger.move_all(await self._publish(ready, settings.pack), ENDLESS)
 
     async def _publish(self, deliveries: list[Delivery], most: int) -> Moves:
         clock, limit = self._engine.clock, self._engine.settings.max_message_bytes
@@ -69,9 +74,9 @@ class Shipper:
         for (shared, message), outcome in zip(batch, outcomes, strict=True):
             now = clock.now()
             if outcome is Outcome.CONFIRMED:
-                moves += [(d, d.sent(now, message.id)) for d in shared]
+                moves += [(d, d.exported().sent(now, message.id)) for d in shared]
             elif outcome is Outcome.FAILED:
-                moves += [(d, d.postponed(now, _RETRY_MS)) for d in shared]
+                moves += [(d, d.exported().postponed(now, _RETRY_MS)) for d in shared]
             elif outcome is Outcome.TOO_LARGE and len(shared) > 1:
                 moves += await self._publish(shared, most=1)
             elif outcome is Outcome.TOO_LARGE:

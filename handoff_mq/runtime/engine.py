@@ -10,6 +10,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 
+from handoff_mq.model.signing import Signer
 from handoff_mq.runtime import bridge
 from handoff_mq.runtime.clock import Clock
 from handoff_mq.runtime.leases import LeaseKeeper
@@ -30,6 +31,7 @@ class Engine:
     ) -> None:
         self.settings = settings
         self.clock = Clock()
+        self.signer = Signer(settings.signing_keys)
         self._stores = stores
         self._inspected = False
         self._ledgers: dict[asyncio.AbstractEventLoop, tuple[Ledger, _Lifetime]] = {}

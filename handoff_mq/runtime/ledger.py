@@ -12,10 +12,10 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import new_token
 from handoff_mq.model.records import Record, Records, change, from_row, group, salvage
 from handoff_mq.model.rows import NO_PARTS, Change, Parts, Row
-from handoff_mq.model.status import Kind, Refused
+from handoff_mq.model.status import Refused
 from handoff_mq.runtime.batcher import Batcher
 from handoff_mq.runtime.clock import Clock, ticks
-from handoff_mq.runtime.patience import BRIEF, NONE, Patience, retry
+from handoff_mq.runtime.patience import BRIEF, NONE, Patience, patiently, retry
 from handoff_mq.runtime.wakeups import Wakeups
 from handoff_mq.stores.port import RowLocked, Store, Take
 from handoff_mq.telemetry.signals import Signals
@@ -45,11 +45,11 @@ class Ledger:
 
     async def ask(self, question: Callable[[Store], Awaitable[T]], patience: Patience = BRIEF) -> T:
         """Any call on the store that is safe to repeat."""
-        return await self._patiently(lambda: self._once(question), patience)
+        return await patiently(lambda: self._once(question), patience)
 
     async def now(self, patience: Patience = BRIEF) -> int:
         if self.clock.needs_reading:
-            await self._patiently(lambda: self._read_clock(self.store), patience)
+            await patiently(lambda: self._read_clock(self.store), patience)
         return self.clock.now()
 
     async def write(self, change: Change, patience: Patience = BRIEF) -> bool:
@@ -90,13 +90,13 @@ class Ledger:
         return (await self.read_all([handoff_id], patience))[0]
 
     async def read_all(self, ids: Sequence[str], patience: Patience = BRIEF) -> list[Records]:
-        return await self._patiently(lambda: self._reads.submit(ids, len(ids) << 11), patience)
+        return await patiently(lambda: self._reads.submit(ids, len(ids) << 11), patience)
 
     async def load(
         self, keys: Sequence[PartKey], size: int, patience: Patience = BRIEF
     ) -> list[bytes | None]:
         """`size` is about how many bytes to expect."""
-        return await self._patiently(lambda: self._loads.submit(keys, size), patience)
+        return await patiently(lambda: self._loads.submit(keys, size), patience)
 
     async def claim(self, takes: Sequence[Take], lease_ms: int) -> list[Record]:
         rows = await self.ask(lambda store: store.claim(takes, new_token(), lease_ms), NONE)
@@ -133,12 +133,6 @@ class Ledger:
         if await self.write(rewrite):
             self.signals.written(record)
         return record
-
-    async def _patiently(self, attempt: Callable[[], Awaitable[T]], patience: Patience) -> T:
-        try:
-            return await attempt()
-        except StoreUnavailable as error:
-            return await retry(attempt, error, patience)
 
     async def _once(self, question: Callable[[Store], Awaitable[T]]) -> T:
         try:
@@ -188,7 +182,7 @@ class Ledger:
         wanted = [handoff_id for ids in requests for handoff_id in ids]
         records: list[Delivery | Execution] = []
         for row in await self._once(lambda store: store.read(wanted)):
-            if row.kind != Kind.PROCESS:
+            if row.kind in Records._fields:
                 try:
                     records.append(from_row(row))
                 except Refused as refusal:

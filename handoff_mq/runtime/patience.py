@@ -44,6 +44,13 @@ class LockTimeout(TransactionError):
         )
 
 
+async def patiently(attempt: Callable[[], Awaitable[T]], patience: Patience) -> T:
+    try:
+        return await attempt()
+    except StoreUnavailable as error:
+        return await retry(attempt, error, patience)
+
+
 async def retry(
     attempt: Callable[[], Awaitable[T]], first: StoreUnavailable, patience: Patience
 ) -> T:

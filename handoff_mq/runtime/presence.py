@@ -3,19 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import cbor2
 
 from handoff_mq.model import cbor
-from handoff_mq.model.rows import Queue, Row
-from handoff_mq.model.status import Kind
+from handoff_mq.model.names import check_id
+from handoff_mq.model.rows import ABSENT, Change, Put, Queue, Row
+from handoff_mq.model.status import Kind, Reason, Refused
 from handoff_mq.runtime.ledger import Ledger
-from handoff_mq.runtime.patience import BRIEF, Patience
+from handoff_mq.runtime.patience import BRIEF, NONE, Patience
 
 WORKERS = Queue(Kind.PROCESS, "consuming", "")
 PRESENCE_MS = 10_000
 _MOST_WORKERS = 5000
+_TOKEN = 1  # any relay may pass on the report of another service's worker
 
 
 class Offer(NamedTuple):
@@ -33,9 +35,17 @@ class Worker(NamedTuple):
     pid: int
     offers: Mapping[str, Offer]
 
-    def to_row(self, token: int, now: int) -> Row:
-        body = cbor2.dumps({"host": self.host, "pid": self.pid, "offers": self.offers})
-        return Row(self.id, Kind.PROCESS, WORKERS.name, now + PRESENCE_MS, None, token, body)
+    def to_map(self) -> dict[str, Any]:
+        return self._asdict() | {"offers": {name: list(o) for name, o in self.offers.items()}}
+
+    @classmethod
+    def from_map(cls, fields: Any) -> Self:
+        """Raises `Refused`."""
+        try:
+            offers = {str(name): Offer(*map(int, o[:4])) for name, o in fields["offers"].items()}
+            return cls(check_id(fields["id"]), str(fields["host"]), int(fields["pid"]), offers)
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise Refused(Reason.UNDECODABLE, "a worker's report is malformed") from error
 
 
 class ReadinessState(StrEnum):
@@ -77,10 +87,15 @@ def offers_for(channel: str, workers: Sequence[Worker]) -> list[Offer]:
 async def live_workers(ledger: Ledger, patience: Patience = BRIEF) -> list[Worker]:
     rows = await ledger.ask(lambda store: store.newest(WORKERS.name, _MOST_WORKERS), patience)
     now = await ledger.now(patience)
-    workers = []
-    for row in rows:
-        if row.due_at > now:
-            body = cbor.loads(row.body)
-            offers = {channel: Offer(*offer) for channel, offer in body["offers"].items()}
-            workers.append(Worker(row.id, body["host"], body["pid"], offers))
-    return workers
+    return [Worker.from_map(cbor.loads(row.body)) for row in rows if row.due_at > now]
+
+
+async def record(ledger: Ledger, worker: Worker) -> None:
+    """Keep a worker's row for a while longer, or remove it if the worker offers nothing."""
+    until, body = await ledger.now(NONE) + PRESENCE_MS, cbor2.dumps(worker.to_map())
+    row = Row(worker.id, Kind.PROCESS, WORKERS.name, until, None, _TOKEN, body)
+    erase = None if worker.offers else worker.id
+    # The row is missing at first, and again if it was pruned while we were cut off.
+    for expect in (_TOKEN, ABSENT):
+        if await ledger.write(Change([Put(row, expect)], erase=erase), NONE):
+            return

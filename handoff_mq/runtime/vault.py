@@ -75,6 +75,8 @@ class Vault:
     ) -> Loaded:
         """Check the size, load, and check the checksum. Raises `Refused`."""
         signals, limit = self._engine.signals, self._engine.settings.max_state_bytes
+        if role is not Role.SENT:  # which its envelope vouches for
+            self._engine.signer.verify_checkpoint(handoff_id, role, checkpoint)
         if checkpoint.size > limit:
             detail = f"the state has {checkpoint.size:,} bytes; max_state_bytes here is {limit:,}"
             raise Refused(Reason.OVERSIZE, detail)
@@ -82,11 +84,14 @@ class Vault:
         try:
             return await fetch(load, handoff_id, role, checkpoint)
         except Refused as refusal:
-            if refusal.reason is Reason.CHECKSUM_MISMATCH:
-                signals.count(Count.CHECKSUM_MISMATCH, self._channel)
-            if isinstance(refusal, chunks.Truncated):
-                signals.count(Count.TRUNCATED, self._channel)
+            self.count_damage(refusal)
             raise
+
+    def count_damage(self, refusal: Refused) -> None:
+        if refusal.reason is Reason.CHECKSUM_MISMATCH:
+            self._engine.signals.count(Count.CHECKSUM_MISMATCH, self._channel)
+        if isinstance(refusal, chunks.Truncated):
+            self._engine.signals.count(Count.TRUNCATED, self._channel)
 
 
 async def split(encoded: Encoded, have: Collection[str] = ()) -> Packed:

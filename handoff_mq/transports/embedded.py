@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from handoff_mq.transports.port import Address, Message, Outcome, Receive
+from handoff_mq.transports.port import EVERYONE, Address, Message, Outcome, Receive
 
 
 class EmbeddedTransport:
@@ -16,6 +16,9 @@ class EmbeddedTransport:
     async def publish(self, messages: Sequence[Message]) -> list[Outcome]:
         await asyncio.gather(*(self._receive(message.to, message.body) for message in messages))
         return [Outcome.RECEIVED] * len(messages)
+
+    async def broadcast(self, body: bytes) -> None:
+        await self._receive(EVERYONE, body)
 
     async def consume(self, address: Address, started: Callable[[], None]) -> None:
         started()

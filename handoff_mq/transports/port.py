@@ -21,9 +21,18 @@ class Address(NamedTuple):
     def channel(cls, name: str) -> "Address":
         return cls("channel", name)
 
+    @classmethod
+    def service(cls, name: str) -> "Address":
+        """Where a service's receipts go, and those of its messages that the broker gave up on."""
+        return cls("service", name)
+
 
 DEAD = Address("dead")
 """Where the broker puts the messages that it gives up on."""
+
+
+EVERYONE = Address("presence")
+"""Each consumer of this gets every broadcast made while it is connected."""
 
 
 class Message(NamedTuple):
@@ -53,6 +62,9 @@ class Transport(Protocol):
         """Return once publishing can work, or raise `BrokerUnavailable`."""
 
     async def publish(self, messages: Sequence[Message]) -> list[Outcome]: ...
+
+    async def broadcast(self, body: bytes) -> None:
+        """To `EVERYONE`. It is not stored, and may be lost."""
 
     async def consume(self, address: Address, started: Callable[[], None]) -> None:
         """Feed a queue to `Receive` until cancelled. Raises `BrokerUnavailable` if that breaks."""

@@ -7,12 +7,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import aio_pika
-from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
+from aio_pika.abc import (
+    AbstractChannel,
+    AbstractConnection,
+    AbstractExchange,
+    AbstractIncomingMessage,
+    AbstractQueue,
+)
 from aiormq.exceptions import DeliveryError
 
 from handoff_mq.transports.amqp import BROKEN, Link
 from handoff_mq.transports.port import (
     DEAD,
+    EVERYONE,
     Address,
     BrokerUnavailable,
     Message,
@@ -37,6 +44,7 @@ class RabbitTransport:
         # An alarm blocks a connection that publishes, acknowledgements included.
         self._outgoing, self._incoming = Link(broker), Link(broker)
         self._channel: AbstractChannel | None = None
+        self._preparing = asyncio.Lock()
         self._declared: set[Address] = set()
         self._unanswered: Counter[Address] = Counter()
 
@@ -114,14 +122,15 @@ class RabbitTransport:
     async def _publishing_channel(
         self, connection: AbstractConnection, addresses: Iterable[Address]
     ) -> AbstractChannel:
-        channel = self._channel
-        if channel is None or channel.is_closed:
-            self._declared.clear()
-            channel = self._channel = await connection.channel(on_return_raises=True)
-        for address in addresses:
-            if address not in self._declared:
-                await self._declare(channel, address)
-                self._declared.add(address)
+        async with self._preparing:
+            channel = self._channel
+            if channel is None or channel.is_closed:
+                self._declared.clear()
+                channel = self._channel = await connection.channel(on_return_raises=True)
+            for address in addresses:
+                if address not in self._declared:
+                    await self._declare(channel, address)
+                    self._declared.add(address)
         return channel
 
     async def _publish(self, channel: AbstractChannel, message: Message) -> None:
@@ -141,6 +150,10 @@ class RabbitTransport:
         )
 
     async def _declare(self, channel: AbstractChannel, address: Address) -> AbstractQueue:
+        if address == EVERYONE:
+            own = await channel.declare_queue(exclusive=True, auto_delete=True)
+            await own.bind(await self._fanout(channel))
+            return own
         arguments: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": _DELIVERY_LIMIT}
         if address != DEAD:
             await self._declare(channel, DEAD)
@@ -153,6 +166,15 @@ class RabbitTransport:
         return await channel.declare_queue(
             self.queue_name(address), durable=True, arguments=arguments
         )
+
+    async def _fanout(self, channel: AbstractChannel) -> AbstractExchange:
+        return await channel.declare_exchange(self.queue_name(EVERYONE), "fanout", durable=True)
+
+    async def broadcast(self, body: bytes) -> None:
+        await self.ready()
+        async with self._outgoing.briefly() as connection, connection.channel() as channel:
+            message = aio_pika.Message(body, content_type="application/cbor", expiration=10)
+            await (await self._fanout(channel)).publish(message, "", mandatory=False)
 
     async def consume(self, address: Address, started: Callable[[], None]) -> None:
         broken: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()

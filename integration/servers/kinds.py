@@ -1,9 +1,11 @@
 """How each server is configured: durable, and on loopback only."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
+from urllib.request import Request, urlopen
 
 from integration.servers.process import Server, free_port
 from integration.servers.programs import cache_folder, find
@@ -151,3 +153,48 @@ class RabbitMQ(Server):
             self._epmd.kill()
             self._epmd.wait()
         super().__exit__()
+
+
+class S3(Server):
+    """SeaweedFS, with one bucket."""
+
+    stop_signal = signal.SIGKILL  # it takes its time otherwise
+
+    def __init__(self):
+        self._program = find("weed")
+        super().__init__()
+        self._ports = {"s3.port": self.port, "s3.port.grpc": free_port(), "s3.port.iceberg": 0}
+        for part in ("master", "volume", "filer"):
+            self._ports |= {f"{part}.port": free_port(), f"{part}.port.grpc": free_port()}
+        endpoint = f"http://127.0.0.1:{self.port}"
+        self.url = f"s3://test:secret@transit/copies?endpoint={endpoint}&region=us-east-1"
+
+    def prepare(self):
+        keys = [{"accessKey": "test", "secretKey": "secret"}]
+        identity = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write"]}
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+
+    def command(self):
+        options = self._ports | {
+            "ip": "127.0.0.1",
+            "dir": self.folder,
+            "s3.config": "s3.json",
+            "filer.localSocket": self.folder / "filer.sock",
+            "s3.localSocket": self.folder / "s3.sock",
+            "master.telemetry": "false",
+            "master.peers": "none",
+            "master.volumeSizeLimitMB": 64,
+            "volume.max": 50,
+            "volume.minFreeSpace": 0,
+        }
+        return [self._program, "server", "-s3", *(f"-{k}={v}" for k, v in options.items())]
+
+    def is_ready(self):
+        if not super().is_ready():
+            return False
+        folder = f"http://127.0.0.1:{self._ports['filer.port']}/buckets/transit/ready"
+        try:
+            urlopen(Request(folder, b"ready", method="PUT"), timeout=20).close()
+        except OSError:
+            return False
+        return True

@@ -12,6 +12,7 @@ CONDA_PACKAGES = {
     "rabbitmq-server": "rabbitmq-server=4.2.5",
     "redis-server": "redis-server=8.8.0",
     "initdb": "postgresql=18.6",
+    "weed": "seaweedfs=4.18",
     "docker-compose": "docker-compose=5.5.1",
 }
 DEBIAN_PACKAGES = {

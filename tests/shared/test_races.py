@@ -10,7 +10,7 @@ from handoff_mq import Reject, StoreUnavailable
 from handoff_mq.consumer.inbox import Inbox
 from handoff_mq.model.records import change
 from handoff_mq.stores.port import Take
-from handoff_mq.transports.port import DEAD, Address
+from handoff_mq.transports.port import DEAD
 from tests.support import inside
 from tests.support.waiting import result, until
 
@@ -141,7 +141,7 @@ async def test_an_envelope_with_no_delivery_never_runs(mq):
         "checkpoint_missing",
         None,
     )
-    assert "same store" in letter.detail
+    assert "service and transit" in letter.detail
 
 
 async def test_garbled_messages_become_dead_letters_with_their_bytes(make_mq):
@@ -157,7 +157,7 @@ async def test_garbled_messages_become_dead_letters_with_their_bytes(make_mq):
     ]
     bodies.append(cbor2.dumps([5, sound]))
     for body in bodies * 2:
-        await Inbox(mq._engine).receive(Address.channel("c"), body)
+        await Inbox(mq._engine, None).receive("c", body)
     letters = await mq.admin.dead_letters()
     kept = {
         base64.b64decode((await mq.admin.show(d.id, state=True))["bytes_base64"]): d.reason

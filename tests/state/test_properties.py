@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from handoff_mq import SerializationError
-from handoff_mq.model.envelope import Checkpoint, decode_message
+from handoff_mq.model.envelope import Checkpoint, Envelope
 from handoff_mq.model.status import Refused
+from handoff_mq.model.wire import decode_message
 from handoff_mq.runtime.vault import fetch
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.forms import BY_NAME
@@ -112,7 +113,7 @@ def is_read_or_refused(data):
         except Exception as raised:
             if not isinstance(raised, error):
                 raise
-    envelopes, fault = decode_message(data)
+    envelopes, fault = decode_message(data, Envelope.from_wire)
     return bool(envelopes or fault)
 
 

@@ -2,12 +2,12 @@
 
 from handoff_mq import StoreUnavailable
 from handoff_mq.consumer.inbox import Inbox
-from handoff_mq.model.envelope import encode_message
 from handoff_mq.model.records import change
 from handoff_mq.model.rows import Change
+from handoff_mq.model.wire import encode_message
+from handoff_mq.relay.returns import Returns
 from handoff_mq.state.chunks import chunk_names
 from handoff_mq.state.packed import Role, head_name
-from handoff_mq.transports.port import Address
 
 
 def ledger(mq):
@@ -55,7 +55,10 @@ async def damage(mq, handoff, how=flip, *, name=None, saved=None):
 
 async def deliver(mq, *envelopes, to=None):
     body = encode_message([one.encode() for one in envelopes])
-    await Inbox(mq._engine).receive(to or Address.channel(envelopes[0].channel), body)
+    if to is None:
+        await Inbox(mq._engine, None).receive(envelopes[0].channel, body)
+    else:
+        await Returns(mq._engine, None, None).receive(body)
 
 
 async def store_is_free(mq):

@@ -56,17 +56,17 @@ def connect(url: str) -> Redis:
 
 
 @contextmanager
-def translated(url: str) -> Iterator[None]:
+def translated(url: str, name: str = "Redis") -> Iterator[None]:
     try:
         with cancellable():
             yield
     except _MISTAKES as error:
-        raise ConfigError(f"Redis at {redact(url)} refused the credentials: {error}") from error
+        raise ConfigError(f"{name} at {redact(url)} refused the credentials: {error}") from error
     except _OUTAGES as error:
-        raise StoreUnavailable(f"Redis at {redact(url)} is unavailable: {error}") from error
+        raise StoreUnavailable(f"{name} at {redact(url)} is unavailable: {error}") from error
     except exceptions.ResponseError as error:
         if any(reply in str(error) for reply in _OUTAGE_REPLIES):
-            raise StoreUnavailable(f"Redis at {redact(url)} is unavailable: {error}") from error
+            raise StoreUnavailable(f"{name} at {redact(url)} is unavailable: {error}") from error
         if "DB index" in str(error):
-            raise ConfigError(f"Redis at {redact(url)} has no such database") from error
+            raise ConfigError(f"{name} at {redact(url)} has no such database") from error
         raise

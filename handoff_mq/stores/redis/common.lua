@@ -6,7 +6,7 @@
 --   parts:<id>           hash        name to bytes
 -- A renewal touches only the queue, so a record's key can be WATCHed as the fence of its lease.
 local prefix = KEYS[1]
-local KINDS = { 'publisher', 'delivery', 'consumer', 'process' }
+local KINDS = { 'publisher', 'delivery', 'consumer', 'process', 'errand' }
 
 local position = 0
 local function argument()

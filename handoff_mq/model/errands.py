@@ -1,0 +1,33 @@
+"""The outbox of receipts: notes that a relay should report on a handoff, or ask about one."""
+
+from typing import Any, NamedTuple, Self
+
+import cbor2
+
+from handoff_mq.model import cbor
+from handoff_mq.model.names import new_id, new_token
+from handoff_mq.model.rows import ABSENT, Put, Queue, Row
+from handoff_mq.model.status import Kind
+
+REPORTS = Queue(Kind.ERRAND, "pending", "", "report")
+QUESTIONS = Queue(Kind.ERRAND, "pending", "", "ask")
+FIRST_QUESTION_MS = 2000
+
+
+class Errand(NamedTuple):
+    """It names the handoff only, so that what is sent is always the latest."""
+
+    handoff: str
+    since: int
+    to: str = ""
+    """The service to report to, if it is not every sender of the handoff."""
+    receipt: dict[str, Any] | None = None
+    """The answer to an envelope that left no record to report on."""
+
+    def put(self, queue: Queue, delay: int = 0) -> Put:
+        due_at, body = self.since + delay, cbor2.dumps(self)
+        return Put(Row(new_id(), Kind.ERRAND, queue.name, due_at, None, new_token(), body), ABSENT)
+
+    @classmethod
+    def from_row(cls, row: Row) -> Self:
+        return cls(*cbor.loads(row.body))

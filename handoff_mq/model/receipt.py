@@ -1,0 +1,98 @@
+"""The receipt: what a service tells a sender that does not share its store."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from handoff_mq.model import wire
+from handoff_mq.model.envelope import NOTHING, Checkpoint, Envelope
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.names import HANDOFF_ID, printable
+from handoff_mq.model.signing import digest
+from handoff_mq.model.status import ExecutionStatus, Reason, Refused
+
+REFUSED, MISSING = "refused", "missing"
+"""The two answers to an envelope that was not accepted: for a reason, or for want of its state."""
+
+
+class Receipt(NamedTuple):
+    id: str
+    sha256: bytes
+    """Of the sent state, since a key can name another once it has been forgotten."""
+    status: str
+    generation: int = 0
+    revision: int = 0
+    attempts: int = 0
+    reason: str = ""
+    detail: str = ""
+    result: Checkpoint | None = None
+    result_error: Sequence[Any] = ()
+    answers: bytes = b""
+    """The digest of the envelope that was not accepted, which may be a forgery of the sender's."""
+    signature: bytes = b""
+    unknown: Mapping[str, Any] = NOTHING
+
+    @classmethod
+    def of(cls, execution: Execution) -> Self:
+        envelope = execution.envelope
+        return cls(
+            envelope.id,
+            envelope.checkpoint.sha256,
+            str(execution.status),
+            envelope.generation,
+            # A claim changes the status without rewriting the record.
+            2 * execution.revision + (execution.status is ExecutionStatus.RUNNING) + 1,
+            execution.attempts,
+            str(execution.reason or ""),
+            printable(execution.detail.partition("\n")[0], 500),
+            execution.result,
+            execution.result_error,
+        )
+
+    @classmethod
+    def declining(cls, envelope: Envelope, status: str, refusal: Refused) -> Self:
+        return cls(
+            envelope.id,
+            envelope.checkpoint.sha256,
+            status,
+            reason=str(refusal.reason),
+            detail=refusal.detail,
+            answers=digest(envelope),
+        )
+
+    @property
+    def known_reason(self) -> Reason | None:
+        """A later release may have more reasons. Its detail still says what happened."""
+        if not self.reason:
+            return None
+        return Reason(self.reason) if self.reason in set(Reason) else Reason.REJECTED
+
+    def to_map(self) -> dict[str, Any]:
+        fields = {name: value for name, value in self._asdict().items() if value and name in _TYPES}
+        if self.result:
+            fields["result"] = list(self.result[:3])
+        return {"format": wire.FORMAT, **fields, **self.unknown}
+
+    @classmethod
+    def from_wire(cls, item: Any) -> Self:
+        """Raises `Refused`."""
+        wire.check_fields(item, "receipt", _TYPES, cls._fields[:3])
+        known = {name: item.pop(name) for name in item.keys() & _TYPES.keys()}
+        del item["format"]
+        wire.require(HANDOFF_ID.fullmatch(known["id"]), "the receipt's id is malformed")
+        statuses = (*ExecutionStatus, REFUSED, MISSING)
+        wire.require(known["status"] in statuses, "the receipt's status is not one that we know")
+        wire.require(known["status"] != REFUSED or known.get("reason"), "a refusal needs a reason")
+        error = [type(part) for part in known.get("result_error", ())]
+        wire.require(error in ([], [str] * 3, [str, int, int]), "its result_error is malformed")
+        if "result" in known:
+            wire.check_reference(known["result"])
+            known["result"] = Checkpoint(*known["result"])
+        return cls(**known, unknown=item)
+
+
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("id", "status", "reason", "detail"), str),
+    **dict.fromkeys(("sha256", "answers", "signature"), bytes),
+    **dict.fromkeys(("generation", "revision", "attempts"), int),
+    **dict.fromkeys(("result", "result_error"), list),
+}

@@ -1,0 +1,86 @@
+"""HMAC-SHA-256 over what we write. The first key signs and all verify; no keys, no checks."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+from typing import Any, Protocol, Self, TypeVar
+
+import cbor2
+
+from handoff_mq.model.envelope import Checkpoint
+from handoff_mq.model.status import Reason, Refused
+
+
+class Signable(Protocol):
+    @property
+    def signature(self) -> bytes: ...
+
+    def to_map(self) -> dict[str, Any]: ...
+
+    def _replace(self, *, signature: bytes) -> Self: ...
+
+
+S = TypeVar("S", bound=Signable)
+
+
+def signed_bytes(purpose: str, content: object) -> bytes:
+    """The purpose keeps a signature for one kind of thing from passing for another's."""
+    return cbor2.dumps([purpose, content], canonical=True)
+
+
+def digest(item: Signable) -> bytes:
+    """Names an item exactly, signature included, however its sender happened to encode it."""
+    return hashlib.sha256(cbor2.dumps(item.to_map(), canonical=True)).digest()
+
+
+def _content(item: Signable) -> tuple[str, object]:
+    return type(item).__name__.lower(), item._replace(signature=b"").to_map()
+
+
+class Signer:
+    def __init__(self, keys: Sequence[bytes]) -> None:
+        self._keys = keys
+        self.has_keys = bool(keys)
+
+    def signature(self, purpose: str, content: object) -> bytes:
+        if not self._keys:
+            return b""
+        return hmac.digest(self._keys[0], signed_bytes(purpose, content), "sha256")
+
+    def require(self, signature: bytes, purpose: str, content: object) -> None:
+        if not self._keys:
+            return
+        data = signed_bytes(purpose, content)
+        if not signature:
+            detail = f"the {purpose} is not signed, and signing_keys is set here"
+        elif any(
+            hmac.compare_digest(signature, hmac.digest(k, data, "sha256")) for k in self._keys
+        ):
+            return
+        else:
+            detail = f"the {purpose} was altered, or signed with a key that is not in signing_keys"
+        raise Refused(Reason.BAD_SIGNATURE, detail)
+
+    def sign(self, item: S) -> S:
+        if not (self._keys or item.signature):
+            return item
+        return item._replace(signature=self.signature(*_content(item)))
+
+    def verify(self, item: Signable) -> None:
+        """Raises `Refused`."""
+        if self._keys:
+            self.require(item.signature, *_content(item))
+
+    def sign_checkpoint(self, handoff_id: str, role: str, checkpoint: Checkpoint) -> Checkpoint:
+        content = [handoff_id, role, *checkpoint[:3]]
+        return checkpoint._replace(signature=self.signature("checkpoint", content))
+
+    def verify_checkpoint(self, handoff_id: str, role: str, checkpoint: Checkpoint) -> None:
+        self.require(checkpoint.signature, "checkpoint", [handoff_id, role, *checkpoint[:3]])
+
+    def amend(self, old: S, new: S) -> S:
+        """Sign a change, but never so as to vouch for what was not ours. Raises `Refused`."""
+        if old.signature and not self._keys:
+            raise Refused(Reason.BAD_SIGNATURE, "it is signed, so changing it needs signing_keys")
+        self.verify(old)
+        return self.sign(new)

@@ -1,0 +1,67 @@
+"""Broker messages: CBOR arrays of maps, from anywhere and so checked before they are believed."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from handoff_mq.model import cbor
+from handoff_mq.model.durations import LAST_MOMENT
+from handoff_mq.model.status import Reason, Refused
+
+T = TypeVar("T")
+
+FORMAT = 1
+_WHOLE = range(LAST_MOMENT + 1)
+
+
+def encode_message(encoded_items: Sequence[bytes]) -> bytes:
+    count = len(encoded_items)
+    head = bytes([0x80 + count]) if count < 24 else b"\x99" + count.to_bytes(2)
+    return head + b"".join(encoded_items)
+
+
+def decode_message(body: bytes, read: Callable[[Any], T]) -> tuple[list[T], Refused | None]:
+    """The items that `read` accepts, and what is wrong with the rest, if anything."""
+    try:
+        items = cbor.loads(body)
+        require(type(items) is list and items, "the message is not an array of envelopes")
+    except Refused as refusal:
+        return [], refusal
+    found, fault = [], None
+    for item in items:
+        try:
+            found.append(read(item))
+        except Refused as refusal:
+            fault = refusal
+    return found, fault
+
+
+def require(holds: object, problem: str) -> None:
+    if not holds:
+        raise Refused(Reason.UNDECODABLE, problem)
+
+
+def check_fields(
+    item: Any, what: str, types: Mapping[str, type], required: Collection[str]
+) -> None:
+    if type(item) is not dict or type(item.get("format")) is not int:
+        require(False, f"the message holds something that is no {what}")
+    if item["format"] != FORMAT:
+        require(False, f"the {what} is not in format {FORMAT}; a newer release may read it")
+    if lacking := [name for name in required if name not in item]:
+        require(False, f"the {what} lacks {', '.join(lacking)}")
+    for name, value in item.items():
+        expected = types.get(name)
+        if expected is None:
+            require(type(name) is str, f"the {what} has a field whose name is not text")
+        elif type(value) is not expected or (expected is int and value not in _WHOLE):
+            require(False, f"the {what}'s {name} is not a valid {expected.__name__}")
+
+
+def check_reference(reference: list[Any]) -> None:
+    require(
+        [type(part) for part in reference] == [bytes, int, int]
+        and len(reference[0]) == 32
+        and 0 <= reference[1] < 2**53
+        and 0 < reference[2] < 2**31,
+        "its checkpoint reference is malformed",
+    )

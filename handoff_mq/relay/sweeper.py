@@ -1,0 +1,48 @@
+"""Deletes a service's transit copies once its own records show that nobody needs them.
+
+Going by a listing, rather than by each receipt, also finds what a crash has left behind.
+"""
+
+import asyncio
+import re
+import time
+
+from handoff_mq.model import remote
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.patience import ENDLESS
+from handoff_mq.runtime.tasks import wait_for
+from handoff_mq.transit.port import Transit
+
+_OURS = re.compile(r"([0-9a-f]{32})\.(sent|result)\.[0-9a-f]{64}")
+_NEEDS = {"sent": remote.needs_state, "result": remote.needs_result}
+_BATCH = 500
+_BUSY_SECONDS, _IDLE_SECONDS = 0.5, 30
+
+
+class Sweeper:
+    def __init__(self, engine: Engine, transit: Transit) -> None:
+        self._engine = engine
+        self._transit = transit
+        self._poked = asyncio.Event()
+
+    def poke(self) -> None:
+        self._poked.set()
+
+    async def run(self) -> None:
+        pause = _BUSY_SECONDS
+        while True:
+            began = time.monotonic()
+            await self.sweep()
+            # A long listing, as when a receiver is down, must not take over the relay.
+            await asyncio.sleep(max(10 * (time.monotonic() - began), _BUSY_SECONDS))
+            pause = _BUSY_SECONDS if self._poked.is_set() else min(pause * 2, _IDLE_SECONDS)
+            await wait_for(self._poked, pause)
+
+    async def sweep(self) -> None:
+        service, ledger = self._engine.settings.service, self._engine.ledger()
+        copies = list(filter(None, map(_OURS.fullmatch, await self._transit.names(service))))
+        for at in range(0, len(copies), _BATCH):
+            batch = copies[at : at + _BATCH]
+            found = await ledger.read_all([copy[1] for copy in batch], ENDLESS)
+            if spent := [c[0] for c, r in zip(batch, found, strict=True) if not _NEEDS[c[2]](r)]:
+                await self._transit.delete(service, spent)

@@ -1,0 +1,104 @@
+"""Transit on S3 or in a folder, through obstore."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from handoff_mq.errors import ConfigError, StoreUnavailable
+from handoff_mq.settings import redact
+from handoff_mq.transit.port import Place
+
+try:
+    from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
+    from obstore.store import LocalStore, S3Store
+except ImportError:
+    raise ConfigError("an s3:// or file:// transit needs obstore; install handoff-mq[s3]") from None
+
+_AT_ONCE = 16
+_MISTAKES = ("NoSuchBucket", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch")
+
+
+def _open(url: str) -> LocalStore | S3Store:
+    parts = urlsplit(url)
+    if parts.scheme == "file":
+        return LocalStore(unquote(parts.path), mkdir=True, automatic_cleanup=True)
+    options: Any = dict(parse_qsl(parts.query))
+    if parts.username:
+        options["access_key_id"] = unquote(parts.username)
+        options["secret_access_key"] = unquote(parts.password or "")
+    endpoints = (options.get("endpoint"), *map(os.getenv, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")))
+    return S3Store(
+        parts.hostname,
+        prefix=parts.path.strip("/") or None,
+        config=options,
+        client_options={"allow_http": next(filter(None, endpoints), "").startswith("http://")},
+        retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=10)},
+    )
+
+
+class ObjectTransit:
+    def __init__(self, url: str, namespace: str) -> None:
+        self._where = f"the transit at {redact(url)}"
+        self._namespace = namespace
+        self._turn = asyncio.Semaphore(_AT_ONCE)
+        try:
+            self._store = _open(url)
+        except (BaseError, OSError, ValueError) as error:
+            raise ConfigError(f"{self._where} cannot be used: {_brief(error)}") from None
+
+    def _path(self, *names: str) -> str:
+        return "/".join((self._namespace, *names))
+
+    @asynccontextmanager
+    async def _request(self) -> AsyncIterator[None]:
+        """A copy that is not there ends the block, with no error."""
+        try:
+            async with self._turn:
+                yield
+        except (BaseError, OSError) as error:
+            mistake = next((name for name in _MISTAKES if name in str(error)), None)
+            if mistake or isinstance(error, PermissionDeniedError | UnauthenticatedError):
+                raise ConfigError(f"{self._where} refused: {mistake or _brief(error)}") from None
+            if not isinstance(error, FileNotFoundError):
+                raise StoreUnavailable(f"{self._where} is unavailable: {_brief(error)}") from None
+
+    async def put(self, copies: Mapping[Place, bytes]) -> None:
+        async def put(place: Place) -> None:
+            async with self._request():
+                # A multipart upload that is cut off would leave pieces that no listing shows.
+                await self._store.put_async(self._path(*place), copies[place], use_multipart=False)
+                return
+            raise StoreUnavailable(f"{self._where} lost its folder during a write")
+
+        await asyncio.gather(*map(put, copies))
+
+    async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
+        async def get(place: Place, most: int) -> bytes | None:
+            async with self._request():
+                found = await self._store.get_async(self._path(*place))
+                if found.meta["size"] <= most:
+                    return bytes(await found.bytes_async())
+            return None
+
+        return await asyncio.gather(*(get(place, most) for place, most in wanted))
+
+    async def names(self, service: str) -> list[str]:
+        async with self._request():
+            found = await self._store.list(self._path(service)).collect_async()
+            return [item["path"].rpartition("/")[2] for item in found]
+        return []
+
+    async def delete(self, service: str, names: Sequence[str]) -> None:
+        async with self._request():
+            await self._store.delete_async([self._path(service, name) for name in names])
+
+    async def close(self) -> None:
+        """obstore closes its connections when the store is dropped."""
+
+
+def _brief(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]

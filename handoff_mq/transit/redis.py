@@ -1,0 +1,46 @@
+"""Transit on Redis: one hash for each sending service."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from handoff_mq.stores.redis.client import connect, translated
+from handoff_mq.stores.redis.scripts import key_prefix
+from handoff_mq.transit.port import Place
+
+
+class RedisTransit:
+    def __init__(self, url: str, namespace: str) -> None:
+        self._url = url
+        self._prefix = f"{key_prefix(namespace)}transit:"
+        self._redis = connect(url)
+
+    async def _run(self, commands: Sequence[Sequence[Any]]) -> list[Any]:
+        with translated(self._url, "the transit Redis"):
+            async with self._redis.pipeline(transaction=False) as pipeline:
+                for command, service, *arguments in commands:
+                    pipeline.execute_command(command, self._prefix + service, *arguments)
+                # Raised by us, because redis-py would quote the command, and so the state.
+                replies = await pipeline.execute(raise_on_error=False)
+            for reply in replies:
+                if isinstance(reply, Exception):
+                    raise reply
+        return list(replies)
+
+    async def put(self, copies: Mapping[Place, bytes]) -> None:
+        await self._run([("HSET", *place, data) for place, data in copies.items()])
+
+    async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
+        sizes = await self._run([("HSTRLEN", *place) for place, _ in wanted])
+        fitting = [p for (p, most), size in zip(wanted, sizes, strict=True) if 0 < size <= most]
+        found = dict(zip(fitting, await self._run([("HGET", *p) for p in fitting]), strict=True))
+        return [found.get(place) for place, _ in wanted]
+
+    async def names(self, service: str) -> list[str]:
+        [names] = await self._run([("HKEYS", service)])
+        return [name.decode(errors="replace") for name in names]
+
+    async def delete(self, service: str, names: Sequence[str]) -> None:
+        await self._run([("HDEL", service, *names)])
+
+    async def close(self) -> None:
+        await self._redis.aclose()

@@ -1,0 +1,344 @@
+"""Two services that share RabbitMQ and a transit store, and nothing else."""
+
+import asyncio
+import random
+from contextlib import asynccontextmanager
+
+import aio_pika
+import cbor2
+import pytest
+
+from handoff_mq import ConfigError, HandoffMQ, KeyConflict, Reject, Status
+from handoff_mq.model import remote
+from handoff_mq.model.receipt import Receipt
+from handoff_mq.model.wire import encode_message
+from handoff_mq.relay import losses
+from handoff_mq.relay.returns import Returns
+from handoff_mq.transit import make_transit
+from handoff_mq.transit.port import Place
+from tests.support import inside
+from tests.support.waiting import failure, result, until, until_status
+
+pytestmark = pytest.mark.stores("sqlite")
+LARGE = random.Random(0).randbytes(5_000_000)
+
+
+@pytest.fixture
+def transit_url(request, tmp_path):
+    kind = getattr(request, "param", "file")
+    if kind == "file":
+        return f"file://{tmp_path}/transit"
+    url = request.getfixturevalue(f"{kind}_server").url
+    return url[:-1] + "2" if kind == "redis" else url
+
+
+@pytest.fixture
+def service(make_mq, tmp_path, transit_url):
+    def make(name, **settings):
+        own = {"store": f"sqlite:///{tmp_path}/{name}.db", "service": name, "transit": transit_url}
+        return make_mq(**own | {"signing_keys": ["shared"]} | settings)
+
+    return make
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(losses, "SUSPECT_AFTER_MS", 300)
+    monkeypatch.setattr(losses, "_CHECK_SECONDS", 0.1)
+    monkeypatch.setattr(remote, "FIRST_QUESTION_MS", 200)
+
+
+@asynccontextmanager
+async def transit_of(mq):
+    transit = make_transit(mq._engine.settings)
+    yield transit
+    await transit.close()
+
+
+async def copies(mq):
+    async with transit_of(mq) as transit:
+        return await transit.names(mq._engine.settings.service)
+
+
+async def until_transit_is_empty(mq):
+    async def is_empty():
+        return not await copies(mq)
+
+    await until(is_empty)
+
+
+def echoing(mq, **options):
+    calls = []
+    mq.channel("c", **options).consumer(lambda state: calls.append(state) or state)
+    return calls
+
+
+@pytest.fixture
+def receipts(monkeypatch):
+    """While `receipts.are_lost`, they are collected here instead of being applied."""
+
+    class Lost(list):
+        are_lost = True
+
+    lost, apply = Lost(), Returns._apply
+
+    async def maybe(self, batch):
+        return (lost.extend(batch) or []) if lost.are_lost else await apply(self, batch)
+
+    monkeypatch.setattr(Returns, "_apply", maybe)
+    return lost
+
+
+@pytest.mark.parametrize(
+    ("sending", "receiving", "transit_url"),
+    [("postgres", "redis", "s3"), ("redis", "sqlite", "file"), ("sqlite", "postgres", "redis")],
+    indirect=["transit_url"],
+)
+async def test_five_megabytes_cross_and_come_back(request, service, sending, receiving):
+    def on(name, store):
+        if store == "sqlite":
+            return service(name)
+        return service(name, store=request.getfixturevalue(f"{store}_server").url)
+
+    sender, receiver = on("a", sending), on("b", receiving)
+    calls = echoing(receiver)
+    handoff = await sender.channel("c").send(LARGE)
+    assert await copies(sender) == []
+    await sender.drain()
+    assert len(await copies(sender)) == 1
+    await receiver.drain()
+    await sender.drain()
+    assert (await result(handoff) == LARGE, len(calls), await copies(sender)) == (True, 1, [])
+    assert await handoff.status() == Status(None, "delivered", "completed", None, 1)
+
+
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+async def test_a_dead_letter_shows_on_both_sides_and_either_replays_it(service, side):
+    sender, receiver = service("a"), service("b")
+
+    @receiver.channel("c").consumer
+    async def handle(state, ctx):
+        if ctx.attempt == 1:
+            raise Reject("not yet")
+        return state
+
+    async with sender.running(), receiver.running():
+        handoff = await sender.channel("c").send(1)
+        failed = await failure(handoff)
+        assert (failed.reason, "not yet" in failed.detail) == ("rejected", True)
+        await until_transit_is_empty(sender)  # so a replay cannot be relying on it
+        admin = (sender if side == "sender" else receiver).admin
+        assert (await admin.replay(handoff.id)).outcome == "done"
+        await until_status(handoff, execution="completed", attempts=2)
+        assert await result(handoff) == 1
+    assert await sender.admin.dead_letters() == await receiver.admin.dead_letters() == []
+
+
+async def test_receipts_may_be_lost_repeated_and_reordered(service, receipts, impatient):
+    sender, receiver, release = service("a"), service("b"), asyncio.Event()
+
+    @receiver.channel("c").consumer(max_attempts=1)
+    async def handle(state, ctx):
+        await release.wait()
+        if ctx.attempt == 1:
+            raise Reject
+        return state
+
+    def saw(status):
+        return lambda: any(receipt.status == status for receipt in receipts)
+
+    async with sender.running(), receiver.running():
+        handoff = await sender.channel("c").send(1)
+        await until(saw("running"))
+        receipts.are_lost = False
+        await until_status(handoff, execution="running", attempts=1)
+        receipts.are_lost = True
+        release.set()
+        await until(saw("dead"))
+        receipts.are_lost = False
+        await until_status(handoff, execution="dead")
+        receipts.are_lost = True
+        await receiver.admin.replay(handoff.id)
+        await until(saw("completed"))
+        receipts.are_lost = False
+        await until_status(handoff, execution="completed")
+    stale = encode_message([cbor2.dumps(receipt.to_map()) for receipt in reversed(receipts)])
+    await Returns(sender._engine, None, None).receive(stale)
+    assert await result(handoff) == 1
+
+
+@pytest.mark.parametrize("how", ["lost", "damaged"])
+async def test_copies_that_do_not_survive_are_made_again(service, impatient, how):
+    sender, receiver = service("a"), service("b")
+    calls = echoing(receiver)
+
+    async def spoil():
+        async with transit_of(sender) as transit:
+            names = await transit.names("a")
+            await transit.delete("a", names)
+            if how == "damaged":
+                await transit.put({Place("a", name): b"junk" for name in names})
+        return sorted(name.split(".")[1] for name in names)
+
+    handoff = await sender.channel("c").send("state")
+    await sender.drain()
+    assert await spoil() == ["sent"]
+    await receiver.drain()
+    async with sender.running():
+        await until(lambda: is_published(sender, handoff, times=2))
+    await receiver.drain()
+    assert await spoil() == ["result", "sent"]
+    async with sender.running(), receiver.running():
+        assert (await result(handoff), calls) == ("state", ["state"])
+        await until_transit_is_empty(sender)
+    assert await receiver.admin.dead_letters() == []
+
+
+async def is_published(mq, handoff, times):
+    return (await inside.records(mq, handoff)).delivery.attempts >= times
+
+
+async def test_a_passed_deadline_is_no_proof_that_the_work_did_not_run(
+    service, receipts, impatient
+):
+    sender, receiver = service("a"), service("b")
+    calls = echoing(receiver)
+    async with sender.running(), receiver.running():
+        handoff = await sender.channel("c").send(1, ttl="3s")
+        with pytest.raises(TimeoutError):
+            await handoff.result(timeout=4)
+        receipts.are_lost = False
+        assert (await result(handoff), calls) == (1, [1])
+
+
+async def test_another_services_relay_passes_on_the_brokers_dead_letter(service, amqp, namespace):
+    sender, bystander, receiver = service("a"), service("z"), service("b")
+    calls = echoing(receiver)
+    handoff = await sender.channel("c").send(1, ttl="2s")
+    await sender.drain()
+
+    async def is_passed_on():
+        queue = await amqp.declare_queue(f"{namespace}.service.a", passive=True)
+        return queue.declaration_result.message_count
+
+    async with bystander.running():
+        await until(is_passed_on)
+    async with sender.running(), receiver.running():
+        assert (await failure(handoff)).reason == "expired"
+
+        async def is_confirmed():
+            return "receiver first saw it" in (await failure(handoff)).detail
+
+        await until(is_confirmed)
+        await sender.admin.replay(handoff.id, extend="1h")
+        assert (await result(handoff), calls) == (1, [1])
+
+
+async def test_one_key_from_several_senders(service):
+    first, same, other, receiver = (service(name) for name in ("a1", "a2", "a3", "b"))
+    calls = []
+    (own := receiver.channel("c")).consumer(lambda state: calls.append(state) or state)
+    async with first.running(), same.running(), other.running(), receiver.running():
+        assert await result(await first.channel("c").send("x", key="k")) == "x"
+        assert await result(await same.channel("c").send("x", key="k")) == "x"
+        assert (await failure(await other.channel("c").send("y", key="k"))).reason == "key_conflict"
+        with pytest.raises(KeyConflict):
+            await own.send("y", key="k")
+        assert await result(await own.send("local")) == "local"
+        await until_transit_is_empty(receiver)
+    assert calls == ["x", "local"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"retention": "1ms"}, "too_old"),
+        ({"max_state_bytes": 3}, "oversize"),
+        ({"signing_keys": ["theirs"]}, "bad_signature"),
+    ],
+)
+async def test_a_refusal_reaches_the_sender_who_can_replay_it(service, settings, reason):
+    sender = service("a", signing_keys=["shared", "theirs"])
+    strict, fixed = service("b", **settings), service("b")
+    refused_calls, calls = echoing(strict), echoing(fixed)
+    async with sender.running():
+        handoff = await sender.channel("c").send("state")
+        async with strict.running():
+            assert (await failure(handoff)).reason == reason
+        await sender.admin.replay(handoff.id)
+        async with fixed.running():
+            assert (await result(handoff), refused_calls, calls) == ("state", [], ["state"])
+
+
+@pytest.mark.parametrize("wrong", ["none", "another", "the sender's"])
+async def test_a_state_out_of_reach_is_named_and_arrives_after_the_fix(
+    service, tmp_path, impatient, wrong
+):
+    mistakes = {"none": {"transit": ""}, "another": {"transit": f"file://{tmp_path}/elsewhere"}}
+    sender = service("a", **{} if wrong in mistakes else {"transit": ""})
+    broken, fixed = service("b", **mistakes.get(wrong, {})), service("b")
+    echoing(broken), echoing(fixed)
+    handoff = await sender.channel("c").send(1)
+    async with sender.running(), broken.running():
+        [letter] = await until(broken.admin.dead_letters)
+        assert "transit" in letter.detail
+    async with service("a").running(), fixed.running():
+        assert await result(handoff) == 1
+    assert len(await fixed.admin.dead_letters()) == (wrong not in mistakes)
+
+
+@pytest.mark.parametrize("transit_url", ["s3"], indirect=True)
+@pytest.mark.parametrize("mistake", [(":secret@", ":hunter2@"), ("@transit", "@no-bucket")])
+async def test_a_transit_that_refuses_stops_the_process_by_name(service, transit_url, mistake):
+    with pytest.raises(ConfigError, match=r"the transit at s3://.* refused") as raised:
+        await service("a", transit=transit_url.replace(*mistake)).run()
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_readiness_crosses_services(service):
+    sender, receiver, release = service("a"), service("b"), asyncio.Event()
+    channel, newer = sender.channel("c"), service("a").channel("c", version=2)
+    receiver.channel("c").consumer(concurrency=1)(lambda state: release.wait())
+
+    async def becomes(state):
+        async def holds():
+            return (await channel.readiness()).state == state
+
+        await until(holds)
+
+    async with sender.running():
+        await becomes("nobody")
+        async with receiver.running():
+            await channel.send(1, require_ready="30s")
+            await becomes("busy")
+            assert (await newer.readiness()).state == "incompatible"
+            release.set()
+            await becomes("ready")
+        await becomes("nobody")
+
+
+async def test_forgeries_change_nothing_and_cannot_point_outside(service, amqp, namespace):
+    sender, receiver = service("a"), service("b")
+    calls = echoing(receiver)
+    handoff = await sender.channel("c").send(1)
+    real = await inside.envelope(sender, handoff)
+    forged = {
+        "service.a": [Receipt(handoff.id, real.checkpoint.sha256, "completed", revision=99)],
+        "channel.c": [real._replace(deadline=1), real._replace(sender="../a")],
+    }
+    await receiver.drain()
+    await service("a", store=sender._engine.settings.store + "2").drain()  # declares its queue
+    for queue, items in forged.items():
+        for item in items:
+            body = encode_message([cbor2.dumps(item.to_map())])
+            await amqp.default_exchange.publish(aio_pika.Message(body), f"{namespace}.{queue}")
+    await receiver.drain()
+    async with sender.running(), receiver.running():
+        assert (await result(handoff), calls) == (1, [1])
+    reasons = [sorted(d.reason for d in await mq.admin.dead_letters()) for mq in (sender, receiver)]
+    assert reasons == [["bad_signature"], ["bad_signature", "undecodable"]]
+
+
+def test_a_transit_needs_a_service():
+    with pytest.raises(ConfigError, match="transit needs service"):
+        HandoffMQ(transit="file:///copies")
