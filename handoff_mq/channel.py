@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast, overload
 
-from handoff_mq.consumer.functions import is_async
+from handoff_mq.consumer.functions import awaits
 from handoff_mq.consumer.specs import ConsumerSpec, Limits, register_once
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError
@@ -46,7 +46,7 @@ class Channel(Destination[T, R]):
                 named, bound = key_of(args, kwargs), functools.partial(fn, *args, **kwargs)
                 return bridge.blocking(lambda caller: call.run(named, lambda: caller.call(bound)))
 
-            return cast(F, awaiting if is_async(fn) else blocking)
+            return cast(F, awaiting if awaits(fn) else blocking)
 
         return decorate
 
@@ -87,6 +87,7 @@ class Channel(Destination[T, R]):
         def register(handler: F) -> F:
             spec = ConsumerSpec(self._route, handler, limits, on_corrupt == "last_good")
             register_once(self._registry.consumers, self.name, spec, handler, "a consumer")
+            self._registry.warn_if_late(self.name)
             return handler
 
         return register if fn is None else register(fn)

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from handoff_mq.callers import join
 from handoff_mq.consumer.specs import Registry
-from handoff_mq.errors import ConfigError, ReceiverNotReady
-from handoff_mq.execution.attempt import current_attempt
+from handoff_mq.errors import ConfigError, ReceiverNotReady, StoreUnavailable
+from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.handoff import Handoff
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.names import Key, check_key, new_id
@@ -18,12 +18,13 @@ from handoff_mq.outbox.route import Addressee, Route
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.runtime import bridge, presence
 from handoff_mq.runtime.clock import ticks
-from handoff_mq.runtime.patience import BRIEF, HANDLER
+from handoff_mq.runtime.patience import BRIEF, HANDLER, NONE
 from handoff_mq.runtime.presence import Readiness
 from handoff_mq.runtime.tasks import poll_pauses
 from handoff_mq.runtime.vault import Vault
 from handoff_mq.settings import whole_number
 from handoff_mq.state.packed import Packed
+from handoff_mq.stores.port import StoreBusy
 from handoff_mq.threads import INLINE, Caller
 
 T = TypeVar("T")
@@ -135,15 +136,19 @@ class Destination(Addressee[T], Generic[T, R]):
         if tx is not None:
             access = await join(self._engine, tx, caller)
         now = await access.now()
-        parent = attempt.lease.record.envelope if attempt else None
-        envelope = address(self._route, handoff.key, packed.checkpoint, now, parent)
+        envelope = address(self._route, handoff.key, packed.checkpoint, now, current_parent())
         await self._outbox.send(
             access, prepare(self._engine, self._route, envelope, packed, options)
         )
         return handoff
 
     async def _readiness(self) -> Readiness:
-        workers = await presence.live_workers(self._engine.ledger())
+        try:
+            workers = await presence.live_workers(self._engine.ledger(), NONE)
+        except StoreBusy:  # only a SQLite file that no worker has ever opened can block a read
+            workers = []
+        except StoreUnavailable:
+            workers = await presence.live_workers(self._engine.ledger())
         return presence.readiness(
             presence.offers_for(self.name, workers), self._route.state.version
         )

@@ -192,6 +192,7 @@ class HandoffMQ:
             route = self._declare(check_name(name, "sink"), type, None, ttl, version, is_sink=True)
             spec = SinkSpec(route, fn, limits, idempotent)
             register_once(self._registry.sinks, name, spec, fn, "a sink")
+            self._registry.warn_if_late(name)
             return Sink(self._outbox, self._registry, route)
 
         return register
@@ -284,9 +285,11 @@ class HandoffMQ:
         grace_seconds = to_ms(grace, "grace") / 1000
         service = Service(self._outbox, self._registry, **parts)
         service.start()
+        self._registry.services += 1
         try:
             yield service
         finally:
+            self._registry.services -= 1
             await service.stop(grace_seconds)
 
 

@@ -26,6 +26,7 @@ _DEFAULTS: dict[str, Any] = {
     "transit": "",
     "signing_keys": (),
 }
+DEFAULT_RETENTION_MS = to_ms(_DEFAULTS["retention"], "retention")
 _STORE_SCHEMES = {
     "sqlite": "sqlite",
     "redis": "redis",

@@ -45,14 +45,9 @@ class Admin:
         limit: int | None = None,
     ) -> list[DeadLetter]:
         """Oldest first. An age is a duration or a moment."""
-        found: list[DeadLetter] = []
-        async for letter in letters.find(
-            self._engine.ledger(), Filters(channel, reason, older_than, newer_than)
-        ):
-            if len(found) == limit:
-                break
-            found.append(letter)
-        return sorted(found, key=lambda letter: letter.died_at)
+        filters = Filters(channel, reason, older_than, newer_than)
+        found = [letter async for letter in letters.find(self._engine.ledger(), filters, limit)]
+        return sorted(found, key=lambda letter: letter.died_at)[:limit]
 
     async def show(self, id: str, *, state: bool = False) -> Report | None:
         """A handoff's records, history, steps and checkpoints; None if there is no such handoff."""
@@ -93,4 +88,5 @@ class Admin:
         retention_ms = self._engine.settings.retention_ms
         if older_than is not None:
             retention_ms = to_ms(older_than, "older_than")
-        return sum([count async for count in prune(self._engine.ledger(), retention_ms, BRIEF)])
+        batches = prune(self._engine.ledger(), retention_ms, BRIEF, overrule=older_than is not None)
+        return sum([count async for count in batches])

@@ -57,8 +57,8 @@ def _moment(age: Age, now: int, name: str) -> int:
     return now - durations.to_ms(age, name)
 
 
-async def find(ledger: Ledger, filters: Filters) -> AsyncIterator[DeadLetter]:
-    """Queue by queue, oldest first. What dies after the search has begun is left out."""
+async def find(ledger: Ledger, filters: Filters, limit: int | None) -> AsyncIterator[DeadLetter]:
+    """Queue by queue, oldest first, and until a queue has given `limit`."""
     reason = None if filters.reason is None else parse_reason(filters.reason)
     heads = await ledger.ask(lambda store: store.heads(Phase.DEAD))
     until, since = heads.now, 0
@@ -68,7 +68,11 @@ async def find(ledger: Ledger, filters: Filters) -> AsyncIterator[DeadLetter]:
         since = _moment(filters.newer_than, heads.now, "newer_than")
     for name in sorted(heads.due):
         if filters.channel in (None, parse_queue(name).channel):
+            count = 0
             async for rows in ledger.pages(name, _PAGE, until, since=since):
                 for record in await ledger.decode(rows):
                     if reason in (None, record.reason):
+                        count += 1
                         yield DeadLetter.of(record)
+                if limit is not None and count >= limit:
+                    break

@@ -37,6 +37,10 @@ class _Cannot(Exception):
     pass
 
 
+class _NoNeed(Exception):
+    pass
+
+
 Plan = Callable[[Records, int], Awaitable[Change | None]]
 
 
@@ -49,6 +53,8 @@ async def repair(ledger: Ledger, handoff_id: str, plan: Plan, *, dry_run: bool =
             write = await plan(records, await ledger.now())
         except _Cannot as refusal:
             return Repair(handoff_id, "refused", str(refusal))
+        except _NoNeed as why:
+            return Repair(handoff_id, "skipped", str(why))
         if write is None:
             return Repair(
                 handoff_id, "skipped", f"its {records.decisive.kind} is {records.decisive.status}"
@@ -86,7 +92,7 @@ def replay(ledger: Ledger, signer: Signer, options: ReplayOptions) -> Plan:
         if record is None:
             return None
         _require_replayable(record)
-        envelope = _signed(signer, record, _renewed(record, now, options.extend_ms))
+        envelope = _signed(signer, record, _renewed(record, now, options))
         if isinstance(record, Delivery):
             await _verify(ledger, record, Role.SENT, envelope.checkpoint)
             return change(record, record.replayed(now, envelope))
@@ -107,6 +113,8 @@ def _require_replayable(record: Record) -> None:
             "its key names another state; send this state under a new key, then discard it"
         )
     if isinstance(record, Delivery) and record.stray:
+        if record.reason is Reason.CHECKPOINT_MISSING:
+            raise _NoNeed("its sender holds the state, and tries again by itself")
         raise _Cannot("it holds a broker message, not a handoff; look at it, then discard it")
     if record.envelope.checkpoint == NO_STATE and record.kind is not Kind.PUBLISHER:
         raise _Cannot("its record was damaged, so its state cannot be found")
@@ -132,8 +140,10 @@ def _signed(signer: Signer, record: Record, renewed: Envelope) -> Envelope:
         raise _Cannot(refusal.detail) from None
 
 
-def _renewed(record: Record, now: int, extend_ms: int | None) -> Envelope:
-    envelope = record.envelope
+def _renewed(record: Record, now: int, options: ReplayOptions) -> Envelope:
+    envelope, extend_ms = record.envelope, options.extend_ms
+    has_progress = isinstance(record, Execution) and (record.checkpoints or record.entries)
+    can_refresh = envelope.refreshable and (not has_progress or options.from_checkpoint == "start")
     if record.reason is Reason.HOP_LIMIT:
         envelope = envelope._replace(hops=0)
     if record.reason is Reason.TOO_OLD:
@@ -144,10 +154,10 @@ def _renewed(record: Record, now: int, extend_ms: int | None) -> Envelope:
     if deadline is not None and extend_ms is not None:
         deadline = max(deadline, now + extend_ms)
     renewed = envelope._replace(deadline=deadline, generation=generation + 1)
-    if renewed.is_expired(now):
-        raise _Cannot(
-            f"{renewed.staleness(now)}; if it is still worth doing, add --extend DURATION"
-        )
+    if extend_ms is None and not can_refresh:
+        too_close = record.reason is Reason.EXPIRED and "too little was left before its deadline"
+        if deadline is not None and (why := renewed.staleness(now) or too_close):
+            raise _Cannot(f"{why}; if it is still worth doing, add --extend DURATION")
     return renewed
 
 
@@ -189,7 +199,8 @@ async def _rewind(
 def _without_rerun_steps(
     execution: Execution, entries: list[Entry], names: Collection[str]
 ) -> list[Entry]:
-    kept = [entry for entry in entries if not (entry.is_open and entry.step in names)]
+    is_unreadable = execution.reason is Reason.SCHEMA_MISMATCH
+    kept = [e for e in entries if not ((e.is_open or is_unreadable) and e.step in names)]
     unknown = [repr(entry.step) for entry in entries if entry.is_open]
     if execution.reason is Reason.STEP_UNKNOWN and unknown and len(kept) == len(entries):
         raise _Cannot(

@@ -73,9 +73,11 @@ async def join(engine: Engine, tx: Any, caller: Caller) -> Joined:
 
     def with_cursor(work: Callable[[Execute], Any]) -> Any:
         cursor = sqlite3.Cursor(tx)  # which ignores the connection's row factory
+        theirs, tx.text_factory = tx.text_factory, str
         try:
             return work(cursor.execute)
         finally:
+            tx.text_factory = theirs
             cursor.close()
 
     return await join_sqlite(engine, tx, lambda work: caller.call(lambda: with_cursor(work)))

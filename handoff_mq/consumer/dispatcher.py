@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from handoff_mq.consumer.shift import Shift, Stop
 from handoff_mq.consumer.station import Station
-from handoff_mq.model.execution import runs_alone
+from handoff_mq.model.crashes import runs_alone
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import Queue
 from handoff_mq.runtime.engine import Engine
@@ -98,8 +98,7 @@ class Dispatcher:
     async def _work(self, station: Station, record: Record, shift: Shift) -> None:
         try:
             await station.work(record, shift)
-            if shift.task and not shift.task.done() and not shift.is_abandoned:
-                await asyncio.wait([shift.task])  # a thread past its timeout still fills its slot
+            await shift.wait_out()  # a thread past its timeout still fills its slot
         except Exception as error:
             complain(error)  # the lease will run out, and the record be taken again
         finally:

@@ -16,6 +16,11 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(call)
 
 
+def awaits(fn: Callable[..., Any]) -> bool:
+    """Whether it is an `async def`, perhaps under a decorator whose wrapper is a plain `def`."""
+    return is_async(inspect.unwrap(fn, stop=is_async))
+
+
 async def call(fn: Callable[..., Any], *args: Any) -> Any:
     value = fn(*args) if is_async(fn) else await offload(lambda: fn(*args))
     return await value if inspect.isawaitable(value) else value
@@ -34,6 +39,7 @@ class Function:
     def __init__(self, fn: Callable[..., Any], resources: Resources, context_name: str) -> None:
         self._fn = fn
         self.is_async = is_async(fn)
+        self.awaits = awaits(fn)
         self.name = getattr(fn, "__qualname__", repr(fn))
         parameters = list(inspect.signature(fn).parameters.values())
         if not parameters or parameters[0].kind in (
@@ -53,9 +59,16 @@ class Function:
                 )
 
     async def call(
-        self, state: Any, context: object, before: Callable[[], Awaitable[None]] | None = None
+        self,
+        state: Any,
+        context: object,
+        before: Callable[[], Awaitable[None]] | None = None,
+        returned: Callable[[], None] | None = None,
     ) -> Any:
-        """`before` comes last of all. Whatever was opened is closed again, wherever this fails."""
+        """Whatever was opened is closed again, wherever this fails.
+
+        `before` comes last before the function, and `returned` before any resource is closed.
+        """
         if self.is_async and not self._resources:
             if before:
                 await before()
@@ -74,7 +87,10 @@ class Function:
                     await before()
                 try:
                     value = await caller.call(self._bind(state, context, opened))
-                    return await value if inspect.isawaitable(value) else value
+                    value = await value if inspect.isawaitable(value) else value
+                    if returned:
+                        returned()
+                    return value
                 except BaseException as error:
                     failures.append(error)
                     raise

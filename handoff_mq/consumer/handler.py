@@ -1,5 +1,6 @@
 """Takes one claimed execution through the shim and the handler, and records how it ended."""
 
+import asyncio
 import logging
 from typing import Any
 
@@ -12,7 +13,8 @@ from handoff_mq.execution.attempt import Attempt, Ending, current_attempt
 from handoff_mq.execution.context import Context, SyncContext
 from handoff_mq.execution.failures import describe, locate
 from handoff_mq.execution.results import store_error
-from handoff_mq.model.execution import REMOTE, Execution, lane_version
+from handoff_mq.model.crashes import lane_version
+from handoff_mq.model.execution import REMOTE, Execution
 from handoff_mq.model.rows import Queue
 from handoff_mq.model.status import ExecutionStatus, Kind, Reason, Refused
 from handoff_mq.outbox.access import Direct
@@ -20,6 +22,7 @@ from handoff_mq.outbox.writer import Outbox
 from handoff_mq.runtime.clock import ticks
 from handoff_mq.runtime.leases import Lease
 from handoff_mq.runtime.patience import ENDLESS, NONE, LockTimeout
+from handoff_mq.runtime.tasks import poll_pauses
 from handoff_mq.runtime.vault import Vault
 from handoff_mq.state.packed import Role
 from handoff_mq.telemetry.signals import Count, Timing
@@ -111,8 +114,14 @@ class _Run:
             self._end_with,
         )
         current_attempt.set(self._attempt)
-        context = (Context if station.function.is_async else SyncContext)(self._attempt)
-        return await station.function.call(state, context, self._last_check)
+        context = (Context if station.function.awaits else SyncContext)(self._attempt)
+        try:
+            return await station.function.call(state, context, self._last_check)
+        except asyncio.CancelledError:
+            pauses = poll_pauses()
+            while self._attempt.threads:  # they still fill the slot
+                await asyncio.sleep(next(pauses))
+            raise
 
     async def _last_check(self) -> None:
         execution, signals = self._lease.record, self._engine.signals

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from handoff_mq.errors import Reject, Stale
 from handoff_mq.threads import call_soon
 
 _CLEAN_UP_SECONDS = 1
@@ -33,6 +34,14 @@ class Shift:
         """The worker is leaving, and will not wait for the work."""
         self.task: asyncio.Task[None] | None = None
         """The work, which can outlast a stop: a thread cannot be killed."""
+
+    @property
+    def is_overrunning(self) -> bool:
+        return self.task is not None and not self.task.done() and not self.is_abandoned
+
+    async def wait_out(self) -> None:
+        if self.task and self.is_overrunning:
+            await asyncio.wait([self.task])
 
     def stop(self, why: Stop) -> None:
         self._end(Outcome(stop=why))
@@ -64,8 +73,17 @@ class Shift:
         try:
             self._end(Outcome(value=await work()))
         except BaseException as error:  # a handler's SystemExit must not take the worker along
-            self._end(Outcome(error=error))
+            self._end(Outcome(error=_ungrouped(error)))
 
     def _end(self, outcome: Outcome) -> None:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
+
+
+def _ungrouped(error: BaseException) -> BaseException:
+    """A verdict keeps its meaning when a `TaskGroup` wraps it."""
+    if isinstance(error, BaseExceptionGroup):
+        first, *others = map(_ungrouped, error.exceptions)
+        if isinstance(first, Reject | Stale) and all(type(e) is type(first) for e in others):
+            return first
+    return error

@@ -1,5 +1,6 @@
 """Takes a claimed delivery to an outside system, never repeating a call that may have worked."""
 
+import asyncio
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from handoff_mq.consumer.shift import Outcome, Shift, Stop
 from handoff_mq.consumer.shim import check_envelope
 from handoff_mq.consumer.specs import Registry, SinkSpec
 from handoff_mq.errors import NotDelivered, Reject
+from handoff_mq.execution.attempt import current_sink
 from handoff_mq.execution.failures import describe, locate
 from handoff_mq.model import durations
-from handoff_mq.model.delivery import Delivery, sink_version
+from handoff_mq.model.crashes import CRASH_LOOP_DETAIL, is_crash_loop, lane_version
+from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import HeaderValue
 from handoff_mq.model.records import change
 from handoff_mq.model.rows import Change, Queue
@@ -55,7 +58,7 @@ class SinkStation:
         self._reconcile = reconcile and Function(reconcile, registry.resources, "delivery")
 
     def claims(self, queue: Queue) -> Queue | None:
-        if not self._is_ours(queue) or sink_version(queue) > self._spec.route.state.version:
+        if not self._is_ours(queue) or lane_version(queue) > self._spec.route.state.version:
             return None
         if queue.status == DeliveryStatus.PENDING:
             return queue.at(DeliveryStatus.SENDING)
@@ -68,7 +71,11 @@ class SinkStation:
         return (queue.kind, queue.channel) == (Kind.DELIVERY, self.name) and bool(queue.lane)
 
     def lapsed(self, record: Delivery, now: int) -> Delivery:
-        return self._cut_off(record, now, "its worker died or froze")
+        lapsed = record._replace(lapses=record.lapses + 1)
+        after = self._cut_off(lapsed, now, "its worker died or froze")
+        if after.status is DeliveryStatus.PENDING and is_crash_loop(after.lapses):
+            return after.dead(now, Reason.CRASH_LOOP, CRASH_LOOP_DETAIL)
+        return after
 
     def _cut_off(self, delivery: Delivery, now: int, why: str) -> Delivery:
         if delivery.calling and not self._spec.idempotent:
@@ -85,11 +92,26 @@ class SinkStation:
             else:
                 outcome = await shift.run(lambda: self._call(lease, shift), lease.close)
                 after = self._after_calling(await lease.settled(), outcome)
+            is_calling = after.status is DeliveryStatus.UNKNOWN and shift.is_overrunning
+            if is_calling:
+                after = after._replace(due_at=after.due_at + self._engine.settings.lease_ms)
             lease.expects_change = True
             if not await self._engine.ledger().move(lease.record, after, ENDLESS):
                 log.warning("%s: lost the lease on %s", self.name, record.envelope.id)
+            elif is_calling:
+                await self._keep_from_reconcile(after, shift)
         finally:
             lease.release()
+
+    async def _keep_from_reconcile(self, unknown: Delivery, shift: Shift) -> None:
+        """While a thread is still in the call, the provider's "no" would be the wrong answer."""
+        lease = self._engine.leases.hold(unknown)
+        try:
+            await shift.wait_out()
+        finally:
+            lease.release()
+        due = unknown.still_unknown(self._engine.clock.now(), self._spec.limits.backoff_ms)
+        await self._engine.ledger().move(unknown, due, ENDLESS)
 
     async def _value(self, delivery: Delivery) -> Any:
         envelope, load = delivery.envelope, Direct(self._engine.ledger(), ENDLESS).load
@@ -115,7 +137,14 @@ class SinkStation:
         value = await self._value(lease.record)
         require_fresh()
         shift.start_timer(self._spec.limits.timeout_ms)
-        await self._send.call(value, _told(lease.record, lease.record.attempts + 1), begin)
+        current_sink.set(lease.record.envelope)
+        told, has_returned = _told(lease.record, lease.record.attempts + 1), asyncio.Event()
+        try:
+            await self._send.call(value, told, begin, has_returned.set)
+        except Exception as error:
+            if not has_returned.is_set():
+                raise
+            log.warning("%s: a resource failed after the delivery: %s", self.name, locate(error))
 
     def _after_calling(self, delivery: Delivery, outcome: Outcome) -> Delivery:
         error, limits, now = outcome.error, self._spec.limits, self._engine.clock.now()

@@ -1,6 +1,7 @@
 """What the application has registered to run, and with which options."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,8 @@ from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.outbox.route import Route
 from handoff_mq.settings import whole_number
+
+log = logging.getLogger("handoff_mq")
 
 
 class Limits(NamedTuple):
@@ -51,6 +54,12 @@ class Registry:
     refreshers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     reconcilers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     resources: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    services: int = 0
+    """How many are running."""
+
+    def warn_if_late(self, name: str) -> None:
+        if self.services:
+            log.warning("%s is registered too late for the run that is under way", name)
 
 
 def register_once(table: dict[str, Any], name: str, entry: object, fn: object, what: str) -> None:

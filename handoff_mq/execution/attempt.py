@@ -20,6 +20,8 @@ from handoff_mq.errors import (
 )
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.recorder import Recorder
+from handoff_mq.execution.staging import OUTSIDE, Staging
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.model.rows import NO_PARTS, Parts
@@ -33,6 +35,7 @@ from handoff_mq.runtime.leases import Lease
 from handoff_mq.runtime.patience import HANDLER
 from handoff_mq.runtime.vault import Vault
 from handoff_mq.state.schema import Schema
+from handoff_mq.threads import OwnThread
 
 
 class Ending(NamedTuple):
@@ -43,16 +46,22 @@ class Ending(NamedTuple):
     send: Outgoing | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Step:
     attempt: "Attempt"
     name: str
-    sends: list[Outgoing] = field(default_factory=list)
     keyless: Counter[tuple[str, bytes]] = field(default_factory=Counter)
 
 
 current_attempt: ContextVar["Attempt | None"] = ContextVar("handoff_mq_attempt", default=None)
+current_sink: ContextVar[Envelope | None] = ContextVar("handoff_mq_sink", default=None)
 _current_step: ContextVar[_Step | None] = ContextVar("handoff_mq_step", default=None)
+
+
+def current_parent() -> Envelope | None:
+    """The handoff on whose behalf this code runs."""
+    attempt = current_attempt.get()
+    return attempt.lease.record.envelope if attempt else current_sink.get()
 
 
 class Attempt:
@@ -74,6 +83,9 @@ class Attempt:
         """Why a step's value was refused. A retry would only repeat the step."""
         self.completing: set[int] = set()
         """The tokens of its completions. One in a caller's transaction may yet roll back."""
+        self.completed_with: Any = None
+        self.threads: set[OwnThread] = set()
+        """Those that are running its steps. Cancelling a step does not stop one."""
         self.blocked_loop: asyncio.AbstractEventLoop | None = None
         """The loop that was running where a `def` publisher was called, and now cannot run."""
         self._outbox = outbox
@@ -82,9 +94,8 @@ class Attempt:
         self._vault = Vault(self.engine, route.name)
         self._steps = {entry.step: entry for entry in entries if entry.step is not None}
         self._used: set[str] = set()
-        self._saved = [send for entry in entries for send in entry.sends]
-        self._unsaved: list[Outgoing] = []
-        self._staged = {send.envelope.id: send for send in self._saved}
+        self._open_steps: set[_Step] = set()
+        self._staging = Staging(send for entry in entries for send in entry.sends)
 
     def require_fresh(self, margin_ms: int) -> None:
         if why := self.lease.record.envelope.staleness(self.engine.clock.now(), margin_ms):
@@ -104,6 +115,7 @@ class Attempt:
         if not repeat:
             started = await self._recorder.add(Entry(0, name, self.engine.clock.now(), repeat))
         step = _Step(self, name)
+        self._open_steps.add(step)
         reset = _current_step.set(step)
         try:
             value = await run()
@@ -113,10 +125,13 @@ class Attempt:
             raise
         finally:
             _current_step.reset(reset)
+            self._open_steps.discard(step)
         self._require_active()
-        entry = Entry(0, name, self.engine.clock.now(), repeat, encoded, step.sends)
-        self._saved += step.sends
+        sends, state = self._staging.unsaved(step), self.route.state
+        version = state.version if type(value) is state.hint else 0
+        entry = Entry(0, name, self.engine.clock.now(), repeat, encoded, version, sends)
         await self._recorder.add(entry, replacing=started)
+        self._staging.mark_saved(sends)
         return value
 
     async def _encode_step(self, schema: Schema, value: Any) -> bytes:
@@ -131,6 +146,8 @@ class Attempt:
             if entry.value is None:
                 detail = f"the step {entry.step!r} started, and nobody knows whether it finished"
                 raise Refused(Reason.STEP_UNKNOWN, detail)
+            if entry.version and entry.version != self.route.state.version:
+                return await vault.decode(self.route.state, entry.value, entry.version)
             return await vault.decode(schema, entry.value, schema.version)
         except Refused as refusal:
             if refusal.reason is not Reason.STEP_UNKNOWN:
@@ -141,8 +158,7 @@ class Attempt:
     async def _abandon(self, step: _Step, started: Entry | None, *, certain: bool) -> None:
         """A step that raised has no record, and what it staged goes with it."""
         self._used.discard(step.name)
-        for send in step.sends:
-            del self._staged[send.envelope.id]
+        self._staging.abandon(step)
         if started and certain:
             await self._recorder.add(None, replacing=started)
         elif started:
@@ -157,27 +173,37 @@ class Attempt:
         if every_ms and last and self.engine.clock.now() - last < every_ms:
             return
         encoded = await self._vault.encode_anywhere(self.route.state, state)
-        sends, self._unsaved = self._unsaved, []
-        self._saved += sends
-        try:
-            await self._recorder.checkpoint(encoded, sends)
-        except HandoffError:
-            self._saved = [send for send in self._saved if not any(send is s for s in sends)]
-            self._unsaved[:0] = sends
-            raise
+        sends = self._staging.unsaved()
+        await self._recorder.checkpoint(encoded, sends)
+        self._staging.mark_saved(sends)
 
     def stage(self, route: Route, state: Any, key: str | None, options: Options) -> None:
         self._require_active()
         packed = Vault(self.engine, route.name).pack_here(route.state, state)
         parent, now = self.lease.record.envelope, self.engine.clock.now()
         envelope = address(route, key or new_id(), packed.checkpoint, now, parent)
-        if first := self._staged.get(envelope.id):
-            if options.keep_first or first.is_same_state(envelope):
-                return
-            raise KeyConflict(route.name, envelope.key)
-        send = self._staged[envelope.id] = prepare(self.engine, route, envelope, packed, options)
+        self._staging.add(prepare(self.engine, route, envelope, packed, options), self._owners())
+
+    def _owners(self) -> list[object]:
+        if current_attempt.get() is not self:  # a pool's thread, which any open step may have used
+            return list(self._open_steps) or [OUTSIDE]
         step = _current_step.get()
-        (step.sends if step and step.attempt is self else self._unsaved).append(send)
+        return [step if step in self._open_steps else OUTSIDE]
+
+    async def in_thread(self, fn: Callable[[], Any]) -> Any:
+        thread = OwnThread()
+        self.threads.add(thread)
+
+        def run() -> Any:
+            try:
+                return fn()
+            finally:
+                self.threads.discard(thread)
+
+        try:
+            return await thread.call(run)
+        finally:
+            thread.release()
 
     def key_for_send(self, channel: str, sha256: bytes) -> str:
         """The key of a keyless send: the same one if its step is cut off and sends it again."""
@@ -204,7 +230,7 @@ class Attempt:
         ending = await self._end_with(value, await access.now())
         running = await self.lease.settled()
         completed = running.completed(self.engine.clock.now(), **ending.changes)
-        sends = [*self._saved, *self._unsaved]
+        sends = self._staging.everything()
         if ending.send:
             sends = [ending.send, *(s for s in sends if s.envelope.id != ending.send.envelope.id)]
         self.lease.expects_change = True
@@ -216,6 +242,7 @@ class Attempt:
         if refused is None:
             return False
         self.completing.add(completed.token)
+        self.completed_with = value
         if refused and ending.send is refused[0]:
             raise KeyConflict(self.route.name, running.envelope.key)
         return True

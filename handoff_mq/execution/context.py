@@ -16,7 +16,7 @@ from handoff_mq.model.names import Key, check_key
 from handoff_mq.outbox.outgoing import Headers, Options
 from handoff_mq.outbox.route import Addressee
 from handoff_mq.runtime import bridge
-from handoff_mq.threads import INLINE, Caller, offload
+from handoff_mq.threads import INLINE, Caller
 
 T = TypeVar("T")
 
@@ -89,6 +89,8 @@ class _Base:
 
     async def _complete(self, result: Any, tx: object, caller: Caller) -> None:
         self._attempt.lease.require_open()
+        if result is None and self._attempt.lease.record.kind == "publisher":
+            raise ConfigError("in a publisher, complete() takes the value to hand off")
         await self._attempt.complete(result, await join(self._attempt.engine, tx, caller))
 
 
@@ -114,7 +116,7 @@ class Context(_Base):
 
         async def run() -> Any:
             is_async = inspect.iscoroutinefunction(fn)
-            value = fn(*args) if is_async else await offload(lambda: fn(*args))
+            value = fn(*args) if is_async else await self._attempt.in_thread(lambda: fn(*args))
             return await value if inspect.isawaitable(value) else value
 
         return await self._step(name, fn, run, repeat)

@@ -25,6 +25,8 @@ class Entry(NamedTuple):
     repeat: bool = True
     value: bytes | None = None
     """None while a step has started and is not recorded."""
+    version: int = 0
+    """The channel's, if the value is of the channel's own class and so follows its migrations."""
     sends: Sequence[Outgoing] = ()
 
     @property

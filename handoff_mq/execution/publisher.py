@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from handoff_mq.errors import ConfigError, HandoffError, HandoffFailed, Stale, TransactionError
-from handoff_mq.execution.attempt import Attempt, Ending, current_attempt
+from handoff_mq.execution.attempt import Attempt, Ending, current_attempt, current_parent
 from handoff_mq.execution.failures import describe
 from handoff_mq.execution.journal import read_journal
 from handoff_mq.execution.recorder import Recorder
@@ -43,7 +43,7 @@ class PublisherCall:
         pauses = poll_pauses()
         while True:
             now = await ledger.now()
-            envelope = address(self._route, key, NO_STATE, now, parent and parent.envelope)
+            envelope = address(self._route, key, NO_STATE, now, current_parent())
             if parent and (parent.kind, parent.envelope.id) == (Kind.PUBLISHER, envelope.id):
                 raise ConfigError(f"the publisher for key {key!r} calls itself with the same key")
             records = await ledger.read(envelope.id)
@@ -111,9 +111,10 @@ class PublisherCall:
                 await uninterrupted(attempt.complete(value, access))
             elif not await attempt.has_committed():
                 raise TransactionError(
-                    "the transaction given to complete() was not committed, so nothing was sent"
+                    "the transaction given to complete() was not committed when the publisher "
+                    "returned; commit it inside the publisher. Nothing is sent unless it commits"
                 )
-            return value
+            return attempt.completed_with
         except BaseException as error:
             fatal = error if isinstance(error, Refused) else attempt.fatal if attempt else None
             await uninterrupted(self._record_failure(lease, error, fatal))

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from handoff_mq.model import crashes
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
 from handoff_mq.model.rows import Queue
 from handoff_mq.model.status import DeliveryStatus as S
 from handoff_mq.model.status import Kind, Reason
-
-_SINK_LANE = "sink-v"
 
 _MOVES = {
     # Acceptance may outrun the confirm, or come after an expiry, and it always wins.
@@ -38,6 +37,11 @@ class Delivery(NamedTuple):
     attempts: int = 0
     """Confirmed publishes, or calls of a sink."""
     failures: int = 0
+    lapses: int = 0
+    questions: int = 0
+    """Times that a sink's provider could not tell."""
+    retention: int = 0
+    """Its sender's, if a relay with the default one would forget its key too soon."""
     message_id: str = ""
     """The broker message that last carried it."""
     calling: bool = False
@@ -53,7 +57,8 @@ class Delivery(NamedTuple):
 
     @property
     def queue(self) -> Queue:
-        lane = f"{_SINK_LANE}{self.envelope.checkpoint.version}" if self.sink else ""
+        lapses = self.lapses if self.status in (S.PENDING, S.SENDING) else 0
+        lane = crashes.lane(self.envelope.checkpoint.version, lapses) if self.sink else ""
         return Queue(Kind.DELIVERY, self.status, self.envelope.channel, lane)
 
     @property
@@ -99,7 +104,14 @@ class Delivery(NamedTuple):
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")
         return self._move(
-            S.PENDING, now, envelope=envelope, reason=None, detail="", failures=0, history=history
+            S.PENDING,
+            now,
+            envelope=envelope,
+            reason=None,
+            detail="",
+            failures=0,
+            lapses=0,
+            history=history,
         )
 
     def discarded(self, now: int) -> Self:
@@ -128,8 +140,8 @@ class Delivery(NamedTuple):
         )
 
     def still_unknown(self, now: int, first_backoff: int) -> Self:
-        failures = self.failures + 1
-        return self._move(S.UNKNOWN, now + backoff(first_backoff, failures), failures=failures)
+        questions = self.questions + 1
+        return self._move(S.UNKNOWN, now + backoff(first_backoff, questions), questions=questions)
 
     def _move(self, status: S, due_at: int, calling: bool = False, **changes: Any) -> Self:
         if status not in _MOVES[self.status]:
@@ -137,8 +149,3 @@ class Delivery(NamedTuple):
         return self._replace(
             status=status, due_at=due_at, token=new_token(), calling=calling, **changes
         )
-
-
-def sink_version(queue: Queue) -> int:
-    """The schema version that a worker must know to take from a sink's queue."""
-    return int(queue.lane.removeprefix(_SINK_LANE))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+from handoff_mq.model import crashes
 from handoff_mq.model.envelope import Checkpoint, Envelope
 from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
@@ -10,13 +11,10 @@ from handoff_mq.model.rows import Queue
 from handoff_mq.model.status import ExecutionStatus as S
 from handoff_mq.model.status import Kind, Reason
 
-LAPSES_BEFORE_ALONE = 2
-CRASHES_ALONE = 3
 MAX_REFRESHES = 3
 KEPT_CHECKPOINTS = 3
 
 REMOTE = "remote"
-_ALONE = "-alone"
 _MOVES = {
     S.WAITING: {S.RUNNING, S.DEAD},
     S.RUNNING: {S.RUNNING, S.WAITING, S.COMPLETED, S.DEAD},
@@ -107,7 +105,7 @@ class Execution(NamedTuple):
         if self.remote:
             lane = REMOTE
         elif self.kind is Kind.CONSUMER and self.status in (S.WAITING, S.RUNNING):
-            lane = f"v{self.latest.version}{_ALONE if self.lapses >= LAPSES_BEFORE_ALONE else ''}"
+            lane = crashes.lane(self.latest.version, self.lapses)
         return Queue(self.kind, self.status, self.envelope.channel, lane)
 
     @property
@@ -139,11 +137,9 @@ class Execution(NamedTuple):
         return self._end(S.WAITING, now, history=noted(self.history, now, what, detail), **changes)
 
     def lapsed(self, now: int) -> Self:
-        """Its lease ran out. The first lapses may be a neighbour's doing; those alone are not."""
         lapsed = self._replace(lapses=self.lapses + 1)
-        if lapsed.lapses >= LAPSES_BEFORE_ALONE + CRASHES_ALONE:
-            detail = f"its worker died {CRASHES_ALONE} times while running nothing else"
-            return lapsed.dead(now, Reason.CRASH_LOOP, detail)
+        if crashes.is_crash_loop(lapsed.lapses):
+            return lapsed.dead(now, Reason.CRASH_LOOP, crashes.CRASH_LOOP_DETAIL)
         return lapsed.interrupted(now, "lease_lost", "its worker died or froze")
 
     def dead(self, now: int, reason: Reason, detail: str) -> Self:
@@ -187,12 +183,3 @@ class Execution(NamedTuple):
         if not self.remote:
             changes["revision"] = self.revision + 1
         return self._replace(status=status, due_at=due_at, token=new_token(), **changes)
-
-
-def lane_version(queue: Queue) -> int:
-    """The schema version that a worker must know to take from an inbox queue."""
-    return int(queue.lane.removeprefix("v").removesuffix(_ALONE))
-
-
-def runs_alone(queue: Queue) -> bool:
-    return queue.lane.endswith(_ALONE)

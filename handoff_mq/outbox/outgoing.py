@@ -17,6 +17,7 @@ from handoff_mq.model.strays import stray
 from handoff_mq.outbox.access import Insert
 from handoff_mq.outbox.route import Route
 from handoff_mq.runtime.engine import Engine
+from handoff_mq.settings import DEFAULT_RETENTION_MS
 from handoff_mq.state.forms import SCALARS
 from handoff_mq.state.packed import Packed, Role, head_name
 
@@ -81,6 +82,8 @@ class Outgoing(NamedTuple):
             envelope = envelope._replace(sent_at=now, delay=due_at - now)
         envelope = engine.signer.sign(envelope)
         delivery = Delivery(envelope, DeliveryStatus.PENDING, due_at, new_token(), self.sink)
+        if engine.settings.retention_ms > DEFAULT_RETENTION_MS:
+            delivery = delivery._replace(retention=engine.settings.retention_ms)
         if envelope.hops <= max_hops:
             return delivery
         chain = " -> ".join([*envelope.trail, envelope.channel])

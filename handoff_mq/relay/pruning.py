@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from handoff_mq.model.records import Records, erasure
-from handoff_mq.model.rows import ABSENT, Change, Phase, Row, parse_queue
+from handoff_mq.model.rows import ABSENT, Change, Phase, parse_queue
 from handoff_mq.model.status import Kind
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.ledger import Ledger
@@ -32,8 +32,18 @@ def is_prunable(records: Records, before: int) -> bool:
     )
 
 
-async def prune(ledger: Ledger, retention_ms: int, patience: Patience) -> AsyncIterator[int]:
-    """Works in small batches, and yields how many handoffs each removed."""
+def _may_run_again(records: Records) -> bool:
+    execution = records.consumer or records.publisher
+    return execution is not None and not execution.queue.name.startswith(Phase.DONE)
+
+
+async def prune(
+    ledger: Ledger, retention_ms: int, patience: Patience, *, overrule: bool = False
+) -> AsyncIterator[int]:
+    """Works in small batches, and yields how many handoffs each removed.
+
+    A sender's longer retention holds, unless `overrule`.
+    """
     heads = await ledger.ask(lambda store: store.heads(""), patience)
     for name, oldest in heads.due.items():
         queue = parse_queue(name)
@@ -46,24 +56,30 @@ async def prune(ledger: Ledger, retention_ms: int, patience: Patience) -> AsyncI
             continue
         async for rows in ledger.pages(name, _BATCH, before, patience):
             if is_process:
-                await _erase(
-                    ledger, [erasure(row.id, {row.kind: row.token}) for row in rows], patience
-                )
-            else:
-                yield await _erase(
-                    ledger, await _erasures(ledger, rows, before, patience), patience
-                )
+                await _erase(ledger, [erasure(r.id, {r.kind: r.token}) for r in rows], patience)
+                continue
+            found = await ledger.read_all([row.id for row in rows], patience)
+            if not overrule:
+                longest = max(r.delivery.retention if r.delivery else 0 for r in found)
+                before = min(before, heads.now - longest)
+            yield await _erase(ledger, await _erasures(ledger, found, before, patience), patience)
+            if rows[-1].due_at > before:
+                break
 
 
 async def _erasures(
-    ledger: Ledger, rows: list[Row], before: int, patience: Patience
+    ledger: Ledger, found: list[Records], before: int, patience: Patience
 ) -> list[Change]:
-    found = await ledger.read_all([row.id for row in rows], patience)
+    old = [(r.decisive.envelope, r) for r in found if r.decisive and is_prunable(r, before)]
+    # A parent that runs again would send again, and only the child's key stops that.
+    ids = list({envelope.parent for envelope, _ in old if envelope.parent})
+    parents = zip(ids, await ledger.read_all(ids, patience), strict=True)
+    unfinished = {parent for parent, records in parents if _may_run_again(records)}
     # Kinds of record that do not exist are guarded too: one may be about to commit.
     return [
-        erasure(row.id, {kind: r.token if r else ABSENT for kind, r in records._asdict().items()})
-        for row, records in zip(rows, found, strict=True)
-        if any(records) and is_prunable(records, before)
+        erasure(envelope.id, {k: r.token if r else ABSENT for k, r in records._asdict().items()})
+        for envelope, records in old
+        if envelope.parent not in unfinished or envelope.parent == envelope.id
     ]
 
 

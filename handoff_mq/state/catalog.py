@@ -1,8 +1,10 @@
 """All the types that one application has declared, and the schemas made from them."""
 
 from collections.abc import Callable, Iterable
+from types import GenericAlias, UnionType
 from typing import Any
 
+from handoff_mq.errors import ConfigError
 from handoff_mq.state.allowlist import AllowList, Custom
 from handoff_mq.state.hints import classes_in, return_hint
 from handoff_mq.state.schema import Schema
@@ -18,6 +20,10 @@ class Catalog:
 
     def schema(self, hint: Any, version: int = 1) -> Schema:
         hint = Any if hint is None else hint
+        if not isinstance(hint, type | GenericAlias | UnionType) and not type(
+            hint
+        ).__module__.startswith("typing"):
+            raise ConfigError(f"a type must be a class or an annotation, not {hint!r:.80}")
         self._declared.append(hint)
         return Schema(hint, AllowList(lambda: (hint, *self._types), self.customs), version)
 

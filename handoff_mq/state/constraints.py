@@ -11,7 +11,11 @@ _NUMBER_FORMATS = ("allow_inf_nan", "max_digits", "decimal_places")
 
 def constraint_check(metadata: Iterable[Any]) -> Callable[[Any], None] | None:
     limits = list(_limits(metadata))
-    return validation_check(Annotated[(Any, *limits)], skip_none=True) if limits else None
+    if not limits:
+        return None
+    # Only pydantic's own float validator allows for rounding in `multiple_of`.
+    checks = {t: validation_check(Annotated[(t, *limits)], skip_none=True) for t in (Any, float)}
+    return lambda value: checks[float if type(value) is float else Any](value)
 
 
 def validation_check(hint: Any, *, skip_none: bool = False) -> Callable[[Any], None]:
@@ -40,6 +44,8 @@ def _limits(metadata: Iterable[Any]) -> Iterator[Any]:
             continue
         from pydantic import Field
 
+        # The pattern was matched before the case changed.
+        recases = getattr(item, "to_upper", None) or getattr(item, "to_lower", None)
         if type(item).__name__ == "FieldInfo":
             yield from _limits(item.metadata)
         elif type(item).__name__ in ("Predicate", "Not"):
@@ -47,6 +53,6 @@ def _limits(metadata: Iterable[Any]) -> Iterator[Any]:
         elif found := {
             name: getattr(item, name)
             for name in _LIMITS + _NUMBER_FORMATS
-            if getattr(item, name, None) is not None
+            if getattr(item, name, None) is not None and not (name == "pattern" and recases)
         }:
             yield Field(**found)

@@ -1,5 +1,6 @@
 """Reading annotations."""
 
+import inspect
 import logging
 import sys
 import typing
@@ -45,6 +46,8 @@ def return_hint(fn: Callable[..., Any]) -> Any:
     fn = getattr(fn, "func", fn)  # a functools.partial
     if isinstance(fn, type):
         return fn
+    if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__"):
+        fn = type(fn).__call__
     annotation = getattr(fn, "__annotations__", {}).get("return", Any)
     return resolve(annotation, getattr(fn, "__module__", ""))
 

@@ -57,6 +57,8 @@ class Layout(ABC):
 
     def fit(self, contents: Contents, at_default: Collection[str]) -> Contents:
         """Adapt what another version of the class wrote, as far as that changes no meaning."""
+        if contents.attributes and (clash := contents.attributes.keys() & self.fields.keys()):
+            raise Mismatch("it is a field here, and was a stray attribute").at_field(min(clash))
         if tuple(contents.values) == self.names:
             return contents
         given, values, unset = dict(contents.values), {}, set(contents.unset)
@@ -111,6 +113,8 @@ class _Model(Layout):
         self.holds_enum_values = cls.model_config.get("use_enum_values", False)
         fields = {name: _pydantic_field(info) for name, info in cls.model_fields.items()}
         self._public = tuple(fields)
+        slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
+        self._slots = [name for name in slots if not name.startswith("__pydantic_")]
         self._private = tuple(cls.__private_attributes__)
         hints = class_hints(cls) if self._private else {}
         for name, private in cls.__private_attributes__.items():
@@ -120,6 +124,9 @@ class _Model(Layout):
 
     def take(self, instance: Any) -> Contents:
         values, attributes = instance.__dict__, None
+        for slot in self._slots:
+            if hasattr(instance, slot):
+                raise Fault("a model's own __slots__ cannot be stored").at_field(slot)
         if tuple(values) != self._public:
             attributes = self._attributes(values)
             values = {name: values[name] for name in self._public if name in values}

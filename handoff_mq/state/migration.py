@@ -1,7 +1,7 @@
 """Old states as plain data for a migration, and its answer back in today's classes."""
 
 import copy
-from collections import abc, deque
+from collections import Counter, abc, deque
 from collections.abc import Collection
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
@@ -33,6 +33,17 @@ class Fields(dict[str, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return id(self)  # a frozen instance may have been a key or in a set
 
+    def copy(self) -> "Fields":
+        twin = dict.__new__(Fields)
+        vars(twin).update(vars(self))
+        twin.update(self)
+        return twin
+
+    def __or__(self, changes: Any) -> Any:
+        twin = self.copy()
+        twin.update(changes)
+        return twin
+
     @property
     def unset(self) -> list[str]:
         return [name for name, value in self._unset.items() if self.get(name) is value]
@@ -49,7 +60,12 @@ def _equal(a: Any, b: Any) -> bool:
 class PlainDecoder(Decoder):
     """Needs none of the classes that wrote the state."""
 
+    def __init__(self, allowed: AllowList) -> None:
+        super().__init__(allowed)
+        self.class_names: Counter[str] = Counter()
+
     def _instance(self, name: str, contents: Contents, at_default: Collection[str]) -> Any:
+        self.class_names[name] += 1
         return Fields(name, contents, at_default)
 
     def _member(self, name: str, member: str | None, value: list[Any]) -> Any:
@@ -66,8 +82,19 @@ class PlainDecoder(Decoder):
 class Rebuilder:
     """Gives plain data the classes that an annotation asks for."""
 
-    def __init__(self, allowed: AllowList) -> None:
+    def __init__(self, allowed: AllowList, old_class_names: Counter[str]) -> None:
         self._allowed = allowed
+        self._unaccounted = old_class_names.copy()
+        self._built_anew: set[type] = set()
+
+    def rebuild_whole(self, state: Any, hint: Any) -> Any:
+        """A new dict may stand for a subclass's instance that has gone. We do not guess."""
+        rebuilt = self.rebuild(state, hint)
+        for old in map(self._allowed.find, +self._unaccounted):
+            for cls in self._built_anew:
+                if old and old is not cls and _is_subclass(old, cls):
+                    raise _ambiguous(cls, old)
+        return rebuilt
 
     def rebuild(self, value: Any, hint: Any) -> Any:
         hint = hints.bare(hint)
@@ -92,6 +119,7 @@ class Rebuilder:
             named = [m for m in members if _is_subclass(known, hints.bare(m))]
             members = tuple(named) or members
         faults = []
+        fits: list[Any] = []
         for member in members:
             try:
                 rebuilt = self.rebuild(value, member)
@@ -99,16 +127,25 @@ class Rebuilder:
             except Fault as fault:
                 faults.append(fault)
             else:
-                return rebuilt
+                if type(value) is not dict or not layout_of(type(rebuilt)):
+                    return fits[0] if fits else rebuilt
+                fits.append(rebuilt)
+        if len(fits) > 1:
+            raise _ambiguous(type(fits[0]), type(fits[1]))
+        if fits:
+            return fits[0]
         raise max(faults, key=lambda fault: len(fault.steps))
 
     def _mapping(self, value: dict[Any, Any], cls: Any, arguments: tuple[Any, ...]) -> Any:
         layout = layout_of(cls) if isinstance(cls, type) else None
         wants_mapping = hints.is_typed_dict(cls) or _is_subclass(cls, abc.Mapping)
         if isinstance(value, Fields) and not wants_mapping:
+            self._unaccounted[value.class_name] -= 1
             known = self._allowed.find(value.class_name)
             if layout is None or _is_subclass(known, cls):
                 layout = layout_of(self._allowed.require(value.class_name))
+        elif layout:
+            self._built_anew.add(cls)
         if layout:
             return self._instance(value, layout)
         declared = hints.class_hints(cls) if hints.is_typed_dict(cls) else {}
@@ -149,6 +186,13 @@ class Rebuilder:
             except Fault as fault:
                 raise fault.at_item(index) from None
         return deque(items, value.maxlen) if type(value) is deque else type(value)(items)
+
+
+def _ambiguous(one: type, other: type) -> Mismatch:
+    return Mismatch(
+        f"the migration built a new dict, which could be a {one.__name__} or a {other.__name__}; "
+        "change the old one in place or with `old | {...}`, or build an instance"
+    )
 
 
 def _is_subclass(cls: Any, parent: Any) -> bool:

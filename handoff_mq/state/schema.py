@@ -101,7 +101,8 @@ class Schema:
                 f"it is at version {version}, and there is no migration "
                 f"from version {self.oldest_version - 1}"
             )
-        state = PlainDecoder(self._allowed).decode(data)
+        decoder = PlainDecoder(self._allowed)
+        state = decoder.decode(data)
         for step in range(version, self.version):
             try:
                 state = self.migrations[step](state)
@@ -111,7 +112,7 @@ class Schema:
             if state is None:
                 raise Mismatch(f"the migration from version {step} returned nothing")
         try:
-            rebuilt = Rebuilder(self._allowed).rebuild(state, self.hint)
+            rebuilt = Rebuilder(self._allowed, decoder.class_names).rebuild_whole(state, self.hint)
         except RecursionError:
             raise Mismatch("the migrated state has a cycle") from None
         # A trip through the codec checks any instances that the migration built itself.

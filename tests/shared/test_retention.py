@@ -68,3 +68,27 @@ async def test_a_relay_prunes_by_itself_and_the_key_is_then_forgotten(make_mq):
     async with mq.running():
         await result(await channel.send("second", key="k"))
     await until(lambda: calls == ["first", "second"])
+
+
+async def test_a_child_is_remembered_while_its_parent_may_run_again(mq):
+    channel, sent = mq.channel("parent"), []
+    mail = mq.sink("mail")(lambda text: sent.append(text))
+
+    @channel.consumer(max_attempts=1)
+    async def handle(state, ctx):
+        await mail.send("receipt", key=ctx.key)
+        assert ctx.attempt > 1
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    assert await mq.admin.prune(older_than=0) == 0
+    await mq.admin.replay(handoff.id)
+    await mq.drain()
+    assert (sent, await mq.admin.prune(older_than=0)) == (["receipt"], 2)
+
+
+async def test_a_relay_with_a_shorter_retention_keeps_to_the_senders(make_mq):
+    mq, relay = make_mq(retention="30d"), make_mq(retention="1ms")
+    await mq.sink("mail")(lambda text: None).send("hi")
+    await mq.drain()
+    assert [await relay.admin.prune(), await relay.admin.prune(older_than=0)] == [0, 1]

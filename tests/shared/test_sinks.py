@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -154,3 +155,63 @@ async def test_a_kill_around_a_real_call(app, mq, kill, idempotent, reconcile, d
         await app.worker()
         await until_status(handoff, delivery=delivery)
         assert provider.keys == ["k"] * requests
+
+
+async def test_a_call_that_is_still_running_is_not_reconciled(mq):
+    release, provider, asked = threading.Event(), [], []
+
+    @mq.sink("mail", timeout="300ms", backoff=0)
+    def mail(text, delivery):
+        release.wait(60)
+        provider.append(delivery.key)
+
+    mail.reconcile(lambda text, delivery: asked.append(1) or delivery.key in provider)
+    async with mq.running():
+        handoff = await mail.send("hi", key="k")
+        await until_status(handoff, delivery="unknown")
+        await asyncio.sleep(0.3)
+        assert not asked
+        release.set()
+        await result(handoff)
+    assert provider == ["k"]
+
+
+async def test_cannot_tell_uses_no_attempt(mq):
+    (mail, calls), answers = scripted(mq, [TimeoutError], max_attempts=2), [None, None, False]
+    mail.reconcile(lambda text: answers.pop(0))
+    async with mq.running():
+        await result(await mail.send("hi"))
+    assert len(calls) == 2
+
+
+async def test_a_sink_that_returned_is_delivered_whatever_its_resources_do(mq):
+    @mq.resource
+    def client():
+        yield
+        raise OSError
+
+    handoff = await mq.sink("mail")(lambda text, client: None).send("hi")
+    await mq.drain()
+    assert (await handoff.status()).delivery == "delivered"
+
+
+async def test_a_loop_through_a_sink_counts_its_hops(make_mq):
+    mq = make_mq(max_hops=3)
+
+    @mq.sink("echo")
+    async def echo(number):
+        await echo.send(number + 1, key=number + 1)
+
+    await echo.send(0)
+    await mq.drain()
+    assert (await failure(echo.handoff(4))).reason == "hop_limit"
+
+
+async def test_a_sink_that_keeps_killing_its_worker_is_stopped(app, mq):
+    app.write('mq.sink("mail", idempotent=True)(lambda text: die())')
+    app.configure(lease="300ms")
+    handoff = await mq.sink("mail")(print).send("hi")
+    for _ in range(5):
+        assert await app.exit_code(await app.worker()) == -9
+    await app.worker()
+    assert (await failure(handoff)).reason == "crash_loop"

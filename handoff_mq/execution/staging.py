@@ -1,0 +1,58 @@
+"""The sends that an attempt has staged, and what each is waiting to be saved with."""
+
+import threading
+from collections.abc import Collection, Iterable
+
+from handoff_mq.errors import KeyConflict
+from handoff_mq.outbox.outgoing import Outgoing
+
+OUTSIDE = object()
+"""The owner of a send that was staged outside any step."""
+
+
+class Staging:
+    """A send is saved by the first of its owners to be recorded, or by any checkpoint.
+
+    It is dropped if all its owners raise before that. Any thread may stage.
+    """
+
+    def __init__(self, saved: Iterable[Outgoing]) -> None:
+        self._sends = {send.envelope.id: send for send in saved}
+        self._inherited = set(self._sends)
+        self._owners: dict[str, set[object]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, send: Outgoing, owners: Collection[object]) -> None:
+        envelope = send.envelope
+        with self._lock:
+            first = self._sends.get(envelope.id)
+            if first and (send.keep_first or first.is_same_state(envelope)):
+                self._owners.get(envelope.id, set()).update(owners)
+                return
+            # An earlier attempt's send has not left, so running its code again may replace it.
+            if first and envelope.id not in self._inherited:
+                raise KeyConflict(envelope.channel, envelope.key)
+            self._inherited.discard(envelope.id)
+            self._sends[envelope.id], self._owners[envelope.id] = send, set(owners)
+
+    def unsaved(self, owner: object = None) -> list[Outgoing]:
+        with self._lock:
+            ids = [i for i, owners in self._owners.items() if owner is None or owner in owners]
+            return [self._sends[i] for i in ids]
+
+    def mark_saved(self, sends: Iterable[Outgoing]) -> None:
+        with self._lock:
+            for send in sends:
+                self._sends[send.envelope.id] = send
+                self._owners.pop(send.envelope.id, None)
+
+    def abandon(self, owner: object) -> None:
+        with self._lock:
+            for send_id, owners in list(self._owners.items()):
+                owners.discard(owner)
+                if not owners:
+                    del self._owners[send_id], self._sends[send_id]
+
+    def everything(self) -> list[Outgoing]:
+        with self._lock:
+            return list(self._sends.values())
