@@ -37,7 +37,7 @@ x-daemon: &daemon
   stop_grace_period: 25s # longer than --grace
   healthcheck:
     <<: *healthcheck
-    test: [CMD, handoff-mq, migrate]
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9464/readyz')"]
 
 services:
   rabbitmq:
@@ -81,11 +81,11 @@ services:
 
   relay:
     <<: *daemon
-    command: handoff-mq relay
+    command: handoff-mq relay --metrics-port 9464
 
   checkout:
     <<: *daemon
-    command: handoff-mq worker workers.checkout:mq --no-relay
+    command: handoff-mq worker workers.checkout:mq --no-relay --metrics-port 9464
 
   pricing:
     <<: *tool
@@ -103,7 +103,7 @@ services:
   separate-checkout:
     <<: *daemon
     profiles: [separate]
-    command: handoff-mq worker workers.checkout:mq
+    command: handoff-mq worker workers.checkout:mq --metrics-port 9464
     environment:
       <<: *shared
       HANDOFF_MQ_SERVICE: checkout
@@ -117,7 +117,7 @@ services:
   separate-pricing-relay:
     <<: *daemon
     profiles: [separate]
-    command: handoff-mq relay
+    command: handoff-mq relay --metrics-port 9464
     environment: &pricing
       <<: *shared
       HANDOFF_MQ_SERVICE: pricing

@@ -1,5 +1,6 @@
 """Hand work from one agent to the next without losing state, sending twice or acting too late."""
 
+from handoff_mq.admin.alerts import Alert
 from handoff_mq.channel import Channel
 from handoff_mq.consumer.sinks import SinkDelivery
 from handoff_mq.errors import (
@@ -26,6 +27,7 @@ from handoff_mq.sink import Sink
 from handoff_mq.state.lazy import Lazy
 
 __all__ = [
+    "Alert",
     "Channel",
     "ConfigError",
     "Context",

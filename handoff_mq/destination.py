@@ -137,9 +137,9 @@ class Destination(Addressee[T], Generic[T, R]):
             access = await join(self._engine, tx, caller)
         now = await access.now()
         envelope = address(self._route, handoff.key, packed.checkpoint, now, current_parent())
-        await self._outbox.send(
-            access, prepare(self._engine, self._route, envelope, packed, options)
-        )
+        with self._engine.tracer.create(self.name, handoff.id):
+            outgoing = prepare(self._engine, self._route, envelope, packed, options)
+            await self._outbox.send(access, outgoing)
         return handoff
 
     async def _readiness(self) -> Readiness:

@@ -5,11 +5,11 @@ import builtins
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from handoff_mq.channel import Channel
-from handoff_mq.consumer.functions import as_resource
+from handoff_mq.consumer.functions import as_resource, call
 from handoff_mq.consumer.specs import Limits, Registry, SinkSpec, register_once
 from handoff_mq.errors import ConfigError
 from handoff_mq.handoff import Handoff
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
     import typing_extensions
 
-    from handoff_mq.admin import Admin
+    from handoff_mq.admin.api import Admin
 
     S = typing_extensions.TypeVar("S", default=Any)
 
@@ -226,6 +226,14 @@ class HandoffMQ:
         register_once(self._registry.resources, fn.__name__, factory, factory, "a resource")
         return fn
 
+    def on_alert(self, fn: F) -> F:
+        """Register `fn(alert)`, which one running worker calls when an alert starts, and hourly."""
+        name = f"{fn.__module__}.{getattr(fn, '__qualname__', type(fn).__name__)}"
+        while name in self._registry.pagers:
+            name += "'"
+        register_once(self._registry.pagers, name, partial(call, fn), fn, "an alert callback")
+        return fn
+
     def register_type(
         self, cls: type[T], *, encode: Callable[[T], Any], decode: Callable[[Any], T]
     ) -> None:
@@ -237,9 +245,18 @@ class HandoffMQ:
     @cached_property
     def admin(self) -> "Admin":
         """What the `handoff-mq` command does, from Python."""
-        from handoff_mq.admin import Admin
+        from handoff_mq.admin.api import Admin
 
-        return Admin(self._engine)
+        return Admin(self._engine, self._registry)
+
+    def console(self, *, token: str | None = None, hosts: Sequence[str] = ()) -> Any:
+        """The web console, as an ASGI app to mount.
+
+        Without `token` it answers only this machine. `hosts` are its names other than loopback's.
+        """
+        from handoff_mq.console import make_app
+
+        return make_app(self.admin, self._engine.settings.namespace, token, hosts)
 
     async def run(self, *, grace: Duration = 0) -> None:
         """Run the consumers, the sinks and a relay until cancelled.

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from handoff_mq.admin.monitor import Monitor
 from handoff_mq.consumer.beacon import Beacon
 from handoff_mq.consumer.dispatcher import Dispatcher
 from handoff_mq.consumer.handler import HandlerStation
@@ -10,19 +11,19 @@ from handoff_mq.consumer.intake import Intake
 from handoff_mq.consumer.neighbours import Neighbours
 from handoff_mq.consumer.sinks import SinkStation
 from handoff_mq.consumer.specs import Registry
+from handoff_mq.errors import HandoffError
 from handoff_mq.model.rows import Queue, parse_queue
 from handoff_mq.model.status import DeliveryStatus, Kind
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.relay.expiry import Expirer
 from handoff_mq.relay.jobs import Job, Relay
 from handoff_mq.relay.shipper import relayed
-from handoff_mq.runtime.patience import ENDLESS, supervise
+from handoff_mq.runtime.patience import ENDLESS, NONE, supervise
 from handoff_mq.runtime.presence import Offer
 from handoff_mq.runtime.rescue import Rescuer
 from handoff_mq.runtime.tasks import cancel, poll_pauses, race
 from handoff_mq.runtime.watcher import Watcher
 from handoff_mq.transit import make_transit
-from handoff_mq.transports import make_transport
 from handoff_mq.transports.port import EVERYONE, Address
 
 _IN_FLIGHT_SECONDS = 0.1  # a message that has left its queue may still be on the wire
@@ -37,7 +38,7 @@ class Service:
         engine = self._engine = outbox.engine
         self._transit = make_transit(engine.settings)
         self._inbox = Inbox(engine, self._transit)
-        self._transport = make_transport(engine.settings, self._receive)
+        self._transport = engine.make_transport(engine.settings, self._receive)
         self._watcher = Watcher(engine.ledger())
         parts = engine, self._watcher, self._transport, self._transit
         self._relay = Relay(*parts) if relay else None
@@ -48,6 +49,7 @@ class Service:
         self._beacon = Beacon(engine, self._offers)
         self._dispatcher.on_change = self._beacon.poke
         self._neighbours = Neighbours(engine, self._transport, self._beacon.poke)
+        self._monitor = Monitor(engine, self._watcher, registry.pagers)
         self._receiving = self._received = 0
         self._intakes = {
             name: Intake(engine, self._transport, name, self._dispatcher.target, self._beacon.poke)
@@ -62,6 +64,9 @@ class Service:
         taking: list[Job] = [dispatcher.run, rescuer.run, self._beacon.run]
         taking += [intake.run for intake in self._intakes.values()]
         others: list[Job] = [watcher.run, watcher.listen, Expirer(engine, watcher).run]
+        others.append(self._monitor.run)
+        for name, handler in self._handlers.items():
+            engine.tallier.declare(name, "worker", handler.route.min_consumers)
         if self._relay:
             others += self._relay.jobs
         if self._transit:
@@ -81,6 +86,7 @@ class Service:
             raise
         finally:
             await cancel([*self._taking, *self._others])
+            await self._engine.tallier.write(self._engine.ledger())
             await self._transport.close()
             if self._transit:
                 await self._transit.close()
@@ -108,6 +114,17 @@ class Service:
 
         await race(ready(), self.until_failure())
 
+    async def problem(self) -> str | None:
+        """Why it cannot take work right now."""
+        try:
+            await self._engine.ledger().ask(lambda store: store.now(), NONE)
+            if self._relay:
+                await self._transport.ready()
+        except HandoffError as error:
+            return str(error)
+        idle = [name for name, intake in self._intakes.items() if not intake.is_consuming]
+        return f"not consuming {', '.join(idle)}" if idle else None
+
     async def until_drained(self) -> None:
         async def drained() -> None:
             pauses = poll_pauses(0.05)
@@ -115,6 +132,7 @@ class Service:
                 await asyncio.sleep(next(pauses))
             if self._relay:
                 await self._relay.sweep()
+            await self._monitor.check()
 
         await race(supervise(drained), self.until_failure())
 

@@ -1,6 +1,7 @@
 """What only one kind of server does."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -107,3 +108,20 @@ async def test_a_claim_reads_no_finished_rows(mq, namespace):
 async def test_the_demo_passes_behind_pgbouncer(app):
     done = await app.command("demo")
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.stores("sqlite")
+async def test_doctor_names_each_fault_with_its_fix(app, make_mq, amqp, namespace, monkeypatch):
+    await amqp.declare_queue(f"{namespace}.channel.c", durable=True)
+    with require(lambda: servers.Redis("--appendonly", "no")) as server:
+        mq = make_mq(store=server.url)
+        await mq.channel("c").send(1)
+        done = await app.command("doctor", "--store", server.url)
+        monkeypatch.setattr("time.time", lambda real=time.time: real() + 600)
+        faults = {check.subject: check.fix for check in await mq.admin.doctor() if not check.ok}
+        monkeypatch.undo()
+        await mq.close()
+    assert faults.keys() == {"durability", "clock", "queues"} and all(faults.values())
+    assert (done.returncode, done.stderr) == (1, "") and "Fix: set appendonly yes" in done.stdout
+    [store, *_] = await app.json("doctor", "--store", server.url)
+    assert (store["ok"], store["fix"]) == (False, "start the store, or correct its address")

@@ -3,13 +3,18 @@
 from collections.abc import Collection
 from typing import Literal
 
-from handoff_mq.admin import letters, repairs
+from handoff_mq.admin import family, letters, repairs
+from handoff_mq.admin.doctor import Check, examine
+from handoff_mq.admin.family import Summary
 from handoff_mq.admin.letters import Age, DeadLetter, Filters
+from handoff_mq.admin.overview import Overview, overview
 from handoff_mq.admin.repairs import Repair, ReplayOptions
 from handoff_mq.admin.report import Report, report
+from handoff_mq.consumer.specs import Registry
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import Duration, to_ms
-from handoff_mq.model.names import check_id
+from handoff_mq.model.names import HANDOFF_ID, Key, check_id, check_key, derive_id
+from handoff_mq.model.rows import parse_queue
 from handoff_mq.relay.pruning import prune
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import BRIEF
@@ -20,8 +25,9 @@ from handoff_mq.stores.sources import source
 class Admin:
     """What the `handoff-mq` command does. It needs none of the application's classes."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, registry: Registry) -> None:
         self._engine = engine
+        self._registry = registry
 
     async def migrate(self) -> int:
         """Create the schema if it is not there, and return its version."""
@@ -34,6 +40,33 @@ class Admin:
         if settings.store_kind == "redis":
             raise ConfigError("a Redis store has no SQL schema, and needs nothing created")
         return source(settings.store_kind, "schema.sql", settings.namespace)
+
+    async def status(self) -> Overview:
+        """Every channel, the alerts that are firing in any process, and the last half hour."""
+        ledger = self._engine.ledger()
+        await self._engine.tallier.write(ledger)
+        return await overview(ledger)
+
+    async def doctor(self) -> list[Check]:
+        """Check the store, the broker and the transit."""
+        return await examine(self._engine, list(self._registry.routes))
+
+    async def find(self, key: Key) -> list[Summary]:
+        """The handoffs that have this key, on any channel, or this id."""
+        ledger, text = self._engine.ledger(), check_key(key)
+        heads = await ledger.ask(lambda store: store.heads(""))
+        channels = sorted({parse_queue(name).channel for name in heads.due})
+        ids = [derive_id(channel, text) for channel in channels if channel]
+        found = await ledger.read_all(ids + HANDOFF_ID.findall(text.lower())[:1])
+        return [Summary.of(records.decisive) for records in found if records.decisive]
+
+    async def chain(self, id: str) -> list[Summary]:
+        """A handoff's ancestors, itself and its descendants, each with its depth."""
+        return await family.chain(self._engine.ledger(), check_id(id))
+
+    async def unknown_deliveries(self, *, limit: int | None = None) -> list[DeadLetter]:
+        """The sinks' deliveries whose outcome is open."""
+        return (await letters.unknown(self._engine.ledger(), limit))[:limit]
 
     async def dead_letters(
         self,

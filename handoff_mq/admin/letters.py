@@ -76,3 +76,16 @@ async def find(ledger: Ledger, filters: Filters, limit: int | None) -> AsyncIter
                         yield DeadLetter.of(record)
                 if limit is not None and count >= limit:
                     break
+
+
+async def unknown(ledger: Ledger, limit: int | None) -> list[DeadLetter]:
+    heads = await ledger.ask(lambda store: store.heads(f"{Phase.LIVE}/{Kind.DELIVERY}/unknown/"))
+    found: list[DeadLetter] = []
+    for name in sorted(heads.due):
+        async for rows in ledger.pages(name, _PAGE, durations.LAST_MOMENT):
+            # An unknown delivery's own time is that of its next check.
+            records = [r._replace(due_at=r.history[-1].at) for r in await ledger.decode(rows)]
+            found += map(DeadLetter.of, records)
+            if limit is not None and len(found) >= limit:
+                break
+    return sorted(found, key=lambda letter: letter.died_at)

@@ -5,6 +5,7 @@ import math
 from datetime import datetime
 from typing import Any
 
+from handoff_mq.admin.family import children
 from handoff_mq.execution.journal import salvage_journal
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import to_datetime
@@ -31,12 +32,14 @@ async def report(ledger: Ledger, records: Records, *, state: bool) -> Report | N
         "id": envelope.id,
         "channel": envelope.channel,
         "key": envelope.key,
+        "status": record.status,
         "reason": record.reason,
         "detail": record.detail,
         "sent_at": _time(envelope.sent_at),
         "deadline": _time(envelope.deadline),
         "headers": {name: _json_safe(value) for name, value in envelope.headers.items()},
         "parent": envelope.parent,
+        "children": [child.envelope.id for child in await children(ledger, envelope.id)],
         "hops": envelope.hops,
         "sender": envelope.sender or None,
         "checkpoint": _reference(envelope.checkpoint),

@@ -5,7 +5,7 @@ import os
 
 import typer
 
-from handoff_mq.cli import dlq, maintain, serve
+from handoff_mq.cli import dlq, inspect, maintain, serve
 from handoff_mq.cli.options import Broker, Namespace, Store
 from handoff_mq.cli.output import fail
 from handoff_mq.errors import ConfigError
@@ -18,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, and so state
 )
 app.add_typer(serve.app)
+app.add_typer(inspect.app)
 app.add_typer(maintain.app)
 app.add_typer(dlq.app, name="dlq")
 

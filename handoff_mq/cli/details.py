@@ -8,7 +8,7 @@ from handoff_mq.cli.output import fail, out, print_json, table, text
 from handoff_mq.mq import HandoffMQ
 
 _MACHINES = ("publisher", "delivery", "execution")
-_FACTS = ("id", "channel", "key", "sent_at", "deadline", "headers", "parent", "reason")
+_FACTS = ("id", "channel", "key", "sent_at", "deadline", "headers", "sender", "parent", "reason")
 _TIME_MEANS = {
     "pending": "due",
     "waiting": "due",
@@ -30,6 +30,7 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
         return print_json(report)
 
     facts = [(name.replace("_", " "), report[name]) for name in _FACTS if report[name]]
+    facts += [("child", child) for child in report["children"]]
     if reference := report["checkpoint"]:
         facts.append(
             ("state", "{size:,} bytes, version {version}, sha256 {sha256:.16}".format(**reference))

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from handoff_mq.admin.letters import Filters, parse_reason
+from handoff_mq.admin.letters import DeadLetter, Filters, parse_reason
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.cli import details, options
 from handoff_mq.cli.options import Broker, Json, Namespace, Store
@@ -66,6 +66,10 @@ def list_(
     filters = _filters(channel, reason, older_than, newer_than)
     mq = options.connect(store, broker, namespace)
     letters = options.run(mq, lambda: mq.admin.dead_letters(**filters._asdict(), limit=limit))
+    print_letters(letters, "dead letters", as_json)
+
+
+def print_letters(letters: list[DeadLetter], what: str, as_json: bool) -> None:
     if as_json:
         print_json(letters)
     elif letters:
@@ -73,9 +77,9 @@ def list_(
             (d.id, d.channel, d.key, d.reason, d.died_at, d.detail.partition("\n")[0][:120])
             for d in letters
         ]
-        out.print(table(("id", "channel", "key", "reason", "died", "detail"), rows))
+        out.print(table(("id", "channel", "key", "reason", "since", "detail"), rows))
     else:
-        out.print("No dead letters.")
+        out.print(f"No {what}.")
 
 
 @app.command()

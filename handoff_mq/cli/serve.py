@@ -1,19 +1,21 @@
-"""`handoff-mq worker`, `relay` and `demo`: the commands that run."""
+"""`handoff-mq worker`, `relay`, `console` and `demo`: the commands that run."""
 
 import asyncio
 import logging
 import signal
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
-from handoff_mq.cli import options
+from handoff_mq.cli import options, probes, telemetry
 from handoff_mq.cli.apps import load_app
 from handoff_mq.cli.options import Broker, Namespace, Store
 from handoff_mq.errors import ConfigError
 from handoff_mq.mq import HandoffMQ
 from handoff_mq.runtime.tasks import race
 from handoff_mq.service import Service
+from handoff_mq.telemetry import gauges
 
 app = typer.Typer()
 log = logging.getLogger("handoff_mq")
@@ -21,6 +23,10 @@ log = logging.getLogger("handoff_mq")
 Grace = Annotated[
     str, typer.Option(metavar="DURATION", help="How long running work may go on after SIGTERM.")
 ]
+MetricsPort = Annotated[
+    int | None, typer.Option(min=1, max=65535, help="Serve /metrics, /healthz and /readyz here.")
+]
+MetricsHost = Annotated[str, typer.Option(metavar="ADDRESS", help="Where --metrics-port listens.")]
 
 
 @app.command()
@@ -28,13 +34,15 @@ def worker(
     application: Annotated[str, typer.Argument(metavar="APP", help="module:attribute")],
     relay: Annotated[bool, typer.Option(help="Also run a relay.")] = True,
     grace: Grace = "15s",
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
 ) -> None:
     """Run an application's consumers and sinks."""
     grace_seconds = options.seconds(grace, "--grace")
     mq = load_app(application)
     if not (mq._registry.consumers or mq._registry.sinks):
         raise ConfigError(f"{application} has no consumers or sinks; are their modules imported?")
-    _serve(mq, "worker", grace_seconds, consumers=True, relay=relay)
+    _serve(mq, "worker", grace_seconds, metrics_host, metrics_port, consumers=True, relay=relay)
 
 
 @app.command()
@@ -46,6 +54,8 @@ def relay(
         ),
     ] = None,
     grace: Grace = "15s",
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
     store: Store = None,
     broker: Broker = None,
     namespace: Namespace = None,
@@ -57,7 +67,38 @@ def relay(
             "APP brings its own settings; leave out --store, --broker and --namespace"
         )
     mq = load_app(application) if application else HandoffMQ(store, broker, namespace=namespace)
-    _serve(mq, "relay", grace_seconds, consumers=False, relay=True)
+    _serve(mq, "relay", grace_seconds, metrics_host, metrics_port, consumers=False, relay=True)
+
+
+@app.command()
+def console(
+    host: Annotated[str, typer.Option(help="Anywhere but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8377,
+    token: Annotated[
+        str | None, typer.Option(envvar="HANDOFF_MQ_CONSOLE_TOKEN", help="Asked for at sign-in.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A name that browsers reach it by.")
+    ] = None,
+    store: Store = None,
+    broker: Broker = None,
+    namespace: Namespace = None,
+) -> None:
+    """Serve the web console."""
+    from handoff_mq.console import is_loopback, listen
+
+    if not (token or is_loopback(host)):
+        raise ConfigError(
+            f"--host {host} is not loopback, so set HANDOFF_MQ_CONSOLE_TOKEN or --token"
+        )
+    mq = options.connect(store, broker, namespace)
+    site = mq.console(token=token, hosts=[host, *(allow_host or ())])
+
+    async def serve() -> None:
+        await mq.admin.migrate()
+        await listen(site, host, port)
+
+    options.run(mq, serve)
 
 
 @app.command()
@@ -69,7 +110,12 @@ def demo(store: Store = None, broker: Broker = None) -> None:
         raise SystemExit(1)
 
 
-def _serve(mq: HandoffMQ, role: str, grace_seconds: float, **parts: bool) -> None:
+def _serve(
+    mq: HandoffMQ, role: str, grace_seconds: float, host: str, port: int | None, **parts: bool
+) -> None:
+    telemetry.set_up(role, prometheus=port is not None)
+    for name in mq._registry.routes if gauges.are_wanted() else ():
+        mq._engine.signals.start_at_zero(name)
     if not logging.getLogger().handlers:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     if log.level == logging.NOTSET:
@@ -87,7 +133,8 @@ def _serve(mq: HandoffMQ, role: str, grace_seconds: float, **parts: bool) -> Non
         service = Service(mq._outbox, mq._registry, **parts)
         service.start()
         try:
-            await race(announce(service), signalled.wait())
+            with nullcontext() if port is None else probes.serving(service, host, port):
+                await race(announce(service), signalled.wait())
             log.info("stopping; running work has %g s, or until a second signal", grace_seconds)
         finally:
             signalled.clear()

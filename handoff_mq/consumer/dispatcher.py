@@ -9,11 +9,13 @@ from handoff_mq.consumer.station import Station
 from handoff_mq.model.crashes import runs_alone
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import Queue
+from handoff_mq.runtime.clock import ticks
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import complain
 from handoff_mq.runtime.tasks import WIND_DOWN_SECONDS, cancel, uninterrupted
 from handoff_mq.runtime.watcher import Watcher
 from handoff_mq.stores.port import Take
+from handoff_mq.telemetry.signals import Timing
 
 _MOST_PER_CLAIM = 256
 
@@ -97,7 +99,10 @@ class Dispatcher:
 
     async def _work(self, station: Station, record: Record, shift: Shift) -> None:
         try:
-            await station.work(record, shift)
+            began = ticks()
+            with self._engine.tracer.process(record.envelope):
+                await station.work(record, shift)
+            self._engine.signals.time(Timing.PROCESSING, station.name, ticks() - began)
             await shift.wait_out()  # a thread past its timeout still fills its slot
         except Exception as error:
             complain(error)  # the lease will run out, and the record be taken again

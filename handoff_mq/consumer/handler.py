@@ -25,6 +25,7 @@ from handoff_mq.runtime.patience import ENDLESS, NONE, LockTimeout
 from handoff_mq.runtime.tasks import poll_pauses
 from handoff_mq.runtime.vault import Vault
 from handoff_mq.state.packed import Role
+from handoff_mq.telemetry import tracing
 from handoff_mq.telemetry.signals import Count, Timing
 
 log = logging.getLogger("handoff_mq")
@@ -101,7 +102,8 @@ class _Run:
 
     async def _handle(self) -> Any:
         station, began = self._station, ticks()
-        verified = await station.shim.verify(self._lease)
+        with tracing.inner("verify"):
+            verified = await station.shim.verify(self._lease)
         self._engine.signals.time(Timing.REHYDRATION, station.name, ticks() - began)
         self._shift.start_timer(station.limits.timeout_ms)
         state = await station.shim.freshen(self._lease, verified)

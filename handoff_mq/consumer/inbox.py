@@ -10,6 +10,7 @@ from handoff_mq.model.status import Refused
 from handoff_mq.runtime import strays
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import ENDLESS
+from handoff_mq.telemetry.signals import Count
 from handoff_mq.transit.port import Transit
 
 
@@ -23,6 +24,7 @@ class Inbox:
         waiting = envelopes = await strays.readable(self._engine, channel, body, Envelope.from_wire)
         while waiting:
             waiting = await self._accept(waiting)
+        self._engine.signals.count(Count.CONSUMED, channel, len(envelopes))
         return len(envelopes)
 
     async def _accept(self, envelopes: Sequence[Envelope]) -> list[Envelope]:

@@ -66,4 +66,8 @@ class Intake:
         prefix = f"{Phase.LIVE}/consumer/waiting/{self._address.name}/"
         heads = await ledger.ask(lambda store: store.heads(prefix), ENDLESS)
         names = [name for name in heads.due if self._claimable(parse_queue(name))]
-        return sum(await ledger.ask(lambda store: store.count(names, due_by=heads.now), ENDLESS))
+        return sum(
+            await ledger.ask(
+                lambda store: store.count(names, due_by=heads.now, most=LONG_INBOX), ENDLESS
+            )
+        )

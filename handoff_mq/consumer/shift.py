@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from handoff_mq.errors import Reject, Stale
+from handoff_mq.telemetry import tracing
 from handoff_mq.threads import call_soon
 
 _CLEAN_UP_SECONDS = 1
@@ -63,6 +64,10 @@ class Shift:
         except asyncio.CancelledError:  # the loop is closing, and cancels every task
             outcome = Outcome(stop=Stop.SHUTDOWN)
         revoke()
+        if outcome.error:
+            tracing.fail(tracing.error_type(outcome.error))
+        elif outcome.stop:
+            tracing.fail(outcome.stop.name.lower())
         if self._timer:
             self._timer.cancel()
         if outcome.stop and self.task and self.task.cancel():

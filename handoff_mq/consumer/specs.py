@@ -54,6 +54,7 @@ class Registry:
     refreshers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     reconcilers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     resources: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    pagers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     services: int = 0
     """How many are running."""
 

@@ -35,6 +35,7 @@ from handoff_mq.runtime.leases import Lease
 from handoff_mq.runtime.patience import HANDLER
 from handoff_mq.runtime.vault import Vault
 from handoff_mq.state.schema import Schema
+from handoff_mq.telemetry import tracing
 from handoff_mq.threads import OwnThread
 
 
@@ -111,6 +112,13 @@ class Attempt:
         if entry := self._steps.get(name):
             return await self._recall(entry, schema)
 
+        with tracing.inner(f"step {name}"):
+            return await self._run_step(name, run, schema, repeat)
+
+    async def _run_step(
+        self, name: str, run: Callable[[], Awaitable[Any]], schema: Schema, repeat: bool
+    ) -> Any:
+        await self._reach(name, "before")
         started = None
         if not repeat:
             started = await self._recorder.add(Entry(0, name, self.engine.clock.now(), repeat))
@@ -126,13 +134,19 @@ class Attempt:
         finally:
             _current_step.reset(reset)
             self._open_steps.discard(step)
+        await self._reach(name, "during")
         self._require_active()
         sends, state = self._staging.unsaved(step), self.route.state
         version = state.version if type(value) is state.hint else 0
         entry = Entry(0, name, self.engine.clock.now(), repeat, encoded, version, sends)
         await self._recorder.add(entry, replacing=started)
         self._staging.mark_saved(sends)
+        await self._reach(name, "after")
         return value
+
+    async def _reach(self, step: str, moment: str) -> None:
+        if self.engine.at_step:
+            await self.engine.at_step(self.lease, step, moment)
 
     async def _encode_step(self, schema: Schema, value: Any) -> bytes:
         try:
@@ -182,7 +196,10 @@ class Attempt:
         packed = Vault(self.engine, route.name).pack_here(route.state, state)
         parent, now = self.lease.record.envelope, self.engine.clock.now()
         envelope = address(route, key or new_id(), packed.checkpoint, now, parent)
-        self._staging.add(prepare(self.engine, route, envelope, packed, options), self._owners())
+        with self.engine.tracer.create(route.name, envelope.id):
+            self._staging.add(
+                prepare(self.engine, route, envelope, packed, options), self._owners()
+            )
 
     def _owners(self) -> list[object]:
         if current_attempt.get() is not self:  # a pool's thread, which any open step may have used

@@ -23,6 +23,7 @@ from handoff_mq.runtime.patience import BRIEF, HANDLER
 from handoff_mq.runtime.tasks import poll_pauses, uninterrupted
 from handoff_mq.runtime.vault import Vault
 from handoff_mq.state.packed import Role
+from handoff_mq.telemetry import tracing
 
 log = logging.getLogger("handoff_mq")
 
@@ -55,7 +56,8 @@ class PublisherCall:
             elif await ledger.move(records.publisher, running, BRIEF):
                 lease = self._engine.leases.hold(running)
                 try:
-                    return await self._attempt(lease, invoke)
+                    with tracing.inner(f"publisher {self._route.name}"):
+                        return await self._attempt(lease, invoke)
                 finally:
                     lease.release()
 
@@ -92,7 +94,8 @@ class PublisherCall:
         async def end_with(value: Any, now: int) -> Ending:
             packed = await self._vault.pack(self._route.state, value)
             envelope = lease.record.envelope._replace(checkpoint=packed.checkpoint, sent_at=now)
-            send = prepare(self._engine, self._route, envelope, packed, Options())
+            with self._engine.tracer.create(envelope.channel, envelope.id):
+                send = prepare(self._engine, self._route, envelope, packed, Options())
             return Ending({"envelope": send.envelope}, send=send)
 
         attempt = None

@@ -27,6 +27,9 @@ from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reaso
 
 Record = Delivery | Execution
 
+CHILD = "child:"
+"""Before a handoff's id, names the empty part by which its parent knows of it."""
+
 
 class Records(NamedTuple):
     """All that a store knows of one handoff, read at one moment."""

@@ -10,7 +10,7 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.envelope import TRAIL_LENGTH, Checkpoint, Envelope, HeaderValue
 from handoff_mq.model.names import derive_id, new_token
-from handoff_mq.model.records import change
+from handoff_mq.model.records import CHILD, change
 from handoff_mq.model.rows import Change
 from handoff_mq.model.status import DeliveryStatus, Reason
 from handoff_mq.model.strays import stray
@@ -20,6 +20,7 @@ from handoff_mq.runtime.engine import Engine
 from handoff_mq.settings import DEFAULT_RETENTION_MS
 from handoff_mq.state.forms import SCALARS
 from handoff_mq.state.packed import Packed, Role, head_name
+from handoff_mq.telemetry import tracing
 
 Headers = Mapping[str, HeaderValue]
 
@@ -97,7 +98,10 @@ class Outgoing(NamedTuple):
 
     def insert(self, delivery: Delivery) -> Insert:
         def write(record: Delivery) -> Change:
-            return change(None, record, self.packed.parts(record.envelope.id, Role.SENT))
+            parts = self.packed.parts(record.envelope.id, Role.SENT)
+            if record.envelope.parent:
+                parts[record.envelope.parent, CHILD + record.envelope.id] = b""
+            return change(None, record, parts)
 
         envelope = delivery.envelope
         return Insert(
@@ -125,7 +129,9 @@ def address(
     if parent is None:
         return envelope
     trail = (*parent.trail, parent.channel)[-TRAIL_LENGTH:]
-    return envelope._replace(parent=parent.id, hops=parent.hops + 1, trail=trail)
+    return envelope._replace(
+        parent=parent.id, hops=parent.hops + 1, trail=trail, trace=parent.trace
+    )
 
 
 def prepare(
@@ -140,6 +146,8 @@ def prepare(
         envelope = envelope._replace(deadline=deadline)
         if route.refreshable:
             envelope = envelope._replace(refreshable=True, ttl=max(deadline - now, 0))
+    if trace := tracing.carrier(envelope.trace):
+        envelope = envelope._replace(trace=trace)
     if options.headers:
         envelope = envelope._replace(headers=options.headers)
     if engine.settings.transit and not route.is_sink:
@@ -151,5 +159,6 @@ def prepare(
     limit = engine.settings.max_message_bytes
     if size > limit:
         raise TooLarge("envelope, with its key and headers,", size, limit, "max_message_bytes")
+    engine.tallier.declare(route.name, "sender", route.min_consumers)
     engine.signals.check_headroom(route.name, "envelope", size, limit)
     return Outgoing(envelope, packed, now + options.delay_ms, route.is_sink, options.keep_first)

@@ -13,6 +13,7 @@ from handoff_mq.runtime.patience import ENDLESS
 from handoff_mq.runtime.tasks import uninterrupted
 from handoff_mq.runtime.watcher import Watcher
 from handoff_mq.stores.port import Take
+from handoff_mq.telemetry.signals import Count
 from handoff_mq.transports.port import Outcome, Transport
 
 _PER_QUEUE = 512
@@ -69,7 +70,14 @@ class Shipper:
     async def _publish(self, deliveries: list[Delivery], most: int) -> Moves:
         clock, limit = self._engine.clock, self._engine.settings.max_message_bytes
         batch = list(packs(deliveries, clock.now(), most, limit))
-        outcomes = await self._transport.publish([pack.message for pack in batch]) if batch else []
+        if not batch:
+            return []
+        with self._engine.tracer.send([delivery.envelope for delivery in deliveries]) as failed:
+            outcomes = await self._transport.publish([pack.message for pack in batch])
+            for (shared, message), outcome in zip(batch, outcomes, strict=True):
+                self._engine.signals.count(Count.PUBLISHED, message.to.name, len(shared))
+                if outcome in (Outcome.FAILED, Outcome.TOO_LARGE):
+                    failed.update(delivery.envelope.id for delivery in shared)
         moves: Moves = []
         for (shared, message), outcome in zip(batch, outcomes, strict=True):
             now = clock.now()

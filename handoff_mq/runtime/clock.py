@@ -22,6 +22,11 @@ class Clock:
             raise RuntimeError("the store's clock has not been read yet")
         return int(ticks() + self._offset)
 
+    def shift(self, ms: int) -> None:
+        """The store's clock has jumped by this much."""
+        if self._offset is not None:
+            self._offset += ms
+
     @property
     def needs_reading(self) -> bool:
         return self._offset is None or ticks() - self._observed_at > _RESYNC_MS

@@ -4,46 +4,72 @@ Connections belong to an event loop, so each loop gets a ledger, which closes wh
 """
 
 import asyncio
+import atexit
 import logging
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from handoff_mq.model.execution import Execution
 from handoff_mq.model.signing import Signer
 from handoff_mq.runtime import bridge
 from handoff_mq.runtime.clock import Clock
-from handoff_mq.runtime.leases import LeaseKeeper
+from handoff_mq.runtime.leases import Lease, LeaseKeeper
 from handoff_mq.runtime.ledger import Ledger
-from handoff_mq.settings import Settings
+from handoff_mq.runtime.tallies import Tallier
+from handoff_mq.settings import EMBEDDED, Settings
 from handoff_mq.stores import make_store
 from handoff_mq.stores.port import Store
-from handoff_mq.telemetry.signals import Signals
+from handoff_mq.telemetry.tracing import Tracer
+from handoff_mq.transports import make_transport
+from handoff_mq.transports.port import Receive, Transport
 
 log = logging.getLogger("handoff_mq")
 
+StepHook = Callable[[Lease[Execution], str, str], Awaitable[None]]
 _Lifetime = AsyncGenerator[None, None]
 
 
 class Engine:
-    def __init__(
-        self, settings: Settings, stores: Callable[[Settings], Store] = make_store
-    ) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.clock = Clock()
         self.signer = Signer(settings.signing_keys)
-        self._stores = stores
-        self._inspected = False
+        self.inspected = False
+        """Whether the store's own settings have been looked at, and warned of."""
+        self.make_transport: Callable[[Settings, Receive], Transport] = make_transport
+        self.at_step: StepHook | None = None
+        self._make_store: Callable[[Settings], Store] = make_store
         self._ledgers: dict[asyncio.AbstractEventLoop, tuple[Ledger, _Lifetime]] = {}
         self._start_afresh()
         _engines.add(self)
 
     def _start_afresh(self) -> None:
-        if self._ledgers:
-            bridge.abandon((self._ledgers, self.leases))
+        system = "handoff_mq" if self.settings.broker == EMBEDDED else "rabbitmq"
         self._ledgers = {}
-        self.signals = Signals()
+        self.tracer = Tracer(system)
+        self.tallier: Tallier = Tallier(self.ledger, system)
+        self.signals = self.tallier.signals
         self.leases: LeaseKeeper = LeaseKeeper(self.ledger, self.settings.lease_ms)
+
+    @contextmanager
+    def diverted(
+        self,
+        settings: Settings,
+        stores: Callable[[Settings], Store],
+        transports: Callable[[Settings, Receive], Transport],
+        at_step: StepHook,
+    ) -> Iterator[None]:
+        """For `handoff_mq.testing`."""
+        own = vars(self).copy()
+        self.settings, self.clock, self.at_step = settings, Clock(), at_step
+        self._make_store, self.make_transport = stores, transports
+        self._start_afresh()
+        try:
+            yield
+        finally:
+            vars(self).update(own)
 
     def ledger(self) -> Ledger:
         """The running loop's ledger. It connects on first use."""
@@ -52,17 +78,17 @@ class Engine:
             return found[0]
         for closed in [other for other in list(self._ledgers) if other.is_closed()]:
             self._ledgers.pop(closed, None)
-        store = self._stores(self.settings)
+        store = self._make_store(self.settings)
 
         async def open_store() -> None:
             await store.open()
-            if not self._inspected:
+            if not self.inspected:
                 for finding in await store.inspect():
                     log.warning("%s; %s", *finding)
-                self._inspected = True
+                self.inspected = True
 
         ledger = Ledger(store, self.clock, self.signals, open_store)
-        lifetime = _close_with_loop(ledger)
+        lifetime = _close_with_loop(ledger, self.tallier)
         with suppress(StopIteration):  # which is how it says that it has reached its `yield`
             lifetime.asend(None).send(None)
         self._ledgers[loop] = ledger, lifetime
@@ -73,20 +99,27 @@ class Engine:
         return (ours.store, ours.namespace) == (theirs.store, theirs.namespace)
 
     async def close(self) -> None:
+        if self.tallier.has_news:
+            self.ledger()  # which writes the tally as it closes
         await self._close_here()
-        if bridge.started_loop() in self._ledgers:
-            await asyncio.wrap_future(bridge.submit(self._close_here()))
+        if bridge.started_loop():
+            await asyncio.wrap_future(bridge.submit(self._close_in_background()))
+
+    async def _close_in_background(self) -> None:
+        await self.tallier.stop()
+        await self._close_here()
 
     async def _close_here(self) -> None:
         if found := self._ledgers.pop(asyncio.get_running_loop(), None):
             await found[1].aclose()
 
 
-async def _close_with_loop(ledger: Ledger) -> _Lifetime:
+async def _close_with_loop(ledger: Ledger, tallier: Tallier) -> _Lifetime:
     """A loop has no hook for its end, but it does close the generators that it has started."""
     try:
         yield
     finally:
+        await tallier.write(ledger)
         await ledger.close()
 
 
@@ -95,7 +128,19 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for engine in _engines:
+        bridge.abandon((engine._ledgers, engine.leases, engine.tallier))
         engine._start_afresh()
 
 
+def _write_last_tallies() -> None:
+    async def write(engine: Engine) -> None:
+        await engine.tallier.stop()
+        await engine.tallier.write(engine.ledger())
+
+    for engine in list(_engines):
+        if engine.tallier.has_news or engine.tallier.is_writing:
+            bridge.submit(write(engine)).result()
+
+
+atexit.register(_write_last_tallies)
 os.register_at_fork(after_in_child=_after_fork)

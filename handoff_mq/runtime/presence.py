@@ -5,19 +5,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
-import cbor2
-
-from handoff_mq.model import cbor
 from handoff_mq.model.names import check_id
-from handoff_mq.model.rows import ABSENT, Change, Put, Queue, Row
-from handoff_mq.model.status import Kind, Reason, Refused
+from handoff_mq.model.status import Reason, Refused
+from handoff_mq.runtime import notes
 from handoff_mq.runtime.ledger import Ledger
-from handoff_mq.runtime.patience import BRIEF, NONE, Patience
+from handoff_mq.runtime.patience import BRIEF, Patience
 
-WORKERS = Queue(Kind.PROCESS, "consuming", "")
+WORKERS = notes.board("consuming")
 PRESENCE_MS = 10_000
-_MOST_WORKERS = 5000
-_TOKEN = 1  # any relay may pass on the report of another service's worker
 
 
 class Offer(NamedTuple):
@@ -85,17 +80,9 @@ def offers_for(channel: str, workers: Sequence[Worker]) -> list[Offer]:
 
 
 async def live_workers(ledger: Ledger, patience: Patience = BRIEF) -> list[Worker]:
-    rows = await ledger.ask(lambda store: store.newest(WORKERS.name, _MOST_WORKERS), patience)
-    now = await ledger.now(patience)
-    return [Worker.from_map(cbor.loads(row.body)) for row in rows if row.due_at > now]
+    return [Worker.from_map(note) for note in await notes.read(ledger, WORKERS, patience)]
 
 
 async def record(ledger: Ledger, worker: Worker) -> None:
-    """Keep a worker's row for a while longer, or remove it if the worker offers nothing."""
-    until, body = await ledger.now(NONE) + PRESENCE_MS, cbor2.dumps(worker.to_map())
-    row = Row(worker.id, Kind.PROCESS, WORKERS.name, until, None, _TOKEN, body)
-    erase = None if worker.offers else worker.id
-    # The row is missing at first, and again if it was pruned while we were cut off.
-    for expect in (_TOKEN, ABSENT):
-        if await ledger.write(Change([Put(row, expect)], erase=erase), NONE):
-            return
+    """Keep a worker's note for a while longer, or take it down if the worker offers nothing."""
+    await notes.post(ledger, WORKERS, worker.id, worker.to_map(), PRESENCE_MS * bool(worker.offers))

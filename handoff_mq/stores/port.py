@@ -94,7 +94,10 @@ class Store(Protocol):
     async def heads(self, prefix: str) -> Heads:
         """One look at all the queues whose names start with `prefix`."""
 
-    async def count(self, queues: Sequence[str], *, due_by: int) -> list[int]: ...
+    async def count(self, queues: Sequence[str], *, due_by: int, most: int) -> list[int]:
+        """A store for which counting is slow may stop at `most` in each queue."""
+
+    async def part_names(self, handoff_id: str, prefix: str) -> list[str]: ...
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]: ...
 

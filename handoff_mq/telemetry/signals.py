@@ -1,9 +1,13 @@
-"""Counters and timings, through the OpenTelemetry API."""
+"""Counts and timings. Each goes to OpenTelemetry, and into a tally that is bound for the store."""
 
 import logging
+import sys
+import threading
+from bisect import bisect_left
+from collections.abc import Callable
 from enum import StrEnum
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from handoff_mq.model.records import Record
 from handoff_mq.model.status import Reason
@@ -21,12 +25,14 @@ class Count(StrEnum):
     SENT = "handoff_sent_count"
     STARTED = "handoff_started_count"
     COMPLETED = "handoff_completed_count"
+    SERIALIZED = "serialization_count"
+    PUBLISHED = "messaging.client.sent.messages"
+    CONSUMED = "messaging.client.consumed.messages"
     DEAD = "handoff_dead_letter_count"
     STALE = "stale_task_rejection_count"
     WITHIN_MARGIN = "handoff_within_margin_count"
     COLD_START = "receiver_cold_start_miss_count"
     NEAR_LIMIT = "handoff_payload_size_near_limit"
-    SERIALIZED = "serialization_count"
     SERIALIZATION_ERROR = "serialization_error_count"
     ROUND_TRIP_FAILURE = "round_trip_validation_failure_count"
     CYCLE_OR_DEPTH = "state_cycle_or_depth_count"
@@ -36,17 +42,78 @@ class Count(StrEnum):
     NO_READABLE_CHECKPOINT = "no_readable_checkpoint_count"
 
 
+_TROUBLE = frozenset(list(Count)[list(Count).index(Count.DEAD) :])
+
+
 class Timing(StrEnum):
     LATENCY = "handoff_to_processing_latency"
     REHYDRATION = "rehydration_latency"
+    PROCESSING = "messaging.process.duration"
+
+
+class Level(StrEnum):
+    """A reading of which a tally keeps the lowest."""
+
+    TTL = "ttl"
+    BACKLOG = "backlog"
+
+
+class Tally(NamedTuple):
+    counts: dict[tuple[str, str, int], int]
+    """By channel, signal and, for a timing, the index of its bucket."""
+    levels: dict[tuple[str, str], float]
 
 
 class Signals:
+    def __init__(self, system: str, on_news: Callable[[bool], None]) -> None:
+        """`on_news` hears that the tally is no longer empty, and whether it holds trouble."""
+        self._system = system
+        self._on_news = on_news
+        self._tally = Tally({}, {})
+        self._has_told = self._has_told_trouble = False
+        self._lock = threading.Lock()
+
     def count(self, signal: Count, channel: str, amount: int = 1) -> None:
-        _counter(signal).add(amount, {"channel": channel})
+        self._add((channel, signal, 0), amount)
+        if "opentelemetry.metrics" in sys.modules:  # or else nobody can have set up an SDK
+            _counter(signal).add(amount, _labels(signal, channel, self._system))
+        if not self._has_told_trouble and signal in _TROUBLE:
+            self._has_told_trouble = True
+            self._on_news(True)
 
     def time(self, signal: Timing, channel: str, ms: float) -> None:
-        _histogram(signal).record(ms / 1000, {"channel": channel})
+        self._add((channel, signal, bisect_left(BUCKETS, ms / 1000)), 1)
+        if "opentelemetry.metrics" in sys.modules:
+            _histogram(signal).record(ms / 1000, _labels(signal, channel, self._system))
+
+    def level(self, level: Level, channel: str, value: float) -> None:
+        with self._lock:
+            levels = self._tally.levels
+            levels[channel, level] = min(value, levels.get((channel, level), value))
+        self._tell()
+
+    def _add(self, key: tuple[str, str, int], amount: int) -> None:
+        with self._lock:
+            counts = self._tally.counts
+            counts[key] = counts.get(key, 0) + amount
+        if not self._has_told:
+            self._tell()
+
+    def _tell(self) -> None:
+        if not self._has_told:
+            self._has_told = True
+            self._on_news(False)
+
+    def take(self) -> Tally:
+        with self._lock:
+            taken, self._tally = self._tally, Tally({}, {})
+            self._has_told = self._has_told_trouble = False
+        return taken
+
+    def start_at_zero(self, channel: str) -> None:
+        """Prometheus sees no increase in a series whose first sample is already 1."""
+        for signal in Count:
+            _counter(signal).add(0, _labels(signal, channel, self._system))
 
     def check_headroom(self, channel: str, what: str, size: int, limit: int) -> None:
         if limit * NEAR_LIMIT <= size <= limit:
@@ -55,8 +122,8 @@ class Signals:
 
     def written(self, record: Record) -> None:
         """Notes a record that has just entered its status."""
-        envelope = record.envelope
         if record.status == "dead":
+            envelope = record.envelope
             log.warning("%s: %s is a dead letter: %s", envelope.channel, envelope.id, record.reason)
             self.count(Count.DEAD, envelope.channel)
             if record.reason is Reason.EXPIRED:
@@ -64,10 +131,23 @@ class Signals:
 
 
 @cache
+def _labels(signal: Count | Timing, channel: str, system: str) -> dict[str, str]:
+    if not signal.startswith("messaging."):
+        return {"channel": channel}
+    operations = {Count.PUBLISHED: "send", Count.CONSUMED: "receive", Timing.PROCESSING: "process"}
+    return {
+        "messaging.system": system,
+        "messaging.operation.name": operations[signal],
+        "messaging.destination.name": channel,
+    }
+
+
+@cache
 def _counter(signal: Count) -> "Counter":
     from opentelemetry.metrics import get_meter
 
-    return get_meter("handoff_mq").create_counter(signal.value)
+    unit = "{message}" if signal.startswith("messaging.") else ""
+    return get_meter("handoff_mq").create_counter(signal.value, unit)
 
 
 @cache

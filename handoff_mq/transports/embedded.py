@@ -27,6 +27,9 @@ class EmbeddedTransport:
     async def depth(self, address: Address) -> int:
         return 0
 
+    async def inspect(self, addresses: Sequence[Address]) -> list[str]:
+        return []
+
     async def destroy(self, addresses: Sequence[Address]) -> None:
         """Nothing was ever queued."""
 

@@ -72,6 +72,9 @@ class Transport(Protocol):
     async def depth(self, address: Address) -> int:
         """How many messages wait in a queue."""
 
+    async def inspect(self, addresses: Sequence[Address]) -> list[str]:
+        """What is wrong with those of the queues that exist."""
+
     async def destroy(self, addresses: Sequence[Address]) -> None: ...
 
     async def close(self) -> None: ...

@@ -14,7 +14,7 @@ from aio_pika.abc import (
     AbstractIncomingMessage,
     AbstractQueue,
 )
-from aiormq.exceptions import DeliveryError
+from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed, DeliveryError
 
 from handoff_mq.transports.amqp import BROKEN, Link
 from handoff_mq.transports.port import (
@@ -211,6 +211,21 @@ class RabbitTransport:
         async with self._incoming.briefly() as connection, connection.channel() as channel:
             queue = await self._declare(channel, address)
             return queue.declaration_result.message_count or 0
+
+    async def inspect(self, addresses: Sequence[Address]) -> list[str]:
+        faults = []
+        for address in addresses:
+            async with self._incoming.briefly() as connection:
+                channel = await connection.channel()
+                try:
+                    await channel.declare_queue(self.queue_name(address), passive=True)
+                    await self._declare(channel, address)
+                    await channel.close()
+                except ChannelNotFoundEntity:
+                    continue  # it is declared on first use
+                except ChannelPreconditionFailed as error:
+                    faults.append(str(error).removeprefix("PRECONDITION_FAILED - "))
+        return list(dict.fromkeys(faults))
 
     async def destroy(self, addresses: Sequence[Address]) -> None:
         async with self._incoming.briefly() as connection, connection.channel() as channel:

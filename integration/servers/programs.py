@@ -20,6 +20,8 @@ DEBIAN_PACKAGES = {
     "redis-server": "redis-server",
     "initdb": "postgresql",
     "pgbouncer": "pgbouncer",
+    "promtool": "prometheus",
+    "chromium": "chromium",
 }
 IS_ROOT = os.geteuid() == 0
 

@@ -87,7 +87,7 @@ async def test_parts_are_replaced_dropped_and_erased(store, connect):
     assert await store.read(["a", "b"]) == [row("b")]
     assert await store.load(list(parts)) == [None, None, b"3"]
     assert await store.overdue(10) == []
-    assert await store.count(["live/q"], due_by=LATER) == [1]
+    assert await store.count(["live/q"], due_by=LATER, most=9) == [1]
 
 
 @contract
@@ -157,7 +157,7 @@ async def test_scans_page_through_ties(store, connect):
         after = page[-1].due_at, page[-1].id
     assert seen == rows[:28]
     assert sorted(await store.newest("live/q", 2)) == rows[28:]
-    assert await store.count(["live/none", "live/q"], due_by=1) == [0, 14]
+    assert await store.count(["live/none", "live/q"], due_by=1, most=99) == [0, 14]
 
 
 @contract

@@ -12,7 +12,7 @@ def _totals():
     data = _reader.get_metrics_data()
     return {
         metric.name: sum(
-            getattr(p, "value", None) or getattr(p, "count", 0) for p in metric.data.data_points
+            getattr(p, "value", 0) or getattr(p, "count", 0) for p in metric.data.data_points
         )
         for resource in (data.resource_metrics if data else ())
         for scope in resource.scope_metrics

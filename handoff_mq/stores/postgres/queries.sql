@@ -100,8 +100,15 @@ SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint,
 FROM heads
 
 -- name: count
-SELECT (SELECT count(*) FROM "{namespace}_records" WHERE queue = wanted.queue AND due_at <= $2)
+SELECT (
+    SELECT count(*) FROM (
+        SELECT FROM "{namespace}_records" WHERE queue = wanted.queue AND due_at <= $2 LIMIT $3
+    ) AS counted
+)
 FROM unnest($1::text[]) WITH ORDINALITY AS wanted (queue, number) ORDER BY number
+
+-- name: part_names
+SELECT name FROM "{namespace}_parts" WHERE id = $1 AND name >= $2 AND name < $2 || '~'
 
 -- name: load
 SELECT (SELECT data FROM "{namespace}_parts" WHERE id = wanted.id AND name = wanted.name)

@@ -98,8 +98,11 @@ class PostgresStore:
         [(now, next_expiry, names, times)] = await self._fetch("heads", prefix)
         return Heads(now, dict(zip(names or (), times or (), strict=True)), next_expiry)
 
-    async def count(self, queues: Sequence[str], *, due_by: int) -> list[int]:
-        return [count for (count,) in await self._fetch("count", queues, due_by)]
+    async def count(self, queues: Sequence[str], *, due_by: int, most: int) -> list[int]:
+        return [count for (count,) in await self._fetch("count", queues, due_by, most)]
+
+    async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
+        return [name for (name,) in await self._fetch("part_names", handoff_id, prefix)]
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
         ids, names = [id_ for id_, _ in parts], [name for _, name in parts]

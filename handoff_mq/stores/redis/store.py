@@ -90,12 +90,17 @@ class RedisStore:
         due = {name.decode(): int(at) for name, at in zip(flat[::2], flat[1::2], strict=True)}
         return Heads(now, due, int(expiry) if expiry else None)
 
-    async def count(self, queues: Sequence[str], *, due_by: int) -> list[int]:
+    async def count(self, queues: Sequence[str], *, due_by: int, most: int) -> list[int]:
         with translated(self._url):
             async with self._redis.pipeline(transaction=False) as pipeline:
                 for queue in queues:
                     pipeline.zcount(f"{self._prefix}queue:{queue}", "-inf", due_by)
                 return list(await pipeline.execute())
+
+    async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
+        with translated(self._url):
+            names: Any = await self._redis.hkeys(f"{self._prefix}parts:{handoff_id}")
+        return [name.decode() for name in names if name.startswith(prefix.encode())]
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
         return list(await self._run("load", [text for key in parts for text in key]))

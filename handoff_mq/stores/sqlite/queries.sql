@@ -78,7 +78,10 @@ UNION ALL
 SELECT NULL, min(expires_at) FROM "{namespace}_records" WHERE expires_at IS NOT NULL
 
 -- name: count
-SELECT count(*) FROM "{namespace}_records" WHERE queue = ? AND due_at <= ?
+SELECT count(*) FROM (SELECT 1 FROM "{namespace}_records" WHERE queue = ? AND due_at <= ? LIMIT ?)
+
+-- name: part_names
+SELECT name FROM "{namespace}_parts" WHERE id = ?1 AND name >= ?2 AND name < ?2 || '~'
 
 -- name: load
 SELECT data FROM "{namespace}_parts" WHERE id = ? AND name = ?

@@ -80,10 +80,16 @@ class SqliteStore:
 
         return await self._database.read(work)
 
-    async def count(self, queues: Sequence[str], *, due_by: int) -> list[int]:
+    async def count(self, queues: Sequence[str], *, due_by: int, most: int) -> list[int]:
         sql = self._sql["count"]
         return await self._database.read(
-            lambda db: [db.execute(sql, (queue, due_by)).fetchall()[0][0] for queue in queues]
+            lambda db: [db.execute(sql, (queue, due_by, most)).fetchall()[0][0] for queue in queues]
+        )
+
+    async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
+        sql, arguments = self._sql["part_names"], (handoff_id, prefix)
+        return await self._database.read(
+            lambda db: [name for (name,) in db.execute(sql, arguments)]
         )
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:

@@ -1,0 +1,108 @@
+"""Checks what the settings point to, and says how to fix what is wrong."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from handoff_mq.admin.overview import overview
+from handoff_mq.errors import ConfigError, HandoffError
+from handoff_mq.model.durations import describe
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.patience import NONE
+from handoff_mq.settings import EMBEDDED, redact
+from handoff_mq.stores.port import SCHEMA_VERSION, Finding
+from handoff_mq.transit import make_transit
+from handoff_mq.transports import make_transport
+from handoff_mq.transports.port import DEAD, Address
+
+_CLOCK_TOLERANCE_MS = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    subject: str
+    ok: bool
+    finding: str
+    fix: str = ""
+
+
+async def examine(engine: Engine, declared_channels: list[str]) -> list[Check]:
+    doctor = _Doctor(engine, declared_channels)
+    checks = await _guarded("store", doctor.store)
+    if engine.settings.broker != EMBEDDED:
+        checks += await _guarded("broker", doctor.broker)
+    return checks + await _guarded("transit", doctor.transit)
+
+
+async def _guarded(subject: str, check: Callable[[], Awaitable[list[Check]]]) -> list[Check]:
+    try:
+        return await check()
+    except ConfigError as error:
+        if "schema version" in str(error):
+            return [Check("schema", False, *str(error).rsplit("; ", 1))]
+        return [Check(subject, False, str(error), f"correct the {subject}'s URL or credentials")]
+    except HandoffError as error:
+        return [Check(subject, False, str(error), f"start the {subject}, or correct its address")]
+
+
+def _verdict(subject: str, findings: list[Finding], otherwise: str) -> list[Check]:
+    return [Check(subject, False, *one) for one in findings] or [Check(subject, True, otherwise)]
+
+
+class _Doctor:
+    def __init__(self, engine: Engine, channels: list[str]) -> None:
+        self._engine = engine
+        self._settings = engine.settings
+        self._channels = set(channels)
+
+    async def store(self) -> list[Check]:
+        ledger, settings = self._engine.ledger(), self._settings
+        if settings.store_kind == "sqlite" and not settings.sqlite_path.exists():
+            problem = f"there is no file {settings.sqlite_path}"
+            return [Check("store", False, problem, "correct --store, or run handoff-mq migrate")]
+        findings = await ledger.ask(lambda store: store.inspect(), NONE)
+        difference = await ledger.ask(lambda store: store.now()) - time.time() * 1000
+        self._channels |= {c.name for c in (await overview(ledger)).channels if c.name}
+        clock = f"the store's clock is {describe(abs(difference))} from this machine's"
+        is_far = abs(difference) > _CLOCK_TOLERANCE_MS
+        fix = (
+            "run NTP on both; a deadline= from this machine, or another service's, is that far off"
+        )
+        return [
+            Check("store", True, f"reached {redact(settings.store)}"),
+            Check("schema", True, f"version {SCHEMA_VERSION}"),
+            *_verdict("durability", findings, "every commit is synced, and nothing is evicted"),
+            Check("clock", not is_far, clock, fix if is_far else ""),
+        ]
+
+    async def broker(self) -> list[Check]:
+        addresses = [DEAD, *map(Address.channel, sorted(self._channels))]
+        if self._settings.service:
+            addresses.append(Address.service(self._settings.service))
+        transport = make_transport(self._settings, _receive_nothing)
+        try:
+            await transport.ready()
+            faults = await transport.inspect(addresses)
+        finally:
+            await transport.close()
+        fix = "delete the queue; it is declared again, and the relay refills it"
+        return [
+            Check("broker", True, f"reached {redact(self._settings.broker)}"),
+            *_verdict("queues", [Finding(f, fix) for f in faults], "all have our arguments"),
+        ]
+
+    async def transit(self) -> list[Check]:
+        if (transit := make_transit(self._settings)) is None:
+            return []
+        try:
+            copies = await transit.names(self._settings.service)
+        finally:
+            await transit.close()
+        return [
+            Check("transit", True, f"{redact(self._settings.transit)} has {len(copies)} copies")
+        ]
+
+
+async def _receive_nothing(address: Address, body: bytes) -> NoReturn:
+    raise RuntimeError("the doctor consumes no queue")

@@ -1,0 +1,89 @@
+"""Watches from inside a worker or relay: samples the backlog, feeds the gauges, and pages."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+from handoff_mq.admin.alerts import Alert
+from handoff_mq.admin.overview import MOST_COUNTED, is_backlog, overview
+from handoff_mq.execution.failures import locate
+from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.records import erasure
+from handoff_mq.model.rows import ABSENT, Change, Put, Row
+from handoff_mq.model.status import Kind
+from handoff_mq.runtime import notes
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.tasks import wait_for
+from handoff_mq.runtime.watcher import Watcher
+from handoff_mq.telemetry import gauges
+from handoff_mq.telemetry.signals import Level
+from handoff_mq.threads import call_soon
+
+log = logging.getLogger("handoff_mq")
+
+Pager = Callable[[Alert], Awaitable[object]]
+
+CHECK_SECONDS = 10
+_PAGING_MS, _REMIND_MS = 60_000, 3_600_000
+
+
+class Monitor:
+    def __init__(self, engine: Engine, watcher: Watcher, pagers: Mapping[str, Pager]) -> None:
+        self._engine = engine
+        self._pagers = pagers
+        self._backlog = watcher.view(is_backlog)
+
+    async def run(self) -> None:
+        loop, trouble = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            call_soon(loop, trouble.set)
+
+        self._engine.tallier.on_trouble.add(wake)
+        try:
+            while True:
+                await self.check()
+                await wait_for(trouble, CHECK_SECONDS)
+                await self._sample_backlog()
+        finally:
+            self._engine.tallier.on_trouble.discard(wake)
+
+    async def _sample_backlog(self) -> None:
+        if names := [queue.name for queue in self._backlog.due()]:
+            ledger, now = self._engine.ledger(), self._engine.clock.now()
+            counts = await ledger.ask(lambda s: s.count(names, due_by=now, most=MOST_COUNTED))
+            self._engine.signals.level(Level.BACKLOG, "", sum(counts))
+
+    async def check(self) -> None:
+        if self._pagers or gauges.are_wanted():
+            await self._engine.tallier.write(self._engine.ledger())
+            found = await overview(self._engine.ledger(), finished=False)
+            gauges.publish(self, {channel.name: channel.signals for channel in found.channels})
+            for name, pager in self._pagers.items():
+                await self._page(name, pager, found.alerts)
+
+    async def _page(self, name: str, pager: Pager, alerts: list[Alert]) -> None:
+        """A row for each alert that has been paged keeps the other processes from paging it too."""
+        ledger, board = self._engine.ledger(), notes.board(f"paged-{derive_id('', name)[:8]}")
+        paged = {r.id: r for r in await ledger.ask(lambda store: store.newest(board.name, 5000))}
+        for alert in alerts:
+            note_id, now = derive_id("", name, alert.name, alert.channel), ledger.clock.now()
+            old = paged.pop(note_id, None)
+            row = Row(note_id, Kind.PROCESS, board.name, now + _PAGING_MS, None, new_token(), b"")
+            if old and old.due_at > now:
+                continue
+            if await ledger.write(Change([Put(row, old.token if old else ABSENT)])):
+                quiet_for = _REMIND_MS if await _call(name, pager, alert) else 0
+                await ledger.write(Change([Put(row._replace(due_at=now + quiet_for), row.token)]))
+        for row in paged.values():  # these have cleared
+            await ledger.write(erasure(row.id, {row.kind: row.token}))
+
+
+async def _call(name: str, pager: Pager, alert: Alert) -> bool:
+    try:
+        async with asyncio.timeout(_PAGING_MS / 2000):
+            await pager(alert)
+    except Exception as error:
+        log.error("%s failed on %s, and will be called again: %s", name, alert.name, locate(error))
+        return False
+    return True

@@ -1,0 +1,156 @@
+"""How every channel stands, across all processes, in time that does not grow with finished work."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from handoff_mq.admin import trends
+from handoff_mq.admin.alerts import TIGHTEST_TTL, Alert, firing
+from handoff_mq.admin.trends import Period, Point
+from handoff_mq.model.crashes import lane_version
+from handoff_mq.model.durations import LAST_MOMENT, to_datetime
+from handoff_mq.model.execution import REMOTE
+from handoff_mq.model.records import Records
+from handoff_mq.model.rows import Phase, Queue, parse_queue
+from handoff_mq.model.status import Kind
+from handoff_mq.runtime import presence, tallies
+from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.runtime.presence import Offer
+from handoff_mq.telemetry.signals import Count, Level, Timing
+
+MOST_COUNTED = 100_000
+"""In any one queue. Counting a million rows would take a SQL store too long."""
+_WINDOW_MS = 5 * 60_000
+_SUSTAINED_MINUTES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelStatus:
+    name: str
+    publishers: dict[str, int]
+    deliveries: dict[str, int]
+    executions: dict[str, int]
+    oldest_wait: float | None
+    """Seconds for which something due has waited, in the outbox, the broker or the inbox."""
+    workers: int
+    free_slots: int
+    min_consumers: int
+    signals: dict[str, float]
+    """What the alerts go by."""
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    at: datetime
+    channels: list[ChannelStatus]
+    alerts: list[Alert]
+    history: list[Point]
+
+
+class _Line(NamedTuple):
+    queue: Queue
+    length: int
+    waited: float
+
+
+async def overview(ledger: Ledger, *, finished: bool = True) -> Overview:
+    heads = await ledger.ask(lambda store: store.heads(""))
+    now, lines = heads.now, defaultdict(list)
+    names = [
+        name
+        for name in heads.due
+        if parse_queue(name).kind in Records._fields
+        and (finished or not name.startswith(Phase.DONE))
+    ]
+    for name, length in zip(names, await _lengths(ledger, names, LAST_MOMENT), strict=True):
+        queue = parse_queue(name)
+        lines[queue.channel].append(_Line(queue, length, (now - heads.due[name]) / 1000))
+    inboxes = [name for name in names if _is_inbox(parse_queue(name)) and heads.due[name] <= now]
+    depths: Counter[str] = Counter()
+    for name, length in zip(inboxes, await _lengths(ledger, inboxes, now), strict=True):
+        depths[parse_queue(name).channel] += length
+
+    workers = await presence.live_workers(ledger) if presence.WORKERS.name in heads.due else []
+    counted = await tallies.read_tallies(ledger) if tallies.TALLIES.name in heads.due else []
+    minimums = await tallies.read_minimums(ledger) if tallies.MINIMUMS.name in heads.due else {}
+    recent = trends.between(counted, now - _WINDOW_MS, LAST_MOMENT)
+    minutes = [
+        trends.between(counted, now - (ago + 1) * 60_000, now - ago * 60_000)
+        for ago in range(_SUSTAINED_MINUTES)
+    ]
+    channels = []
+    for name in sorted(
+        {*lines, *minimums, *recent.channels, *(c for w in workers for c in w.offers)}
+    ):
+        offers, minimum = presence.offers_for(name, workers), minimums.get(name, 0)
+        signals = _counted(name, recent, minutes) | _standing(lines[name], offers)
+        signals["handoff_inbox_depth"] = depths[name]
+        signals["handoff_workers_below_min_consumers"] = max(minimum - len(offers), 0)
+        channels.append(_channel(name, lines[name], offers, minimum, signals))
+    alerts = [alert for channel in channels for alert in firing(channel.name, channel.signals)]
+    alerts.sort(key=lambda alert: alert.severity != "high")
+    return Overview(to_datetime(now), channels, alerts, trends.history(counted, now))
+
+
+async def _lengths(ledger: Ledger, names: list[str], due_by: int) -> list[int]:
+    if not names:
+        return []
+    return await ledger.ask(lambda store: store.count(names, due_by=due_by, most=MOST_COUNTED))
+
+
+def _is_inbox(queue: Queue) -> bool:
+    return queue[:2] == (Kind.CONSUMER, "waiting") and queue.lane != REMOTE
+
+
+def is_backlog(queue: Queue) -> bool:
+    return _is_inbox(queue) or (queue.kind is Kind.DELIVERY and queue.status in ("pending", "sent"))
+
+
+def _channel(
+    name: str, lines: list[_Line], offers: list[Offer], minimum: int, signals: dict[str, float]
+) -> ChannelStatus:
+    counts: dict[Kind, Counter[str]] = defaultdict(Counter)
+    for queue, length, _ in lines:
+        counts[queue.kind][queue.status] += length
+    return ChannelStatus(
+        name,
+        dict(counts[Kind.PUBLISHER]),
+        dict(counts[Kind.DELIVERY]),
+        dict(counts[Kind.CONSUMER]),
+        max((waited for q, _, waited in lines if is_backlog(q) and waited >= 0), default=None),
+        len(offers),
+        sum(offer.free_slots for offer in offers),
+        minimum,
+        signals,
+    )
+
+
+def _standing(lines: list[_Line], offers: list[Offer]) -> dict[str, float]:
+    newest = max((offer.version for offer in offers), default=None)
+    return {
+        "handoff_outbox_lag_seconds": max([0, *(w for q, _, w in lines if q.status == "pending")]),
+        "handoff_dead_letters": sum(n for q, n, _ in lines if q.status == "dead"),
+        "handoff_unknown_deliveries": sum(n for q, n, _ in lines if q.status == "unknown"),
+        "handoff_waiting_for_newer_worker": sum(
+            n for q, n, _ in lines if newest and _is_inbox(q) and lane_version(q) > newest
+        ),
+    }
+
+
+def _counted(channel: str, recent: Period, minutes: Sequence[Period]) -> dict[str, float]:
+    signals: dict[str, float] = {str(signal): recent.count(signal, channel) for signal in Count}
+    encodings, reached = signals[Count.SERIALIZED], signals[Count.STALE] + signals[Count.STARTED]
+    signals |= {
+        "round_trip_validation_failure_rate": signals[Count.ROUND_TRIP_FAILURE] / max(encodings, 1),
+        "serialization_error_rate": signals[Count.SERIALIZATION_ERROR] / max(encodings, 1),
+        "stale_task_rejection_rate": signals[Count.STALE] / max(reached, 1),
+        "rehydration_latency": recent.quantile(Timing.REHYDRATION, channel, 0.95) or 0,
+        "handoff_to_processing_latency": min(
+            minute.quantile(Timing.LATENCY, channel, 0.95) or 0 for minute in minutes
+        ),
+    }
+    if (channel, Level.TTL) in recent.levels:
+        signals[TIGHTEST_TTL] = recent.levels[channel, Level.TTL] / 1000
+    return signals

@@ -1,0 +1,75 @@
+"""Sums up the tallies of all processes."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from handoff_mq.model.durations import to_datetime
+from handoff_mq.runtime.tallies import KEPT_MS, Timed
+from handoff_mq.telemetry.signals import BUCKETS, Count, Level, Timing
+
+_POINT_MS = 30_000
+
+
+class Period:
+    """All that was counted in some stretch of time. A channel of None stands for all of them."""
+
+    def __init__(self, tallies: Iterable[Timed]) -> None:
+        self._counts: Counter[tuple[str | None, str, int]] = Counter()
+        self.levels: dict[tuple[str, str], float] = {}
+        for _, (counts, levels) in tallies:
+            for (channel, name, bucket), count in counts.items():
+                self._counts[channel, name, bucket] += count
+                self._counts[None, name, bucket] += count
+            for key, value in levels.items():
+                self.levels[key] = min(value, self.levels.get(key, value))
+
+    @property
+    def channels(self) -> set[str]:
+        return {channel for channel, _, _ in self._counts if channel is not None}
+
+    def count(self, signal: Count, channel: str | None) -> int:
+        return self._counts[channel, signal, 0]
+
+    def quantile(self, signal: Timing, channel: str | None, share: float) -> float | None:
+        """In seconds, interpolated within its bucket as Prometheus does."""
+        counts = [self._counts[channel, signal, bucket] for bucket in range(len(BUCKETS) + 1)]
+        rank = share * sum(counts)
+        for low, high, count in zip((0, *BUCKETS), (*BUCKETS, BUCKETS[-1]), counts, strict=True):
+            if count and rank <= count:
+                return low + (high - low) * rank / count
+            rank -= count
+        return None
+
+
+def between(tallies: Sequence[Timed], start: float, end: float) -> Period:
+    return Period(timed for timed in tallies if start < timed.at <= end)
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    at: datetime
+    sent_per_second: float
+    completed_per_second: float
+    latency_p50: float | None
+    latency_p95: float | None
+    backlog: float
+
+
+def history(tallies: Sequence[Timed], now: int) -> list[Point]:
+    slots: list[list[Timed]] = [[] for _ in range(KEPT_MS // _POINT_MS)]
+    for timed in tallies:
+        if (age := max(now - timed.at, 0) // _POINT_MS) < len(slots):
+            slots[age].append(timed)
+    return [
+        Point(
+            to_datetime(now - age * _POINT_MS),
+            period.count(Count.SENT, None) * 1000 / _POINT_MS,
+            period.count(Count.COMPLETED, None) * 1000 / _POINT_MS,
+            period.quantile(Timing.LATENCY, None, 0.5),
+            period.quantile(Timing.LATENCY, None, 0.95),
+            period.levels.get(("", Level.BACKLOG), 0),
+        )
+        for age, period in reversed(list(enumerate(map(Period, slots))))
+    ]

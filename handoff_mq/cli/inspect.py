@@ -1,0 +1,125 @@
+"""`handoff-mq status`, `show`, `unknown` and `doctor`: the commands that only look."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Annotated
+
+import typer
+from rich.console import Group, RenderableType
+
+from handoff_mq.admin.overview import MOST_COUNTED, Overview
+from handoff_mq.cli import details, options
+from handoff_mq.cli.dlq import print_letters
+from handoff_mq.cli.options import Broker, Json, Namespace, Store
+from handoff_mq.cli.output import out, print_json, table, text
+from handoff_mq.errors import ConfigError
+from handoff_mq.model.durations import describe
+from handoff_mq.model.names import check_key, check_name, derive_id
+from handoff_mq.mq import HandoffMQ
+
+app = typer.Typer()
+
+_WATCH_SECONDS = 2
+
+
+@app.command()
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 if an alert is firing.")] = False,
+    as_json: Json = False,
+    store: Store = None,
+    broker: Broker = None,
+    namespace: Namespace = None,
+) -> None:
+    """Show every channel, and the alerts that are firing in any process."""
+    mq = options.connect(store, broker, namespace)
+
+    async def look() -> Overview:
+        while True:
+            found = await mq.admin.status()
+            if as_json:
+                print_json({"at": found.at, "channels": found.channels, "alerts": found.alerts})
+            else:
+                if watch:
+                    out.clear()
+                out.print(_render(found))
+            if not watch:
+                return found
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    if options.run(mq, look).alerts and check:
+        raise SystemExit(1)
+
+
+def _render(found: Overview) -> RenderableType:
+    def counts(by_status: Mapping[str, int]) -> str | None:
+        shown = (f"{n:,}{'+' * (n >= MOST_COUNTED)} {status}" for status, n in by_status.items())
+        return ", ".join(shown) or None
+
+    rows = [
+        (
+            channel.name or None,
+            counts(channel.deliveries),
+            counts(channel.executions),
+            None if channel.oldest_wait is None else describe(channel.oldest_wait * 1000),
+            f"{channel.workers} ({channel.free_slots} free slots)" if channel.workers else 0,
+        )
+        for channel in found.channels
+    ]
+    headings = ("channel", "deliveries", "executions", "oldest wait", "workers")
+    alerts = [text(a, "red" if a.severity == "high" else "yellow") for a in found.alerts]
+    channels = table(headings, rows) if rows else "Nothing has been sent, and no worker is running."
+    return Group(channels, "", *alerts or [text("No alerts.")])
+
+
+@app.command()
+def show(
+    words: Annotated[list[str] | None, typer.Argument(metavar="ID | CHANNEL KEY")] = None,
+    channel: Annotated[str | None, typer.Option(metavar="NAME")] = None,
+    key: Annotated[str | None, typer.Option("--key", metavar="KEY")] = None,
+    state: Annotated[bool, typer.Option("--state", help="Print the state too.")] = False,
+    as_json: Json = False,
+    store: Store = None,
+    broker: Broker = None,
+    namespace: Namespace = None,
+) -> None:
+    """Show whether one handoff happened and, if not, why."""
+    match [word for word in (channel, *(words or ()), key) if word is not None]:
+        case [name, its_key]:
+            handoff_id = derive_id(check_name(name, "channel"), check_key(its_key))
+        case [pasted] if words:
+            handoff_id = options.parse_ids([pasted])[0]
+        case _:
+            raise ConfigError("give a handoff's id, or its channel and key")
+    details.show(
+        options.connect(store, broker, namespace), handoff_id, state=state, as_json=as_json
+    )
+
+
+@app.command()
+def unknown(
+    as_json: Json = False, store: Store = None, broker: Broker = None, namespace: Namespace = None
+) -> None:
+    """List the sinks' deliveries whose outcome is open."""
+    mq = options.connect(store, broker, namespace)
+    print_letters(options.run(mq, mq.admin.unknown_deliveries), "unknown deliveries", as_json)
+
+
+@app.command()
+def doctor(
+    as_json: Json = False, store: Store = None, broker: Broker = None, namespace: Namespace = None
+) -> None:
+    """Check the store, the broker and the transit, and say how to fix what is wrong."""
+    mq = HandoffMQ(store, broker, namespace=namespace)
+    mq._engine.inspected = True  # the findings are reported below, and need no warning as well
+    checks = options.run(mq, mq.admin.doctor)
+    if as_json:
+        print_json(checks)
+    for one in [] if as_json else checks:
+        line = f"{'ok  ' if one.ok else 'FAIL'}  {one.subject}: {one.finding}"
+        out.print(
+            text(line if one.ok else f"{line}. Fix: {one.fix}", "" if one.ok else "red"),
+            soft_wrap=True,
+        )
+    if not all(one.ok for one in checks):
+        raise SystemExit(1)

@@ -1,0 +1,65 @@
+"""`--metrics-port`: Prometheus text and health checks, from a thread of their own."""
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.service import Service
+
+_PATIENCE_SECONDS = 5
+
+
+class _Server(ThreadingHTTPServer):
+    service: Service
+    loop: asyncio.AbstractEventLoop
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+
+    def do_GET(self) -> None:
+        from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+        path = self.path.partition("?")[0]
+        if path == "/metrics":
+            self._answer(200, generate_latest(), CONTENT_TYPE_LATEST)
+        elif path == "/healthz":  # an outage is no reason to restart us
+            self._answer(200, b"alive\n")
+        elif path == "/readyz":
+            problem = self._problem()
+            self._answer(503 if problem else 200, f"{problem or 'ready'}\n".encode())
+        else:
+            self._answer(404, b"try /metrics, /healthz or /readyz\n")
+
+    def _problem(self) -> str | None:
+        asked = asyncio.run_coroutine_threadsafe(self.server.service.problem(), self.server.loop)
+        try:
+            return asked.result(_PATIENCE_SECONDS)
+        except TimeoutError:
+            asked.cancel()
+            return "the event loop, the store or the broker does not answer"
+
+    def _answer(self, status: int, body: bytes, kind: str = "text/plain; charset=utf-8") -> None:
+        self.send_response_only(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@contextmanager
+def serving(service: Service, host: str, port: int) -> Iterator[None]:
+    try:
+        server = _Server((host, port), _Handler)
+    except OSError as error:
+        raise ConfigError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None
+    server.service, server.loop = service, asyncio.get_running_loop()
+    threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()

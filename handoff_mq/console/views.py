@@ -1,0 +1,59 @@
+"""Templates and forms. Whatever a template is given, it shows as text."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+
+from handoff_mq.admin.overview import MOST_COUNTED
+from handoff_mq.model.durations import describe
+
+_MOST_FORM_BYTES = 1 << 20
+
+
+def _visible(value: object) -> object:
+    """Spells out control characters, which could reorder or hide the text around them."""
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%d %H:%M:%S}.{value.microsecond // 1000:03}"
+    if not isinstance(value, str) or hasattr(value, "__html__") or value.isprintable():
+        return "" if value is None else value
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in value)
+
+
+_templates = Environment(
+    loader=PackageLoader("handoff_mq.console"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_visible,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters |= {
+    "duration": lambda seconds: "" if seconds is None else describe(seconds * 1000),
+    "counted": lambda count: f"{count:,}{'+' * (count >= MOST_COUNTED)}",
+    "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+}
+
+
+def root(request: Request) -> str:
+    """Where the console is mounted."""
+    return str(request.scope.get("root_path", ""))
+
+
+def render(request: Request, page: str, status: int = 200, **values: Any) -> HTMLResponse:
+    template = _templates.get_template(f"{page}.html")
+    return HTMLResponse(template.render(root=root(request), page=page, **values), status)
+
+
+async def form(request: Request) -> QueryParams:
+    """Empty if it is too large to be one of ours."""
+    body = b""
+    async for piece in request.stream():
+        body += piece
+        if len(body) > _MOST_FORM_BYTES:
+            return QueryParams()
+    return QueryParams(body)

@@ -1,0 +1,134 @@
+"""Keeps this process's recent counts in the store, so that `status` can speak for all processes."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from handoff_mq.errors import HandoffError
+from handoff_mq.model.names import derive_id, new_id
+from handoff_mq.runtime import bridge, notes
+from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.runtime.patience import NONE
+from handoff_mq.runtime.tasks import cancel, wait_for
+from handoff_mq.telemetry.signals import Signals, Tally
+
+log = logging.getLogger("handoff_mq")
+
+KEPT_MS = 30 * 60_000
+TALLIES, MINIMUMS = notes.board("counted"), notes.board("declared")
+
+_ROUTINE_SECONDS, _LEAST_GAP_SECONDS = 5, 1
+_NOTE_MS = 60_000
+_MINIMUM_KEPT_MS, _MINIMUM_RENEWED_MS = 7 * 86_400_000, 3_600_000
+_TRIES = 10
+
+
+class Timed(NamedTuple):
+    at: int
+    tally: Tally
+
+
+async def read_tallies(ledger: Ledger) -> list[Timed]:
+    def unpack(note: Any) -> Iterator[Timed]:
+        for at, counts, levels in note:
+            by_key = {(c, name, bucket): n for c, name, bucket, n in counts}
+            yield Timed(at, Tally(by_key, {(c, name): value for c, name, value in levels}))
+
+    return [timed for note in await notes.read(ledger, TALLIES) for timed in unpack(note)]
+
+
+async def read_minimums(ledger: Ledger) -> dict[str, int]:
+    """Each channel's `min_consumers`: the higher of what its senders and its workers declare."""
+    return dict(sorted(map(tuple, await notes.read(ledger, MINIMUMS))))
+
+
+class Tallier:
+    """Writes from the background loop, and from any loop that is about to close."""
+
+    def __init__(self, ledger: Callable[[], Ledger], system: str) -> None:
+        self.signals = Signals(system, self._news)
+        self.on_trouble: set[Callable[[], None]] = set()
+        """Called, from any thread, once trouble is in the store."""
+        self.has_news = self.is_writing = False
+        self._ledger = ledger
+        self._is_urgent = False
+        self._wake: asyncio.Event | None = None
+        self._writing: asyncio.Task[None] | None = None
+        self._note: tuple[str, list[Any]] = (new_id(), [])
+        self._minimums: dict[tuple[str, str], int] = {}
+        self._declared_at: dict[tuple[str, str], int] = {}
+
+    def declare(self, channel: str, role: str, min_consumers: int) -> None:
+        if self._minimums.get((channel, role)) != min_consumers:
+            self._minimums[channel, role] = min_consumers
+            self._news(bool(min_consumers))
+
+    def _news(self, is_urgent: bool) -> None:
+        self.has_news = True
+        self._is_urgent |= is_urgent
+        bridge.background_loop().call_soon_threadsafe(self._start, context=contextvars.Context())
+
+    def _start(self) -> None:
+        if self._writing is None or self._writing.done():
+            self._wake = asyncio.Event()
+            self._writing = asyncio.create_task(self._keep_writing(self._wake))
+        if self._is_urgent and self._wake:
+            self._wake.set()
+
+    async def _keep_writing(self, wake: asyncio.Event) -> None:
+        failures = 0
+        while self.has_news and failures < _TRIES:
+            await wait_for(wake, _ROUTINE_SECONDS)
+            failures = 0 if await self.write(self._ledger()) else failures + 1
+            await asyncio.sleep(_LEAST_GAP_SECONDS)
+
+    async def stop(self) -> None:
+        """On the background loop. A write that is cut off is made again by the next."""
+        if self._writing:
+            await cancel([self._writing])
+
+    async def write(self, ledger: Ledger) -> bool:
+        """Counting must never fail the work that is counted, so this only says whether it went."""
+        if not self.has_news:
+            return True
+        was_urgent, self._is_urgent = self._is_urgent, False
+        try:
+            async with asyncio.timeout(2):
+                await self._write(ledger)
+        except (HandoffError, TimeoutError, RuntimeError) as error:
+            log.debug("recent counts are not in the store yet: %r", error)
+            return False
+        for listener in list(self.on_trouble) if was_urgent else ():
+            listener()
+        return True
+
+    async def _write(self, ledger: Ledger) -> None:
+        now = await ledger.now(NONE)
+        self.has_news, self.is_writing = False, True
+        counts, levels = self.signals.take()
+        note_id, entries = self._note
+        entries.append(
+            [now, [[*k, n] for k, n in counts.items()], [[*k, v] for k, v in levels.items()]]
+        )
+        try:
+            await notes.post(ledger, TALLIES, note_id, entries, KEPT_MS)
+            if now - entries[0][0] > _NOTE_MS:
+                self._note = new_id(), []
+            for key, minimum in list(self._minimums.items()):
+                if now - self._declared_at.get(key, 0) > _MINIMUM_RENEWED_MS:
+                    note = [key[0], minimum]
+                    await notes.post(
+                        ledger,
+                        MINIMUMS,
+                        derive_id("", *key),
+                        note,
+                        _MINIMUM_KEPT_MS * bool(minimum),
+                    )
+                    self._declared_at[key] = now
+        except BaseException:
+            self.has_news = True
+            raise
+        finally:
+            self.is_writing = False

@@ -1,0 +1,53 @@
+"""Readings of the whole store, as OpenTelemetry gauges. Every worker and relay gives the same."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+NAMES = (
+    "round_trip_validation_failure_rate",
+    "serialization_error_rate",
+    "stale_task_rejection_rate",
+    "handoff_dead_letters",
+    "handoff_inbox_depth",
+    "handoff_outbox_lag_seconds",
+    "handoff_tightest_ttl_seconds",
+    "handoff_unknown_deliveries",
+    "handoff_waiting_for_newer_worker",
+    "handoff_workers_below_min_consumers",
+)
+
+Readings = Mapping[str, Mapping[str, float]]
+"""By channel, then by name."""
+
+_latest: WeakKeyDictionary[object, Readings] = WeakKeyDictionary()
+
+
+def are_wanted() -> bool:
+    provider = getattr(sys.modules.get("opentelemetry.metrics"), "get_meter_provider", None)
+    return provider is not None and "Proxy" not in type(provider()).__name__
+
+
+def publish(source: object, readings: Readings) -> None:
+    if are_wanted():
+        _latest[source] = readings
+        _register()
+
+
+@cache
+def _register() -> None:
+    from opentelemetry.metrics import get_meter
+
+    for name in NAMES:
+        get_meter("handoff_mq").create_observable_gauge(name, [partial(_observe, name)])
+
+
+def _observe(name: str, _options: object) -> Iterator[Any]:
+    from opentelemetry.metrics import Observation
+
+    for readings in list(_latest.values()):
+        for channel, values in readings.items():
+            if name in values:
+                yield Observation(values[name], {"channel": channel})

@@ -1,0 +1,5 @@
+"""Test your own agents on the real codec and machines, with no server and no waiting."""
+
+from handoff_mq.testing.sandbox import Crash, Sandbox
+
+__all__ = ["Crash", "Sandbox"]

@@ -1,0 +1,155 @@
+"""`Sandbox`: an application's own `mq`, diverted to a temporary store for the length of a block."""
+
+import dataclasses
+import sqlite3
+import tempfile
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
+
+from handoff_mq.consumer.inbox import Inbox
+from handoff_mq.destination import Destination
+from handoff_mq.errors import ConfigError
+from handoff_mq.model.durations import Duration, to_ms
+from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.names import Key, check_key
+from handoff_mq.model.records import from_row
+from handoff_mq.model.rows import Phase, parse_queue
+from handoff_mq.model.status import Kind
+from handoff_mq.mq import HandoffMQ
+from handoff_mq.runtime import bridge, vault
+from handoff_mq.runtime.leases import Lease
+from handoff_mq.runtime.patience import BRIEF
+from handoff_mq.settings import EMBEDDED
+from handoff_mq.state.packed import Role
+from handoff_mq.stores.sqlite.tables import as_rows
+from handoff_mq.testing.props import Controls, EchoingTransport, ShiftedStore
+
+T = TypeVar("T")
+Moment = Literal["before", "during", "after"]
+
+_MOST_WAITS = 1000
+
+
+class Crash(BaseException):
+    """Stands for the death of the process, at a step. A publisher's caller sees it."""
+
+
+class Sandbox:
+    """`with Sandbox(mq) as sandbox`. Handlers and sinks are the real ones, and really run."""
+
+    def __init__(self, mq: HandoffMQ) -> None:
+        self._mq = mq
+        self._engine = mq._engine
+        self._controls = Controls()
+        self._crashes: list[tuple[str, Moment]] = []
+        self._exits = ExitStack()
+
+    def __enter__(self) -> Self:
+        folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="handoff-mq-"))
+        self.path = f"{folder}/sandbox.db"
+        """The SQLite file, for a connection to pass as `tx`."""
+        local = {"store": f"sqlite:///{self.path}", "broker": EMBEDDED, "transit": ""}
+        diversion = self._engine.diverted(
+            dataclasses.replace(self._engine.settings, **local),  # type: ignore[arg-type]
+            partial(ShiftedStore, self._controls),
+            partial(EchoingTransport, self._controls),
+            self._at_step,
+        )
+        self._exits.enter_context(diversion)
+        self._exits.callback(self._mq.close_sync)
+        bridge.blocking(lambda _: self._mq.admin.migrate())
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._exits.close()
+        if self._crashes and error_type is None:
+            raise AssertionError(f"the crash at the step {self._crashes[0][0]!r} never happened")
+
+    async def drain(self, *, through_waits: bool = False) -> None:
+        """Run all that is due. `through_waits` also moves the clock past backoffs and delays."""
+        for _ in range(_MOST_WAITS):
+            await self._mq.drain()
+            if self._controls.echoes:
+                while self._controls.echoes:
+                    echo = self._controls.echoes.pop()
+                    await Inbox(self._engine, None).receive(echo.to.name, echo.body)
+            elif not (through_waits and await self._skip_a_wait()):
+                return
+        raise AssertionError(f"work is still coming after {_MOST_WAITS} rounds")
+
+    def drain_sync(self, *, through_waits: bool = False) -> None:
+        bridge.on_own_loop(lambda: self.drain(through_waits=through_waits))
+
+    async def _skip_a_wait(self) -> bool:
+        heads = await self._engine.ledger().ask(lambda store: store.heads(Phase.LIVE))
+        registry = self._mq._registry
+        times = [
+            at
+            for queue, at in ((parse_queue(name), at) for name, at in heads.due.items())
+            if queue.status == "pending" or queue[:2] == (Kind.CONSUMER, "waiting")
+            if queue.channel in registry.consumers or queue.channel in registry.sinks
+            if at > heads.now - 50  # it may have come due since the drain ended
+        ]
+        if times:
+            self.advance(max(min(times) - heads.now, 0) / 1000)
+        return bool(times)
+
+    def advance(self, duration: Duration) -> None:
+        """Move the store's clock, which decides every deadline, delay and backoff."""
+        ms = to_ms(duration, "duration")
+        self._controls.shift_ms += ms
+        self._engine.clock.shift(ms)
+
+    def duplicate_deliveries(self) -> None:
+        """From now on each envelope arrives twice at once, and again after its handoff has run."""
+        self._controls.duplicates = True
+
+    def crash_at(self, step: str, when: Moment = "during") -> None:
+        """Lose the process, once, the next time that this step runs.
+
+        `before` its function, `during` (the function has run, and is not recorded), or `after`.
+        """
+        if when not in ("before", "during", "after"):
+            raise ConfigError(f"when must be 'before', 'during' or 'after', not {when!r}")
+        self._crashes.append((step, when))
+
+    async def _at_step(self, lease: Lease[Execution], step: str, moment: Any) -> None:
+        if (step, moment) in self._crashes:
+            self._crashes.remove((step, moment))
+            lease.close()
+            running, now = await lease.settled(), self._engine.clock.now()
+            is_consumer = running.kind is Kind.CONSUMER
+            lapsed = running.lapsed(now) if is_consumer else running.interrupted(now, "lease_lost")
+            await self._engine.ledger().move(running, lapsed, BRIEF)
+            raise Crash(step)
+
+    def sent(self, to: Destination[T, Any]) -> list[T]:
+        """The states that have been sent to a channel or sink, in order, as it will get them."""
+        return [self._state(to, envelope) for envelope in self._envelopes(to)]
+
+    def assert_sent(self, to: Destination[T, Any], state: T, *, key: Key | None = None) -> None:
+        """That exactly one handoff has this state and, if one is given, this key."""
+        found = [(envelope.key, self._state(to, envelope)) for envelope in self._envelopes(to)]
+        count = sum(s == state and (key is None or k == check_key(key)) for k, s in found)
+        if count != 1:
+            raise AssertionError(f"{state!r} was sent to {to.name} {count} times; it got {found!r}")
+
+    def _envelopes(self, to: Destination[Any, Any]) -> list[Envelope]:
+        table = f'"{self._engine.settings.namespace}_records"'
+        with closing(sqlite3.connect(self.path, timeout=10)) as db:
+            rows = as_rows(
+                db.execute(f"SELECT * FROM {table} WHERE kind = 'delivery' ORDER BY rowid")
+            )
+        sends = [d for d in map(from_row, rows) if not getattr(d, "stray", False)]
+        return [send.envelope for send in sends if send.envelope.channel == to.name]
+
+    def _state(self, to: Destination[T, Any], envelope: Envelope) -> T:
+        async def load() -> vault.Loaded:
+            load = self._engine.ledger().load
+            return await vault.fetch(load, envelope.id, Role.SENT, envelope.checkpoint)
+
+        data = bridge.blocking(lambda _: load()).data
+        state: T = to._route.state.decode(data, envelope.checkpoint.version)
+        return state

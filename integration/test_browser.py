@@ -1,0 +1,66 @@
+"""The console in a real browser, on each store."""
+
+import pytest
+from playwright.async_api import expect
+
+from handoff_mq import Reject
+from integration import servers
+from integration.browser import page_in
+from integration.conftest import require
+from integration.servers.process import free_port
+from tests.support.waiting import until
+
+HOSTILE = '<img src=x onerror="alert(1)"><script>alert(2)</script>\u202e'
+
+
+@pytest.mark.embedded
+@pytest.mark.stores("sqlite", "redis", "postgres")
+async def test_an_operator_finds_and_repairs_handoffs(app, mq):
+    chromium = require(lambda: servers.find("chromium"))
+    plan, act = mq.channel("plan"), mq.channel("act")
+    mail = mq.sink("mail")(lambda text: 1 / 0)
+    plan.consumer(lambda state, ctx: ctx.send_on_complete(act, state, key=ctx.key + "!"))
+
+    @act.consumer
+    def refuse(state):
+        raise Reject(state)
+
+    for key in (HOSTILE, "b", "c", "d"):
+        await plan.send(HOSTILE, key=key, headers={HOSTILE: HOSTILE})
+    unknown = await mail.send("hi")
+    await mq.drain()
+    console = app.start("console", "--port", port := str(free_port()), "--token", "sesame")
+    await until(lambda: "The console is at" in app.output(console))
+    async with page_in(chromium) as page:
+        requested = []
+        page.on("request", lambda request: requested.append(request.url))
+        await page.goto(home := f"http://127.0.0.1:{port}/")
+        await page.get_by_label("Token").fill("sesame")
+        await page.get_by_role("button", name="Sign in").click()
+        await expect(page.get_by_label("Alerts")).to_contain_text(
+            "handoff_dead_letters on act is 4"
+        )
+        await expect(page.locator("svg")).to_have_count(3)
+
+        await page.get_by_label("Key or id").fill(HOSTILE + "!")
+        await page.keyboard.press("Enter")
+        await page.get_by_role("link", name="bytes of state").click()
+        await expect(page.locator(".chain li")).to_contain_text(["plan", "act"])
+        await expect(page.locator("h1")).to_contain_text(r"<script>alert(2)</script>\u202e")
+        await expect(page.locator("img, script")).to_have_count(0)
+        await page.get_by_role("button", name="Replay").click()
+        await expect(page.locator("h1")).to_have_text("Replay: 1 done")
+
+        await page.get_by_role("link", name="Dead letters").click()
+        await page.get_by_label(f"Select {act.handoff('b!').id}").check()
+        await page.get_by_label("rejected on act").get_by_text("Discard selected…").click()
+        await page.get_by_role("button", name="Discard selected for good").click()
+        await page.get_by_role("link", name="Dead letters").click()
+        await page.get_by_role("button", name="Replay all 2").click()
+        await page.get_by_role("link", name="Dead letters").click()
+        await page.get_by_role("button", name="Mark all 1 delivered").click()
+        await expect(page.locator("h1")).to_have_text("Delivered: 1 done")
+    assert all(url.startswith(home) for url in requested)
+    statuses = [(await act.handoff(f"{key}!").status()).execution for key in (HOSTILE, *"bcd")]
+    assert statuses == ["waiting", "discarded", "waiting", "waiting"]
+    assert (await unknown.status()).delivery == "delivered"

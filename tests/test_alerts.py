@@ -1,0 +1,37 @@
+import re
+
+from handoff_mq.admin.alerts import RULES
+from handoff_mq.model.status import Reason
+from handoff_mq.testing import Sandbox
+from tests.support.docs import ROOT
+from tests.support.trouble import every_alert
+
+
+async def test_every_alert_fires_is_paged_and_counts_clear_again(make_mq):
+    mq, paged = make_mq(max_state_bytes=10_000), set()
+    mq.on_alert(lambda alert: paged.add((alert.name, alert.channel)))
+    expected = {(rule.name, rule.name) for rule in RULES}
+    with Sandbox(mq) as sandbox:
+        async with every_alert(mq, sandbox):
+            firing = {(alert.name, alert.channel) for alert in (await mq.admin.status()).alerts}
+        assert not expected - firing and not expected - paged
+        await mq.admin.status()
+        sandbox.advance("6m")
+        assert not [
+            a for a in (await mq.admin.status()).alerts if a.name.endswith(("count", "rate"))
+        ]
+
+
+async def test_healthy_traffic_fires_nothing(mq):
+    (channel := mq.channel("c", ttl="1h", min_consumers=1)).consumer(lambda state: None)
+    async with mq.running():
+        for number in range(20):
+            await (await channel.send(number)).result(timeout=30)
+        found = await mq.admin.status()
+    assert (found.alerts, found.channels[0].executions) == ([], {"completed": 20})
+    assert sum(point.sent_per_second for point in found.history) * 30 == 20
+
+
+def test_the_operations_page_has_a_response_for_each_alert_and_reason():
+    rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/operations.md").read_text(), flags=re.M)
+    assert rows == [rule.name for rule in RULES] + list(Reason)

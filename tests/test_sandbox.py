@@ -1,0 +1,94 @@
+import subprocess
+import sys
+
+import pytest
+
+from handoff_mq import HandoffMQ, current
+from handoff_mq.consumer.inbox import Inbox
+from handoff_mq.testing import Crash, Sandbox
+from tests.support.docs import python_blocks
+
+
+def test_the_documented_tests_pass(tmp_path):
+    (tmp_path / "example.py").write_text(python_blocks("README.md")[0])
+    (tmp_path / "test_it.py").write_text(python_blocks("docs/testing.md")[0])
+    command = [sys.executable, "-m", "pytest", "--asyncio-mode=auto"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "2 passed" in done.stdout, done.stdout
+    assert not list(tmp_path.glob("*.db"))
+
+
+@pytest.mark.parametrize(
+    ("when", "repeat", "calls", "reason"),
+    [
+        ("before", False, 1, None),
+        ("during", True, 2, None),
+        ("during", False, 1, "step_unknown"),
+        ("after", False, 1, None),
+    ],
+)
+def test_a_crash_at_a_step(mq, when, repeat, calls, reason):
+    channel, onward, charged = mq.channel("c"), mq.channel("onward"), []
+
+    @channel.consumer(max_attempts=1)
+    def handle(state, ctx):
+        ctx.send_on_complete(onward, state, key="k")
+        ctx.step("charge", charged.append, state, repeat=repeat)
+
+    with Sandbox(mq) as sandbox:
+        sandbox.crash_at("charge", when)
+        handoff = channel.send_sync((1, 2))
+        sandbox.drain_sync()
+        status = handoff.status_sync()
+        assert (len(charged), status.reason, status.attempts) == (calls, reason, 2)
+        assert sandbox.sent(onward) == ([] if reason else [(1, 2)])
+
+
+async def test_a_publishers_caller_sees_the_crash(mq):
+    channel, calls = mq.channel("c"), []
+
+    @channel.publisher(key=str)
+    async def publish(number):
+        return await current().step("work", lambda: calls.append(1) or number)
+
+    with Sandbox(mq) as sandbox:
+        sandbox.crash_at("work", "after")
+        with pytest.raises(Crash):
+            await publish(7)
+        assert (sandbox.sent(channel), await publish(7), calls) == ([], 7, [1])
+
+
+async def test_duplicates_really_arrive_and_waits_can_be_skipped(mq, monkeypatch):
+    channel, arrivals, receive = mq.channel("c"), [], Inbox.receive
+    monkeypatch.setattr(Inbox, "receive", lambda *call: arrivals.append(1) or receive(*call))
+    channel.consumer(backoff="1h")(lambda state, ctx: 1 / (ctx.attempt // 3))
+    with Sandbox(mq) as sandbox:
+        sandbox.duplicate_deliveries()
+        handoff = await channel.send(0, delay="1d")
+        await sandbox.drain()
+        assert not arrivals
+        await sandbox.drain(through_waits=True)
+        assert (await handoff.result(timeout=0), len(arrivals)) == (1, 3)
+
+
+async def test_its_assertions_can_fail_and_the_real_store_comes_back(mq):
+    channel = mq.channel("c")
+    real = await channel.send("real")
+    with pytest.raises(AssertionError, match="'typo' never happened"), Sandbox(mq) as sandbox:
+        sandbox.crash_at("typo")
+        await channel.send("twice"), await channel.send("twice", key="k")
+        sandbox.assert_sent(channel, "twice", key="k")
+        for state in ("real", "twice"):
+            with pytest.raises(AssertionError, match="times; it got"):
+                sandbox.assert_sent(channel, state)
+    assert (await real.status()).delivery == "pending"
+    assert (await channel.handoff("k").status()).delivery is None
+
+
+def test_it_needs_none_of_the_applications_servers():
+    mq = HandoffMQ("postgresql://db.invalid/x", "amqp://mq.invalid", service="a", transit="s3://b")
+    (channel := mq.channel("c")).consumer(lambda state: state)
+    with Sandbox(mq) as sandbox:
+        handoff = channel.send_sync(1)
+        sandbox.drain_sync()
+        assert handoff.result_sync(timeout=0) == 1
