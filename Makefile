@@ -2,7 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check
+# Tests start hundreds of processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test check chaos
 
 demo: .venv/has-library
 	$(BIN)/handoff-mq demo
@@ -10,14 +13,27 @@ demo: .venv/has-library
 # More processes than cores, because most tests spend their time waiting on a server.
 test: .venv/has-tools
 	$(BIN)/python -m integration.servers
-	$(BIN)/python -m compileall -q handoff_mq
-	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
+	$(BIN)/pytest -q --numprocesses 3 --dist worksteal
 
 check: .venv/has-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+CHAOS := $(BIN)/python -m integration.chaos
+SHORT := --handoffs 6000 --faults 36 --seconds 60
+
+chaos: .venv/has-tools
+	$(BIN)/python -m integration.servers
+	$(CHAOS) postgres
+	$(CHAOS) redis
+	$(CHAOS) sqlite
+	$(CHAOS) separate --handoffs 18000 --faults 42 --seconds 130
+	$(CHAOS) cluster --handoffs 9000 --faults 3 --seconds 75
+	$(CHAOS) postgres $(SHORT) --sabotage fencing
+	$(CHAOS) postgres $(SHORT) --sabotage duplicates
+	$(CHAOS) postgres $(SHORT) --sabotage confirms
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -27,5 +43,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/has-tools: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt --editable .
 	touch $@ .venv/has-library

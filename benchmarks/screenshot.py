@@ -1,4 +1,4 @@
-"""Makes the README's picture of the console from made-up traffic: `python -m benchmarks.screenshot`."""
+"""The README's picture of the console, from made-up traffic: `python -m benchmarks.screenshot`."""
 
 import asyncio
 import logging

@@ -11,6 +11,7 @@ from handoff_mq.consumer.intake import Intake
 from handoff_mq.consumer.neighbours import Neighbours
 from handoff_mq.consumer.sinks import SinkStation
 from handoff_mq.consumer.specs import Registry
+from handoff_mq.consumer.station import Station
 from handoff_mq.errors import HandoffError
 from handoff_mq.model.rows import Queue, parse_queue
 from handoff_mq.model.status import DeliveryStatus, Kind
@@ -44,8 +45,9 @@ class Service:
         self._relay = Relay(*parts) if relay else None
         specs = registry.consumers.values() if consumers else ()
         self._handlers = {spec.route.name: HandlerStation(outbox, spec, registry) for spec in specs}
-        sinks = [SinkStation(engine, spec, registry) for spec in registry.sinks.values()]
-        self._dispatcher = Dispatcher(engine, self._watcher, [*self._handlers.values(), *sinks])
+        sinks = {name: SinkStation(engine, spec, registry) for name, spec in registry.sinks.items()}
+        self._stations: dict[str, Station] = {**self._handlers, **sinks}
+        self._dispatcher = Dispatcher(engine, self._watcher, [*self._stations.values()])
         self._beacon = Beacon(engine, self._offers)
         self._dispatcher.on_change = self._beacon.poke
         self._neighbours = Neighbours(engine, self._transport, self._beacon.poke)
@@ -109,7 +111,7 @@ class Service:
         async def ready() -> None:
             await self._engine.ledger().ask(lambda store: store.now(), ENDLESS)
             pauses = poll_pauses()
-            while self._beacon.reported.keys() != self._handlers.keys():
+            while self._beacon.reported.keys() != self._stations.keys():
                 await asyncio.sleep(next(pauses))
 
         await race(ready(), self.until_failure())
@@ -204,11 +206,11 @@ class Service:
     def _offers(self) -> dict[str, Offer]:
         return {
             name: Offer(
-                handler.route.state.oldest_version,
-                handler.route.state.version,
+                station.route.state.oldest_version,
+                station.route.state.version,
                 self._dispatcher.free_slots(name),
-                handler.concurrency,
+                station.concurrency,
             )
-            for name, handler in self._handlers.items()
-            if self._intakes[name].is_consuming
+            for name, station in self._stations.items()
+            if name not in self._intakes or self._intakes[name].is_consuming
         }

@@ -8,6 +8,8 @@ import pytest
 from handoff_mq import StoreUnavailable
 from handoff_mq.consumer import intake
 from handoff_mq.relay import losses
+from tests.crashes import windows
+from tests.crashes.check import survives_each
 from tests.support import inside
 from tests.support.waiting import result, until, until_status
 
@@ -32,12 +34,14 @@ async def test_a_store_outage_fails_a_send_and_costs_a_handler_nothing(app, mq, 
         def handle(state, ctx):
             note(state)
             wait_for_file("down")
+            if state == "fails" and first_time():
+                raise ConnectionError("as its own driver would")
             return ctx.step("during the outage", lambda: state)
     """)
     channel = mq.channel("c")
-    before = await channel.send("before")
+    before, fails = await channel.send("before"), await channel.send("fails")
     await app.worker()
-    await until(app.notes)
+    await until(lambda: len(app.notes()) == 2)
     store_server.kill()
     app.touch("down")
     late = app.start("worker", "app:mq")
@@ -47,7 +51,8 @@ async def test_a_store_outage_fails_a_send_and_costs_a_handler_nothing(app, mq, 
     await asyncio.to_thread(store_server.start)
     await until(lambda: "worker ready" in app.output(late))
     assert [await result(before), await result(await channel.send("after"))] == ["before", "after"]
-    assert app.notes() == ["before", "after"]
+    assert await result(fails) == "fails"
+    assert sorted(app.notes()) == ["after", "before", "fails", "fails"]
 
 
 @on_sqlite
@@ -144,3 +149,10 @@ async def test_a_worker_stops_consuming_while_its_inbox_is_long(
         await until(is_busy)
         release.set()
         await result(last)
+
+
+@pytest.mark.stores("sqlite", "redis", "postgres")
+async def test_a_kill_in_every_window_around_the_broker(app, store_url, broker_url, namespace):
+    await survives_each(
+        app, windows.THROUGH_A_BROKER, store=store_url, broker=broker_url, namespace=namespace
+    )

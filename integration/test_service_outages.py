@@ -7,6 +7,8 @@ import pytest
 
 from integration import servers
 from integration.conftest import require
+from tests.crashes import windows
+from tests.crashes.check import survives_each
 from tests.support.servers import redis
 from tests.support.waiting import result, until
 
@@ -68,3 +70,14 @@ async def test_nothing_is_lost_or_completed_twice(
     assert sorted(map(int, completions)) == list(range(len(sent)))
     await until(lambda: not redis(transit.url, "DBSIZE"))
     assert [process.poll() for process in running.values()] == [None, None]
+
+
+@pytest.mark.stores("sqlite", "redis", "postgres")
+async def test_a_kill_in_every_window_between_services(
+    request, app, store, store_url, broker_url, namespace
+):
+    """Each store takes a turn as the sender's, and as the receiver's."""
+    other = {"sqlite": "redis", "redis": "postgres"}.get(store)
+    other_url = request.getfixturevalue(f"{other}_server").url if other else "sqlite:///b.db"
+    settings = {"store": store_url, "receiver_store": other_url, "namespace": namespace}
+    await survives_each(app, windows.SEPARATE_STORES, broker=broker_url, **settings)

@@ -1,4 +1,4 @@
-"""Runs each suite of `tests/shared/` again, on Redis and on PostgreSQL, through RabbitMQ."""
+"""Runs each suite of `tests/shared/` again on Redis and PostgreSQL, some through RabbitMQ."""
 
 import importlib
 import pkgutil
@@ -6,6 +6,8 @@ import pkgutil
 import pytest
 
 import tests.shared
+
+_BROKER_MATTERS = ("commands", "long_handlers", "readiness", "shim", "timing")
 
 
 def _as_class(module, *marks):
@@ -17,7 +19,8 @@ def _as_class(module, *marks):
 
 for _info in pkgutil.iter_modules(tests.shared.__path__):
     _module = importlib.import_module(f"tests.shared.{_info.name}")
-    globals()[_info.name.title().replace("_", "")] = _as_class(_module)
+    _marks = [] if _info.name.endswith(_BROKER_MATTERS) else [pytest.mark.embedded]
+    globals()[_info.name.title().replace("_", "")] = _as_class(_module, *_marks)
 
 _store_contract = importlib.import_module("tests.shared.test_store_contract")
 TestStoreContractBehindPgBouncer = _as_class(_store_contract, pytest.mark.stores("pgbouncer"))

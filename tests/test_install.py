@@ -5,8 +5,6 @@ import subprocess
 import sys
 import zipfile
 
-import pytest
-
 from tests.support.docs import ROOT, python_blocks
 
 
@@ -24,22 +22,19 @@ def test_the_readmes_first_example(tmp_path):
     assert run(sys.executable, "example.py", cwd=tmp_path) == "order-request-7\n"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_the_demo(tmp_path, source):
+def test_a_wheel_and_a_git_url_each_run_the_demo(tmp_path):
     copy, home = tmp_path / "copy", tmp_path / "home"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", cwd=copy)
-        [target] = copy.glob("dist/*.whl")
-        tops = {name.split("/")[0] for name in zipfile.ZipFile(target).namelist()}
-        assert {top for top in tops if not top.endswith(".dist-info")} == {"handoff_mq"}
-    else:
-        author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
-        for step in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
-            run("git", *author, *step, cwd=copy)
-        target = f"git+{copy.as_uri()}"
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    for step in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
+        run("git", *author, *step, cwd=copy)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", copy, cwd=tmp_path)
+    [wheel] = tmp_path.glob("*.whl")
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"handoff_mq"}
     run(sys.executable, "-m", "venv", "--without-pip", home, cwd=tmp_path)
     pip = (sys.executable, "-m", "pip", "--python", home / "bin/python")
-    run(*pip, "install", "--no-compile", "-c", ROOT / "requirements-dev.txt", target, cwd=home)
-    shutil.rmtree(copy)
-    assert "stories held" in run(home / "bin/handoff-mq", "demo", cwd=home)
+    for target in (wheel, f"git+{copy.as_uri()}"):
+        run(*pip, "install", "--no-compile", "-c", ROOT / "requirements-dev.txt", target, cwd=home)
+        assert "stories held" in run(home / "bin/handoff-mq", "demo", cwd=home)
+        run(*pip, "uninstall", "--yes", "handoff-mq", cwd=home)

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from handoff_mq.model.durations import to_datetime
 from handoff_mq.runtime.tallies import KEPT_MS, Timed
-from handoff_mq.telemetry.signals import BUCKETS, Count, Level, Timing
+from handoff_mq.telemetry.signals import BUCKETS, Count, Level, Tally, Timing
 
 _POINT_MS = 30_000
 
@@ -16,14 +16,14 @@ class Period:
     """All that was counted in some stretch of time. A channel of None stands for all of them."""
 
     def __init__(self, tallies: Iterable[Timed]) -> None:
+        total = Tally({}, {})
+        for timed in tallies:
+            total.add(timed.tally)
+        self.levels = total.levels
         self._counts: Counter[tuple[str | None, str, int]] = Counter()
-        self.levels: dict[tuple[str, str], float] = {}
-        for _, (counts, levels) in tallies:
-            for (channel, name, bucket), count in counts.items():
-                self._counts[channel, name, bucket] += count
-                self._counts[None, name, bucket] += count
-            for key, value in levels.items():
-                self.levels[key] = min(value, self.levels.get(key, value))
+        for (channel, name, bucket), count in total.counts.items():
+            self._counts[channel, name, bucket] = count
+            self._counts[None, name, bucket] += count
 
     @property
     def channels(self) -> set[str]:

@@ -40,7 +40,7 @@ def charts(history: Sequence[Point]) -> list[Chart]:
             completed="completed_per_second",
         ),
         chart(
-            "Latency to the handler",
+            "Latency",
             lambda s: describe(s * 1000),
             p50="latency_p50",
             p95="latency_p95",

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from typing import Any
 
 from handoff_mq.consumer.functions import Function
@@ -25,6 +26,7 @@ from handoff_mq.runtime.patience import ENDLESS, NONE, LockTimeout
 from handoff_mq.runtime.tasks import poll_pauses
 from handoff_mq.runtime.vault import Vault
 from handoff_mq.state.packed import Role
+from handoff_mq.stores.port import Store
 from handoff_mq.telemetry import tracing
 from handoff_mq.telemetry.signals import Count, Timing
 
@@ -80,6 +82,7 @@ class _Run:
         self._shift = shift
         self._attempt: Attempt | None = None
         self._called = False
+        self._began = ticks()
 
     async def go(self) -> None:
         outcome = await self._shift.run(self._handle, revoke=self._lease.close)
@@ -101,10 +104,10 @@ class _Run:
             self._log("lost its lease")
 
     async def _handle(self) -> Any:
-        station, began = self._station, ticks()
+        station = self._station
         with tracing.inner("verify"):
             verified = await station.shim.verify(self._lease)
-        self._engine.signals.time(Timing.REHYDRATION, station.name, ticks() - began)
+        self._engine.signals.time(Timing.REHYDRATION, station.name, ticks() - self._began)
         self._shift.start_timer(station.limits.timeout_ms)
         state = await station.shim.freshen(self._lease, verified)
         self._attempt = Attempt(
@@ -173,20 +176,27 @@ class _Run:
         if isinstance(error, Reject):
             return die(now, Reason.REJECTED, describe(error))
         if await self._is_outage(error):
-            return running.handed_back(now, str(error), _OUTAGE_PAUSE_MS)
+            return running.handed_back(now, describe(error), _OUTAGE_PAUSE_MS)
         self._log("failed", error)
         repeats_a_step = attempt is not None and error is attempt.unrecordable
         max_attempts = 1 if repeats_a_step else limits.max_attempts
         return running.failed(now, describe(error), max_attempts, limits.backoff_ms)
 
     async def _is_outage(self, error: BaseException) -> bool:
-        """A lock that outlasts the handler was not the handler's own."""
-        if isinstance(error, LockTimeout):
-            try:
-                await self._engine.ledger().ask(lambda store: store.write([]), NONE)
-            except StoreUnavailable:
-                return True
-        return isinstance(error, StoreUnavailable)
+        """The handler's own transaction fails with the store, in whatever way its driver has.
+
+        A lock that outlasts the handler was not the handler's own.
+        """
+        ledger, is_lock = self._engine.ledger(), isinstance(error, LockTimeout)
+
+        def probe(store: Store) -> Awaitable[object]:
+            return store.write([]) if is_lock else store.now()
+
+        try:
+            await ledger.ask(probe, NONE)
+        except StoreUnavailable:
+            return True
+        return isinstance(error, StoreUnavailable) or ledger.unreachable_at > self._began
 
     def _log(self, what: str, error: BaseException | None = None) -> None:
         execution = self._lease.record

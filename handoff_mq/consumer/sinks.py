@@ -49,6 +49,7 @@ class SinkDelivery:
 class SinkStation:
     def __init__(self, engine: Engine, spec: SinkSpec, registry: Registry) -> None:
         self.name = spec.route.name
+        self.route = spec.route
         self.concurrency = spec.limits.concurrency
         self._engine = engine
         self._spec = spec

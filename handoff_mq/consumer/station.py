@@ -4,10 +4,12 @@ from typing import Any, Protocol
 
 from handoff_mq.consumer.shift import Shift
 from handoff_mq.model.rows import Queue
+from handoff_mq.outbox.route import Route
 
 
 class Station(Protocol):
     name: str
+    route: Route
     concurrency: int
 
     def claims(self, queue: Queue) -> Queue | None:

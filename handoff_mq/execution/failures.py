@@ -1,6 +1,7 @@
 """Describing an application's exception, whatever is in it."""
 
 import traceback
+from types import TracebackType
 
 from handoff_mq.model.history import MAX_DETAIL
 from handoff_mq.model.names import printable
@@ -9,8 +10,17 @@ from handoff_mq.model.names import printable
 def describe(error: BaseException) -> str:
     """For the record in the store: one line that says what happened, then the traceback."""
     summary = printable(traceback.format_exception_only(error)[0].strip(), 500)
-    trace = printable("".join(traceback.format_exception(error)), MAX_DETAIL - 700)
+    frames = error.__traceback__
+    while frames and frames.tb_next and _is_ours(frames):
+        frames = frames.tb_next
+    trace = printable(
+        "".join(traceback.format_exception(type(error), error, frames)), MAX_DETAIL - 700
+    )
     return f"{summary}\n\n{trace}"
+
+
+def _is_ours(frames: TracebackType) -> bool:
+    return str(frames.tb_frame.f_globals.get("__name__")).startswith("handoff_mq.")
 
 
 def locate(error: BaseException) -> str:

@@ -17,7 +17,7 @@ from handoff_mq.runtime.batcher import Batcher
 from handoff_mq.runtime.clock import Clock, ticks
 from handoff_mq.runtime.patience import BRIEF, NONE, Patience, patiently, retry
 from handoff_mq.runtime.wakeups import Wakeups
-from handoff_mq.stores.port import RowLocked, Store, Take
+from handoff_mq.stores.port import RowLocked, Store, StoreBusy, Take
 from handoff_mq.telemetry.signals import Signals
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ class Ledger:
         self.wakeups = Wakeups(store, clock)
         self.troubled_at = -math.inf
         """When the store last failed us, in `ticks`."""
+        self.unreachable_at = -math.inf
+        """The same, leaving out waits for a lock."""
         self._on_open = on_open
         self._is_open = False
         self._opening = asyncio.Lock()
@@ -142,6 +144,8 @@ class Ledger:
         except StoreUnavailable as error:
             if not isinstance(error, RowLocked):
                 self.troubled_at = ticks()
+            if not isinstance(error, StoreBusy):
+                self.unreachable_at = ticks()
             raise
 
     async def _open(self) -> None:

@@ -1,6 +1,6 @@
 """Small rows that processes leave for each other. Each lasts until its due time, and is pruned."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cbor2
 
@@ -18,13 +18,25 @@ def board(name: str) -> Queue:
     return Queue(Kind.PROCESS, name, "")
 
 
-async def post(ledger: Ledger, queue: Queue, note_id: str, content: object, for_ms: int) -> None:
+class Note(NamedTuple):
+    board: Queue
+    id: str
+    content: object
+    for_ms: int
     """A note for no time at all takes down the one that is there."""
-    until, body = await ledger.now(NONE) + for_ms, cbor2.dumps(content)
-    row = Row(note_id, Kind.PROCESS, queue.name, until, None, _TOKEN, body)
-    for expect in (_TOKEN, ABSENT):
-        if await ledger.write(Change([Put(row, expect)], erase=None if for_ms else note_id), NONE):
-            return
+
+
+async def post(ledger: Ledger, *notes: Note) -> None:
+    now = await ledger.now(NONE)
+
+    def write(note: Note, expect: int) -> Change:
+        body, until = cbor2.dumps(note.content), now + note.for_ms
+        row = Row(note.id, Kind.PROCESS, note.board.name, until, None, _TOKEN, body)
+        return Change([Put(row, expect)], erase=None if note.for_ms else note.id)
+
+    applied = await ledger.write_all([write(note, _TOKEN) for note in notes], NONE)
+    new = [note for note, done in zip(notes, applied, strict=True) if note.for_ms and not done]
+    await ledger.write_all([write(note, ABSENT) for note in new], NONE)
 
 
 async def read(ledger: Ledger, queue: Queue, patience: Patience = BRIEF) -> list[Any]:

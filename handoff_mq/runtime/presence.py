@@ -85,4 +85,5 @@ async def live_workers(ledger: Ledger, patience: Patience = BRIEF) -> list[Worke
 
 async def record(ledger: Ledger, worker: Worker) -> None:
     """Keep a worker's note for a while longer, or take it down if the worker offers nothing."""
-    await notes.post(ledger, WORKERS, worker.id, worker.to_map(), PRESENCE_MS * bool(worker.offers))
+    for_ms = PRESENCE_MS if worker.offers else 0
+    await notes.post(ledger, notes.Note(WORKERS, worker.id, worker.to_map(), for_ms))

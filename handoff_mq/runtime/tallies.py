@@ -10,6 +10,7 @@ from handoff_mq.errors import HandoffError
 from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.runtime import bridge, notes
 from handoff_mq.runtime.ledger import Ledger
+from handoff_mq.runtime.notes import Note
 from handoff_mq.runtime.patience import NONE
 from handoff_mq.runtime.tasks import cancel, wait_for
 from handoff_mq.telemetry.signals import Signals, Tally
@@ -19,15 +20,20 @@ log = logging.getLogger("handoff_mq")
 KEPT_MS = 30 * 60_000
 TALLIES, MINIMUMS = notes.board("counted"), notes.board("declared")
 
-_ROUTINE_SECONDS, _LEAST_GAP_SECONDS = 5, 1
-_NOTE_MS = 60_000
-_MINIMUM_KEPT_MS, _MINIMUM_RENEWED_MS = 7 * 86_400_000, 3_600_000
-_TRIES = 10
+# Together under a second, so that an idle process has nothing left to write.
+_ROUTINE_SECONDS, _LEAST_GAP_SECONDS = 0.6, 0.2
+_ENTRY_MS, _NOTE_MS = 15_000, 60_000
+_MINIMUM_KEPT_MS, _RENEW_MS = 7 * 86_400_000, 3_600_000
+_TRIES = 30
 
 
 class Timed(NamedTuple):
     at: int
     tally: Tally
+
+
+def _pack(entry: Timed) -> list[Any]:
+    return [entry.at, *([[*key, value] for key, value in part.items()] for part in entry.tally)]
 
 
 async def read_tallies(ledger: Ledger) -> list[Timed]:
@@ -56,14 +62,14 @@ class Tallier:
         self._is_urgent = False
         self._wake: asyncio.Event | None = None
         self._writing: asyncio.Task[None] | None = None
-        self._note: tuple[str, list[Any]] = (new_id(), [])
+        self._note: tuple[str, list[Timed]] = (new_id(), [])
         self._minimums: dict[tuple[str, str], int] = {}
         self._declared_at: dict[tuple[str, str], int] = {}
 
     def declare(self, channel: str, role: str, min_consumers: int) -> None:
         if self._minimums.get((channel, role)) != min_consumers:
             self._minimums[channel, role] = min_consumers
-            self._news(bool(min_consumers))
+            self._news(False)
 
     def _news(self, is_urgent: bool) -> None:
         self.has_news = True
@@ -107,28 +113,24 @@ class Tallier:
     async def _write(self, ledger: Ledger) -> None:
         now = await ledger.now(NONE)
         self.has_news, self.is_writing = False, True
-        counts, levels = self.signals.take()
         note_id, entries = self._note
-        entries.append(
-            [now, [[*k, n] for k, n in counts.items()], [[*k, v] for k, v in levels.items()]]
-        )
+        if not entries or now - entries[-1].at > _ENTRY_MS:
+            entries.append(Timed(now, Tally({}, {})))
+        entries[-1].tally.add(self.signals.take())
+        due = [k for k in list(self._minimums) if now - self._declared_at.get(k, 0) > _RENEW_MS]
         try:
-            await notes.post(ledger, TALLIES, note_id, entries, KEPT_MS)
-            if now - entries[0][0] > _NOTE_MS:
-                self._note = new_id(), []
-            for key, minimum in list(self._minimums.items()):
-                if now - self._declared_at.get(key, 0) > _MINIMUM_RENEWED_MS:
-                    note = [key[0], minimum]
-                    await notes.post(
-                        ledger,
-                        MINIMUMS,
-                        derive_id("", *key),
-                        note,
-                        _MINIMUM_KEPT_MS * bool(minimum),
-                    )
-                    self._declared_at[key] = now
+            tally = Note(TALLIES, note_id, list(map(_pack, entries)), KEPT_MS)
+            await notes.post(ledger, tally, *map(self._declaration, due))
         except BaseException:
             self.has_news = True
             raise
         finally:
             self.is_writing = False
+        self._declared_at |= dict.fromkeys(due, now)
+        if now - entries[0].at > _NOTE_MS:
+            self._note = new_id(), []
+
+    def _declaration(self, key: tuple[str, str]) -> Note:
+        minimum = self._minimums[key]
+        for_ms = _MINIMUM_KEPT_MS if minimum else 0
+        return Note(MINIMUMS, derive_id("", *key), [key[0], minimum], for_ms)

@@ -63,6 +63,12 @@ class Tally(NamedTuple):
     """By channel, signal and, for a timing, the index of its bucket."""
     levels: dict[tuple[str, str], float]
 
+    def add(self, other: "Tally") -> None:
+        for key, count in other.counts.items():
+            self.counts[key] = self.counts.get(key, 0) + count
+        for name, value in other.levels.items():
+            self.levels[name] = min(value, self.levels.get(name, value))
+
 
 class Signals:
     def __init__(self, system: str, on_news: Callable[[bool], None]) -> None:

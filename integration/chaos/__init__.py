@@ -1,0 +1,1 @@
+"""`make chaos`: real processes and servers under a seeded schedule of faults, then a checker."""

@@ -1,0 +1,67 @@
+"""The application's own transactions, on the store's database."""
+
+import asyncio
+import json
+import os
+import sqlite3
+from contextlib import asynccontextmanager
+
+from tests.support import servers
+
+
+def create(url):
+    if not url.startswith("redis"):
+        servers.sql(url, "CREATE TABLE business (entry text)")
+
+
+def rows(url):
+    if url.startswith("redis"):
+        return list(map(json.loads, servers.redis(url, "LRANGE", "business", 0, -1)))
+    return [json.loads(entry) for (entry,) in servers.sql(url, "SELECT entry FROM business")]
+
+
+class Business:
+    """`async with business.writing(*entry) as tx` commits the entry, unless the block raises."""
+
+    def __init__(self):
+        self._url, self._handle, self._turn = os.environ["HANDOFF_MQ_STORE"], None, asyncio.Lock()
+
+    def writing(self, *entry):
+        return getattr(self, "_" + self._url.partition(":")[0])(json.dumps(entry))
+
+    @asynccontextmanager
+    async def _postgresql(self, entry):
+        import asyncpg
+
+        async with self._turn:
+            self._handle = self._handle or await asyncpg.create_pool(
+                self._url, min_size=0, max_size=4, reset=lambda _: asyncio.sleep(0)
+            )
+        async with self._handle.acquire() as connection, connection.transaction():
+            await connection.execute("INSERT INTO business VALUES ($1)", entry)
+            yield connection
+
+    @asynccontextmanager
+    async def _redis(self, entry):
+        from redis.asyncio import BlockingConnectionPool, Redis
+
+        if self._handle is None:
+            pool = BlockingConnectionPool.from_url(self._url, max_connections=8, timeout=None)
+            self._handle = Redis(connection_pool=pool)
+        async with self._handle.pipeline() as pipeline:
+            yield pipeline
+            await pipeline.rpush("business", entry).execute()
+
+    @asynccontextmanager
+    async def _sqlite(self, entry):
+        path = self._url.removeprefix("sqlite:///")
+        async with self._turn:
+            self._handle = self._handle or sqlite3.connect(path, timeout=0)
+            while not self._handle.in_transaction:
+                try:
+                    self._handle.execute("BEGIN IMMEDIATE")
+                except sqlite3.OperationalError:
+                    await asyncio.sleep(0.003)
+            with self._handle:
+                self._handle.execute("INSERT INTO business VALUES (?)", [entry])
+                yield self._handle

@@ -1,0 +1,53 @@
+"""Switches off one safeguard, to show that the checker notices."""
+
+import os
+
+from handoff_mq.model import acceptance
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.records import change
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.relay import losses
+from handoff_mq.runtime.leases import Lease
+
+
+def fencing():
+    complete = Outbox.complete
+
+    async def whoever_holds_it(self, access, running, *rest):
+        [records] = await access.read([running.envelope.id])
+        holder = running._replace(token=getattr(records, running.kind).token)
+        return await complete(self, access, holder, *rest)
+
+    Lease.lose, Outbox.complete = lambda self: None, whoever_holds_it
+
+
+def duplicates():
+    accept = acceptance.accept
+
+    def again(envelope, records, now, retention):
+        if records.consumer:
+            return change(records.consumer, Execution.accepted(envelope, now))
+        return accept(envelope, records, now, retention)
+
+    acceptance.accept = again
+
+
+def confirms():
+    """And the search for lost messages, which would otherwise make up for them."""
+    from handoff_mq.transports.port import Outcome
+    from handoff_mq.transports.rabbitmq import RabbitTransport
+
+    publish = RabbitTransport.publish
+
+    async def and_forget(self, messages):
+        return [Outcome.CONFIRMED for _ in await publish(self, messages)]
+
+    RabbitTransport.publish, losses.lost = and_forget, lambda *_: []
+
+
+KINDS = {kind.__name__: kind for kind in (fencing, duplicates, confirms)}
+
+
+def apply():
+    if kind := os.environ.get("CHAOS_SABOTAGE"):
+        KINDS[kind]()

@@ -1,0 +1,33 @@
+import json
+
+from tests.crashes import windows
+from tests.support.docs import ROOT
+from tests.support.waiting import until
+
+NAMED = windows.SHARED_STORE | windows.THROUGH_A_BROKER | windows.SEPARATE_STORES
+
+
+async def survives_each(app, chosen, **settings):
+    arguments = json.dumps(settings), json.dumps([None, *chosen.values()])
+    process = app.python("-m", "tests.crashes.life", *arguments, PYTHONPATH=str(ROOT))
+    await until(lambda: process.poll() is not None, 170)
+    undisturbed, *lives = (_life(app.folder / str(n)) for n in range(len(chosen) + 1))
+    assert undisturbed["ending"] == ["done"]
+    unnamed = set(undisturbed["effects"]) - {effect for effect, _ in NAMED.values()}
+    assert unnamed <= {"c delivery pending"}  # a publish may fail while its queue is still new
+    for (name, (fatal, _)), life in zip(chosen.items(), lives, strict=True):
+        effects = life["effects"]
+        assert life["exit codes"] == ["-9", "0"], name
+        # The relay works beside the handler, so any of its effects can fall inside a step.
+        in_a_step = name.startswith(("relay", "accept", "transit", "receipt"))
+        is_open = fatal == "run charge" or (in_a_step and life["ending"] == ["step_unknown"])
+        assert life["ending"] == ["step_unknown" if is_open else "done"], name
+        runs = [effects.count(f"run {what}") for what in ("research", "charge", "mail")]
+        assert runs == [1 + (fatal == "run research"), 1, not is_open], name
+        recorded = effects.index("c consumer running + journal")
+        assert "run reserve" in effects[:recorded] and "run reserve" not in effects[recorded:], name
+
+
+def _life(folder):
+    found = {path.name: path.read_text().splitlines() for path in folder.glob("e*")}
+    return {"ending": None} | found

@@ -1,0 +1,59 @@
+"""Names every durable effect by wrapping the ports, and dies straight after a chosen one."""
+
+import os
+import signal
+from collections import Counter
+
+from handoff_mq.model.rows import parse_queue
+from handoff_mq.service import Service
+
+
+class Effects:
+    def __init__(self, log, fatal=None):
+        self._log, self._fatal, self._seen = log, fatal, Counter()
+
+    def happened(self, name):
+        self._seen[name] += 1
+        with open(self._log, "a") as file:
+            file.write(name + "\n")
+        if self._fatal == (name, self._seen[name]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def after(self, owner, method, names):
+        original = getattr(owner, method)
+
+        async def wrapper(this, *arguments):
+            value = await original(this, *arguments)
+            for name in names(value, *arguments):
+                self.happened(name)
+            return value
+
+        setattr(owner, method, wrapper)
+
+    def watch(self, stores, transport, transit):
+        for store in stores:
+            self.after(store, "write", lambda _, changes: filter(None, map(_write, changes)))
+            self.after(store, "claim", lambda rows, *_: {f"claim {_row(r)}" for r in rows})
+        self.after(transport, "publish", lambda _, batch: {f"publish {m.to.group}" for m in batch})
+        # What is received is acknowledged as soon as this returns.
+        self.after(
+            Service, "_receive", lambda _, to, __: {f"stored {to.group}"} - {"stored presence"}
+        )
+        if transit:
+            self.after(transit, "put", lambda _, c: {f"copy {p.name.split('.')[1]}" for p in c})
+            self.after(transit, "delete", lambda *_: ["delete copies"])
+
+
+def _row(row):
+    kind, status, channel, lane = parse_queue(row.queue)
+    return f"errand {lane}" if kind == "errand" else f"{channel} {kind} {status}"
+
+
+def _write(change):
+    first = change.puts[0].row
+    if first.kind == "process":
+        return None
+    if change.erase:
+        return "erase errand" if first.kind == "errand" else "erase handoff"
+    parts = {name.partition(":")[0].rpartition("-")[2] for _, name in change.parts}
+    return " + ".join([_row(first), *sorted(parts & {"journal", "saved"})])

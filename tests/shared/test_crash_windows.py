@@ -1,0 +1,8 @@
+from tests.crashes import windows
+from tests.crashes.check import survives_each
+
+
+async def test_a_kill_in_every_window(app, store_url, namespace):
+    await survives_each(
+        app, windows.SHARED_STORE, store=store_url, broker="embedded", namespace=namespace
+    )

@@ -1,0 +1,168 @@
+"""Hypothesis drives the real parts one move at a time on a real store, beside a model."""
+
+import asyncio
+import itertools
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from handoff_mq import HandoffMQ, KeyConflict, Reject
+from handoff_mq.consumer.handler import HandlerStation
+from handoff_mq.consumer.shift import Shift
+from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.rows import parse_queue
+from handoff_mq.model.wire import decode_message
+from handoff_mq.relay.exports import Exporter
+from handoff_mq.relay.shipper import Shipper
+from handoff_mq.runtime.rescue import Rescuer
+from handoff_mq.runtime.watcher import Watcher
+from handoff_mq.stores.port import Take
+from handoff_mq.transports.port import DEAD, Outcome
+from tests.support import inside, machines
+from tests.support.time_machine import TimeMachine
+
+TICK = 3600
+KEYS = "ab"
+keys, choices = st.sampled_from(KEYS), st.integers(0, 5)
+outcomes = st.sampled_from(["return", "raise", "raise", "reject"])
+SINGLE_MOVES = st.one_of(
+    st.tuples(st.just("send"), keys, st.integers(0, 1), st.booleans()),
+    st.tuples(st.just("deliver"), choices),
+    st.tuples(st.just("dead_letter"), choices),
+    st.tuples(st.just("finish"), choices, outcomes),
+    st.tuples(st.just("replay"), keys, st.booleans()),
+    st.tuples(st.just("discard"), keys),
+    st.tuples(st.just("advance"), st.integers(1, 3)),
+    st.tuples(st.sampled_from(["ship", "claim", "rescue", "prune"])),
+)
+# Runs of moves, so that short examples get far into the machines.
+RUNS = st.one_of(
+    SINGLE_MOVES.map(lambda move: [move]),
+    st.tuples(keys, st.booleans()).map(
+        lambda a: [("send", a[0], 0, a[1]), ("ship",), ("deliver", 0), ("claim",)]
+    ),
+    st.just([("advance", 2), ("rescue",), ("claim",)]),
+)
+
+
+class Run:
+    def __init__(self, mq, clock, name):
+        self.mq, self.clock, self.model, self.engine = mq, clock, machines.Model(), mq._engine
+        self.channel, self.onward = mq.channel(name), mq.channel(f"{name}.onward")
+        self.channel.consumer(max_attempts=machines.MAX_ATTEMPTS, backoff=0)(self.handle)
+        self.station = HandlerStation(mq._outbox, mq._registry.consumers[name], mq._registry)
+        self.ledger, self.messages, self.claims, self.published = inside.ledger(mq), [], [], []
+
+    async def handle(self, state, ctx):
+        ctx.send_on_complete(self.onward, state)
+        if self.outcome != "return":
+            raise Reject if self.outcome == "reject" else ValueError
+
+    async def publish(self, batch):
+        self.published = [e for m in batch for e in decode_message(m.body, Envelope.from_wire)[0]]
+        return [Outcome.CONFIRMED] * len(batch)
+
+    async def queues(self, kind, status, channel=None):
+        prefix = f"live/{kind}/{status}/{channel or self.channel.name}/"
+        return list(map(parse_queue, (await self.ledger.ask(lambda s: s.heads(prefix))).due))
+
+    async def send(self, key, state, has_ttl):
+        await asyncio.sleep(0.002)  # a key that is used again is told apart by its time
+        try:
+            await self.channel.send(state, key=key, ttl=machines.TTL * TICK if has_ttl else None)
+        except KeyConflict:
+            assert not self.model.send(key, state, has_ttl)
+        else:
+            assert self.model.send(key, state, has_ttl)
+
+    async def ship(self):
+        self.published, expected = [], self.model.ship()
+        if queues := await self.queues("delivery", "pending"):
+            exporter = Exporter(self.engine, None, None)
+            await Shipper(self.engine, Watcher(self.ledger), self, exporter)._ship(queues)
+        assert sorted(envelope.key for envelope in self.published) == sorted(expected)
+        self.messages[:0] = sorted((e.key, e, expected[e.key]) for e in self.published)
+
+    async def deliver(self, choice):
+        for key, envelope, meaning in self.messages[choice:][:1]:  # it stays, to come again
+            await inside.deliver(self.mq, envelope)
+            self.model.deliver(key, *meaning)
+
+    async def dead_letter(self, choice):
+        for key, envelope, meaning in self.messages[choice:][:1]:
+            await inside.deliver(self.mq, envelope, to=DEAD)
+            self.model.dead_letter(key, *meaning)
+            await self._move_clock(1000)  # past the pause before it is published again
+
+    async def claim(self):
+        owner, claimed = object(), []
+        for queue in await self.queues("consumer", "waiting"):
+            take = Take(queue.name, queue.at("running").name, 9)
+            claimed += await self.ledger.claim([take], machines.LEASE * TICK * 1000)
+        assert {record.envelope.key for record in claimed} == self.model.claim(owner)
+        self.claims[:0] = [(r, owner) for r in sorted(claimed, key=lambda r: r.envelope.key)]
+
+    async def finish(self, choice, outcome):
+        if self.claims:
+            (record, owner), self.outcome = self.claims.pop(choice % len(self.claims)), outcome
+            await self.station.work(record, Shift())
+            self.model.finish(record.envelope.key, owner, outcome)
+
+    async def rescue(self):
+        for queue in await self.queues("consumer", "running"):
+            await Rescuer(self.engine, None, self.station.lapsed)._rescue(
+                [Take(*[queue.name] * 2, 9)]
+            )
+        self.model.rescue()
+
+    async def _move_clock(self, ms):
+        await self.clock.advance(ms, [self.channel.handoff(key).id for key in KEYS])
+
+    async def advance(self, ticks):
+        await self._move_clock(ticks * TICK * 1000)
+        self.model.now += ticks
+
+    async def replay(self, key, extends):
+        extend = machines.TTL * TICK if extends else None
+        repair = await self.mq.admin.replay(self.channel.handoff(key).id, extend=extend)
+        assert (repair.outcome == "done") == self.model.replay(key, extends)
+
+    async def discard(self, key):
+        repair = await self.mq.admin.discard(self.channel.handoff(key).id)
+        assert (repair.outcome == "done") == self.model.discard(key)
+
+    async def prune(self):
+        await self._move_clock(10)
+        await self.mq.admin.prune(older_than=0)
+        self.model.prune()
+
+    async def play(self, moves):
+        for name, *arguments in moves:
+            await getattr(self, name)(*arguments)
+            await self._move_clock(5)  # our reading of the store's clock is good to about 1 ms
+            self.model.expire()
+            for key in KEYS:
+                real, ideal = await self.channel.handoff(key).status(), self.model.handoffs.get(key)
+                for field in ("delivery", "execution", "reason"):
+                    assert getattr(real, field) == getattr(ideal, field, None), (name, key, field)
+        names = [q.name for q in await self.queues("delivery", "pending", self.onward.name)]
+        sends = await self.ledger.ask(lambda s: s.count(names, due_by=2**50, most=999))
+        assert sum(sends) == self.model.completions
+
+
+def test_the_machines_agree_with_their_model(store_url, namespace):
+    mq = HandoffMQ(store_url, namespace=namespace, lease=machines.LEASE * TICK)
+    clock, numbers = TimeMachine(mq), itertools.count()
+
+    async def play(moves):
+        await mq.admin.migrate()
+        await Run(mq, clock, f"c{next(numbers)}").play(moves)
+
+    @settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
+    @given(st.lists(RUNS, min_size=8, max_size=25))
+    def agree(runs):
+        runner.run(play(itertools.chain(*runs)))
+
+    with asyncio.Runner() as runner:
+        agree()
+        runner.run(mq.close())

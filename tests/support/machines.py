@@ -1,0 +1,120 @@
+"""A small model of the two machines, which shares no code with them. Time is in whole ticks."""
+
+from dataclasses import dataclass
+
+LEASE, TTL, MAX_ATTEMPTS = 2, 3, 2
+
+
+@dataclass(eq=False)
+class Handoff:
+    state: int
+    deadline: int | None
+    delivery: str = "pending"
+    execution: str | None = None
+    reason: str | None = None
+    generation: int = 0
+    failures: int = 0
+    lapses: int = 0
+    owner: object = None
+    lease_end: int = 0
+
+    def is_late(self, now):
+        return self.deadline is not None and now >= self.deadline
+
+    def die(self, reason):
+        setattr(self, "execution" if self.execution else "delivery", "dead")
+        self.reason, self.owner = reason, None
+
+
+class Model:
+    def __init__(self):
+        self.now, self.handoffs, self.completions = 0, {}, 0
+
+    def send(self, key, state, has_ttl):
+        """Whether the key is free, or names this state."""
+        new = Handoff(state, self.now + TTL if has_ttl else None)
+        return self.handoffs.setdefault(key, new).state == state
+
+    def ship(self):
+        """What each message in the broker stands for."""
+        pending = {k: h for k, h in self.handoffs.items() if h.delivery == "pending"}
+        for handoff in pending.values():
+            handoff.delivery = "sent"
+        return {key: (handoff, handoff.generation) for key, handoff in pending.items()}
+
+    def _is_current(self, key, handoff, generation):
+        return self.handoffs.get(key) is handoff and generation == handoff.generation
+
+    def deliver(self, key, handoff, generation):
+        if self._is_current(key, handoff, generation) and handoff.delivery != "discarded":
+            if handoff.execution is None:
+                handoff.execution, handoff.reason = "waiting", None
+            handoff.delivery = "delivered"
+
+    def dead_letter(self, key, handoff, generation):
+        if self._is_current(key, handoff, generation) and handoff.delivery == "sent":
+            handoff.delivery = "pending"
+
+    def claim(self, owner):
+        claimed = {k: h for k, h in self.handoffs.items() if h.execution == "waiting"}
+        for handoff in claimed.values():
+            handoff.execution, handoff.owner, handoff.lease_end = "running", owner, self.now + LEASE
+        return set(claimed)
+
+    def finish(self, key, owner, outcome):
+        handoff = self.handoffs.get(key)
+        if handoff is None or handoff.owner is not owner:
+            return
+        handoff.owner = None
+        if handoff.is_late(self.now):
+            handoff.die("expired")
+        elif outcome == "return":
+            handoff.execution, self.completions = "completed", self.completions + 1
+        elif outcome == "reject":
+            handoff.die("rejected")
+        else:
+            handoff.execution, handoff.failures = "waiting", handoff.failures + 1
+            if handoff.failures == MAX_ATTEMPTS:
+                handoff.die("handler_failed")
+
+    def rescue(self):
+        for handoff in self.handoffs.values():
+            if handoff.execution == "running" and handoff.lease_end <= self.now:
+                handoff.execution, handoff.owner = "waiting", None
+                handoff.lapses += 1
+                if handoff.lapses == 5:
+                    handoff.die("crash_loop")
+
+    def expire(self):
+        for handoff in self.handoffs.values():
+            is_waiting = (handoff.execution or handoff.delivery) in ("pending", "sent", "waiting")
+            if is_waiting and handoff.is_late(self.now):
+                handoff.die("expired")
+
+    def _dead(self, key):
+        handoff = self.handoffs.get(key)
+        return handoff if handoff and (handoff.execution or handoff.delivery) == "dead" else None
+
+    def replay(self, key, extends):
+        handoff = self._dead(key)
+        if handoff is None or (handoff.is_late(self.now) and not extends):
+            return False
+        if handoff.deadline is not None and extends:
+            handoff.deadline = self.now + TTL
+        if handoff.execution:
+            handoff.execution = "waiting"
+        else:
+            handoff.delivery, handoff.generation = "pending", handoff.generation + 1
+        handoff.reason, handoff.failures, handoff.lapses = None, 0, 0
+        return True
+
+    def discard(self, key):
+        if handoff := self._dead(key):
+            setattr(handoff, "execution" if handoff.execution else "delivery", "discarded")
+        return handoff is not None
+
+    def prune(self):
+        over = ("completed", "discarded")
+        self.handoffs = {
+            k: h for k, h in self.handoffs.items() if (h.execution or h.delivery) not in over
+        }
