@@ -80,6 +80,12 @@ class TestRabbitMQ(TransportContract):
         async with harness.consuming(A):
             await until(lambda: (A, b"after") in harness.received)
 
+    async def test_a_connection_that_is_closed_at_once_is_an_outage(self, namespace):
+        async with await asyncio.start_server(lambda _, w: w.close(), "127.0.0.1") as server:
+            url = f"amqp://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
+            with pytest.raises(BrokerUnavailable):
+                await Harness(url, namespace).transport.depth(A)
+
     async def test_mistakes_are_told_apart_from_outages(self, broker_url, namespace):
         async with await aio_pika.connect(broker_url) as connection:
             await (await connection.channel()).declare_queue(f"{namespace}.channel.a", durable=True)

@@ -26,8 +26,13 @@ log = logging.getLogger("handoff_mq")
 TIMEOUT = 10
 _HEARTBEAT = 10
 _VHOST_TRIES = 5
-BROKEN = (AMQPError, PAMQPException, ChannelInvalidStateError, OSError, RuntimeError)
+_BROKEN = (AMQPError, PAMQPException, ChannelInvalidStateError, OSError, RuntimeError, EOFError)
 _MISTAKES = ("ACCESS_REFUSED", "NOT_ALLOWED", "inequivalent arg", "CERTIFICATE_VERIFY_FAILED")
+
+
+def is_broken(error: BaseException) -> bool:
+    """aiormq also reports a closed connection as `StopAsyncIteration`, or as a bare `Exception`."""
+    return isinstance(error, _BROKEN) or type(error) in (StopAsyncIteration, Exception)
 
 
 class Link:
@@ -86,7 +91,9 @@ class Link:
         try:
             with cancellable():
                 yield
-        except BROKEN as error:
+        except Exception as error:
+            if not is_broken(error):
+                raise
             cause = str(error) or type(error).__name__
             if any(mistake in cause for mistake in _MISTAKES):
                 raise ConfigError(f"{where} refused: {cause}") from error

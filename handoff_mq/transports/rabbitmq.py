@@ -16,7 +16,7 @@ from aio_pika.abc import (
 )
 from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed, DeliveryError
 
-from handoff_mq.transports.amqp import BROKEN, Link
+from handoff_mq.transports.amqp import Link, is_broken
 from handoff_mq.transports.port import (
     DEAD,
     EVERYONE,
@@ -83,6 +83,12 @@ class RabbitTransport:
                 outcomes += await self.publish([message])
             else:
                 outcomes.append(self._failure(message, result))
+        for address, cause in {
+            (message.to, type(result).__name__)
+            for message, result, outcome in zip(messages, results, outcomes, strict=True)
+            if outcome is Outcome.FAILED
+        }:
+            log.warning("a publish to %s failed: %s", self.queue_name(address), cause)
         if silent := {
             m.to for m, r in zip(messages, results, strict=True) if isinstance(r, TimeoutError)
         }:
@@ -110,13 +116,12 @@ class RabbitTransport:
             log.warning("%s", error)
 
     def _failure(self, message: Message, error: BaseException) -> Outcome:
-        if not isinstance(error, (*BROKEN, asyncio.CancelledError)):
+        if not (is_broken(error) or isinstance(error, asyncio.CancelledError)):
             raise error
         if "message size" in str(error):
             return Outcome.TOO_LARGE
         if isinstance(error, DeliveryError):
             self._declared.discard(message.to)  # it came back, so its queue may have been deleted
-        log.warning("a publish to %s failed: %s", self.queue_name(message.to), type(error).__name__)
         return Outcome.FAILED
 
     async def _publishing_channel(
@@ -157,11 +162,12 @@ class RabbitTransport:
         arguments: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": _DELIVERY_LIMIT}
         if address != DEAD:
             await self._declare(channel, DEAD)
+            # Not at-least-once. The outbox makes up for a lost dead letter, and on 4.2 deleting
+            # such a queue can take down every other like it until the broker restarts.
             arguments |= {
                 "x-dead-letter-exchange": "",
                 "x-dead-letter-routing-key": self.queue_name(DEAD),
-                "x-dead-letter-strategy": "at-least-once",
-                "x-overflow": "reject-publish",  # without it, the line above is ignored
+                "x-overflow": "reject-publish",
             }
         return await channel.declare_queue(
             self.queue_name(address), durable=True, arguments=arguments

@@ -30,7 +30,7 @@ class Proxy:
 
     async def _serve(self, client_reader, client):
         pair = {client}
-        with suppress(OSError):
+        with suppress(OSError, asyncio.CancelledError):  # which the streams of 3.11 would log
             server_reader, server = await asyncio.open_connection("127.0.0.1", self._target)
             pair.add(server)
             self._writers |= pair

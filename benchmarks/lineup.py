@@ -1,0 +1,26 @@
+"""Who is measured, and with how many messages: enough for a few seconds."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    label: str
+    module: str
+    count: int
+    store: str = "postgres"
+    variant: str = ""
+    is_embedded: bool = False
+
+
+OURS = {
+    "postgres": Entry("handoff_mq, PostgreSQL", "ours", 10_000),
+    "redis": Entry("handoff_mq, Redis", "ours", 10_000, "redis"),
+    "sqlite": Entry("handoff_mq, embedded SQLite", "ours", 10_000, "sqlite", is_embedded=True),
+    "tx": Entry("handoff_mq, send(tx=)", "ours", 5000, variant="tx"),
+}
+EXTRAS = {
+    "publisher": Entry("the publisher decorator", "ours", 3000, variant="publisher"),
+    "complete": Entry("ctx.complete(tx=)", "ours", 3000, variant="complete"),
+    "pack": Entry("pack=1", "ours", 3000, variant="pack=1"),
+    "large": Entry("1 MiB states", "ours", 48, variant="large"),
+}

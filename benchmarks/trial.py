@@ -1,0 +1,138 @@
+"""One contender's turn: end to end, draining a backlog, and latency at 50 a second."""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+
+from benchmarks import prose
+from benchmarks.contenders import clock_file
+from tests.support import servers
+from tests.support.docs import ROOT
+
+WARM_UP, PACED, GAP = 200, 200, 0.02
+
+
+def busy_seconds():
+    """Of the whole machine, so servers and the kernel count too."""
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_megabytes(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    own = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
+    return own + sum(map(peak_megabytes, children))
+
+
+@cache
+def conversation(size):
+    text = " ".join(prose.paragraphs(size))
+    return prose.conversation(text[at : at + 225] for at in range(0, size * 7 // 8, 225))
+
+
+@contextmanager
+def empty_store(kind, url, name, folder):
+    if kind == "postgres":
+        servers.sql(url, f"CREATE DATABASE {name}")
+        yield f"{url.rpartition('/')[0]}/{name}"
+        servers.sql(url, f"DROP DATABASE {name} WITH (FORCE)")
+    elif kind == "redis":
+        yield url
+        servers.redis(url, "FLUSHALL")
+    else:
+        yield f"sqlite:///{folder}/store.db"
+
+
+class Trial(ExitStack):
+    def __init__(self, entry, urls, capacity=None):
+        super().__init__()
+        self.entry, self._next, self.name = entry, 0, f"b{uuid.uuid4().hex[:10]}"
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "times").write_bytes(bytes(16 * (capacity or 2 * entry.count + WARM_UP + PACED)))
+        (folder / "state").write_text(
+            json.dumps(conversation(1 << (20 if entry.variant == "large" else 10)))
+        )
+        self._times = clock_file(folder / "times")
+        self.store = self.enter_context(
+            empty_store(entry.store, urls.get(entry.store), self.name, folder)
+        )
+        self._environment = os.environ | {
+            "BENCH_STORE": self.store,
+            "BENCH_BROKER": "embedded" if entry.is_embedded else urls["broker"],
+            "BENCH_NAME": self.name,
+            "BENCH_VARIANT": entry.variant,
+            "BENCH_TIMES": str(folder / "times"),
+            "BENCH_STATE": str(folder / "state"),
+        }
+
+    def _spawn(self, role, **options):
+        python = sys.executable if self.entry.module == "ours" else ROOT / ".venv-peers/bin/python"
+        command = [python, "-m", "benchmarks.contenders", self.entry.module, role]
+        process = subprocess.Popen(command, cwd=ROOT, env=self._environment, text=True, **options)
+        self.callback(process.wait)
+        self.callback(process.kill)
+        return process
+
+    def start(self):
+        assert self._spawn("setup").wait() == 0
+        roles = self._spawn("daemons", stdout=subprocess.PIPE).communicate()[0].split()
+        self.daemons = {role: self._spawn(role) for role in roles}
+        self.producer = self._spawn("producer", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._arrivals(self._send(min(WARM_UP, self.entry.count)))
+
+    def _send(self, count, gap=0):
+        numbers, self._next = range(self._next, self._next + count), self._next + count
+        print(json.dumps([numbers[0], count, gap]), file=self.producer.stdin, flush=True)
+        assert self.producer.stdout.readline() == "sent\n"
+        return numbers
+
+    def _arrivals(self, numbers):
+        give_up = time.monotonic() + 120
+        for number in reversed(numbers):
+            while not self._times[2 * number + 1]:
+                assert time.monotonic() < give_up, f"{self.entry.label} lost a message"
+                time.sleep(0.01)
+        return [self._times[2 * number + 1] for number in numbers]
+
+    def end_to_end(self):
+        before = busy_seconds()
+        numbers = self._send(count := self.entry.count)
+        seconds = max(self._arrivals(numbers)) - self._times[2 * numbers[0]]
+        return {"rate": count / seconds, "cpu": (busy_seconds() - before) / count * 1000}
+
+    def drain(self, count=None):
+        """The daemons are frozen while the backlog builds, so their start-up is not timed."""
+        time.sleep(0.5)
+        for daemon in self.daemons.values():
+            daemon.send_signal(signal.SIGSTOP)
+        numbers = self._send(count or self.entry.count)
+        began = time.monotonic()
+        for daemon in self.daemons.values():
+            daemon.send_signal(signal.SIGCONT)
+        return {"drain": len(numbers) / (max(self._arrivals(numbers)) - began)}
+
+    def latency(self):
+        time.sleep(0.3)
+        numbers = self._send(PACED, GAP)
+        arrivals = zip(numbers, self._arrivals(numbers), strict=True)
+        cuts = statistics.quantiles([(at - self._times[2 * n]) * 1000 for n, at in arrivals], n=100)
+        return {"p50": cuts[49], "p99": cuts[98]}
+
+    def memory(self):
+        return {"memory": max(peak_megabytes(daemon.pid) for daemon in self.daemons.values())}
+
+
+def measure(entry, urls):
+    with Trial(entry, urls) as trial:
+        trial.start()
+        paced = {} if entry.variant == "large" else trial.latency()
+        return paced | trial.end_to_end() | trial.drain() | trial.memory()
