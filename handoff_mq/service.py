@@ -38,7 +38,6 @@ class Service:
     ) -> None:
         engine = self._engine = outbox.engine
         self._transit = make_transit(engine.settings)
-        self._inbox = Inbox(engine, self._transit)
         self._transport = engine.make_transport(engine.settings, self._receive)
         self._watcher = Watcher(engine.ledger())
         parts = engine, self._watcher, self._transport, self._transit
@@ -48,6 +47,7 @@ class Service:
         sinks = {name: SinkStation(engine, spec, registry) for name, spec in registry.sinks.items()}
         self._stations: dict[str, Station] = {**self._handlers, **sinks}
         self._dispatcher = Dispatcher(engine, self._watcher, [*self._stations.values()])
+        self._inbox = Inbox(engine, self._transit, self._dispatcher)
         self._beacon = Beacon(engine, self._offers)
         self._dispatcher.on_change = self._beacon.poke
         self._neighbours = Neighbours(engine, self._transport, self._beacon.poke)

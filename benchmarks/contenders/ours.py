@@ -1,12 +1,15 @@
 """handoff_mq with its default settings. BENCH_VARIANT chooses how it is called."""
 
 import asyncio
+import logging
 import os
 from contextlib import asynccontextmanager
+from functools import cache
 from typing import TypedDict
 
 from benchmarks.contenders import BROKER, NAME, STORE, arrived
 from handoff_mq import HandoffMQ
+from handoff_mq.cli import app as command
 
 VARIANT = os.environ.get("BENCH_VARIANT", "")
 DAEMONS = ("relay", "worker")
@@ -22,7 +25,7 @@ class Conversation(TypedDict):
     messages: list[Message]
 
 
-mq = HandoffMQ(STORE, BROKER, namespace=NAME, pack=1 if VARIANT == "pack=1" else None)
+mq = HandoffMQ(STORE, BROKER, namespace=NAME)
 channel = mq.channel("bench", Conversation)
 
 
@@ -30,6 +33,11 @@ def pool():
     import asyncpg
 
     return asyncpg.create_pool(STORE, min_size=16, max_size=16, reset=lambda _: asyncio.sleep(0))
+
+
+@cache
+def shared_pool():
+    return asyncio.ensure_future(pool())
 
 
 async def setup():
@@ -53,24 +61,25 @@ async def sender():
         yield publish if VARIANT == "publisher" else channel.send
 
 
-async def relay():
-    async with mq._serving(0, consumers=False) as service:
-        await service.until_failure()
+async def handle(state):
+    arrived(state)
 
 
-async def worker():
-    async def handle(state):
-        arrived(state)
+async def complete_in_a_transaction(state, ctx):
+    connections = await shared_pool()
+    async with connections.acquire() as connection, connection.transaction():
+        await ctx.complete(tx=connection)
+    arrived(state)
 
-    async def complete_in_a_transaction(state, ctx):
-        async with connections.acquire() as connection, connection.transaction():
-            await ctx.complete(tx=connection)
-        arrived(state)
 
-    if VARIANT == "complete":
-        connections = await pool()
-        channel.consumer(concurrency=64)(complete_in_a_transaction)
-    else:
-        channel.consumer(concurrency=16 if VARIANT == "large" else 256)(handle)
-    async with mq._serving(0, relay=False) as service:
-        await service.until_failure()
+def relay():
+    os.environ["HANDOFF_MQ_PACK"] = "1" if VARIANT == "pack=1" else ""
+    logging.disable(logging.INFO)
+    command(["relay", "--store", STORE, "--broker", BROKER, "--namespace", NAME])
+
+
+def worker():
+    logging.disable(logging.INFO)
+    handler = complete_in_a_transaction if VARIANT == "complete" else handle
+    channel.consumer(concurrency={"complete": 64, "large": 16}.get(VARIANT, 256))(handler)
+    command(["worker", f"{__name__}:mq", "--no-relay"])

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from handoff_mq.callers import refusals
 from handoff_mq.callers.joined import Joined
-from handoff_mq.model.rows import Change, Row
+from handoff_mq.model.rows import ABSENT, Change, Row
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.stores.postgres.arguments import write_arguments
 from handoff_mq.stores.sources import named_queries
@@ -26,6 +26,11 @@ class JoinedPostgres(Joined):
         self._sql = sql
 
     async def _apply(self, change: Change) -> bool:
+        if len(change.puts) == len(change.parts) == 1:
+            [(row, expect)], [((_, name), data)] = change.puts, change.parts.items()
+            if expect == ABSENT:
+                values = [row.id, str(row.kind), *row[2:], name, data]
+                return bool(await self._fetch(self._sql["write_send"], values))
         [(refused,)] = await self._fetch(self._sql["write"], write_arguments([change], None))
         return not refused
 
@@ -56,7 +61,7 @@ async def join_postgres(engine: Engine, driver: object, fetch: Fetch, *, dollars
 def _statements(namespace: str, schema: str, dollars: bool) -> dict[str, str]:
     """With our schema spelt out, as the caller's search path may be another."""
     statements = {}
-    for name in ("write", "read", "load"):
+    for name in ("write", "write_send", "read", "load"):
         sql = named_queries("postgres", namespace)[name].replace(
             f'"{namespace}_', f'{schema}."{namespace}_'
         )

@@ -1,6 +1,7 @@
 """`handoff-mq worker`, `relay`, `console` and `demo`: the commands that run."""
 
 import asyncio
+import gc
 import logging
 import signal
 from contextlib import nullcontext
@@ -19,6 +20,8 @@ from handoff_mq.telemetry import gauges
 
 app = typer.Typer()
 log = logging.getLogger("handoff_mq")
+
+_YOUNG_OBJECTS = 50_000
 
 Grace = Annotated[
     str, typer.Option(metavar="DURATION", help="How long running work may go on after SIGTERM.")
@@ -123,6 +126,7 @@ def _serve(
 
     async def announce(service: Service) -> None:
         await service.until_ready()
+        _spare_the_collector()
         log.info("%s ready: %r", role, mq)
         await service.until_failure()
 
@@ -142,3 +146,10 @@ def _serve(
         log.info("%s stopped", role)
 
     options.run(mq, serve)
+
+
+def _spare_the_collector() -> None:
+    """A batch has thousands of objects in flight, and each collection would walk them all again."""
+    if gc.get_threshold()[0] < _YOUNG_OBJECTS:
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)

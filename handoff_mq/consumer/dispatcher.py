@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from handoff_mq.consumer.shift import Shift, Stop
 from handoff_mq.consumer.station import Station
 from handoff_mq.model.crashes import runs_alone
+from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import Record
-from handoff_mq.model.rows import Queue
+from handoff_mq.model.rows import Queue, parse_queue
 from handoff_mq.runtime.clock import ticks
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import complain
@@ -31,10 +32,12 @@ class Dispatcher:
         self._shifts: dict[asyncio.Task[None], Shift] = {}
         self._alone = False
         self._claiming = False
+        self._is_running = False
+        self._reserved = 0
 
     @property
     def is_idle(self) -> bool:
-        return not self._shifts and not self._claiming
+        return not (self._shifts or self._claiming or self._reserved)
 
     def free_slots(self, name: str) -> int:
         return 0 if self._alone else self._stations[name].concurrency - self._busy[name]
@@ -51,18 +54,49 @@ class Dispatcher:
         return after
 
     async def run(self) -> None:
-        while True:
-            due = self._view.due()
-            if limits := self._plan(due):
-                await uninterrupted(self._claim(limits))
+        self._is_running = True
+        try:
+            while True:
+                due = self._view.due()
+                if limits := self._plan(due):
+                    self._claiming = True
+                    await uninterrupted(self._claim(limits))
+                else:
+                    await self._view.changed(since=due)
+        finally:
+            self._is_running = self._claiming = False
+
+    def reserve(self, arriving: Execution) -> bool:
+        """Hold a slot for work that can start as it is accepted, which saves claiming it.
+
+        Only while nothing waits in the inbox, so that it overtakes nothing.
+        """
+        channel = arriving.envelope.channel
+        if not self._is_running or self._claiming or self._view.due():
+            return False
+        if not (self.target(parse_queue(arriving.queue_name)) and self.free_slots(channel)):
+            return False
+        self._busy[channel] += 1
+        self._reserved += 1
+        return True
+
+    def release(self, reserved: list[Execution], start: Collection[int] = ()) -> None:
+        """Give up reserved slots, or fill them with the executions that have these tokens."""
+        for execution in reserved:
+            self._busy[execution.envelope.channel] -= 1
+            self._reserved -= 1
+            if execution.token in start:
+                self._start(self._stations[execution.envelope.channel], execution)
             else:
-                await self._view.changed(since=due)
+                self._view.poke()
+                self.on_change()
+        reserved.clear()
 
     def _plan(self, due: list[Queue]) -> dict[Queue, int]:
         """How many rows to take from each queue."""
         if suspects := [queue for queue in due if runs_alone(queue)]:
             # It may be what keeps killing workers. Let the others finish, then run only that.
-            return {} if self._shifts else {suspects[0]: 1}
+            return {} if self._shifts or self._reserved else {suspects[0]: 1}
         limits: dict[Queue, int] = {}
         served = set()
         for queue in due:
@@ -77,7 +111,6 @@ class Dispatcher:
         for queue, limit in limits.items():
             self._view.take(queue)
             takes.append(Take(queue.name, (self.target(queue) or queue).name, limit))
-        self._claiming = True
         try:
             records = await ledger.claim(takes, self._engine.settings.lease_ms)
         finally:
@@ -117,6 +150,9 @@ class Dispatcher:
     async def finish(self, grace_seconds: float) -> None:
         """Call once `run` has stopped. Waits for the running work, then hands the rest back."""
         try:
+            give_up = ticks() + WIND_DOWN_SECONDS * 1000
+            while self._reserved and ticks() < give_up:
+                await asyncio.sleep(0.01)
             if self._shifts and grace_seconds:
                 await asyncio.wait(list(self._shifts), timeout=grace_seconds)
         finally:

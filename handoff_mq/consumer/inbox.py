@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from handoff_mq.consumer.dispatcher import Dispatcher
 from handoff_mq.consumer.imports import Importer
 from handoff_mq.model import acceptance
 from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.execution import Execution
 from handoff_mq.model.rows import Change
 from handoff_mq.model.status import Refused
 from handoff_mq.runtime import strays
@@ -15,7 +17,10 @@ from handoff_mq.transit.port import Transit
 
 
 class Inbox:
-    def __init__(self, engine: Engine, transit: Transit | None) -> None:
+    def __init__(
+        self, engine: Engine, transit: Transit | None, dispatcher: Dispatcher | None = None
+    ) -> None:
+        self._dispatcher = dispatcher
         self._engine = engine
         self._importer = Importer(engine, transit)
 
@@ -23,12 +28,25 @@ class Inbox:
         """Returns how many envelopes the message held."""
         waiting = envelopes = await strays.readable(self._engine, channel, body, Envelope.from_wire)
         while waiting:
-            waiting = await self._accept(waiting)
+            claimed: list[Execution] = []
+            try:
+                waiting = await self._accept(waiting, claimed)
+            finally:
+                if self._dispatcher:
+                    self._dispatcher.release(claimed)
         self._engine.signals.count(Count.CONSUMED, channel, len(envelopes))
         return len(envelopes)
 
-    async def _accept(self, envelopes: Sequence[Envelope]) -> list[Envelope]:
-        """Returns those whose records changed under us."""
+    async def _accept(
+        self, envelopes: Sequence[Envelope], claimed: list[Execution]
+    ) -> list[Envelope]:
+        """Returns those whose records changed under us. `claimed` holds slots that are reserved."""
+
+        def start(execution: Execution) -> Execution:
+            if self._dispatcher and self._dispatcher.reserve(execution):
+                claimed.append(execution := execution.progressed(now + settings.lease_ms))
+            return execution
+
         ledger, settings = self._engine.ledger(), self._engine.settings
         found = await ledger.read_all([envelope.id for envelope in envelopes], ENDLESS)
         now = await ledger.now(ENDLESS)
@@ -40,10 +58,20 @@ class Inbox:
                 continue
             try:
                 strays.require_genuine(self._engine, envelope, records)
-                if change := acceptance.accept(envelope, records, now, settings.retention_ms):
+                if change := acceptance.accept(
+                    envelope, records, now, settings.retention_ms, start
+                ):
                     writes.append((envelope, change))
             except Refused as refusal:
                 await strays.keep_envelope(self._engine, envelope, refusal)
         applied = await ledger.write_all([change for _, change in writes], ENDLESS)
         again = [envelope for (envelope, _), done in zip(writes, applied, strict=True) if not done]
+        if self._dispatcher and claimed:
+            written = {
+                put.row.token
+                for (_, c), ok in zip(writes, applied, strict=True)
+                if ok
+                for put in c.puts
+            }
+            self._dispatcher.release(claimed, start=written)
         return again + await self._importer.accept(foreign) if foreign else again

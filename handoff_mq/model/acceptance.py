@@ -1,5 +1,7 @@
 """What to do with an envelope that the broker delivers, or gives up on."""
 
+from collections.abc import Callable
+
 from handoff_mq.model import wire
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import Envelope, HeaderValue
@@ -11,10 +13,17 @@ from handoff_mq.model.rows import Change, Parts
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Reason, Refused
 
 
-def accept(envelope: Envelope, records: Records, now: int, retention: int) -> Change | None:
+def accept(
+    envelope: Envelope,
+    records: Records,
+    now: int,
+    retention: int,
+    start: Callable[[Execution], Execution],
+) -> Change | None:
     """The write that takes an envelope into the inbox; None for a duplicate.
 
-    Raises `Refused` for an envelope that this store never sent.
+    `start` may claim a new execution in the same write. Raises `Refused` for an envelope that
+    this store never sent.
     """
     delivery, execution = records.delivery, records.consumer
     if delivery is None or delivery.sink or not _same_send(envelope, delivery.envelope):
@@ -35,7 +44,7 @@ def accept(envelope: Envelope, records: Records, now: int, retention: int) -> Ch
     if delivery.status is not DeliveryStatus.DELIVERED:
         puts.append(put(delivery, delivery.delivered(now)))
     if execution is None:
-        puts.append(put(None, Execution.accepted(known, now)))
+        puts.append(put(None, start(Execution.accepted(known, now))))
     elif revives(known, execution):
         puts.append(put(execution, execution.replayed(now, known)))
     return Change(puts) if puts else None

@@ -7,9 +7,10 @@ from handoff_mq.model import crashes
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
-from handoff_mq.model.rows import Queue
+from handoff_mq.model.rows import queue_name
 from handoff_mq.model.status import DeliveryStatus as S
 from handoff_mq.model.status import Kind, Reason
+from handoff_mq.model.tuples import quick_replace
 
 _MOVES = {
     # Acceptance may outrun the confirm, or come after an expiry, and it always wins.
@@ -23,6 +24,7 @@ _MOVES = {
 }
 
 
+@quick_replace
 class Delivery(NamedTuple):
     envelope: Envelope
     status: S
@@ -56,10 +58,12 @@ class Delivery(NamedTuple):
         return Kind.DELIVERY
 
     @property
-    def queue(self) -> Queue:
-        lapses = self.lapses if self.status in (S.PENDING, S.SENDING) else 0
-        lane = crashes.lane(self.envelope.checkpoint.version, lapses) if self.sink else ""
-        return Queue(Kind.DELIVERY, self.status, self.envelope.channel, lane)
+    def queue_name(self) -> str:
+        lane = ""
+        if self.sink:
+            lapses = self.lapses if self.status in (S.PENDING, S.SENDING) else 0
+            lane = crashes.lane(self.envelope.checkpoint.version, lapses)
+        return queue_name(Kind.DELIVERY, self.status, self.envelope.channel, lane)
 
     @property
     def expires_at(self) -> int | None:

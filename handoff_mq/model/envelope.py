@@ -1,12 +1,13 @@
 """The envelope: everything about a handoff but its state, and all that crosses the broker."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import cbor2
 
-from handoff_mq.model import wire
+from handoff_mq.model import cbor, wire
 from handoff_mq.model.durations import describe
 from handoff_mq.model.names import CHANNEL_NAME, HANDOFF_ID, SERVICE_NAME
 
@@ -30,7 +31,7 @@ NO_STATE = Checkpoint(b"", 0, 0)
 """What a publisher's envelope refers to until the function has returned."""
 
 
-class Envelope(NamedTuple):
+class _Fields(NamedTuple):
     id: str
     channel: str
     key: str
@@ -54,6 +55,12 @@ class Envelope(NamedTuple):
     signature: bytes = b""
     unknown: Mapping[str, Any] = NOTHING
     """The fields of later releases, which the signature covers too."""
+
+
+class Envelope(_Fields):
+    """It keeps its encoding, which passes through several records unchanged."""
+
+    _encoded = b""
 
     @property
     def expires_at(self) -> int | None:
@@ -83,9 +90,8 @@ class Envelope(NamedTuple):
         }
         if self.deadline is not None:
             fields["deadline"] = self.deadline
-        for name, value in zip(_OPTIONAL, self[6:-1], strict=True):
-            if value:
-                fields[name] = value
+        if any(optional := self[6:-1]):
+            fields.update(compress(zip(_OPTIONAL, optional, strict=True), optional))
         if self.unknown:
             fields.update(self.unknown)
         return fields
@@ -93,9 +99,12 @@ class Envelope(NamedTuple):
     @classmethod
     def from_map(cls, fields: dict[str, Any]) -> Self:
         """Read what `to_map` wrote."""
-        known = {name: value for name, value in fields.items() if name in _TYPES}
-        if len(known) + 1 != len(fields):
-            known["unknown"] = {n: v for n, v in fields.items() if n not in known and n != "format"}
+        known = fields.copy()
+        del known["format"]
+        if not known.keys() <= _TYPES.keys():
+            known["unknown"] = {
+                name: known.pop(name) for name in fields.keys() - {"format", *_TYPES}
+            }
         known["checkpoint"] = Checkpoint(*known["checkpoint"])
         return cls(**known)
 
@@ -114,7 +123,15 @@ class Envelope(NamedTuple):
         return envelope
 
     def encode(self) -> bytes:
-        return cbor2.dumps(self.to_map())
+        if not self._encoded:
+            self._encoded = cbor2.dumps(self.to_map())
+        return self._encoded
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> Self:
+        envelope = cls.from_map(cbor.loads_own(encoded))
+        envelope._encoded = encoded
+        return envelope
 
 
 _TYPES: dict[str, type] = {

@@ -7,9 +7,10 @@ from handoff_mq.model import crashes
 from handoff_mq.model.envelope import Checkpoint, Envelope
 from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
-from handoff_mq.model.rows import Queue
+from handoff_mq.model.rows import queue_name
 from handoff_mq.model.status import ExecutionStatus as S
 from handoff_mq.model.status import Kind, Reason
+from handoff_mq.model.tuples import quick_replace
 
 MAX_REFRESHES = 3
 KEPT_CHECKPOINTS = 3
@@ -34,6 +35,7 @@ class Saved(NamedTuple):
     """The journal's position when it was written."""
 
 
+@quick_replace
 class Execution(NamedTuple):
     kind: Kind
     envelope: Envelope
@@ -100,13 +102,13 @@ class Execution(NamedTuple):
         return self.envelope.refreshable and untouched and self.refreshes < MAX_REFRESHES
 
     @property
-    def queue(self) -> Queue:
+    def queue_name(self) -> str:
         lane = ""
         if self.remote:
             lane = REMOTE
         elif self.kind is Kind.CONSUMER and self.status in (S.WAITING, S.RUNNING):
             lane = crashes.lane(self.latest.version, self.lapses)
-        return Queue(self.kind, self.status, self.envelope.channel, lane)
+        return queue_name(self.kind, self.status, self.envelope.channel, lane)
 
     @property
     def expires_at(self) -> int | None:

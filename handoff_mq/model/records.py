@@ -1,6 +1,8 @@
 """A handoff's records, and how each is written as a row."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import cbor2
@@ -50,16 +52,15 @@ class Records(NamedTuple):
 
 
 def to_row(record: Record) -> Row:
-    """The body is a CBOR map of the envelope and of every field that is not at its default."""
-    optional = record._field_defaults
-    body: dict[str, Any] = {
-        name: value for name, value in zip(optional, record[-len(optional) :], strict=True) if value
-    }
-    body["envelope"] = record.envelope.to_map()
+    """The body is a CBOR map of the encoded envelope and of the fields that are not at defaults."""
+    names = _OPTIONAL[type(record)]
+    values = record[-len(names) :]
+    body = dict(compress(zip(names, values, strict=True), values))
+    body["envelope"] = record.envelope.encode()
     return Row(
         record.envelope.id,
         record.kind,
-        record.queue.name,
+        record.queue_name,
         record.due_at,
         record.expires_at,
         record.token,
@@ -67,8 +68,8 @@ def to_row(record: Record) -> Row:
     )
 
 
+_OPTIONAL = {cls: tuple(cls._field_defaults) for cls in (Delivery, Execution)}
 _READERS: dict[str, Callable[[Any], Any]] = {
-    "envelope": Envelope.from_map,
     "reason": Reason,
     "history": lambda events: tuple(Event(*event) for event in events),
     "refreshed": lambda fields: Checkpoint(*fields),
@@ -77,23 +78,23 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+@lru_cache(maxsize=8192)
+def _kind_and_status(queue_name: str) -> tuple[Kind, Any]:
+    kind, status, _, _ = parse_queue(queue_name)
+    return kind, (DeliveryStatus if kind is Kind.DELIVERY else ExecutionStatus)(status)
+
+
 def from_row(row: Row) -> Record:
     """Raises `Refused` if the body is damaged."""
-    queue = parse_queue(row.queue)
-    body = cbor.loads(row.body)
+    kind, status = _kind_and_status(row.queue)
+    body = cbor.loads_own(row.body)
     try:
-        for name in body.keys() & _READERS.keys():
+        envelope = Envelope.decode(body.pop("envelope"))
+        for name in body.keys() & _READERS.keys() if body else ():
             body[name] = _READERS[name](body[name])
-        if queue.kind is Kind.DELIVERY:
-            status = DeliveryStatus(queue.status)
-            return Delivery(status=status, due_at=row.due_at, token=row.token, **body)
-        return Execution(
-            queue.kind,
-            status=ExecutionStatus(queue.status),
-            due_at=row.due_at,
-            token=row.token,
-            **body,
-        )
+        if kind is Kind.DELIVERY:
+            return Delivery(envelope, status, row.due_at, row.token, **body)
+        return Execution(kind, envelope, status, row.due_at, row.token, **body)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise Refused(Reason.UNDECODABLE, f"the stored record is damaged: {error!r}") from error
 

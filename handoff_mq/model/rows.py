@@ -38,15 +38,15 @@ class Queue(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _queue_name(self)
+        return queue_name(*self)
 
     def at(self, status: str) -> "Queue":
         return Queue(self.kind, status, self.channel, self.lane)
 
 
 @lru_cache(maxsize=8192)
-def _queue_name(queue: Queue) -> str:
-    return "/".join((_PHASES.get(queue.status, Phase.LIVE), *queue))
+def queue_name(kind: Kind, status: str, channel: str, lane: str) -> str:
+    return "/".join((_PHASES.get(status, Phase.LIVE), kind, status, channel, lane))
 
 
 @lru_cache(maxsize=8192)

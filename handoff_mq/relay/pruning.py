@@ -24,7 +24,7 @@ def is_prunable(records: Records, before: int) -> bool:
     return all(
         record.due_at <= before
         and (
-            record.queue.name.startswith(Phase.DONE)
+            record.queue_name.startswith(Phase.DONE)
             or (record.kind is Kind.PUBLISHER and record.status != "dead")
         )
         for record in records
@@ -34,7 +34,7 @@ def is_prunable(records: Records, before: int) -> bool:
 
 def _may_run_again(records: Records) -> bool:
     execution = records.consumer or records.publisher
-    return execution is not None and not execution.queue.name.startswith(Phase.DONE)
+    return execution is not None and not execution.queue_name.startswith(Phase.DONE)
 
 
 async def prune(

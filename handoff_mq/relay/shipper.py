@@ -6,11 +6,12 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import Queue
 from handoff_mq.model.status import DeliveryStatus, Kind, Reason
+from handoff_mq.relay.confirms import Confirms
 from handoff_mq.relay.exports import Exporter
 from handoff_mq.relay.packing import packs
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import ENDLESS
-from handoff_mq.runtime.tasks import uninterrupted
+from handoff_mq.runtime.tasks import race, uninterrupted
 from handoff_mq.runtime.watcher import Watcher
 from handoff_mq.stores.port import Take
 from handoff_mq.telemetry.signals import Count
@@ -39,10 +40,14 @@ class Shipper:
         self._engine = engine
         self._transport = transport
         self._exporter = exporter
+        self.confirms = Confirms(engine)
         self._view = watcher.view(lambda queue: relayed(DeliveryStatus.PENDING, queue))
 
     async def run(self) -> None:
         await self._transport.ready()  # a wrong address should show now, not with the first send
+        await race(self._keep_shipping(), self.confirms.run())
+
+    async def _keep_shipping(self) -> None:
         while True:
             queues = await self._view.take_due(most=8)
             # Claiming during an outage would only churn the store.
@@ -64,7 +69,6 @@ class Shipper:
         await ledger.move_all([(delivery, delivery.expired(now)) for delivery in late], ENDLESS)
         fresh = [d for d in claimed if d.exports or not d.envelope.is_expired(now)]
         async for ready in self._exporter.prepare(fresh):
-            # A write that fails here was outrun by the receiver's acceptance.
             await ledger.move_all(await self._publish(ready, settings.pack), ENDLESS)
 
     async def _publish(self, deliveries: list[Delivery], most: int) -> Moves:
@@ -82,7 +86,7 @@ class Shipper:
         for (shared, message), outcome in zip(batch, outcomes, strict=True):
             now = clock.now()
             if outcome is Outcome.CONFIRMED:
-                moves += [(d, d.exported().sent(now, message.id)) for d in shared]
+                await self.confirms.add(shared, message.id)
             elif outcome is Outcome.FAILED:
                 moves += [(d, d.exported().postponed(now, _RETRY_MS)) for d in shared]
             elif outcome is Outcome.TOO_LARGE and len(shared) > 1:

@@ -44,6 +44,9 @@ class Batcher(Generic[T, R]):
                     total += size
             if batch:
                 await self._settle(batch)
+                await asyncio.sleep(
+                    0
+                )  # those just answered may have more, and then all go together
         self._flushing = False
 
     def _flush_ended(self, task: asyncio.Task[None]) -> None:

@@ -15,6 +15,8 @@ from handoff_mq.stores.port import Store
 log = logging.getLogger("handoff_mq")
 
 _GAP_SECONDS = 0.01
+# In a flood, each wake-up costs every listener a round of work, and saves nobody much time.
+_FLOOD_ROWS, _FLOOD_GAP_SECONDS = 12, 0.05
 _MOST_QUEUES = 40  # PostgreSQL takes 8,000 bytes
 _CLAIMABLE = frozenset({"pending", "waiting", "unknown"})
 
@@ -33,11 +35,13 @@ class Wakeups:
         self._origin = new_id()[:8]
         self._queues: set[str] = set()
         self._early = False
+        self._rows = 0
         self._announcing: asyncio.Task[None] | None = None
 
     def written(self, rows: Iterable[Row], *, committed: bool = True) -> None:
         earliest: dict[str, int] = {}
         for row in rows:
+            self._rows += 1
             if row.due_at < earliest.get(row.queue, row.due_at + 1):
                 earliest[row.queue] = row.due_at
         for name, due_at in earliest.items():
@@ -58,12 +62,14 @@ class Wakeups:
     async def _announce(self) -> None:
         while self._queues:
             names = [self._queues.pop() for _ in range(min(len(self._queues), _MOST_QUEUES))]
-            timing, self._early = "early" if self._early else "committed", False
+            timing = "early" if self._early and self._rows <= _FLOOD_ROWS else "committed"
+            self._early = False
+            is_flood, self._rows = self._rows > _FLOOD_ROWS, 0
             try:
                 await self._store.announce(" ".join([self._origin, timing, *names]))
             except HandoffError as error:
                 log.debug("a wake-up was lost, and polling will make up for it: %s", error)
-            await asyncio.sleep(_GAP_SECONDS)
+            await asyncio.sleep(_FLOOD_GAP_SECONDS if is_flood else _GAP_SECONDS)
 
     def hear(self, message: str) -> None:
         try:

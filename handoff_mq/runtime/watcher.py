@@ -14,7 +14,6 @@ EXPIRIES = Queue._make(("", "", "", "expiries"))
 """Stands for the rows of any queue whose deadline has passed."""
 
 _BURST_SECONDS = 0.004
-_BUSY_SECONDS = 0.025
 
 
 class View:
@@ -66,7 +65,7 @@ class Watcher:
         self._routes: dict[Queue, list[View]] = {}
         self._news: dict[Queue, int] = {}
         self._seen: dict[Queue, int] = {}
-        self._pause = _BUSY_SECONDS
+        self._pause = _BURST_SECONDS
         self._next_poll = 0.0
         self._rescheduled = asyncio.Event()
         self._polling = asyncio.Lock()
@@ -82,7 +81,7 @@ class Watcher:
             for view in views:
                 view.offer(queue, due_at)
             # A view remembers one time per queue, so a poll must find what is due after it.
-            self._hurry(_BUSY_SECONDS)
+            self._hurry(self._ledger.store.busy_poll)
 
     def burst(self) -> None:
         """A wake-up came from inside a transaction, whose commit is still to come."""
@@ -130,7 +129,7 @@ class Watcher:
     def _share(self, found: dict[Queue, int], now: int) -> None:
         due = {queue: at for queue, at in found.items() if at <= now and self._views_of(queue)}
         if not due.items() <= self._seen.items():
-            self._pause = min(self._pause, _BUSY_SECONDS)  # things are moving
+            self._pause = min(self._pause, self._ledger.store.busy_poll)  # things are moving
         self._seen = due
         shares: dict[View, dict[Queue, int]] = {view: {} for view in self._views}
         for queue, at in (*found.items(), *self._news.items()):

@@ -4,6 +4,7 @@ from collections import abc
 from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache
+from itertools import repeat
 from typing import Annotated, Any, Literal, NotRequired, Required, get_args, get_origin
 
 import typing_extensions
@@ -29,15 +30,20 @@ def check_for(hint: Any) -> Check:
 
 
 @lru_cache(maxsize=4096)
-def field_checks(layout: Layout) -> dict[str, Check]:
+def field_checks(layout: Layout) -> list[tuple[str, tuple[type, ...], Check]]:
     compiler = _Compiler(enum_values=layout.holds_enum_values)
     checks = {name: compiler.compile(field.hint) for name, field in layout.fields.items()}
-    return {name: check for name, check in checks.items() if check is not anything}
+    return [(n, _enough(check), check) for n, check in checks.items() if check is not anything]
+
+
+def _enough(check: Check) -> tuple[type, ...]:
+    """The classes whose instances pass a check, so that it need not be called for them."""
+    return (object,) if check is anything else getattr(check, "classes", ())
 
 
 def check_fields(layout: Layout, values: dict[str, Any]) -> None:
-    for name, check in field_checks(layout).items():
-        if name in values:
+    for name, enough, check in field_checks(layout):
+        if name in values and not isinstance(values[name], enough):
             try:
                 check(values[name])
             except Fault as fault:
@@ -141,7 +147,15 @@ class _Compiler:
             is_open = getattr(cls, "__pydantic_config__", {}).get("extra") == "allow"
             extra = anything if is_open else None
 
+        enough = {name: _enough(check) for name, check in checks.items()}
+
         def check(value: Any) -> None:
+            if type(value) is dict and len(value) == len(enough):
+                for key, item in value.items():
+                    if not isinstance(item, enough.get(key, ())):
+                        break
+                else:
+                    return
             if not isinstance(value, dict):
                 raise Mismatch(f"expected {cls.__name__}, found {type(value).__name__}")
             if not value.keys() >= required:
@@ -213,9 +227,13 @@ def _either(expected: str, checks: list[Check]) -> Check:
 
 
 def _items(check_item: Check) -> Check:
+    enough = _enough(check_item)
+
     def check(items: Any) -> None:
         if isinstance(items, range):
             items = items[:1]
+        if enough and all(map(isinstance, items, repeat(enough))):
+            return
         for index, item in enumerate(items):
             try:
                 check_item(item)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from enum import Enum
+from itertools import chain
 from typing import Any
 
 from handoff_mq.state.allowlist import Custom
@@ -12,6 +13,8 @@ from handoff_mq.state.layouts import Layout, layout_of
 from handoff_mq.state.lazy import Lazy, opened, sealed_bytes
 
 _BY_VALUE = frozenset({type(None), bool, int, str, bytes})
+# No value of one of these equals a value of another, so `==` tells their types apart too.
+_are_simple = frozenset({type(None), int, str, bytes}).issuperset
 _CHANGED = "it does not read back as it was written"
 
 
@@ -51,10 +54,10 @@ class Comparison:
             _require((a == b and same_sign) or (math.isnan(a) and math.isnan(b)))
         elif custom := self._customs.get(cls):
             self._customised(custom, a, b)
-        elif isinstance(a, Enum):
-            _require(a == b)
         elif layout := layout_of(cls):
             self._instances(layout, a, b)
+        elif isinstance(a, Enum):
+            _require(a == b)
         elif cls is set or cls is frozenset:
             self._sets(a, b)
         elif cls is Lazy:
@@ -73,6 +76,8 @@ class Comparison:
                 raise fault.at_item(index) from None
 
     def _mappings(self, a: dict[Any, Any], b: dict[Any, Any], *, fields: bool = False) -> None:
+        if _are_simple(map(type, chain(a, b, a.values(), b.values()))) and a == b and [*a] == [*b]:
+            return
         _require(len(a) == len(b))
         for (key, value), (other_key, other) in zip(a.items(), b.items(), strict=True):
             try:

@@ -49,6 +49,7 @@ class Decoder:
 
     def __init__(self, allowed: AllowList) -> None:
         self._allowed = allowed
+        self._layouts: dict[str, Layout] = {}
 
     def decode(self, data: bytes) -> Any:
         return self._raise(parse(data), 0)
@@ -89,12 +90,15 @@ class Decoder:
         return node
 
     def _tagged(self, node: tuple[Any, ...], depth: int) -> Any:
+        if node[0] == "object":  # apart from the others, because it is the one that must be fast
+            _, name, values, at_default, unset = node[:5]
+            if not (type(name) is str and type(at_default) is type(unset) is int):
+                raise TypeError("wrong arguments")
+            values = self._fields(values, depth)
+            attributes = self._fields(node[5], depth) if len(node) > 5 else None
+            contents = Contents(values, _unmask(values, unset) if unset else (), attributes)
+            return self._instance(name, contents, _unmask(values, at_default) if at_default else ())
         match node:
-            case ("object", str(name), values, int(at_default), int(unset), *rest):
-                values = self._fields(values, depth)
-                attributes = self._fields(rest[0], depth) if rest else None
-                contents = Contents(values, _unmask(values, unset), attributes)
-                return self._instance(name, contents, _unmask(values, at_default))
             case (name, *items) if name in _COLLECTIONS:
                 return _COLLECTIONS[name](self._raise(items, depth))
             case ("enum", str(name), str() | None as member, *value):
@@ -122,9 +126,10 @@ class Decoder:
         return fields
 
     def _instance(self, name: str, contents: Contents, at_default: Collection[str]) -> Any:
-        layout = layout_of(self._allowed.require(name))
+        layout = self._layouts.get(name) or layout_of(self._allowed.require(name))
         if layout is None:
             raise Mismatch(f"{name} is not a model, dataclass or named tuple here")
+        self._layouts[name] = layout
         return assemble(layout, contents, at_default)
 
     def _member(self, name: str, member: str | None, value: list[Any]) -> Any:
@@ -150,8 +155,6 @@ class Decoder:
 
 
 def _unmask(values: dict[str, Any], mask: int) -> Collection[str]:
-    if not mask:
-        return ()
     if mask.bit_length() > len(values):
         raise ValueError("a mask is longer than its fields")
     return {name for index, name in enumerate(values) if mask >> index & 1}

@@ -141,10 +141,10 @@ class Encoder:
     def _tagged(self, value: Any, cls: type, depth: int) -> Any:
         if custom := self._allowed.customs.get(cls):
             return self._custom(custom, value, depth)
-        if isinstance(value, Enum):
-            return self._enum(value, depth)
         if layout := layout_of(cls):
             return self._instance(layout, value, depth)
+        if isinstance(value, Enum):
+            return self._enum(value, depth)
         if cls is tuple:
             return self._tag("tuple", *self._list(list(value), depth))
         if cls is set or cls is frozenset:

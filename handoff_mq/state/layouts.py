@@ -6,6 +6,7 @@ import dataclasses
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from enum import Enum
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, NamedTuple
 
@@ -113,6 +114,7 @@ class _Model(Layout):
         self.holds_enum_values = cls.model_config.get("use_enum_values", False)
         fields = {name: _pydantic_field(info) for name, info in cls.model_fields.items()}
         self._public = tuple(fields)
+        self._is_root = cls.__pydantic_root_model__
         slots = copyreg._slotnames(cls)  # type: ignore[attr-defined]
         self._slots = [name for name in slots if not name.startswith("__pydantic_")]
         self._private = tuple(cls.__private_attributes__)
@@ -140,7 +142,7 @@ class _Model(Layout):
     def make(self, contents: Contents) -> Any:
         values, unset, attributes = contents
         instance = object.__new__(self.cls)
-        fields_set = values.keys() - unset
+        fields_set = values.keys() - unset if unset else set(values)
         private = extras = None
         if self._private:
             private = {name: values.pop(name) for name in self._private if name in values}
@@ -149,9 +151,9 @@ class _Model(Layout):
             extras = {name: values.pop(name) for name in list(values) if name not in self.fields}
         _set(instance, "__dict__", values | attributes if attributes else values)
         _set(instance, "__pydantic_fields_set__", fields_set)
-        if not self.cls.__pydantic_root_model__:
+        if not self._is_root:
             _set(instance, "__pydantic_extra__", extras)
-        if private is not None or not self.cls.__pydantic_root_model__:
+        if private is not None or not self._is_root:
             _set(instance, "__pydantic_private__", private)
         return instance
 
@@ -217,6 +219,8 @@ class _NamedTuple(Layout):
 
 def _layout_of(cls: type) -> Layout | None:
     """None for a class that is not a pydantic model, a dataclass or a named tuple."""
+    if issubclass(cls, Enum):
+        return None
     pydantic = sys.modules.get("pydantic.main")
     if pydantic and issubclass(cls, pydantic.BaseModel) and cls is not pydantic.BaseModel:
         return _Model(cls)

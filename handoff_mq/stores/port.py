@@ -55,6 +55,10 @@ class Store(Protocol):
     idle_poll: float
     """Seconds between polls when there is no work."""
 
+    @property
+    def busy_poll(self) -> float:
+        """The same while work is coming, which wake-ups announce sooner where there are any."""
+
     async def open(self) -> None:
         """Connect, and create the schema if it is not there. Only `now` may come before this."""
 

@@ -31,6 +31,7 @@ log = logging.getLogger("handoff_mq")
 
 _PREFETCH = 32
 _CONFIRM_SECONDS = 5
+_WIND_DOWN_SECONDS = 2
 _SILENCES = 2
 _LONGEST_TTL_MS = 315_360_000_000
 # 4.x gives up after 20 deliveries by default, and -1, its "no limit", means "at once" on 3.10.
@@ -185,6 +186,8 @@ class RabbitTransport:
     async def consume(self, address: Address, started: Callable[[], None]) -> None:
         broken: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
+        in_hand: set[Any] = set()
+
         def stop(error: BaseException) -> None:
             if not broken.done():
                 broken.set_result(error)
@@ -193,12 +196,15 @@ class RabbitTransport:
             stop(BrokerUnavailable(f"the broker ended our hold on {self.queue_name(address)}"))
 
         async def deliver(message: AbstractIncomingMessage) -> None:
+            in_hand.add(task := asyncio.current_task())
             try:
                 await self._receive(address, message.body)
                 with self._incoming.translated():
                     await message.ack()
             except Exception as error:
                 stop(error)  # closing the channel puts the message back
+            finally:
+                in_hand.discard(task)
 
         async with self._incoming.briefly() as connection:
             channel = await connection.channel(publisher_confirms=False)
@@ -207,11 +213,29 @@ class RabbitTransport:
                 channel.close_callbacks.add(lost)
                 (await channel.get_underlay_channel()).on_consumer_cancel_callbacks.add(lost)
                 await channel.set_qos(prefetch_count=_PREFETCH)
-                await (await self._declare(channel, address)).consume(deliver)
+                queue = await self._declare(channel, address)
+                tag = await queue.consume(deliver)
             started()
-            raise await broken
+            try:
+                raise await broken
+            except asyncio.CancelledError:
+                await self._wind_down(queue, tag, in_hand)
+                raise
         finally:
             await self._incoming.close(channel)
+
+    async def _wind_down(self, queue: AbstractQueue, tag: str, in_hand: set[Any]) -> None:
+        """An acknowledgement that follows its channel's close would end the whole connection."""
+        try:
+            with self._incoming.translated():
+                async with asyncio.timeout(_WIND_DOWN_SECONDS):
+                    await queue.cancel(tag)
+                    while in_hand:
+                        await asyncio.wait(in_hand.copy())
+        except BrokerUnavailable as error:
+            log.debug("%s will be delivered again: %s", queue.name, error)
+            for task in in_hand:
+                task.cancel()
 
     async def depth(self, address: Address) -> int:
         async with self._incoming.briefly() as connection, connection.channel() as channel:

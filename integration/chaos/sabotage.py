@@ -24,10 +24,10 @@ def fencing():
 def duplicates():
     accept = acceptance.accept
 
-    def again(envelope, records, now, retention):
+    def again(envelope, records, now, *rest):
         if records.consumer:
             return change(records.consumer, Execution.accepted(envelope, now))
-        return accept(envelope, records, now, retention)
+        return accept(envelope, records, now, *rest)
 
     acceptance.accept = again
 

@@ -79,7 +79,9 @@ class Run:
         self.published, expected = [], self.model.ship()
         if queues := await self.queues("delivery", "pending"):
             exporter = Exporter(self.engine, None, None)
-            await Shipper(self.engine, Watcher(self.ledger), self, exporter)._ship(queues)
+            shipper = Shipper(self.engine, Watcher(self.ledger), self, exporter)
+            await shipper._ship(queues)
+            await shipper.confirms.record()
         assert sorted(envelope.key for envelope in self.published) == sorted(expected)
         self.messages[:0] = sorted((e.key, e, expected[e.key]) for e in self.published)
 

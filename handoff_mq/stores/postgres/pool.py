@@ -12,9 +12,14 @@ from handoff_mq.stores.port import RowLocked
 
 try:
     import asyncpg
+    from asyncpg import UniqueViolationError
 except ImportError:
     raise ConfigError("a PostgreSQL store needs asyncpg; install handoff-mq[postgres]") from None
 
+__all__ = ["LOCK_WAIT", "Pool", "UniqueViolationError"]
+
+# Long enough for another batch to commit. A caller's open transaction must not hold ours up.
+LOCK_WAIT = "200ms"
 _SIZE = 10
 _CONNECT_SECONDS = 5
 _STATEMENT_SECONDS = 30
@@ -74,7 +79,9 @@ class Pool:
                     timeout=_CONNECT_SECONDS,
                     reset=_no_reset,
                     statement_cache_size=0 if self.is_pooled else 100,
-                    server_settings=None if self.is_pooled else _PLANNER,
+                    server_settings=None
+                    if self.is_pooled
+                    else _PLANNER | {"lock_timeout": LOCK_WAIT},
                 )
             return self._pool
 

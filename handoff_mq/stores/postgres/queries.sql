@@ -29,6 +29,55 @@ SELECT "{namespace}_write"(
     $14::integer[], $15::text[], $16::text
 )
 
+-- name: write_plain
+-- Each change has a lead row that guards it, and may add rows and parts. Returns the ids of the
+-- leads that held. An added row that exists already is an error.
+WITH lead AS (
+    SELECT * FROM unnest(
+        $1::text[], $2::text[], $3::text[], $4::text::bigint[], $5::text::bigint[],
+        $6::text::bigint[], $7::bytea[], $8::text::bigint[]
+    ) AS lead (id, kind, queue, due_at, expires_at, token, body, expect)
+), inserted AS (
+    INSERT INTO "{namespace}_records"
+    SELECT id, kind, queue, due_at, expires_at, token, body FROM lead WHERE expect = 0
+    ON CONFLICT DO NOTHING RETURNING id
+), updated AS (
+    UPDATE "{namespace}_records" AS record
+    SET queue = lead.queue, due_at = lead.due_at, expires_at = lead.expires_at,
+        token = lead.token, body = lead.body
+    FROM lead
+    WHERE lead.expect <> 0
+        AND record.id = lead.id AND record.kind = lead.kind AND record.token = lead.expect
+    RETURNING record.id
+), held AS (
+    SELECT id FROM inserted UNION ALL SELECT id FROM updated
+), added AS (
+    INSERT INTO "{namespace}_records"
+    SELECT id, kind, queue, due_at, expires_at, token, body FROM unnest(
+        $9::text[], $10::text[], $11::text[], $12::text[], $13::text::bigint[],
+        $14::text::bigint[], $15::text::bigint[], $16::bytea[]
+    ) AS added (lead, id, kind, queue, due_at, expires_at, token, body)
+    WHERE (lead IN (SELECT id FROM held)) IS TRUE -- which makes it a hashed lookup
+), parts AS (
+    INSERT INTO "{namespace}_parts"
+    SELECT id, name, data FROM unnest($17::text[], $18::text[], $19::text[], $20::bytea[])
+        AS part (lead, id, name, data)
+    WHERE (lead IN (SELECT id FROM held)) IS TRUE
+    ON CONFLICT (id, name) DO UPDATE SET data = excluded.data
+)
+SELECT coalesce(array_agg(id), '{}') FROM held
+
+-- name: write_send
+-- The commonest write in a caller's transaction: one new row, with one part.
+WITH inserted AS (
+    INSERT INTO "{namespace}_records"
+    VALUES ($1::text, $2::text, $3::text, $4::bigint, $5::bigint, $6::bigint, $7::bytea)
+    ON CONFLICT DO NOTHING RETURNING id
+)
+INSERT INTO "{namespace}_parts" SELECT id, $8::text, $9::bytea FROM inserted
+ON CONFLICT (id, name) DO UPDATE SET data = excluded.data
+RETURNING true
+
 -- name: claim
 WITH clock AS MATERIALIZED (
     SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint AS now

@@ -7,12 +7,10 @@ from typing import Any
 from handoff_mq.errors import StoreUnavailable
 from handoff_mq.model.rows import NO_PARTS, Change, Row
 from handoff_mq.stores.port import Finding, Heads, Held, Take, check_version
-from handoff_mq.stores.postgres.arguments import rounds, slices, write_arguments
-from handoff_mq.stores.postgres.pool import Pool
+from handoff_mq.stores.postgres.arguments import plain_arguments, rounds, slices, write_arguments
+from handoff_mq.stores.postgres.pool import LOCK_WAIT, Pool, UniqueViolationError
 from handoff_mq.stores.sources import named_queries, source
 
-# Long enough for another batch to commit. A caller's open transaction must not hold ours up.
-_LOCK_WAIT = "200ms"
 _LARGE_BYTES = 8 << 20
 
 
@@ -24,10 +22,15 @@ class PostgresStore:
         self._pool = Pool(url)
         self._sql = named_queries("postgres", namespace)
 
+    @property
+    def busy_poll(self) -> float:
+        return 0.025 if self._pool.is_pooled else 0.1
+
     async def open(self) -> None:
         async with self._pool.connection() as db:
             if not await db.fetchval(self._sql["has_schema"]):
                 async with db.transaction(isolation="read_committed"):
+                    await db.execute("SET LOCAL lock_timeout = 0")
                     await db.execute(self._sql["lock_schema"])
                     if not await db.fetchval(self._sql["has_schema"]):
                         await db.execute(source("postgres", "schema.sql", self._namespace))
@@ -56,13 +59,25 @@ class PostgresStore:
             if len(changes) == 1 and changes[0].size > _LARGE_BYTES:
                 return [await self._write_large(db, changes[0])]
             if len(batches) == 1:
+                if not self._pool.is_pooled and (applied := await self._write_plain(db, changes)):
+                    return applied
                 return await self._write(db, changes)
             async with db.transaction():  # an error must mean that nothing was written
                 return [applied for batch in batches for applied in await self._write(db, batch)]
 
     async def _write(self, db: Any, changes: Sequence[Change]) -> list[bool]:
-        refused = set(await db.fetchval(self._sql["write"], *write_arguments(changes, _LOCK_WAIT)))
+        refused = set(await db.fetchval(self._sql["write"], *write_arguments(changes, LOCK_WAIT)))
         return [number not in refused for number in range(len(changes))]
+
+    async def _write_plain(self, db: Any, changes: Sequence[Change]) -> list[bool] | None:
+        """Nearly all changes fit one plain statement, at half the cost. None if these do not."""
+        if (arguments := plain_arguments(changes)) is None:
+            return None
+        try:
+            applied = set(await db.fetchval(self._sql["write_plain"], *arguments))
+        except UniqueViolationError:
+            return None  # nothing was written, and the function will find out whose row it was
+        return [change.puts[0].row.id in applied for change in changes]
 
     async def _write_large(self, db: Any, change: Change) -> bool:
         """In one statement, the driver would hold three more copies of the state."""
@@ -134,7 +149,7 @@ class PostgresStore:
 
     async def destroy(self) -> None:
         async with self._pool.connection() as db:
-            await db.execute(self._sql["destroy"])
+            await db.execute(f"SET LOCAL lock_timeout = 0; {self._sql['destroy']}")
 
     async def close(self) -> None:
         await self._pool.close()

@@ -16,7 +16,7 @@ _SCRIPTS = ("write", "claim", "renew", "read", "scan", "newest", "overdue", "hea
 
 
 class RedisStore:
-    idle_poll = 1.0
+    idle_poll, busy_poll = 1.0, 0.1
 
     def __init__(self, url: str, namespace: str) -> None:
         self._url = url

@@ -12,7 +12,10 @@ from handoff_mq.stores.sqlite.tables import Tables, as_rows, run_script
 
 
 class SqliteStore:
-    idle_poll = 0.025  # SQLite has no announcements, and a poll costs microseconds
+    idle_poll, busy_poll = (
+        0.025,
+        0.005,
+    )  # SQLite has no announcements, and a poll costs microseconds
 
     def __init__(self, path: Path, namespace: str) -> None:
         self._database = Database(path)

@@ -1,0 +1,64 @@
+"""Marks confirmed deliveries as `sent`, a moment later.
+
+By then a receiver that keeps up has accepted most of them, and they need no write at all.
+"""
+
+import asyncio
+from collections import defaultdict
+from functools import partial
+
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.durations import LAST_MOMENT
+from handoff_mq.model.records import Record
+from handoff_mq.model.rows import Row
+from handoff_mq.runtime.engine import Engine
+from handoff_mq.runtime.patience import ENDLESS
+from handoff_mq.runtime.tasks import uninterrupted, wait_for
+from handoff_mq.stores.port import Store
+
+_MOMENT_SECONDS = 0.1
+_MOST = 2000
+
+
+class Confirms:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._waiting: list[tuple[Delivery, str, int]] = []
+        self._has_some = asyncio.Event()
+
+    async def add(self, deliveries: list[Delivery], message_id: str) -> None:
+        now = self._engine.clock.now()
+        self._waiting += [(delivery, message_id, now) for delivery in deliveries]
+        self._has_some.set()
+        if len(self._waiting) > _MOST:
+            await self.record()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await wait_for(self._has_some, None)
+                await asyncio.sleep(_MOMENT_SECONDS)
+                await uninterrupted(self.record())
+        except asyncio.CancelledError:
+            await asyncio.wait([asyncio.ensure_future(self.record())], timeout=1)
+            raise
+
+    async def record(self) -> None:
+        """A write that fails here was outrun by the receiver's acceptance."""
+        by_queue, ledger = defaultdict(list), self._engine.ledger()
+        for confirm in self._waiting:
+            by_queue[confirm[0].queue_name].append(confirm)
+        self._waiting = []
+        for queue, confirms in by_queue.items():
+            rows = await ledger.ask(partial(_rows_in, queue), ENDLESS)
+            left = {row.id for row in rows}
+            moves: list[tuple[Record, Record]] = [
+                (delivery, delivery.exported().sent(at, message_id))
+                for delivery, message_id, at in confirms
+                if delivery.envelope.id in left or len(rows) == 2 * _MOST
+            ]
+            await ledger.move_all(moves, ENDLESS)
+
+
+async def _rows_in(queue: str, store: Store) -> list[Row]:
+    return await store.scan(queue, 2 * _MOST, due_by=LAST_MOMENT, after=(-1, ""))
