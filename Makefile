@@ -5,7 +5,7 @@ BIN := .venv/bin
 # Tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check chaos
+.PHONY: demo test check chaos bench
 
 demo: .venv/has-library
 	$(BIN)/handoff-mq demo
@@ -34,6 +34,18 @@ chaos: .venv/has-tools
 	$(CHAOS) postgres $(SHORT) --sabotage fencing
 	$(CHAOS) postgres $(SHORT) --sabotage duplicates
 	$(CHAOS) postgres $(SHORT) --sabotage confirms
+
+bench: .venv/has-tools .venv-peers/has-peers
+	$(BIN)/python -m integration.servers
+	$(BIN)/python -m benchmarks.compare --chart docs/performance.svg
+	$(BIN)/python -m benchmarks.codec
+	$(BIN)/python -m benchmarks.state
+	$(BIN)/python -m benchmarks.growth
+
+.venv-peers/has-peers: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/requirements.txt
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -13,14 +13,14 @@ class Entry(NamedTuple):
 
 
 OURS = {
-    "postgres": Entry("handoff_mq, PostgreSQL", "ours", 10_000),
-    "redis": Entry("handoff_mq, Redis", "ours", 10_000, "redis"),
-    "sqlite": Entry("handoff_mq, embedded SQLite", "ours", 10_000, "sqlite", is_embedded=True),
-    "tx": Entry("handoff_mq, send(tx=)", "ours", 5000, variant="tx"),
+    "postgres": Entry("handoff_mq, PostgreSQL", "ours", 5000),
+    "redis": Entry("handoff_mq, Redis", "ours", 5000, "redis"),
+    "sqlite": Entry("handoff_mq, embedded SQLite", "ours", 5000, "sqlite", is_embedded=True),
+    "tx": Entry("handoff_mq, send(tx=)", "ours", 3000, variant="tx"),
 }
 EXTRAS = {
-    "publisher": Entry("the publisher decorator", "ours", 3000, variant="publisher"),
-    "complete": Entry("ctx.complete(tx=)", "ours", 3000, variant="complete"),
-    "pack": Entry("pack=1", "ours", 3000, variant="pack=1"),
-    "large": Entry("1 MiB states", "ours", 48, variant="large"),
+    "publisher": Entry("the publisher decorator", "ours", 1500, variant="publisher"),
+    "complete": Entry("ctx.complete(tx=)", "ours", 1500, variant="complete"),
+    "pack": Entry("pack=1", "ours", 1500, variant="pack=1"),
+    "large": Entry("1 MiB states", "ours", 24, variant="large"),
 }

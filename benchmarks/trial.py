@@ -18,7 +18,7 @@ from benchmarks.contenders import clock_file
 from tests.support import servers
 from tests.support.docs import ROOT
 
-WARM_UP, PACED, GAP = 200, 200, 0.02
+WARM_UP, PACED, GAP = 200, 150, 0.02
 
 
 def busy_seconds():
@@ -47,7 +47,7 @@ def empty_store(kind, url, name, folder):
         servers.sql(url, f"DROP DATABASE {name} WITH (FORCE)")
     elif kind == "redis":
         yield url
-        servers.redis(url, "FLUSHALL")
+        servers.redis(url, "FLUSHDB")
     else:
         yield f"sqlite:///{folder}/store.db"
 
@@ -82,10 +82,11 @@ class Trial(ExitStack):
         self.callback(process.kill)
         return process
 
-    def start(self):
+    def start(self, workers=1):
         assert self._spawn("setup").wait() == 0
         roles = self._spawn("daemons", stdout=subprocess.PIPE).communicate()[0].split()
         self.daemons = {role: self._spawn(role) for role in roles}
+        self.daemons |= {n: self._spawn("worker") for n in range(1, workers)}
         self.producer = self._spawn("producer", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._arrivals(self._send(min(WARM_UP, self.entry.count)))
 

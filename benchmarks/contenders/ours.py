@@ -65,6 +65,11 @@ async def handle(state):
     arrived(state)
 
 
+async def handle_slowly(state):
+    await asyncio.sleep(float(VARIANT.split()[2]))
+    arrived(state)
+
+
 async def complete_in_a_transaction(state, ctx):
     connections = await shared_pool()
     async with connections.acquire() as connection, connection.transaction():
@@ -80,6 +85,10 @@ def relay():
 
 def worker():
     logging.disable(logging.INFO)
-    handler = complete_in_a_transaction if VARIANT == "complete" else handle
-    channel.consumer(concurrency={"complete": 64, "large": 16}.get(VARIANT, 256))(handler)
+    handler, concurrency = handle, 16 if VARIANT == "large" else 256
+    if VARIANT == "complete":
+        handler, concurrency = complete_in_a_transaction, 64
+    if VARIANT.startswith("slow"):
+        handler, concurrency = handle_slowly, int(VARIANT.split()[1])
+    channel.consumer(concurrency=concurrency)(handler)
     command(["worker", f"{__name__}:mq", "--no-relay"])
