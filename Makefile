@@ -13,7 +13,7 @@ demo: .venv/has-library
 # More processes than cores, because most tests spend their time waiting on a server.
 test: .venv/has-tools
 	$(BIN)/python -m integration.servers
-	$(BIN)/pytest -q --numprocesses 3 --dist worksteal
+	$(BIN)/pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive"
 
 check: .venv/has-tools
 	$(BIN)/ruff check .
@@ -26,6 +26,7 @@ SHORT := --handoffs 6000 --faults 36 --seconds 60
 
 chaos: .venv/has-tools
 	$(BIN)/python -m integration.servers
+	$(BIN)/pytest -q -m exhaustive
 	$(CHAOS) postgres
 	$(CHAOS) redis
 	$(CHAOS) sqlite

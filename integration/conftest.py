@@ -7,6 +7,8 @@ import pytest
 
 from integration import servers
 
+BOTH = ("redis", "postgres")
+
 
 def require(start):
     """A program that is not installed skips its tests, except in CI."""
@@ -82,7 +84,11 @@ async def amqp(broker_url):
 
 
 def pytest_generate_tests(metafunc):
-    """`@pytest.mark.stores(...)` chooses other stores than these two."""
+    """`@pytest.mark.stores(...)` chooses other stores than `BOTH`."""
     if "store" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("stores")
-        metafunc.parametrize("store", marker.args if marker else ("redis", "postgres"))
+        usual, further = (
+            (marker.args, marker.kwargs.get("exhaustive", ())) if marker else (BOTH, ())
+        )
+        marked = [pytest.param(store, marks=pytest.mark.exhaustive) for store in further]
+        metafunc.parametrize("store", [*usual, *marked])

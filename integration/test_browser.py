@@ -14,7 +14,7 @@ HOSTILE = '<img src=x onerror="alert(1)"><script>alert(2)</script>\u202e'
 
 
 @pytest.mark.embedded
-@pytest.mark.stores("sqlite", "redis", "postgres")
+@pytest.mark.stores("postgres", exhaustive=("sqlite", "redis"))
 async def test_an_operator_finds_and_repairs_handoffs(app, mq):
     chromium = require(lambda: servers.find("chromium"))
     plan, act = mq.channel("plan"), mq.channel("act")

@@ -151,7 +151,7 @@ async def test_a_worker_stops_consuming_while_its_inbox_is_long(
         await result(last)
 
 
-@pytest.mark.stores("sqlite", "redis", "postgres")
+@pytest.mark.stores("postgres", exhaustive=("sqlite", "redis"))
 async def test_a_kill_in_every_window_around_the_broker(app, store_url, broker_url, namespace):
     await survives_each(
         app, windows.THROUGH_A_BROKER, store=store_url, broker=broker_url, namespace=namespace

@@ -13,7 +13,7 @@ from integration import servers
 from integration.conftest import require
 from tests.support import inside
 from tests.support.servers import redis, sql
-from tests.support.waiting import result
+from tests.support.waiting import result, until
 
 on_postgres = pytest.mark.stores("postgres")
 
@@ -55,6 +55,8 @@ async def test_an_idle_worker_makes_at_most_two_statements_a_second(mq, monkeypa
     statements, connection = [], Pool.connection
     async with mq.running():
         await result(await channel.send(1))
+        tallier = mq._engine.tallier
+        await until(lambda: not (tallier.has_news or tallier.is_writing))
         await asyncio.sleep(1)
         monkeypatch.setattr(Pool, "connection", lambda p: statements.append(1) or connection(p))
         began = asyncio.get_running_loop().time()
@@ -105,9 +107,13 @@ async def test_a_claim_reads_no_finished_rows(mq, namespace):
 
 
 @pytest.mark.stores("pgbouncer")
-async def test_the_demo_passes_behind_pgbouncer(app):
-    done = await app.command("demo")
-    assert done.returncode == 0, done.stdout + done.stderr
+@pytest.mark.embedded
+async def test_handoffs_run_behind_pgbouncer(mq):
+    (channel := mq.channel("c")).consumer(lambda state, ctx: ctx.step("double", lambda: state * 2))
+    async with mq.running():
+        handoffs = await asyncio.gather(*map(channel.send, range(50)))
+        assert [await result(handoff) for handoff in handoffs] == list(range(0, 100, 2))
+    assert (await mq.admin.status()).channels[0].executions == {"completed": 50}
 
 
 @pytest.mark.stores("sqlite")

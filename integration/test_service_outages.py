@@ -72,7 +72,7 @@ async def test_nothing_is_lost_or_completed_twice(
     assert [process.poll() for process in running.values()] == [None, None]
 
 
-@pytest.mark.stores("sqlite", "redis", "postgres")
+@pytest.mark.stores("postgres", exhaustive=("sqlite", "redis"))
 async def test_a_kill_in_every_window_between_services(
     request, app, store, store_url, broker_url, namespace
 ):

@@ -342,3 +342,26 @@ async def test_forgeries_change_nothing_and_cannot_point_outside(service, amqp, 
 def test_a_transit_needs_a_service():
     with pytest.raises(ConfigError, match="transit needs service"):
         HandoffMQ(transit="file:///copies")
+
+
+async def test_a_receiver_never_forgets_what_it_would_accept_again(service):
+    sender, receiver = service("a"), service("b")
+    echoing(receiver)
+    await sender.channel("c").send(1)
+    await sender.drain(), await receiver.drain()
+    assert await receiver.admin.prune(older_than=0) == 0
+
+
+async def test_a_replay_at_the_receiver_overrules_a_discard_at_the_sender(service, impatient):
+    sender, receiver = service("a"), service("b")
+    receiver.channel("c").consumer(max_attempts=1)(lambda state, ctx: 1 / (ctx.attempt - 1))
+    handoff = await sender.channel("c").send(1)
+    await sender.drain(), await receiver.drain(), await sender.drain()
+    assert (await sender.admin.discard(handoff.id)).outcome == "done"
+    await receiver.admin.replay(handoff.id)
+    await receiver.drain()
+    async with transit_of(sender) as transit:
+        await transit.delete("a", await transit.names("a"))
+    async with sender.running(), receiver.running():
+        await until_status(handoff, execution="completed")
+    assert await result(handoff) == 1

@@ -1,17 +1,23 @@
 import re
 
+import pytest
+
+from handoff_mq import SerializationError, StoreUnavailable
 from handoff_mq.admin.alerts import RULES
 from handoff_mq.model.status import Reason
+from handoff_mq.runtime import tallies
+from handoff_mq.runtime.ledger import Ledger
 from handoff_mq.testing import Sandbox
 from tests.support.docs import ROOT
 from tests.support.trouble import every_alert
+from tests.support.waiting import until
 
 
 async def test_every_alert_fires_is_paged_and_counts_clear_again(make_mq):
     mq, paged = make_mq(max_state_bytes=10_000), set()
     mq.on_alert(lambda alert: paged.add((alert.name, alert.channel)))
     expected = {(rule.name, rule.name) for rule in RULES}
-    with Sandbox(mq) as sandbox:
+    with Sandbox(mq, alerts=True) as sandbox:
         async with every_alert(mq, sandbox):
             firing = {(alert.name, alert.channel) for alert in (await mq.admin.status()).alerts}
         assert not expected - firing and not expected - paged
@@ -35,3 +41,36 @@ async def test_healthy_traffic_fires_nothing(mq):
 def test_the_operations_page_has_a_response_for_each_alert_and_reason():
     rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/operations.md").read_text(), flags=re.M)
     assert rows == [rule.name for rule in RULES] + list(Reason)
+
+
+async def test_a_wait_within_the_ttl_is_no_alert(mq):
+    (channel := mq.channel("c", ttl="90s")).consumer(lambda state: None)
+    with Sandbox(mq) as sandbox:
+        await channel.send(0, ttl=0)
+        for _ in range(5):
+            await channel.send(0)
+            sandbox.advance(61)
+            await sandbox.drain()
+        assert "latency" not in str((await mq.admin.status()).alerts)
+
+
+async def test_counting_resumes_after_an_outage_that_outlasted_it(make_mq, monkeypatch):
+    async def unavailable(*_):
+        failures.append(1)
+        raise StoreUnavailable
+
+    mq, failures = make_mq(), []
+    channel = mq.channel("c")
+    with monkeypatch.context() as outage:
+        outage.setattr(tallies, "_TRIES", 1)
+        outage.setattr(Ledger, "now", unavailable)
+        with pytest.raises(SerializationError):
+            await channel.send(object())
+        await until(lambda: failures and mq._engine.tallier._writing.done())
+    await channel.send(0)
+
+    async def is_seen_elsewhere():
+        return "serialization_error_rate" in str((await elsewhere.admin.status()).alerts)
+
+    elsewhere = make_mq()
+    await until(is_seen_elsewhere)

@@ -88,7 +88,8 @@ async def test_its_assertions_can_fail_and_the_real_store_comes_back(mq):
 def test_it_needs_none_of_the_applications_servers():
     mq = HandoffMQ("postgresql://db.invalid/x", "amqp://mq.invalid", service="a", transit="s3://b")
     (channel := mq.channel("c")).consumer(lambda state: state)
+    mq.on_alert((pages := []).append)
     with Sandbox(mq) as sandbox:
         handoff = channel.send_sync(1)
         sandbox.drain_sync()
-        assert handoff.result_sync(timeout=0) == 1
+        assert (handoff.result_sync(timeout=0), pages) == (1, [])

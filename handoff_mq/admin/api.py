@@ -85,7 +85,9 @@ class Admin:
     async def show(self, id: str, *, state: bool = False) -> Report | None:
         """A handoff's records, history, steps and checkpoints; None if there is no such handoff."""
         ledger = self._engine.ledger()
-        return await report(ledger, await ledger.read(check_id(id)), state=state)
+        return await report(
+            ledger, self._engine.signer, await ledger.read(check_id(id)), state=state
+        )
 
     async def replay(
         self,

@@ -142,13 +142,14 @@ def _standing(lines: list[_Line], offers: list[Offer]) -> dict[str, float]:
 def _counted(channel: str, recent: Period, minutes: Sequence[Period]) -> dict[str, float]:
     signals: dict[str, float] = {str(signal): recent.count(signal, channel) for signal in Count}
     encodings, reached = signals[Count.SERIALIZED], signals[Count.STALE] + signals[Count.STARTED]
+    reached = max(reached, signals[Count.SENT])  # a sender with its own store sees no start
     signals |= {
         "round_trip_validation_failure_rate": signals[Count.ROUND_TRIP_FAILURE] / max(encodings, 1),
         "serialization_error_rate": signals[Count.SERIALIZATION_ERROR] / max(encodings, 1),
         "stale_task_rejection_rate": signals[Count.STALE] / max(reached, 1),
         "rehydration_latency": recent.quantile(Timing.REHYDRATION, channel, 0.95) or 0,
         "handoff_to_processing_latency": min(
-            minute.quantile(Timing.LATENCY, channel, 0.95) or 0 for minute in minutes
+            minute.quantile(Timing.LATENCY, channel, 0.95, at_least=True) or 0 for minute in minutes
         ),
     }
     if (channel, Level.TTL) in recent.levels:

@@ -123,6 +123,8 @@ def _require_replayable(record: Record) -> None:
 def _require_remotely_replayable(mirror: Execution, options: ReplayOptions) -> None:
     if mirror.reason is Reason.TOO_OLD:
         raise _Cannot("its receiver has forgotten it; if it must run, send it under a new key")
+    if mirror.reason in (Reason.CHECKSUM_MISMATCH, Reason.CHECKPOINT_MISSING):
+        raise _Cannot("its receiver's copy is damaged; repair and replay it there")
     if mirror.reason is Reason.STEP_UNKNOWN or options.rerun_steps or options.from_checkpoint:
         raise _Cannot("its steps and checkpoints are in its receiver's store; replay it there")
 

@@ -23,7 +23,7 @@ from handoff_mq.state.packed import Role, role_of
 Report = dict[str, Any]
 
 
-async def report(ledger: Ledger, records: Records, *, state: bool) -> Report | None:
+async def report(ledger: Ledger, signer: Signer, records: Records, *, state: bool) -> Report | None:
     record = records.decisive
     if record is None:
         return None
@@ -47,7 +47,7 @@ async def report(ledger: Ledger, records: Records, *, state: bool) -> Report | N
         "delivery": records.delivery and _delivery(records.delivery),
         "execution": records.consumer and await _execution(ledger, records.consumer),
     }
-    return found | await _state(ledger, record) if state else found
+    return found | await _state(ledger, signer, record) if state else found
 
 
 def _common(record: Record) -> Report:
@@ -84,12 +84,16 @@ async def _execution(ledger: Ledger, execution: Execution) -> Report:
     }
 
 
-async def _state(ledger: Ledger, record: Record) -> Report:
+async def _state(ledger: Ledger, signer: Signer, record: Record) -> Report:
     """The state that the handoff would go on with; or its bytes, if they make no state."""
     role, checkpoint = Role.SENT, record.envelope.checkpoint
     if isinstance(record, Execution) and record.kind is Kind.CONSUMER:
         role, checkpoint = role_of(record), record.latest
     try:
+        if role is not Role.SENT:
+            signer.verify_checkpoint(record.envelope.id, role, checkpoint)
+        elif not (isinstance(record, Delivery) and record.stray):
+            signer.verify(record.envelope)
         data = (await vault.fetch(ledger.load, record.envelope.id, role, checkpoint)).data
     except Refused as damage:
         data = await vault.fetch_unverified(ledger.load, record.envelope.id, role, checkpoint)

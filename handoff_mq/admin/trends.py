@@ -32,13 +32,15 @@ class Period:
     def count(self, signal: Count, channel: str | None) -> int:
         return self._counts[channel, signal, 0]
 
-    def quantile(self, signal: Timing, channel: str | None, share: float) -> float | None:
-        """In seconds, interpolated within its bucket as Prometheus does."""
+    def quantile(
+        self, signal: Timing, channel: str | None, share: float, *, at_least: bool = False
+    ) -> float | None:
+        """In seconds, interpolated within its bucket as Prometheus does, or else its low end."""
         counts = [self._counts[channel, signal, bucket] for bucket in range(len(BUCKETS) + 1)]
         rank = share * sum(counts)
         for low, high, count in zip((0, *BUCKETS), (*BUCKETS, BUCKETS[-1]), counts, strict=True):
             if count and rank <= count:
-                return low + (high - low) * rank / count
+                return low if at_least else low + (high - low) * rank / count
             rank -= count
         return None
 

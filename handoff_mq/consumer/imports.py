@@ -43,7 +43,12 @@ class Importer:
             try:
                 engine.signer.verify(envelope)
                 if records.delivery:
-                    known.append((envelope, acceptance.accept_known(envelope, records, now)))
+                    known.append(
+                        (
+                            envelope,
+                            acceptance.accept_known(envelope, records, now, settings.retention_ms),
+                        )
+                    )
                 else:
                     acceptance.admit(envelope, now, settings.retention_ms, settings.max_state_bytes)
                     new.append(envelope)
@@ -61,13 +66,15 @@ class Importer:
         wanted = [(envelope, envelope.checkpoint) for envelope in envelopes]
         copies = await bring_home(self._engine, self._transit, Role.SENT, wanted)
         now, writes, arrived = self._engine.clock.now(), [], []
+        retention = self._engine.settings.retention_ms
         for envelope, parts in zip(envelopes, copies, strict=True):
             if parts is None:
                 refusal = await self._missed(envelope, now)
                 writes.append((envelope, _declined(envelope, MISSING, refusal, now)))
             else:
-                writes.append((envelope, acceptance.accept_new(envelope, parts, now)))
+                writes.append((envelope, acceptance.accept_new(envelope, parts, now, retention)))
                 arrived.append(envelope)
+                self._engine.signals.ttl_in_use(envelope)
         again = await self._write(writes)
         await self._withdraw_complaints(arrived)
         return again

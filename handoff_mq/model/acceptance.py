@@ -82,17 +82,22 @@ def admit(envelope: Envelope, now: int, retention: int, max_state_bytes: int) ->
         raise Refused(Reason.OVERSIZE, detail)
 
 
-def accept_new(envelope: Envelope, parts: Parts, now: int) -> Change:
+def accept_new(envelope: Envelope, parts: Parts, now: int, retention: int) -> Change:
     """It gets a delivery here too, which holds its key against this store's own senders."""
     delivery = Delivery(
-        envelope, DeliveryStatus.DELIVERED, now, new_token(), senders=[envelope.sender]
+        envelope,
+        DeliveryStatus.DELIVERED,
+        now,
+        new_token(),
+        senders=[envelope.sender],
+        retention=retention,
     )
     execution = Execution.accepted(envelope, now)._replace(reports=True)
     report = Errand(envelope.id, now, envelope.sender).put(REPORTS)
     return Change([put(None, delivery), put(None, execution), report], parts)
 
 
-def accept_known(envelope: Envelope, records: Records, now: int) -> Change:
+def accept_known(envelope: Envelope, records: Records, now: int, retention: int) -> Change:
     """Another store's envelope for a key that we hold. It always gets the current receipt."""
     delivery, execution = records.delivery, records.consumer
     assert delivery is not None
@@ -102,7 +107,9 @@ def accept_known(envelope: Envelope, records: Records, now: int) -> Change:
     if envelope.sender not in delivery.senders:
         senders = [*delivery.senders, envelope.sender]
         joined = Delivery(delivery.envelope, DeliveryStatus.DELIVERED, now, new_token())
-        puts.append(put(delivery, joined._replace(senders=senders, history=delivery.history)))
+        kept = max(retention, delivery.retention)
+        joined = joined._replace(senders=senders, history=delivery.history, retention=kept)
+        puts.append(put(delivery, joined))
     if execution is None:
         puts.append(put(None, Execution.accepted(envelope, now)._replace(reports=True)))
     elif revives(envelope, execution):

@@ -43,7 +43,7 @@ class Delivery(NamedTuple):
     questions: int = 0
     """Times that a sink's provider could not tell."""
     retention: int = 0
-    """Its sender's, if a relay with the default one would forget its key too soon."""
+    """Of the process that wrote it, where pruning by another would forget its key too soon."""
     message_id: str = ""
     """The broker message that last carried it."""
     calling: bool = False

@@ -14,6 +14,7 @@ from handoff_mq.model.status import DeliveryStatus as D
 from handoff_mq.model.status import ExecutionStatus, Kind, Reason
 
 _FINAL = (ExecutionStatus.COMPLETED, ExecutionStatus.DISCARDED)
+_GIVEN_UP = (ExecutionStatus.DEAD, ExecutionStatus.DISCARDED)
 _LONGEST_RESEND_MS = 30_000
 _LONGEST_WAIT_MS = 300_000
 _LONGEST_WAIT_IF_DEAD_MS = 3_600_000
@@ -36,7 +37,8 @@ def apply(receipt: Receipt, records: Records, now: int) -> list[Put]:
     puts = [put(mirror, _mirrored(receipt, mirror, delivery.envelope, now))]
     if delivery.status is not D.DELIVERED:
         puts.append(put(delivery, delivery.delivered(now)))
-    if mirror is None and status not in _FINAL:
+    # Nobody may be asking about one that was at rest, or only seldom.
+    if status not in _FINAL and (mirror is None or mirror.status in _GIVEN_UP):
         puts.append(Errand(receipt.id, now).put(QUESTIONS, FIRST_QUESTION_MS))
     return puts
 
@@ -84,7 +86,7 @@ def _declined(
     if receipt.status == MISSING:
         if delivery.status not in (D.SENDING, D.SENT):
             return []
-        delay = min(backoff(200, max(delivery.attempts, 1)), _LONGEST_RESEND_MS)
+        delay = min(backoff(100, delivery.exports + 1), _LONGEST_RESEND_MS)
         return [put(delivery, delivery.exported().returned(now, receipt.detail, delay))]
     if delivery.status in (D.PENDING, D.SENDING, D.SENT):
         return [put(delivery, delivery.dead(now, reason, receipt.detail)._replace(exports=0))]

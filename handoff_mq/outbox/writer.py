@@ -17,7 +17,7 @@ from handoff_mq.runtime.clock import ticks
 from handoff_mq.runtime.engine import Engine
 from handoff_mq.runtime.patience import NONE
 from handoff_mq.state.packed import Role
-from handoff_mq.telemetry.signals import Count, Level
+from handoff_mq.telemetry.signals import Count
 
 log = logging.getLogger("handoff_mq")
 
@@ -96,8 +96,7 @@ class Outbox:
             if delivery.stray:
                 continue
             signals.count(Count.SENT, envelope.channel)
-            if envelope.deadline is not None:
-                signals.level(Level.TTL, envelope.channel, envelope.deadline - delivery.due_at)
+            signals.ttl_in_use(envelope)
             if delivery.sink or delivery.due_at > envelope.sent_at:
                 continue
             if ticks() - self._workers_read_at > _PRESENCE_CACHE_MS:

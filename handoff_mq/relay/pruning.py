@@ -37,6 +37,11 @@ def _may_run_again(records: Records) -> bool:
     return execution is not None and not execution.queue_name.startswith(Phase.DONE)
 
 
+def _is_still_admitted(records: Records, now: int) -> bool:
+    delivery = records.delivery
+    return bool(delivery and delivery.senders and now - delivery.due_at <= delivery.retention)
+
+
 async def prune(
     ledger: Ledger, retention_ms: int, patience: Patience, *, overrule: bool = False
 ) -> AsyncIterator[int]:
@@ -59,7 +64,9 @@ async def prune(
                 await _erase(ledger, [erasure(r.id, {r.kind: r.token}) for r in rows], patience)
                 continue
             found = await ledger.read_all([row.id for row in rows], patience)
-            if not overrule:
+            if overrule:  # but another service's envelope would run again until it is `too_old`
+                found = [r for r in found if not _is_still_admitted(r, heads.now)]
+            else:
                 longest = max(r.delivery.retention if r.delivery else 0 for r in found)
                 before = min(before, heads.now - longest)
             yield await _erase(ledger, await _erasures(ledger, found, before, patience), patience)

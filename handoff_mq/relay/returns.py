@@ -10,7 +10,7 @@ import cbor2
 from handoff_mq.model import acceptance, remote
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.receipt import Receipt
-from handoff_mq.model.records import Records
+from handoff_mq.model.records import Records, from_row
 from handoff_mq.model.rows import NO_PARTS, Change, Parts
 from handoff_mq.model.status import ExecutionStatus, Refused
 from handoff_mq.relay.packing import messages
@@ -92,6 +92,9 @@ class Returns:
             if (puts := remote.apply(usable, records, now))
         ]
         applied = await ledger.write_all([change for _, change in writes], ENDLESS)
+        for (_, change), done in zip(writes, applied, strict=True):
+            if done:
+                self._engine.signals.written(from_row(change.puts[0].row))
         return [receipt for (receipt, _), done in zip(writes, applied, strict=True) if not done]
 
     async def _with_result(self, receipt: Receipt, records: Records) -> tuple[Receipt, Parts]:

@@ -63,6 +63,7 @@ class Tallier:
         self._wake: asyncio.Event | None = None
         self._writing: asyncio.Task[None] | None = None
         self._note: tuple[str, list[Timed]] = (new_id(), [])
+        self._untimed = Tally({}, {})
         self._minimums: dict[tuple[str, str], int] = {}
         self._declared_at: dict[tuple[str, str], int] = {}
 
@@ -111,12 +112,15 @@ class Tallier:
         return True
 
     async def _write(self, ledger: Ledger) -> None:
+        self._untimed.add(self.signals.take())  # first, so that the next count wakes us regardless
         now = await ledger.now(NONE)
         self.has_news, self.is_writing = False, True
+        taken, self._untimed = self._untimed, Tally({}, {})
+        taken.add(self.signals.take())
         note_id, entries = self._note
         if not entries or now - entries[-1].at > _ENTRY_MS:
             entries.append(Timed(now, Tally({}, {})))
-        entries[-1].tally.add(self.signals.take())
+        entries[-1].tally.add(taken)
         due = [k for k in list(self._minimums) if now - self._declared_at.get(k, 0) > _RENEW_MS]
         try:
             tally = Note(TALLIES, note_id, list(map(_pack, entries)), KEPT_MS)

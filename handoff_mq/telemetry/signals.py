@@ -9,6 +9,7 @@ from enum import StrEnum
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.records import Record
 from handoff_mq.model.status import Reason
 
@@ -91,6 +92,10 @@ class Signals:
         self._add((channel, signal, bisect_left(BUCKETS, ms / 1000)), 1)
         if "opentelemetry.metrics" in sys.modules:
             _histogram(signal).record(ms / 1000, _labels(signal, channel, self._system))
+
+    def ttl_in_use(self, envelope: Envelope) -> None:
+        if envelope.deadline and (ttl := envelope.deadline - envelope.sent_at - envelope.delay) > 0:
+            self.level(Level.TTL, envelope.channel, ttl)
 
     def level(self, level: Level, channel: str, value: float) -> None:
         with self._lock:

@@ -39,7 +39,9 @@ class Crash(BaseException):
 class Sandbox:
     """`with Sandbox(mq) as sandbox`. Handlers and sinks are the real ones, and really run."""
 
-    def __init__(self, mq: HandoffMQ) -> None:
+    def __init__(self, mq: HandoffMQ, *, alerts: bool = False) -> None:
+        """`alerts`: also call the `on_alert` functions, which may page someone."""
+        self._alerts = alerts
         self._mq = mq
         self._engine = mq._engine
         self._controls = Controls()
@@ -59,6 +61,10 @@ class Sandbox:
         )
         self._exits.enter_context(diversion)
         self._exits.callback(self._mq.close_sync)
+        if not self._alerts:
+            registry = self._mq._registry
+            self._exits.callback(setattr, registry, "pagers", registry.pagers)
+            registry.pagers = {}
         bridge.blocking(lambda _: self._mq.admin.migrate())
         return self
 

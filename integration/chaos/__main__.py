@@ -32,7 +32,7 @@ async def settle(rig, chains, patience):
         may_clear = {"unfinished", "never acknowledged", "transit is not empty"}
         if not found.keys() & may_clear or time.monotonic() - since > patience:
             return evidence, found
-        await asyncio.sleep(1 + chains / 5000)
+        await asyncio.sleep(1 + chains / 2500)
 
 
 async def run(options, folder):

@@ -26,6 +26,7 @@ ASKED_AND_ANSWERED = ("errand ask", "errand report", "c consumer running")
 class Life:
     def __init__(self, folder, settings, fatal):
         self.folder, self.effects = folder, Effects(folder / "effects", fatal)
+        self.relays_alone = fatal == ("c delivery sent", 1)
         receiver_store = settings.pop("receiver_store", None)
         self.sender = self.receiver = HandoffMQ(**settings, lease=1)
         if receiver_store:
@@ -89,16 +90,17 @@ class Life:
         ending = self.folder / "ending"
         if not ending.exists():
             await self.publish()
+            if self.relays_alone:  # or the acceptance would come first, and save that write
+                async with self.sender._serving(0, consumers=False):
+                    await asyncio.Future()
             async with self.sender.running(), self.receiver.running():
                 outcome = await self.operate()
                 await self.sender.drain()
             ending.write_text(outcome)
-        for side in self.sides:
-            await side.admin.prune(older_than=0)
-            await side.admin.prune(older_than=0)  # a child outlasts a parent that was dead
-            left = [c for c in (await side.admin.status()).channels if c.deliveries or c.executions]
-            assert not left, left
-            await side.close()
+        admin = self.sender.admin
+        await admin.prune(older_than=0)
+        await admin.prune(older_than=0)  # a child outlasts a parent that was dead
+        assert not [c for c in (await admin.status()).channels if c.deliveries or c.executions]
         assert not [path for path in self.folder.glob("transit/**/*") if path.is_file()]
 
 

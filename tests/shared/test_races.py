@@ -9,6 +9,7 @@ import pytest
 from handoff_mq import Reject, StoreUnavailable
 from handoff_mq.consumer.inbox import Inbox
 from handoff_mq.model.records import change
+from handoff_mq.model.rows import parse_queue
 from handoff_mq.stores.port import Take
 from handoff_mq.transports.port import DEAD
 from tests.support import inside
@@ -17,7 +18,7 @@ from tests.support.waiting import result, until
 
 async def claim(mq, handoff):
     """As a relay does before it publishes."""
-    queue = (await inside.records(mq, handoff)).delivery.queue
+    queue = parse_queue((await inside.records(mq, handoff)).delivery.queue_name)
     [sending] = await inside.ledger(mq).claim(
         [Take(queue.name, queue.at("sending").name, 1)], 60_000
     )

@@ -54,6 +54,7 @@ async def test_a_stored_state_cannot_be_swapped_along_with_its_hash(make_mq):
     delivery = (await inside.records(mq, handoff)).delivery
     forged = delivery.envelope._replace(checkpoint=await plant(mq, handoff, Role.SENT))
     await inside.rewrite(mq, delivery, envelope=forged)
+    assert "state" not in await mq.admin.show(handoff.id, state=True)
     await mq.drain()
     assert ((await failure(handoff)).reason, decoded) == ("bad_signature", [])
 
