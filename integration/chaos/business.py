@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import sqlite3
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from tests.support import servers
 
@@ -56,12 +56,21 @@ class Business:
     async def _sqlite(self, entry):
         path = self._url.removeprefix("sqlite:///")
         async with self._turn:
-            self._handle = self._handle or sqlite3.connect(path, timeout=0)
+            self._handle = self._handle or sqlite3.connect(path, 0.05, check_same_thread=False)
             while not self._handle.in_transaction:
-                try:
-                    self._handle.execute("BEGIN IMMEDIATE")
-                except sqlite3.OperationalError:
-                    await asyncio.sleep(0.003)
+                with suppress(sqlite3.OperationalError):
+                    await self._begin()
             with self._handle:
                 self._handle.execute("INSERT INTO business VALUES (?)", [entry])
                 yield self._handle
+
+    async def _begin(self):
+        beginning = asyncio.ensure_future(
+            asyncio.to_thread(self._handle.execute, "BEGIN IMMEDIATE")
+        )
+        try:
+            await asyncio.shield(beginning)
+        except asyncio.CancelledError:
+            await asyncio.gather(beginning, return_exceptions=True)
+            self._handle.rollback()
+            raise

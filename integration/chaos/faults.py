@@ -38,14 +38,21 @@ class Faults:
         ]
         return [(fault, targets) for fault, targets in menu if targets]
 
-    async def run(self, count, seconds):
-        """Goes through the shuffled menu again and again, so that no kind is left out."""
+    async def run(self, count, seconds, chains):
+        """Goes through the shuffled menu again and again, so that no kind is left out.
+
+        Each fault waits for its share of the work, so that they last as long as it does.
+        """
         menu, planned = self._menu(), []
         while len(planned) < count:
             planned += self._random.sample(menu, len(menu))
         async with asyncio.TaskGroup() as group:
-            for fault, targets in planned[:count]:
+            for number, (fault, targets) in enumerate(planned[:count]):
+                self._rig.let_through(chains * (number + 1.5) / count)
                 await asyncio.sleep(seconds / count * self._random.uniform(0.5, 1.5))
+                for _ in range(200):  # a tenth of the chains may end short of the sink
+                    if self._rig.finished_chains() < 0.9 * chains * number / count:
+                        await asyncio.sleep(0.1)
                 target, length = self._random.choice(targets), self._random.uniform(0.3, 1)
                 group.create_task(self._strike(fault, target, length))
 
@@ -61,7 +68,7 @@ class Faults:
 
     async def freeze_process(self, name, length):
         self._rig.processes[name].send_signal(signal.SIGSTOP)
-        await asyncio.sleep(LEASE * (1 + length))
+        await asyncio.sleep(LEASE * (0.9 + length / 2))
         self._rig.processes[name].send_signal(signal.SIGCONT)
 
     async def kill_store(self, server, length):
@@ -92,7 +99,7 @@ class Faults:
 
     async def stall_connections(self, proxy, length):
         proxy.flowing.clear()
-        await asyncio.sleep(2 * LEASE * length)
+        await asyncio.sleep(1.4 * LEASE * length)
         proxy.flowing.set()
 
     async def lose_replies(self, proxy, length):
@@ -104,7 +111,7 @@ class Faults:
         path = url.removeprefix("sqlite:///")
         with closing(sqlite3.connect(path, timeout=60, check_same_thread=False)) as connection:
             await asyncio.to_thread(connection.execute, "BEGIN IMMEDIATE")
-            await asyncio.sleep(2 * LEASE * length)
+            await asyncio.sleep(1.4 * LEASE * length)
 
     async def wipe_transit(self, server, length):
         if length < 0.65:

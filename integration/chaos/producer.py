@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from integration.chaos import books
 from integration.chaos.agents import business, channels
@@ -42,8 +43,11 @@ async def main(number, count, began, seconds):
     waiting = (chain for chain in range(number, count, 2) if chain not in done)
 
     async def sender():
+        gate = -1
         for chain in waiting:
             await asyncio.sleep(began + seconds * chain / count - time.time())
+            while chain > gate and chain > (gate := int(Path("gate").read_text())):
+                await asyncio.sleep(0.1)
             while True:
                 try:
                     await send(chain)

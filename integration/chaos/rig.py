@@ -13,7 +13,7 @@ from integration.chaos.proxy import Proxy
 from tests.support.docs import ROOT
 
 SHAPES = ("sqlite", "redis", "postgres", "separate", "cluster")
-LEASE = 3
+LEASE = 2.5
 NEVER_KILLED = ("relay-0", "worker-0")
 """So that a leak has the whole run to show in."""
 
@@ -86,6 +86,7 @@ class Rig(AsyncExitStack):
                 ["-m", "handoff_mq", "worker", app, "--no-relay"],
                 self._back,
             )
+        self.let_through(0)
         for name in self._commands:
             self.start(name)
 
@@ -108,6 +109,15 @@ class Rig(AsyncExitStack):
     def _kill_all(self):
         for name in self.processes:
             self.kill(name)
+
+    def let_through(self, chains):
+        """The producers send up to this chain, which keeps the work abreast of the faults."""
+        (self.folder / "next gate").write_text(str(int(chains)))
+        (self.folder / "next gate").replace(self.folder / "gate")
+
+    def finished_chains(self):
+        path = self.folder / "notified.jsonl"
+        return path.read_bytes().count(b"\n") if path.exists() else 0
 
     def exited(self):
         """Those that have stopped by themselves, other than a producer that has finished."""

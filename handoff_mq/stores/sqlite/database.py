@@ -1,4 +1,4 @@
-"""Our connection to a SQLite file: on a thread of its own, and never carried across a fork."""
+"""A connection to a SQLite file: on a thread of its own, and never carried across a fork."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ from handoff_mq.threads import OwnThread
 T = TypeVar("T")
 
 _BUSY_WAIT = 0.25
+_SQLITES_OWN_WAIT = 0.05  # its pauses grow, so a longer wait would keep losing to newcomers
 _UNAVAILABLE = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOMEM}
 _BUSY = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
 _UNUSABLE = {
@@ -53,16 +54,15 @@ class Database:
         self._thread.release()
 
     async def _patiently(self, work: Callable[[sqlite3.Cursor], T], *, write: bool) -> T:
-        # The waiting is done here and not in SQLite, so that reads go on while a write waits.
-        give_up, pause = time.monotonic() + _BUSY_WAIT, 0.001
+        # SQLite waits for a lock by itself, except when it is switching to WAL or recovering.
+        give_up = time.monotonic() + _BUSY_WAIT
         while True:
             try:
                 return await self._thread.call(lambda: self._attempt(work, write))
             except StoreBusy:
                 if time.monotonic() > give_up:
                     raise
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.5, 0.005)
+            await asyncio.sleep(0.005)
 
     def _attempt(self, work: Callable[[sqlite3.Cursor], T], write: bool) -> T:
         with self._lock:
@@ -82,7 +82,7 @@ class Database:
         if sqlite3.sqlite_version_info < (3, 35):
             raise ConfigError(f"SQLite 3.35 or later is needed, not {sqlite3.sqlite_version}")
         connection = sqlite3.connect(
-            self._path, timeout=0, isolation_level=None, check_same_thread=False
+            self._path, timeout=_SQLITES_OWN_WAIT, isolation_level=None, check_same_thread=False
         )
         try:
             connection.text_factory = lambda text: text.decode(errors="replace")

@@ -12,19 +12,18 @@ from handoff_mq.stores.sqlite.tables import Tables, as_rows, run_script
 
 
 class SqliteStore:
-    idle_poll, busy_poll = (
-        0.025,
-        0.005,
-    )  # SQLite has no announcements, and a poll costs microseconds
+    # SQLite has no announcements, and a poll is cheap.
+    idle_poll, busy_poll = 0.025, 0.01
 
     def __init__(self, path: Path, namespace: str) -> None:
-        self._database = Database(path)
+        # Two, so that reads go on while a write waits for the lock.
+        self._reader, self._writer = Database(path), Database(path)
         self._tables = Tables(namespace)
         self._sql = self._tables.sql
 
     async def open(self) -> None:
-        if not await self._database.read(lambda db: self._tables.is_current(db.execute)):
-            await self._database.write(lambda db: self._tables.create(db.execute))
+        if not await self._reader.read(lambda db: self._tables.is_current(db.execute)):
+            await self._writer.write(lambda db: self._tables.create(db.execute))
 
     async def now(self) -> int:
         # Not on the file, which a caller's transaction may have locked even against readers.
@@ -35,7 +34,7 @@ class SqliteStore:
         return int(db.execute(self._sql["now"]).fetchall()[0][0])
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
-        return await self._database.write(
+        return await self._writer.write(
             lambda db: [self._tables.apply(db.execute, c) for c in changes]
         )
 
@@ -48,29 +47,29 @@ class SqliteStore:
                 for row in as_rows(db.execute(self._sql["claim"], common | take._asdict()))
             ]
 
-        return await self._database.write(work)
+        return await self._writer.write(work)
 
     async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
         def work(db: Cursor) -> list[bool]:
             until = self._now(db) + lease_ms
             return [db.execute(self._sql["renew"], (*one, until)).rowcount > 0 for one in held]
 
-        return await self._database.write(work)
+        return await self._writer.write(work)
 
     async def read(self, ids: Sequence[str]) -> list[Row]:
-        return await self._database.read(lambda db: self._tables.read(db.execute, ids))
+        return await self._reader.read(lambda db: self._tables.read(db.execute, ids))
 
     async def scan(
         self, queue: str, limit: int, *, due_by: int, after: tuple[int, str] = (-1, "")
     ) -> list[Row]:
         arguments = (queue, *after, due_by, limit)
-        return await self._database.read(lambda db: self._rows(db, "scan", *arguments))
+        return await self._reader.read(lambda db: self._rows(db, "scan", *arguments))
 
     async def newest(self, queue: str, limit: int) -> list[Row]:
-        return await self._database.read(lambda db: self._rows(db, "newest", queue, limit))
+        return await self._reader.read(lambda db: self._rows(db, "newest", queue, limit))
 
     async def overdue(self, limit: int) -> list[Row]:
-        return await self._database.read(lambda db: self._rows(db, "overdue", self._now(db), limit))
+        return await self._reader.read(lambda db: self._rows(db, "overdue", self._now(db), limit))
 
     def _rows(self, db: Cursor, query: str, *arguments: object) -> list[Row]:
         return as_rows(db.execute(self._sql[query], arguments))
@@ -81,22 +80,20 @@ class SqliteStore:
             next_expiry = due.pop(None)
             return Heads(self._now(db), due, next_expiry)
 
-        return await self._database.read(work)
+        return await self._reader.read(work)
 
     async def count(self, queues: Sequence[str], *, due_by: int, most: int) -> list[int]:
         sql = self._sql["count"]
-        return await self._database.read(
+        return await self._reader.read(
             lambda db: [db.execute(sql, (queue, due_by, most)).fetchall()[0][0] for queue in queues]
         )
 
     async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
         sql, arguments = self._sql["part_names"], (handoff_id, prefix)
-        return await self._database.read(
-            lambda db: [name for (name,) in db.execute(sql, arguments)]
-        )
+        return await self._reader.read(lambda db: [name for (name,) in db.execute(sql, arguments)])
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
-        return await self._database.read(lambda db: self._tables.load(db.execute, parts))
+        return await self._reader.read(lambda db: self._tables.load(db.execute, parts))
 
     async def announce(self, message: str) -> None:
         """There is nobody to tell: other processes find the work by polling."""
@@ -109,7 +106,8 @@ class SqliteStore:
         return []
 
     async def destroy(self) -> None:
-        await self._database.write(lambda db: run_script(db.execute, self._sql["destroy"]))
+        await self._writer.write(lambda db: run_script(db.execute, self._sql["destroy"]))
 
     async def close(self) -> None:
-        await self._database.close()
+        await self._reader.close()
+        await self._writer.close()
