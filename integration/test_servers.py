@@ -37,12 +37,12 @@ async def test_a_redis_that_could_lose_data_is_warned_of(options, warning, caplo
 
 
 @pytest.mark.embedded
-async def test_a_wrong_password_is_a_mistake_and_not_an_outage(app, store, store_url):
+async def test_a_wrong_password_is_a_mistake_and_not_an_outage(app, make_mq, store, store_url):
     if store == "redis":
         redis(store_url, "ACL", "SETUSER", "test", "on", ">secret", "~*", "&*", "+@all")
     wrong = store_url.replace("test:secret@", "").replace("//", "//test:hunter2@")
     with pytest.raises(ConfigError, match="refused"):
-        await HandoffMQ(wrong).channel("c").send(1)
+        await make_mq(store=wrong).channel("c").send(1)
     done = await app.command("relay", "--store", wrong)
     [line] = done.stderr.splitlines()
     assert done.returncode == 1 and "refused" in line and "hunter2" not in line
