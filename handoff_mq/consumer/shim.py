@@ -114,9 +114,8 @@ class Shim:
                     raise
                 first_damage = first_damage or refusal
                 # The start counts as the previous checkpoint only if none came in between.
-                has_older = len(tried.checkpoints) > 1 or [s.number for s in tried.checkpoints] == [
-                    1
-                ]
+                numbers = [saved.number for saved in tried.checkpoints]
+                has_older = len(numbers) > 1 or numbers == [1]
                 if not (self._falls_back and has_older):
                     self._engine.signals.count(Count.NO_READABLE_CHECKPOINT, self._route.name)
                     raise first_damage from None

@@ -44,9 +44,8 @@ class Batcher(Generic[T, R]):
                     total += size
             if batch:
                 await self._settle(batch)
-                await asyncio.sleep(
-                    0
-                )  # those just answered may have more, and then all go together
+                # Those just answered may have more, and then all go together.
+                await asyncio.sleep(0)
         self._flushing = False
 
     def _flush_ended(self, task: asyncio.Task[None]) -> None:
