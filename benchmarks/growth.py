@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import statistics
 import subprocess
 import sys
@@ -127,6 +128,7 @@ def slow_handlers(urls):
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # one handoff expires on purpose, for the console to show
     with private_servers() as addresses:
         slow_handlers(addresses)
         for name in sys.argv[1:] or ("postgres", "redis", "sqlite"):

@@ -47,7 +47,7 @@ def empty_store(kind, url, name, folder):
         servers.sql(url, f"DROP DATABASE {name} WITH (FORCE)")
     elif kind == "redis":
         yield url
-        servers.redis(url, "FLUSHDB")
+        servers.redis(url, "FLUSHDB", "ASYNC")
     else:
         yield f"sqlite:///{folder}/store.db"
 

@@ -135,6 +135,7 @@ class RabbitMQ(Server):
             self._epmd = self.spawn("epmd", "-address", "127.0.0.1", "-port", self.epmd_port)
 
     def command(self):
+        (self.folder / "pid").unlink(missing_ok=True)  # a killed node leaves its number behind
         return [self._program]
 
     def pid(self):
