@@ -6,7 +6,7 @@ import aio_pika
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.transports.port import DEAD, BrokerUnavailable, Outcome
+from handoff_mq.transports.port import DEAD, Address, BrokerUnavailable, Outcome
 from tests.support.transport_contract import A, Harness, TransportContract, message
 from tests.support.waiting import until
 
@@ -46,6 +46,18 @@ class TestRabbitMQ(TransportContract):
                 await consumer
         assert await harness.transport.publish([message(b"returned")]) == [Outcome.FAILED]
         assert await harness.transport.publish([message(b"second")]) == [Outcome.CONFIRMED]
+
+    async def test_a_queue_that_is_being_declared_by_both_ends_takes_the_message(self, harness):
+        async def publish(to, after):
+            await asyncio.sleep(after)
+            return await harness.transport.publish([message(b"first", to)])
+
+        for number in range(40):
+            to = Address.channel(f"new{number}")
+            _, outcomes = await asyncio.gather(
+                harness.transport.depth(to), publish(to, number % 5 * 0.001)
+            )
+            assert outcomes == [Outcome.CONFIRMED]
 
     async def test_confirmed_messages_survive_a_killed_broker(self, harness, rabbit):
         await harness.transport.publish([message(b"before")])

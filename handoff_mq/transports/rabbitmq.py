@@ -14,7 +14,12 @@ from aio_pika.abc import (
     AbstractIncomingMessage,
     AbstractQueue,
 )
-from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed, DeliveryError
+from aiormq.exceptions import (
+    ChannelNotFoundEntity,
+    ChannelPreconditionFailed,
+    DeliveryError,
+    PublishError,
+)
 
 from handoff_mq.transports.amqp import Link, is_broken
 from handoff_mq.transports.port import (
@@ -31,6 +36,7 @@ log = logging.getLogger("handoff_mq")
 
 _PREFETCH = 32
 _CONFIRM_SECONDS = 5
+_NACK_PAUSES = (0.02, 0.05, 0.15)
 _WIND_DOWN_SECONDS = 2
 _SILENCES = 2
 _LONGEST_TTL_MS = 315_360_000_000
@@ -140,6 +146,17 @@ class RabbitTransport:
         return channel
 
     async def _publish(self, channel: AbstractChannel, message: Message) -> None:
+        """3.10 nacks for a moment while another client's declaration is still starting a queue."""
+        for pause in _NACK_PAUSES:
+            try:
+                return await self._publish_once(channel, message)
+            except PublishError:
+                raise  # a return, not a nack: the queue is gone
+            except DeliveryError:
+                await asyncio.sleep(pause)
+        await self._publish_once(channel, message)
+
+    async def _publish_once(self, channel: AbstractChannel, message: Message) -> None:
         ttl = None if message.ttl_ms is None else min(max(message.ttl_ms, 1), _LONGEST_TTL_MS)
         await channel.default_exchange.publish(
             aio_pika.Message(
