@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from enum import Enum, Flag
 from typing import Any
+from zoneinfo import ZoneInfoNotFoundError
 
 from handoff_mq.model import cbor
 from handoff_mq.model.status import Refused
@@ -22,6 +23,8 @@ def _as_tuple(content: Any, _immutable: bool) -> tuple[Any, ...]:
 
 
 _DECODERS = {**cbor.NO_TAGS, TAG: _as_tuple}
+# Sound bytes, but this machine lacks a library, another system's kind of path, or a time zone.
+_LACKING_HERE = (ImportError, NotImplementedError, ZoneInfoNotFoundError)
 _COLLECTIONS: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
     "set": set,
@@ -81,10 +84,10 @@ class Decoder:
         elif cls is tuple:
             try:
                 return self._tagged(node, depth)
+            except _LACKING_HERE as error:
+                raise Mismatch(f"a stored {node[0]!r} cannot be built here: {error}") from error
             except (ArithmeticError, LookupError, OSError, TypeError, ValueError) as error:
                 raise Fault(f"a stored {node[0][:40]!r} is malformed") from error
-            except (ImportError, NotImplementedError) as error:
-                raise Mismatch(f"a stored {node[0]!r} cannot be built here: {error}") from error
         else:
             raise Fault("it holds a CBOR value that this format does not use")
         return node

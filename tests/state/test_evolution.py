@@ -92,6 +92,21 @@ def test_nothing_that_a_payload_names_is_imported_or_built(name):
     assert "wave" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    ("form", "lacking"),
+    [
+        (["windowspath", "C:/x"], "WindowsPath"),
+        (["ndarray", b"\0", [1], "C", "|u1"], "numpy"),
+        (["zoneinfo", "Mars/Olympus_Mons"], "Mars/Olympus_Mons"),
+    ],
+)
+def test_what_only_this_machine_cannot_build_is_a_mismatch(form, lacking, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numpy", None)
+    with pytest.raises(Refused) as raised:
+        schema(object).decode(cbor2.dumps(cbor2.CBORTag(27, form)), 1)
+    assert raised.value.reason == "schema_mismatch" and lacking in raised.value.detail
+
+
 def test_a_lazy_part_is_checked_when_it_is_opened():
     back = schema(Lazy[str]).decode(encode(Lazy(5)), 1)
     with pytest.raises(SchemaError, match="expected str"):
