@@ -33,6 +33,15 @@ async def test_status_sees_trouble_in_a_process_that_has_exited(app, mq):
     }
 
 
+async def test_status_watch_shows_what_is_sent_after_it_started(app, mq):
+    await mq.admin.migrate()
+    watching = app.start("status", "--watch")
+    await until(lambda: "Nothing has been sent" in app.output(watching))
+    await mq.channel("c").send(1)
+    await until(lambda: "1 pending" in app.output(watching))
+    assert watching.poll() is None
+
+
 async def test_show_tells_a_handoffs_whole_story(app, mq):
     first, second = mq.channel("first"), mq.channel("second")
 
