@@ -1,6 +1,7 @@
 """Fixtures for `tests/` and `integration/`. The latter swaps in real servers for the two URLs."""
 
 import os
+import subprocess
 import uuid
 from collections import Counter
 
@@ -57,8 +58,14 @@ def mq(make_mq):
 
 
 @pytest.fixture
-def app(tmp_path, store_url, broker_url, namespace):
-    with App(tmp_path, store=store_url, broker=broker_url, namespace=namespace) as application:
+def launch():
+    return subprocess.Popen
+
+
+@pytest.fixture
+def app(tmp_path, launch, store_url, broker_url, namespace):
+    settings = {"store": store_url, "broker": broker_url, "namespace": namespace}
+    with App(tmp_path, launch, **settings) as application:
         yield application
 
 

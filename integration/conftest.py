@@ -5,7 +5,7 @@ import os
 import aio_pika
 import pytest
 
-from integration import servers
+from integration import forks, servers
 
 BOTH = ("redis", "postgres")
 
@@ -18,6 +18,12 @@ def require(start):
         if os.environ.get("CI", "").lower() in ("true", "1"):
             pytest.fail(f"{missing} (CI=true allows no skips)", pytrace=False)
         pytest.skip(str(missing))
+
+
+@pytest.fixture(scope="session")
+def launch():
+    with forks.launcher() as launch:
+        yield launch
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,11 @@ from tests.support.waiting import until
 POSTGRES = "postgresql://handoff:handoff@postgres:5432/handoff"
 
 
+@pytest.fixture
+def launch():
+    return subprocess.Popen
+
+
 def compose(**environment):
     program = require(lambda: servers.find("docker-compose"))
     command = [program, "--profile", "*", "config", "--format", "json"]

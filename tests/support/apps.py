@@ -7,8 +7,9 @@ import signal
 import subprocess
 import sys
 import textwrap
+from tempfile import TemporaryFile
 
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import until
 
 _PRELUDE = """
 import asyncio, json, os, pathlib, signal, sys, time
@@ -38,8 +39,8 @@ mq = HandoffMQ()
 
 
 class App:
-    def __init__(self, folder, **settings):
-        self.folder = folder
+    def __init__(self, folder, launch=subprocess.Popen, **settings):
+        self.folder, self._launch = folder, launch
         self.environment = dict(os.environ)
         self.configure(lease="1s", **settings)
         self._processes = []
@@ -60,17 +61,22 @@ class App:
         (self.folder / f"{name}.py").write_text(_PRELUDE + textwrap.dedent(source))
 
     def python(self, *arguments, **environment):
-        log = self.folder / f"process-{len(self._processes)}.log"
-        with log.open("wb") as output:
-            process = subprocess.Popen(
-                [sys.executable, *arguments],
-                cwd=self.folder,
-                env=self.environment | environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        process.log = log
+        with open(os.devnull, "rb") as nothing, self._log().open("wb") as output:
+            return self._spawn(arguments, environment, nothing, output, output)
+
+    def _log(self):
+        return self.folder / f"process-{len(self._processes)}.log"
+
+    def _spawn(self, arguments, environment, stdin, stdout, stderr):
+        process = self._launch(
+            [sys.executable, *arguments],
+            cwd=self.folder,
+            env=self.environment | environment,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+        )
+        process.log = self._log()
         self._processes.append(process)
         return process
 
@@ -83,17 +89,14 @@ class App:
         return process
 
     async def command(self, *arguments, stdin=b""):
-        done = await asyncio.to_thread(
-            subprocess.run,
-            [sys.executable, "-m", "handoff_mq", *arguments],
-            cwd=self.folder,
-            env=self.environment,
-            input=stdin,
-            capture_output=True,
-            timeout=PATIENCE,
-        )
-        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
-        return done
+        with TemporaryFile() as given, TemporaryFile() as printed, self._log().open("wb") as log:
+            given.write(stdin)
+            given.seek(0)
+            process = self._spawn(["-m", "handoff_mq", *arguments], {}, given, printed, log)
+            code = await self.exit_code(process)
+            printed.seek(0)
+            stdout = printed.read().decode()
+        return subprocess.CompletedProcess(process.args, code, stdout, self.output(process))
 
     async def json(self, *arguments):
         done = await self.command(*arguments, "--json")
