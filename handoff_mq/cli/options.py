@@ -1,6 +1,7 @@
 """Options that several commands share, read as people type and paste them."""
 
 import asyncio
+import gc
 import re
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -56,6 +57,7 @@ def run(mq: HandoffMQ, work: Callable[[], Awaitable[T]]) -> T:
         new_loop: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop
     except ImportError:
         new_loop = asyncio.new_event_loop
+    gc.freeze()  # collecting what has been imported, at exit, is a quarter of a short command
     try:
         with asyncio.Runner(loop_factory=new_loop) as runner:
             return runner.run(then_close())
