@@ -19,6 +19,7 @@ async def settle(rig, chains, patience):
     """Waits for the run to drain by itself, for as long as it makes progress."""
     best, since = None, time.monotonic()
     while True:
+        await until_the_sink_is_quiet(rig, chains)  # a look at the evidence starts processes
         evidence = await asyncio.to_thread(checker.gather, rig.folder, rig.store_urls)
         found = await asyncio.to_thread(checker.violations, evidence)
         if unsent := chains - len(evidence.acknowledged):
@@ -32,7 +33,14 @@ async def settle(rig, chains, patience):
         may_clear = {"unfinished", "never acknowledged", "transit is not empty"}
         if not found.keys() & may_clear or time.monotonic() - since > patience:
             return evidence, found
-        await asyncio.sleep(1 + chains / 2500)
+
+
+async def until_the_sink_is_quiet(rig, chains):
+    while True:
+        calls = rig.finished_chains()
+        await asyncio.sleep(2 + chains / 2500)
+        if rig.finished_chains() == calls or calls >= chains:
+            return
 
 
 async def run(options, folder):
