@@ -1,6 +1,7 @@
 # Each target does its own set-up, in .venv. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL_TOOLS ?= $(BIN)/pip install --no-compile
 
 # Tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -56,5 +57,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/has-tools: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt --editable .
+	$(INSTALL_TOOLS) --quiet --requirement requirements-dev.txt --editable .
 	touch $@ .venv/has-library

@@ -1,5 +1,6 @@
 """Fixtures for `tests/` and `integration/`. The latter swaps in real servers for the two URLs."""
 
+import gc
 import os
 import subprocess
 import uuid
@@ -72,6 +73,10 @@ def app(tmp_path, launch, store_url, broker_url, namespace):
 @pytest.fixture
 def metrics():
     return Metrics()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the tests import
 
 
 def pytest_terminal_summary(terminalreporter):

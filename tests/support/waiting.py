@@ -11,24 +11,30 @@ from handoff_mq import HandoffFailed
 PATIENCE = 45
 
 
+async def _pause(began):
+    """Longer as the wait goes on, since many a look is a query."""
+    await asyncio.sleep(min(0.01 + (time.monotonic() - began) / 20, 0.1))
+
+
 async def until(condition, seconds=PATIENCE):
-    give_up = time.monotonic() + seconds
+    began = time.monotonic()
     while True:
         value = condition()
         if value := (await value if inspect.isawaitable(value) else value):
             return value
-        assert time.monotonic() < give_up, f"timed out on {inspect.getsource(condition).strip()}"
-        await asyncio.sleep(0.01)
+        is_in_time = time.monotonic() - began < seconds
+        assert is_in_time, f"timed out on {inspect.getsource(condition).strip()}"
+        await _pause(began)
 
 
 async def until_status(handoff, **expected):
-    give_up = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while True:
         status = await handoff.status()
         if all(getattr(status, name) == value for name, value in expected.items()):
             return status
-        assert time.monotonic() < give_up, f"wanted {expected}, still {status}"
-        await asyncio.sleep(0.01)
+        assert time.monotonic() - began < PATIENCE, f"wanted {expected}, still {status}"
+        await _pause(began)
 
 
 async def result(handoff):
