@@ -112,6 +112,25 @@ async def test_five_megabytes_cross_and_come_back(request, service, sending, rec
     assert await handoff.status() == Status(None, "delivered", "completed", None, 1)
 
 
+async def test_what_a_killed_writer_left_in_a_folder_goes_with_its_copy(service, tmp_path):
+    def files():
+        return {path for path in tmp_path.glob("transit/**/*") if path.is_file()}
+
+    sender, receiver = service("a"), service("b")
+    echoing(receiver)
+    await sender.channel("c").send("confidential")
+    await sender.drain()
+    [copy] = files()
+    unfinished, foreign = copy.with_name(f"{copy.name}#1"), copy.with_name("notes#1")
+    unfinished.write_bytes(copy.read_bytes()[:-1])
+    foreign.touch()
+    await sender.drain()
+    assert files() == {copy, unfinished, foreign}  # its writer may still be at work
+    await receiver.drain()
+    await sender.drain()
+    assert files() == {foreign}
+
+
 @pytest.mark.parametrize("side", ["sender", "receiver"])
 async def test_a_dead_letter_shows_on_both_sides_and_either_replays_it(service, side):
     sender, receiver = service("a"), service("b")

@@ -13,7 +13,7 @@ from handoff_mq.runtime.patience import ENDLESS
 from handoff_mq.runtime.tasks import wait_for
 from handoff_mq.transit.port import Transit
 
-_OURS = re.compile(r"([0-9a-f]{32})\.(sent|result)\.[0-9a-f]{64}")
+_OURS = re.compile(r"([0-9a-f]{32})\.(sent|result)\.[0-9a-f]{64}(#[0-9]+)?")
 _NEEDS = {"sent": remote.needs_state, "result": remote.needs_result}
 _BATCH = 500
 _BUSY_SECONDS, _IDLE_SECONDS = 0.5, 30

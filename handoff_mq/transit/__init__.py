@@ -11,6 +11,7 @@ def make_transit(settings: Settings) -> Transit | None:
         from handoff_mq.transit.redis import RedisTransit
 
         return RedisTransit(settings.transit, settings.namespace)
-    from handoff_mq.transit.objects import ObjectTransit
+    from handoff_mq.transit.objects import FolderTransit, ObjectTransit
 
-    return ObjectTransit(settings.transit, settings.namespace)
+    kind = FolderTransit if settings.transit.startswith("file") else ObjectTransit
+    return kind(settings.transit, settings.namespace)

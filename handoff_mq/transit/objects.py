@@ -5,11 +5,13 @@ import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from handoff_mq.errors import ConfigError, StoreUnavailable
 from handoff_mq.settings import redact
+from handoff_mq.threads import offload
 from handoff_mq.transit.port import Place
 
 try:
@@ -25,7 +27,7 @@ _MISTAKES = ("NoSuchBucket", "AccessDenied", "InvalidAccessKeyId", "SignatureDoe
 def _open(url: str) -> LocalStore | S3Store:
     parts = urlsplit(url)
     if parts.scheme == "file":
-        return LocalStore(unquote(parts.path), mkdir=True, automatic_cleanup=True)
+        return LocalStore(unquote(parts.path), mkdir=True)
     options: Any = dict(parse_qsl(parts.query))
     if parts.username:
         options["access_key_id"] = unquote(parts.username)
@@ -98,6 +100,27 @@ class ObjectTransit:
 
     async def close(self) -> None:
         """obstore closes its connections when the store is dropped."""
+
+
+class FolderTransit(ObjectTransit):
+    """obstore writes `NAME#1` and renames it, and will not list or delete one that is left."""
+
+    def __init__(self, url: str, namespace: str) -> None:
+        super().__init__(url, namespace)
+        self._folder = Path(unquote(urlsplit(url).path), namespace)
+
+    async def names(self, service: str) -> list[str]:
+        async with self._request():
+            return await offload(lambda: os.listdir(self._folder / service))
+        return []
+
+    async def delete(self, service: str, names: Sequence[str]) -> None:
+        def unlink() -> None:
+            for name in names:
+                (self._folder / service / name).unlink(missing_ok=True)
+
+        async with self._request():
+            await offload(unlink)
 
 
 def _brief(error: Exception) -> str:

@@ -31,7 +31,8 @@ class Transit(Protocol):
     async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
         """None for a copy that is not there, or is larger than the size beside it."""
 
-    async def names(self, service: str) -> list[str]: ...
+    async def names(self, service: str) -> list[str]:
+        """With what unfinished writes have left, each as a copy's name, `#` and a number."""
 
     async def delete(self, service: str, names: Sequence[str]) -> None: ...
 

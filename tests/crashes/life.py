@@ -95,7 +95,7 @@ class Life:
                     await asyncio.Future()
             async with self.sender.running(), self.receiver.running():
                 outcome = await self.operate()
-                await self.sender.drain()
+            await self.sender.drain()  # only now can the receiver make no further copy
             ending.write_text(outcome)
         admin = self.sender.admin
         await admin.prune(older_than=0)
