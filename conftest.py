@@ -12,6 +12,7 @@ from handoff_mq import HandoffMQ
 
 pytest.register_assert_rewrite("tests.support", "tests.shared")
 
+from tests.support import forks  # noqa: E402
 from tests.support.apps import App  # noqa: E402
 from tests.support.metrics import Metrics  # noqa: E402
 
@@ -58,9 +59,17 @@ def mq(make_mq):
     return make_mq()
 
 
+@pytest.fixture(scope="session")
+def fork():
+    with forks.launcher() as launch:
+        yield launch
+
+
 @pytest.fixture
-def launch():
-    return subprocess.Popen
+def launch(request):
+    if request.node.get_closest_marker("new_interpreters"):
+        return subprocess.Popen
+    return request.getfixturevalue("fork")
 
 
 @pytest.fixture

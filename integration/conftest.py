@@ -5,7 +5,7 @@ import os
 import aio_pika
 import pytest
 
-from integration import forks, servers
+from integration import servers
 
 BOTH = ("redis", "postgres")
 
@@ -21,12 +21,6 @@ def require(start):
 
 
 @pytest.fixture(scope="session")
-def launch():
-    with forks.launcher() as launch:
-        yield launch
-
-
-@pytest.fixture(scope="session")
 def redis_server():
     with require(servers.Redis) as server:
         yield server
@@ -34,7 +28,8 @@ def redis_server():
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    with require(servers.Postgres) as server:
+    # Each new connection maps the shared memory, and most tests make several.
+    with require(lambda: servers.Postgres("shared_buffers=16MB")) as server:
         yield server
 
 

@@ -13,12 +13,8 @@ from integration.servers.process import free_port
 from tests.support.docs import ROOT
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.new_interpreters
 POSTGRES = "postgresql://handoff:handoff@postgres:5432/handoff"
-
-
-@pytest.fixture
-def launch():
-    return subprocess.Popen
 
 
 def compose(**environment):

@@ -1,4 +1,4 @@
-"""The transport contract, and what only RabbitMQ does. CI runs this on 3.10 as well as 4.x."""
+"""The transport contract, and what only RabbitMQ does. CI runs all but the kills on 3.10 too."""
 
 import asyncio
 

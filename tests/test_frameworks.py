@@ -5,6 +5,7 @@ import pytest
 from tests.support.docs import python_blocks
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.new_interpreters
 NO_TRACING = {
     "LANGSMITH_TRACING": "false",
     "LANGCHAIN_TRACING_V2": "false",

@@ -7,6 +7,7 @@ from integration.servers.process import free_port
 from tests.support.provider import Provider
 from tests.support.waiting import result, until
 
+pytestmark = pytest.mark.new_interpreters  # where OpenTelemetry is not imported already
 TRACED = {"OTEL_TRACES_EXPORTER": "console", "OTEL_BSP_SCHEDULE_DELAY": "50"}
 APP = """
     first, second = mq.channel("first"), mq.channel("second")

@@ -42,7 +42,8 @@ class Postgres(Server):
 
     def prepare(self):
         (self.folder / "password").write_text("secret")
-        options = ["-U", "test", "--pwfile=password", "-A", "password", "-E", "UTF8", "--no-locale"]
+        # SCRAM's key stretching would be an eighth of the server's work in the tests.
+        options = ["-U", "test", "--pwfile=password", "-A", "md5", "-E", "UTF8", "--no-locale"]
         self.run(self._bin / "initdb", "-D", "data", "--no-sync", *options)
 
     def command(self):

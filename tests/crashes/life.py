@@ -71,7 +71,7 @@ class Life:
         """Does what a person on call would, from the logs. Returns how the handoff ended."""
         admin, handoff = self.receiver.admin, self.outgoing.handoff("k")
         while True:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.15)
             status = await handoff.status()
             if status.reason == "step_unknown" and self.has("run charge"):
                 await admin.discard(handoff.id)

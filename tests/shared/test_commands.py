@@ -6,6 +6,8 @@ from handoff_mq import ConfigError, Reject
 from tests.support import servers
 from tests.support.waiting import result, until
 
+pytestmark = pytest.mark.new_interpreters  # on SQLite; `integration/` takes only the functions
+
 
 async def test_the_demo_passes_and_removes_its_namespace(app, store_url, broker_url):
     done = await app.command("demo", "--store", store_url, "--broker", broker_url)

@@ -2,7 +2,7 @@
 
 Importing the library and its drivers costs more than most tests do. A fork has its own id, files
 and connections, takes signals, and exits as any program does. It cannot show a fault in the
-imports themselves, so `tests/` and the commands of `docker-compose.yml` start new interpreters.
+imports themselves, so tests that are about those are marked `new_interpreters`.
 """
 
 import ctypes
