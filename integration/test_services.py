@@ -15,6 +15,7 @@ from handoff_mq.model.wire import encode_message
 from handoff_mq.relay import losses
 from handoff_mq.relay.returns import Returns
 from handoff_mq.transit import make_transit
+from handoff_mq.transit.objects import FolderTransit
 from handoff_mq.transit.port import Place
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status
@@ -129,6 +130,25 @@ async def test_what_a_killed_writer_left_in_a_folder_goes_with_its_copy(service,
     await receiver.drain()
     await sender.drain()
     assert files() == {foreign}
+
+
+async def test_sweeping_goes_on_after_a_sweep_has_waited_out_an_outage(service, monkeypatch):
+    waited, names = [], FolderTransit.names
+
+    async def slow_at_first(*arguments):
+        found = await names(*arguments)
+        if not waited:
+            await asyncio.sleep(6)
+            waited.append(True)
+        return found
+
+    sender, receiver = service("a"), service("b")
+    echoing(receiver)
+    monkeypatch.setattr(FolderTransit, "names", slow_at_first)
+    async with sender.running(), receiver.running():
+        await until(lambda: waited)
+        await result(await sender.channel("c").send(1))
+        await until_transit_is_empty(sender)
 
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])

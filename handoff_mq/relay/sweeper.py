@@ -5,7 +5,6 @@ Going by a listing, rather than by each receipt, also finds what a crash has lef
 
 import asyncio
 import re
-import time
 
 from handoff_mq.model import remote
 from handoff_mq.runtime.engine import Engine
@@ -16,6 +15,7 @@ from handoff_mq.transit.port import Transit
 _OURS = re.compile(r"([0-9a-f]{32})\.(sent|result)\.[0-9a-f]{64}(#[0-9]+)?")
 _NEEDS = {"sent": remote.needs_state, "result": remote.needs_result}
 _BATCH = 500
+_LOOKS_PER_SECOND = 1000
 _BUSY_SECONDS, _IDLE_SECONDS = 0.5, 30
 
 
@@ -31,18 +31,21 @@ class Sweeper:
     async def run(self) -> None:
         pause = _BUSY_SECONDS
         while True:
-            began = time.monotonic()
-            await self.sweep()
+            kept = await self.sweep()
             # A long listing, as when a receiver is down, must not take over the relay.
-            await asyncio.sleep(max(10 * (time.monotonic() - began), _BUSY_SECONDS))
+            await asyncio.sleep(max(kept / _LOOKS_PER_SECOND, _BUSY_SECONDS))
             pause = _BUSY_SECONDS if self._poked.is_set() else min(pause * 2, _IDLE_SECONDS)
             await wait_for(self._poked, pause)
 
-    async def sweep(self) -> None:
+    async def sweep(self) -> int:
+        """Returns how many copies are still needed."""
         service, ledger = self._engine.settings.service, self._engine.ledger()
         copies = list(filter(None, map(_OURS.fullmatch, await self._transit.names(service))))
+        kept = len(copies)
         for at in range(0, len(copies), _BATCH):
             batch = copies[at : at + _BATCH]
             found = await ledger.read_all([copy[1] for copy in batch], ENDLESS)
             if spent := [c[0] for c, r in zip(batch, found, strict=True) if not _NEEDS[c[2]](r)]:
                 await self._transit.delete(service, spent)
+                kept -= len(spent)
+        return kept
