@@ -1,77 +1,20 @@
-"""Two services that share RabbitMQ and a transit store, and nothing else."""
+"""What each service knows of a handoff that runs in the other."""
 
 import asyncio
-import random
-from contextlib import asynccontextmanager
 
 import aio_pika
 import cbor2
 import pytest
 
-from handoff_mq import ConfigError, HandoffMQ, KeyConflict, Reject, Status
-from handoff_mq.model import remote
+from handoff_mq import KeyConflict, Reject
 from handoff_mq.model.receipt import Receipt
 from handoff_mq.model.wire import encode_message
-from handoff_mq.relay import losses
 from handoff_mq.relay.returns import Returns
-from handoff_mq.transit import make_transit
-from handoff_mq.transit.objects import FolderTransit
-from handoff_mq.transit.port import Place
+from integration.services.helpers import echoing, transit_of, until_transit_is_empty
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status
 
 pytestmark = pytest.mark.stores("sqlite")
-LARGE = random.Random(0).randbytes(5_000_000)
-
-
-@pytest.fixture
-def transit_url(request, tmp_path):
-    kind = getattr(request, "param", "file")
-    if kind == "file":
-        return f"file://{tmp_path}/transit"
-    url = request.getfixturevalue(f"{kind}_server").url
-    return url[:-1] + "2" if kind == "redis" else url
-
-
-@pytest.fixture
-def service(make_mq, tmp_path, transit_url):
-    def make(name, **settings):
-        own = {"store": f"sqlite:///{tmp_path}/{name}.db", "service": name, "transit": transit_url}
-        return make_mq(**own | {"signing_keys": ["shared"]} | settings)
-
-    return make
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(losses, "SUSPECT_AFTER_MS", 300)
-    monkeypatch.setattr(losses, "_CHECK_SECONDS", 0.1)
-    monkeypatch.setattr(remote, "FIRST_QUESTION_MS", 200)
-
-
-@asynccontextmanager
-async def transit_of(mq):
-    transit = make_transit(mq._engine.settings)
-    yield transit
-    await transit.close()
-
-
-async def copies(mq):
-    async with transit_of(mq) as transit:
-        return await transit.names(mq._engine.settings.service)
-
-
-async def until_transit_is_empty(mq):
-    async def is_empty():
-        return not await copies(mq)
-
-    await until(is_empty)
-
-
-def echoing(mq, **options):
-    calls = []
-    mq.channel("c", **options).consumer(lambda state: calls.append(state) or state)
-    return calls
 
 
 @pytest.fixture
@@ -88,67 +31,6 @@ def receipts(monkeypatch):
 
     monkeypatch.setattr(Returns, "_apply", maybe)
     return lost
-
-
-@pytest.mark.parametrize(
-    ("sending", "receiving", "transit_url"),
-    [("postgres", "redis", "s3"), ("redis", "sqlite", "file"), ("sqlite", "postgres", "redis")],
-    indirect=["transit_url"],
-)
-async def test_five_megabytes_cross_and_come_back(request, service, sending, receiving):
-    def on(name, store):
-        if store == "sqlite":
-            return service(name)
-        return service(name, store=request.getfixturevalue(f"{store}_server").url)
-
-    sender, receiver = on("a", sending), on("b", receiving)
-    calls = echoing(receiver)
-    handoff = await sender.channel("c").send(LARGE)
-    assert await copies(sender) == []
-    await sender.drain()
-    assert len(await copies(sender)) == 1
-    await receiver.drain()
-    await sender.drain()
-    assert (await result(handoff) == LARGE, len(calls), await copies(sender)) == (True, 1, [])
-    assert await handoff.status() == Status(None, "delivered", "completed", None, 1)
-
-
-async def test_what_a_killed_writer_left_in_a_folder_goes_with_its_copy(service, tmp_path):
-    def files():
-        return {path for path in tmp_path.glob("transit/**/*") if path.is_file()}
-
-    sender, receiver = service("a"), service("b")
-    echoing(receiver)
-    await sender.channel("c").send("confidential")
-    await sender.drain()
-    [copy] = files()
-    unfinished, foreign = copy.with_name(f"{copy.name}#1"), copy.with_name("notes#1")
-    unfinished.write_bytes(copy.read_bytes()[:-1])
-    foreign.touch()
-    await sender.drain()
-    assert files() == {copy, unfinished, foreign}  # its writer may still be at work
-    await receiver.drain()
-    await sender.drain()
-    assert files() == {foreign}
-
-
-async def test_sweeping_goes_on_after_a_sweep_has_waited_out_an_outage(service, monkeypatch):
-    waited, names = [], FolderTransit.names
-
-    async def slow_at_first(*arguments):
-        found = await names(*arguments)
-        if not waited:
-            await asyncio.sleep(6)
-            waited.append(True)
-        return found
-
-    sender, receiver = service("a"), service("b")
-    echoing(receiver)
-    monkeypatch.setattr(FolderTransit, "names", slow_at_first)
-    async with sender.running(), receiver.running():
-        await until(lambda: waited)
-        await result(await sender.channel("c").send(1))
-        await until_transit_is_empty(sender)
 
 
 @pytest.mark.parametrize("side", ["sender", "receiver"])
@@ -204,37 +86,6 @@ async def test_receipts_may_be_lost_repeated_and_reordered(service, receipts, im
     stale = encode_message([cbor2.dumps(receipt.to_map()) for receipt in reversed(receipts)])
     await Returns(sender._engine, None, None).receive(stale)
     assert await result(handoff) == 1
-
-
-@pytest.mark.parametrize("how", ["lost", "damaged"])
-async def test_copies_that_do_not_survive_are_made_again(service, impatient, how):
-    sender, receiver = service("a"), service("b")
-    calls = echoing(receiver)
-
-    async def spoil():
-        async with transit_of(sender) as transit:
-            names = await transit.names("a")
-            await transit.delete("a", names)
-            if how == "damaged":
-                await transit.put({Place("a", name): b"junk" for name in names})
-        return sorted(name.split(".")[1] for name in names)
-
-    handoff = await sender.channel("c").send("state")
-    await sender.drain()
-    assert await spoil() == ["sent"]
-    await receiver.drain()
-    async with sender.running():
-        await until(lambda: is_published(sender, handoff, times=2))
-    await receiver.drain()
-    assert await spoil() == ["result", "sent"]
-    async with sender.running(), receiver.running():
-        assert (await result(handoff), calls) == ("state", ["state"])
-        await until_transit_is_empty(sender)
-    assert await receiver.admin.dead_letters() == []
-
-
-async def is_published(mq, handoff, times):
-    return (await inside.records(mq, handoff)).delivery.attempts >= times
 
 
 async def test_a_passed_deadline_is_no_proof_that_the_work_did_not_run(
@@ -309,31 +160,6 @@ async def test_a_refusal_reaches_the_sender_who_can_replay_it(service, settings,
             assert (await result(handoff), refused_calls, calls) == ("state", [], ["state"])
 
 
-@pytest.mark.parametrize("wrong", ["none", "another", "the sender's"])
-async def test_a_state_out_of_reach_is_named_and_arrives_after_the_fix(
-    service, tmp_path, impatient, wrong
-):
-    mistakes = {"none": {"transit": ""}, "another": {"transit": f"file://{tmp_path}/elsewhere"}}
-    sender = service("a", **{} if wrong in mistakes else {"transit": ""})
-    broken, fixed = service("b", **mistakes.get(wrong, {})), service("b")
-    echoing(broken), echoing(fixed)
-    handoff = await sender.channel("c").send(1)
-    async with sender.running(), broken.running():
-        [letter] = await until(broken.admin.dead_letters)
-        assert "transit" in letter.detail
-    async with service("a").running(), fixed.running():
-        assert await result(handoff) == 1
-    assert len(await fixed.admin.dead_letters()) == (wrong not in mistakes)
-
-
-@pytest.mark.parametrize("transit_url", ["s3"], indirect=True)
-@pytest.mark.parametrize("mistake", [(":secret@", ":hunter2@"), ("@transit", "@no-bucket")])
-async def test_a_transit_that_refuses_stops_the_process_by_name(service, transit_url, mistake):
-    with pytest.raises(ConfigError, match=r"the transit at s3://.* refused") as raised:
-        await service("a", transit=transit_url.replace(*mistake)).run()
-    assert "hunter2" not in str(raised.value)
-
-
 async def test_readiness_crosses_services(service):
     sender, receiver, release = service("a"), service("b"), asyncio.Event()
     channel, newer = sender.channel("c"), service("a").channel("c", version=2)
@@ -376,11 +202,6 @@ async def test_forgeries_change_nothing_and_cannot_point_outside(service, amqp, 
         assert (await result(handoff), calls) == (1, [1])
     reasons = [sorted(d.reason for d in await mq.admin.dead_letters()) for mq in (sender, receiver)]
     assert reasons == [["bad_signature"], ["bad_signature", "undecodable"]]
-
-
-def test_a_transit_needs_a_service():
-    with pytest.raises(ConfigError, match="transit needs service"):
-        HandoffMQ(transit="file:///copies")
 
 
 async def test_a_receiver_never_forgets_what_it_would_accept_again(service):

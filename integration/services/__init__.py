@@ -1,0 +1,1 @@
+"""Two services that share RabbitMQ and a transit store, and nothing else."""
