@@ -5,6 +5,7 @@ folder of its own: once in a process that dies there, and then in another to the
 """
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import sys
@@ -133,5 +134,6 @@ if __name__ == "__main__":
     make_transport(Settings.resolve(broker=given["broker"]), None)
     for url in {given["store"], given.get("receiver_store")}:
         make_store(Settings.resolve(store=url))
+    gc.freeze()
     for place, window in enumerate(json.loads(sys.argv[2])):
         fork(die_and_live_again, place, given, window, turns)

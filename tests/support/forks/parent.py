@@ -1,6 +1,7 @@
 """Imports the library once, then forks a program for each request on its standard input."""
 
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -8,13 +9,13 @@ import socket
 import sys
 
 import typer
-import uvloop  # noqa: F401
 
-import handoff_mq.cli
-import handoff_mq.stores.postgres.store
-import handoff_mq.stores.redis.store
-import handoff_mq.stores.sqlite.store
-import handoff_mq.transports.rabbitmq
+from handoff_mq.cli import app
+
+IMPORTED_ON_FIRST_USE = (
+    *(f"handoff_mq.stores.{kind}.store" for kind in ("postgres", "redis", "sqlite")),
+    *("handoff_mq.transports.rabbitmq", "pyfastcdc", "tenacity", "uvloop", "zstandard"),
+)
 
 
 def fork_for_each_request():
@@ -57,6 +58,8 @@ def run(arguments, folder, environment):
     return runpy.run_path(arguments[0], run_name="__main__")
 
 
-typer.main.get_command(handoff_mq.cli.app)  # has imports of its own
+for name in IMPORTED_ON_FIRST_USE:
+    importlib.import_module(name)
+typer.main.get_command(app)  # has imports of its own
 gc.freeze()  # or each fork's collector would touch, and so copy, every page
 kept_until_exit = run(*fork_for_each_request())
