@@ -21,36 +21,36 @@ except ImportError:
     raise ConfigError("an s3:// or file:// transit needs obstore; install handoff-mq[s3]") from None
 
 _AT_ONCE = 16
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _MISTAKES = ("NoSuchBucket", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch")
 
 
-def _open(url: str) -> LocalStore | S3Store:
-    parts = urlsplit(url)
-    if parts.scheme == "file":
-        return LocalStore(unquote(parts.path), mkdir=True)
-    options: Any = dict(parse_qsl(parts.query))
-    if parts.username:
-        options["access_key_id"] = unquote(parts.username)
-        options["secret_access_key"] = unquote(parts.password or "")
-    endpoints = (options.get("endpoint"), *map(os.getenv, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT")))
-    return S3Store(
-        parts.hostname,
-        prefix=parts.path.strip("/") or None,
-        config=options,
-        client_options={"allow_http": next(filter(None, endpoints), "").startswith("http://")},
-        retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=10)},
-    )
-
-
 class ObjectTransit:
+    """On S3."""
+
     def __init__(self, url: str, namespace: str) -> None:
         self._where = f"the transit at {redact(url)}"
         self._namespace = namespace
         self._turn = asyncio.Semaphore(_AT_ONCE)
         try:
-            self._store = _open(url)
+            self._store = self._open(url)
         except (BaseError, OSError, ValueError) as error:
             raise ConfigError(f"{self._where} cannot be used: {_brief(error)}") from None
+
+    def _open(self, url: str) -> LocalStore | S3Store:
+        parts = urlsplit(url)
+        options: Any = dict(parse_qsl(parts.query))
+        if parts.username:
+            options["access_key_id"] = unquote(parts.username)
+            options["secret_access_key"] = unquote(parts.password or "")
+        endpoints = (options.get("endpoint"), *map(os.getenv, _ENDPOINT_VARIABLES))
+        return S3Store(
+            parts.hostname,
+            prefix=parts.path.strip("/") or None,
+            config=options,
+            client_options={"allow_http": next(filter(None, endpoints), "").startswith("http://")},
+            retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=10)},
+        )
 
     def _path(self, *names: str) -> str:
         return "/".join((self._namespace, *names))
@@ -105,19 +105,19 @@ class ObjectTransit:
 class FolderTransit(ObjectTransit):
     """obstore writes `NAME#1` and renames it, and will not list or delete one that is left."""
 
-    def __init__(self, url: str, namespace: str) -> None:
-        super().__init__(url, namespace)
-        self._folder = Path(unquote(urlsplit(url).path), namespace)
+    def _open(self, url: str) -> LocalStore:
+        self._root = Path(unquote(urlsplit(url).path))
+        return LocalStore(self._root, mkdir=True)
 
     async def names(self, service: str) -> list[str]:
         async with self._request():
-            return await offload(lambda: os.listdir(self._folder / service))
+            return await offload(lambda: os.listdir(self._root / self._path(service)))
         return []
 
     async def delete(self, service: str, names: Sequence[str]) -> None:
         def unlink() -> None:
             for name in names:
-                (self._folder / service / name).unlink(missing_ok=True)
+                (self._root / self._path(service, name)).unlink(missing_ok=True)
 
         async with self._request():
             await offload(unlink)
