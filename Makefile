@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/has-library
 	$(BIN)/handoff-mq demo
 
-# More processes than cores, because most tests spend their time waiting on a server.
+# More processes than cores, because some tests spend their time waiting.
 test: .venv/has-tools
 	$(BIN)/python -m integration.servers
 	$(BIN)/pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive"
