@@ -24,6 +24,7 @@ from handoff_mq.handoff import Handoff, Status
 from handoff_mq.mq import HandoffMQ
 from handoff_mq.sink import Sink
 from handoff_mq.state.lazy import Lazy
+from handoff_mq.steering.open_waits import OpenWait
 from handoff_mq.storage.presence import Readiness
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Lazy",
     "LeaseLost",
     "NotDelivered",
+    "OpenWait",
     "Readiness",
     "ReceiverNotReady",
     "Reject",

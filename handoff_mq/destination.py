@@ -18,7 +18,7 @@ from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.names import Key, check_key, new_id
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.outgoing import Headers, Options, address
-from handoff_mq.outbox.route import Addressee, Route
+from handoff_mq.outbox.route import Answering, Route
 from handoff_mq.settings import whole_number
 from handoff_mq.storage import presence
 from handoff_mq.storage.packed import Packed
@@ -29,7 +29,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Destination(Addressee[T], Generic[T, R]):
+class Destination(Answering[T, R], Generic[T, R]):
     """The base of `Channel` and `Sink`."""
 
     def __init__(self, engine: Engine, route: Route) -> None:

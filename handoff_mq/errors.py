@@ -104,7 +104,7 @@ class NotDelivered(HandoffError):
 
 
 class HandoffFailed(HandoffError):
-    """The handoff is a dead letter, or was discarded. `reason` says why."""
+    """The handoff is a dead letter, or was discarded or cancelled. `reason` says why."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason}: {detail}" if detail else str(reason))

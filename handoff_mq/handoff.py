@@ -2,28 +2,32 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.retries import BRIEF, RetryBudget
+from handoff_mq.concurrency.retries import BRIEF, HANDLER, RetryBudget
 from handoff_mq.concurrency.tasks import poll_pauses
+from handoff_mq.concurrency.threads import INLINE, Caller
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError, HandoffFailed
+from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.execution.lending import Lender, Wait, current_slot
-from handoff_mq.execution.results import restore_error
-from handoff_mq.model.delivery import Delivery
+from handoff_mq.execution.results import read_result
 from handoff_mq.model.durations import Duration, to_ms
-from handoff_mq.model.execution import Execution
+from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.names import derive_id
 from handoff_mq.model.newer import explain
 from handoff_mq.model.queues import Phase
-from handoff_mq.model.records import Record, Records
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason, Refused
+from handoff_mq.model.records import Record, Records, has_succeeded
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Reason
+from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
 from handoff_mq.state.allowlist import Custom
+from handoff_mq.state.schema import Schema
+from handoff_mq.steering.open_waits import OpenWait, open_waits
+from handoff_mq.steering.steering import Steering
 from handoff_mq.storage.lookout import POLL_SECONDS, Watch
-from handoff_mq.storage.packed import Role
 
 R = TypeVar("R")
 
@@ -39,7 +43,7 @@ class Status:
     delivery: DeliveryStatus | None
     execution: ExecutionStatus | None
     reason: Reason | None
-    """Why it is, or was discarded as, a dead letter."""
+    """Why it is, or was discarded as, a dead letter; or `cancelled`."""
     attempts: int
     """Calls of the handler, or of the sink."""
 
@@ -98,16 +102,14 @@ class Handoff(Generic[R]):
             while True:
                 seconds_left = max(give_up - ticks(), 0) / 1000
                 record = (await self._read(RetryBudget(seconds_left, seconds_left))).decisive
-                if record and record.status in ("dead", "discarded"):
+                if record and record.status in ("dead", "discarded", "cancelled"):
                     headline = record.detail.partition("\n")[0]
                     raise HandoffFailed(record.reason or record.status, headline)
                 if record and record.newer_queue and record.queue.phase in (Phase.DONE, Phase.DEAD):
                     raise HandoffError(f"{self!r} has ended: {explain(record.newer_queue)}")
-                match record:
-                    case Delivery(sink=True, status=DeliveryStatus.DELIVERED):
-                        return None  # type: ignore[return-value]
-                    case Execution(kind=Kind.CONSUMER, status=ExecutionStatus.COMPLETED):
-                        return await self._stored_result(record)
+                if record and has_succeeded(record):
+                    load, payloads = self._engine.repository().load, self._engine.payloads
+                    return cast(R, await read_result(load, payloads, self._route, record))
                 if not seconds_left:
                     stands = record and f"its {record.kind} is {record.status}"
                     stands = stands or "it is not in the store"
@@ -140,21 +142,59 @@ class Handoff(Generic[R]):
                 return records
             await repository.move(record, record.expired(now), BRIEF)
 
-    async def _stored_result(self, execution: Execution) -> R:
-        if execution.result_error:
-            raise restore_error(execution.result_error)
-        if execution.reason:  # its record was damaged after it had completed
-            raise HandoffFailed(execution.reason, execution.detail)
-        if execution.result is None:
-            return None  # type: ignore[return-value]
-        load, stored = self._engine.repository().load, execution.result
-        try:
-            payloads, schema = self._engine.payloads, self._route.result
-            value: R = await payloads.read(load, execution.envelope, Role.RESULT, stored, schema)
-        except Refused as refusal:
-            detail = f"the handler completed, but its result cannot be read: {refusal.detail}"
-            raise HandoffFailed(refusal.reason, detail) from refusal
-        return value
+    async def signal(self, name: str, value: Any = None, *, tx: object = None) -> bool:
+        """Give `value` to the handler's `ctx.wait(name)`. It is kept if it comes early.
+
+        False if another signal or the timeout came first, or the handoff has ended.
+        """
+        return await self._signal(name, await self._encode(value), tx, INLINE)
+
+    def signal_sync(self, name: str, value: Any = None, *, tx: object = None) -> bool:
+        data = self._engine.payloads.encode_here(self._route.name, self._schema(value), value).data
+        return bridge.blocking(lambda caller: self._signal(name, data, tx, caller))
+
+    async def cancel(self, reason: str = "", *, chain: bool = False, tx: object = None) -> bool:
+        """Stop it for good, with the children that it asked. False if it had ended.
+
+        `chain` stops all its descendants, even if it has ended itself.
+        """
+        return await self._cancel(reason, chain, tx, INLINE)
+
+    def cancel_sync(self, reason: str = "", *, chain: bool = False, tx: object = None) -> bool:
+        return bridge.blocking(lambda caller: self._cancel(reason, chain, tx, caller))
+
+    async def waits(self) -> list[OpenWait]:
+        """What its handler is waiting for now."""
+        engine, schema = self._engine, self._route.signal_type(None).schema
+        return await open_waits(
+            engine.repository(), engine.payloads, await self._read(BRIEF), schema
+        )
+
+    def waits_sync(self) -> list[OpenWait]:
+        return bridge.blocking(lambda _: self.waits())
+
+    def _schema(self, value: Any) -> Schema:
+        return self._route.signal_type(type(value)).schema
+
+    async def _encode(self, value: Any) -> bytes:
+        payloads = self._engine.payloads
+        return (await payloads.encode(self._route.name, self._schema(value), value)).data
+
+    async def _signal(self, name: str, data: bytes, tx: object, caller: Caller) -> bool:
+        steering = await self._steering(tx, caller)
+        return (await steering.signal(self.id, name, data)).has_won
+
+    async def _cancel(self, reason: str, chain: bool, tx: object, caller: Caller) -> bool:
+        steering = await self._steering(tx, caller)
+        address = Envelope(self.id, self._route.name, self.key, NO_STATE, 0)
+        return await steering.cancel(address, reason, chain=bool(chain))
+
+    async def _steering(self, tx: object, caller: Caller) -> Steering:
+        engine = self._engine
+        access: Access = Direct(engine.repository(), HANDLER if current_attempt.get() else BRIEF)
+        if tx is not None:
+            access = await engine.outbox.join(tx, caller)
+        return Steering(access, engine.repository(), engine.payloads, engine.settings)
 
 
 def stored_form(engine: Engine) -> Custom:

@@ -218,6 +218,7 @@ class HandoffMQ:
             catalog.schema(state, whole_number(version, "version", least=1), partial=partial),
             catalog.schema(result, partial=partial),
             catalog.step_schema,
+            catalog.signal_type,
             lambda: engine.settings,
             None if ttl is None else to_ms(ttl, "ttl", positive=True),
             **rest,

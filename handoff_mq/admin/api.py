@@ -12,6 +12,7 @@ from handoff_mq.admin.repairs import Plan, Repair
 from handoff_mq.admin.report import Report, report
 from handoff_mq.admin.rewind import ReplayOptions
 from handoff_mq.admin.stamps import Seen
+from handoff_mq.admin.steering import Operator
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
@@ -128,6 +129,22 @@ class Admin:
         if extend is not None:
             raise ConfigError("extend is for sending again, so it cannot go with delivered=True")
         return await self._repair(id, repairs.mark_delivered, seen)
+
+    async def signal(
+        self, id: str, name: str, json: str = "null", *, early: bool = False
+    ) -> Repair:
+        """Give a wait its value, as JSON text, which is checked against the type that it expects.
+
+        While the handoff waits for other signals only, the name is refused, unless `early`.
+        """
+        return await self._operator().signal(check_id(id), name, json, early=early)
+
+    async def cancel(self, id: str, reason: str = "", *, chain: bool = False) -> Repair:
+        """As `Handoff.cancel`."""
+        return await self._operator().cancel(check_id(id), reason, chain=chain)
+
+    def _operator(self) -> Operator:
+        return Operator(self._engine.repository(), self._engine.payloads, self._engine.settings)
 
     async def _repair(
         self, id: str, plan: Plan, seen: Seen | None, *, dry_run: bool = False

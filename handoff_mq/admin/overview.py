@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from handoff_mq.admin import trends
+from handoff_mq.admin import trends, waiting
 from handoff_mq.admin.alerts import TIGHTEST_TTL, Alert, firing
 from handoff_mq.admin.trends import Period, Point
+from handoff_mq.admin.waiting import WaitGroup
 from handoff_mq.model.durations import LAST_MOMENT, to_datetime
 from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.model.status import ExecutionStatus, Kind
+from handoff_mq.model.status import Kind
 from handoff_mq.storage import counters, presence
 from handoff_mq.storage.presence import Offer, Worker
 from handoff_mq.storage.repository import Repository
@@ -52,6 +53,8 @@ class ChannelStatus:
     signals: dict[str, float]
     """What the alerts go by."""
     stuck_workers: list[StuckWorker] = field(default_factory=list)
+    waits: list[WaitGroup] = field(default_factory=list)
+    """What its suspended handoffs are waiting for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +82,7 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
     now, heads, _ = await repository.survey()
     queues = [q for q in heads if q.kind in RECORD_KINDS and (finished or q.phase != Phase.DONE)]
     lengths = await repository.count(queues, LAST_MOMENT, MOST_COUNTED)
-    inboxes = [queue for queue in queues if _is_inbox(queue) and heads[queue] <= now]
+    inboxes = [queue for queue in queues if queue.is_inbox and heads[queue] <= now]
     due = dict(zip(inboxes, await repository.count(inboxes, now, MOST_COUNTED), strict=True))
     lines = defaultdict(list)
     for queue, length in zip(queues, lengths, strict=True):
@@ -99,17 +102,17 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
         _channel(name, lines[name], workers, minimums.get(name, 0), _counted(name, recent, minutes))
         for name in sorted({*lines, *minimums, *recent.channels, *offered})
     ]
+    for channel in channels if finished else ():
+        suspended = [x.queue for x in lines[channel.name] if x.queue.status == "suspended"]
+        channel.waits.extend(await waiting.groups(repository, suspended))
     alerts = [alert for channel in channels for alert in firing(channel.name, channel.signals)]
     alerts.sort(key=lambda alert: alert.severity != "high")
     return Overview(to_datetime(now), channels, alerts, trends.history(counted, now))
 
 
-def _is_inbox(queue: Queue) -> bool:
-    return queue.is_local(ExecutionStatus.WAITING)
-
-
 def is_backlog(queue: Queue) -> bool:
-    return _is_inbox(queue) or (queue.kind is Kind.DELIVERY and queue.status in ("pending", "sent"))
+    """Whether its rows are work to do once they are due. A suspended one is due at its timeout."""
+    return queue.is_inbox or (queue.kind is Kind.DELIVERY and queue.status in ("pending", "sent"))
 
 
 def _channel(
@@ -140,12 +143,14 @@ def _channel(
 def _standing(lines: list[_Line], offers: list[Offer]) -> dict[str, float]:
     newest = max((offer.version for offer in offers), default=None)
     pending = [line.waited for line in lines if line.queue.status == "pending"]
-    too_new = [x for x in lines if newest and _is_inbox(x.queue) and x.queue.version > newest]
+    too_new = [x for x in lines if newest and x.queue.is_inbox and x.queue.version > newest]
     return {
         "handoff_outbox_lag_seconds": max([0, *pending]),
         "handoff_dead_letters": sum(x.length for x in lines if x.queue.status == "dead"),
         "handoff_unknown_deliveries": sum(x.length for x in lines if x.queue.status == "unknown"),
-        "handoff_waiting_for_newer_worker": sum(line.length for line in too_new),
+        "handoff_waiting_for_newer_worker": sum(
+            line.due if line.queue.status == "suspended" else line.length for line in too_new
+        ),
         "handoff_inbox_depth": sum(line.due for line in lines),
     }
 

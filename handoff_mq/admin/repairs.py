@@ -24,7 +24,7 @@ Outcome = Literal["done", "possible", "skipped", "refused"]
 
 @dataclass(frozen=True, slots=True)
 class Repair:
-    """What a replay, discard or resolve did to one handoff."""
+    """What a replay, discard, resolve, signal or cancel did to one handoff."""
 
     id: str
     outcome: Outcome

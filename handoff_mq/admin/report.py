@@ -5,7 +5,7 @@ import math
 from datetime import datetime
 from typing import Any
 
-from handoff_mq.admin import stamps
+from handoff_mq.admin import stamps, waiting
 from handoff_mq.admin.family import children
 from handoff_mq.execution.journal import Entry, salvage_journal
 from handoff_mq.model.delivery import Delivery
@@ -14,7 +14,7 @@ from handoff_mq.model.envelope import NO_STATE, PayloadRef
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import is_huge_int
 from handoff_mq.model.records import Record, Records
-from handoff_mq.model.status import Kind, Reason, Refused
+from handoff_mq.model.status import ExecutionStatus, Kind, Reason, Refused
 from handoff_mq.state.exceptions import name_of_stored
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.outline import outline
@@ -48,6 +48,8 @@ async def report(
         "hops": envelope.hops,
         "sender": envelope.sender or None,
         "checkpoint": _reference(envelope.checkpoint),
+        "waits": await waiting.open_waits(repository, payloads, records),
+        "signals": await waiting.signals(repository, payloads, records, values=state),
         "publisher": records.publisher
         and await _execution(repository, payloads, records.publisher),
         "delivery": records.delivery and _delivery(records.delivery),
@@ -72,10 +74,17 @@ def _delivery(delivery: Delivery) -> Report:
 
 async def _execution(repository: Repository, payloads: Payloads, execution: Execution) -> Report:
     entries, damage = await salvage_journal(repository.load, execution, payloads, trusting=True)
+    is_suspended = execution.status is ExecutionStatus.SUSPENDED
+    waits = {entry.wait.name: entry.wait for entry in entries if entry.wait}
     return _common(execution) | {
+        "at": _time(execution.suspended_at if is_suspended else execution.due_at),
+        "cancelling": execution.cancel is not None,
         "created_at": _time(execution.created_at),
         "started_at": _time(execution.started_at),
-        "steps": [_step(entry) for entry in entries if entry.step is not None],
+        "steps": [_step(entry, entry.step in waits) for entry in entries if entry.step is not None],
+        "waits_begun": [
+            {"name": w.name, "kind": w.kind, "at": _time(w.since)} for w in waits.values()
+        ],
         "remote": execution.remote,
         "journal_damage": damage and damage.detail,
         "checkpoints": [
@@ -86,14 +95,14 @@ async def _execution(repository: Repository, payloads: Payloads, execution: Exec
     }
 
 
-def _step(entry: Entry) -> Report:
+def _step(entry: Entry, is_wait: bool) -> Report:
     return {
         "name": entry.step,
         "at": _time(entry.at),
         "recorded": entry.value is not None,
         "error": entry.error and name_of_stored(entry.error),
         "fallback_for": list(entry.answers),
-    }
+    } | ({"wait": True} if is_wait else {})
 
 
 async def _state(repository: Repository, payloads: Payloads, record: Record) -> Report:
@@ -141,20 +150,26 @@ def _json_safe(value: object) -> object:
 
 def _step_event(step: Report) -> tuple[str, str]:
     if step["error"]:
-        return "step raised", f"{step['name']}: {step['error']}"
+        return f"{'wait' if 'wait' in step else 'step'} raised", f"{step['name']}: {step['error']}"
     others = [name for name in step["fallback_for"] if name != step["name"]]
     role = f", the fallback for {', '.join(others)}" if others else ""
+    if "wait" in step:
+        return "wait ended", step["name"] + role
     return "step" if step["recorded"] else "step started", step["name"] + role
 
 
 def timeline(found: Report) -> list[tuple[datetime, str, str, str]]:
     """A report's events in order, as when, which record, what and detail."""
-    events = []
+    events = [(s["at"], "signal", s["outcome"], s["name"]) for s in found["signals"] if s["at"]]
     for name in ("publisher", "delivery", "execution"):
         record = found[name] or {}
         events += [(e["at"], name, e["what"], e["detail"]) for e in record.get("history", ())]
         for step in record.get("steps", ()):
             events.append((step["at"], name, *_step_event(step)))
+        for wait in record.get("waits_begun", ()):
+            events.append(
+                (wait["at"], name, "wait began", waiting.what_for(wait["kind"], wait["name"]))
+            )
         for saved in record.get("checkpoints", ()):
             what, size = f"checkpoint {saved['number']}", f"{saved['size']:,} bytes"
             events.append((saved["at"], name, what, size))

@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 
 from handoff_mq.execution.journal import Entry, keys_of, possible_keys, salvage_journal
 from handoff_mq.execution.step_records import StepRecords
+from handoff_mq.model import cbor
 from handoff_mq.model.execution import Execution, Saved
+from handoff_mq.model.joins import TIMED_OUT
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason
 from handoff_mq.storage.payloads import Load, Payloads
@@ -44,18 +46,37 @@ async def rewind(
 def _without_rerun_steps(
     execution: Execution, entries: list[Entry], names: Collection[str]
 ) -> list[Entry]:
-    """A step's value is given up only if it is what the execution died of."""
+    """A step's value is given up only if the execution died of it, or it is a wait's timeout."""
     spares_values = execution.reason not in (Reason.SCHEMA_MISMATCH, Reason.STEP_MISMATCH)
-    kept = [e for e in entries if e.step not in names or (spares_values and e.value is not None)]
+    answered = {e.step for e in entries if spares_values and e.value is not None}
+    waits = _wait_names(entries)
+    answered -= {e.step for e in entries if e.step in waits and _has_timed_out(e)}
+    kept = [e for e in entries if e.name not in names or _is_spared(e, answered)]
     unknown = [entry.step for entry in entries if entry.is_open]
     if execution.reason is Reason.STEP_UNKNOWN and unknown and set(names).isdisjoint(unknown):
-        typos = sorted(set(names) - {entry.step for entry in entries})
+        typos = sorted(set(names) - {entry.name for entry in entries})
         no_such = "".join(f"it has no step {name!r}, and " for name in typos)
         raise CannotRewind(
             f"{no_such}nobody knows whether the step {' or '.join(map(repr, unknown))} took "
             "effect; if it did not, add --rerun-step NAME"
         )
     return kept
+
+
+def _is_spared(entry: Entry, answered: Collection[str | None]) -> bool:
+    return entry.name in answered and (entry.value is not None or entry.wait is not None)
+
+
+def _wait_names(entries: list[Entry]) -> set[str]:
+    return {entry.wait.name for entry in entries if entry.wait}
+
+
+def _has_timed_out(entry: Entry) -> bool:
+    """For the end of a wait: a signal's says so, and an ask's lists the children that failed."""
+    ending = entry.value and cbor.loads(entry.value)
+    if type(ending) is list:
+        return any(reason == TIMED_OUT for _, reason, *_ in ending)
+    return bool(ending == TIMED_OUT)
 
 
 def _checkpoints_up_to(checkpoints: Sequence[Saved], last: int | str) -> tuple[Saved, ...]:
@@ -69,7 +90,10 @@ def _checkpoints_up_to(checkpoints: Sequence[Saved], last: int | str) -> tuple[S
 
 
 def _entries_up_to(entries: list[Entry], position: int) -> list[Entry]:
-    """A later `repeat=False` step stays too, and so do the errors that it was the fallback for."""
-    kept = [e for e in entries if e.position <= position or not e.repeat or e.error]
+    """A later wait or `repeat=False` step stays, as do the errors that it was the fallback for."""
+    waits = _wait_names(entries)
+    kept = [
+        e for e in entries if e.position <= position or not e.repeat or e.error or e.name in waits
+    ]
     unneeded = StepRecords(kept, position).errors_to_forget((), position)
     return [entry for entry in kept if entry not in unneeded]

@@ -5,7 +5,7 @@ import os
 
 import typer
 
-from handoff_mq.cli import dlq, inspect, maintain, serve
+from handoff_mq.cli import dlq, inspect, maintain, serve, steer
 from handoff_mq.cli.options import GROUP, Target, with_groups
 from handoff_mq.cli.output import fail
 from handoff_mq.errors import ConfigError
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.add_typer(serve.app)
 app.add_typer(inspect.app)
+app.add_typer(steer.app)
 app.add_typer(maintain.app)
 app.add_typer(dlq.app, name="dlq")
 

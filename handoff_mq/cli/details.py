@@ -1,10 +1,15 @@
 """Prints one handoff: its machines side by side, then its history."""
 
+import json
 from typing import Any
 
+from rich.text import Text
+
 from handoff_mq.admin.report import Report, timeline
+from handoff_mq.admin.waiting import describe
 from handoff_mq.cli import options
 from handoff_mq.cli.output import fail, out, print_json, table, text
+from handoff_mq.model.names import printable
 from handoff_mq.mq import HandoffMQ
 
 _MACHINES = ("publisher", "delivery", "execution")
@@ -27,6 +32,10 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     facts = [(name.replace("_", " "), report[name]) for name in _FACTS if report[name]]
     if report["status"] in ("dead", "unknown"):
         facts.append(("stamp", report["stamp"]))
+    for wait in report["waits"]:
+        facts.append(("waits for", describe(wait)))
+        facts += [("prompt", _prompt(wait["prompt"]))] * (wait["prompt"] is not None)
+        facts += [("set aside", wait["problem"])] * bool(wait["problem"])
     facts += [("child", child) for child in report["children"]]
     if reference := report["checkpoint"]:
         about = "{size:,} bytes, version {version}, sha256 {sha256:.16}".format(**reference)
@@ -48,6 +57,14 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     if "state" in report:
         print()
         print_json(report["state"])
+    if given := [signal for signal in report["signals"] if "value" in signal]:
+        print("\nsignals:")
+        print_json(given)
+
+
+def _prompt(prompt: object) -> Text:
+    shown = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+    return text(printable(shown, 2000), lines=True)
 
 
 def _side_by_side(machines: list[Report]) -> list[tuple[Any, ...]]:
@@ -55,7 +72,7 @@ def _side_by_side(machines: list[Report]) -> list[tuple[Any, ...]]:
         return f"{_TIME_MEANS.get(machine['status'], 'since')} {text(machine['at'])}"
 
     return [
-        ("status", *(machine["status"] for machine in machines)),
+        ("status", *(m["status"] + ", being cancelled" * m.get("cancelling", 0) for m in machines)),
         ("", *map(when, machines)),
         ("attempts", *(machine["attempts"] for machine in machines)),
     ]

@@ -12,9 +12,7 @@ from handoff_mq.cli import details, options
 from handoff_mq.cli.dlq import print_letters
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import out, print_json, table, text
-from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import describe
-from handoff_mq.model.names import check_key, check_name, derive_id
 from handoff_mq.mq import engine_of
 
 app = typer.Typer()
@@ -73,7 +71,8 @@ def _render(found: Overview) -> RenderableType:
         for channel in found.channels
         for worker in channel.stuck_workers
     ]
-    return Group(channels, "", *stuck, *alerts or [text("No alerts.")])
+    waits = [text(f"{c.name} has {group}.") for c in found.channels for group in c.waits]
+    return Group(channels, "", *waits, *stuck, *alerts or [text("No alerts.")])
 
 
 @app.command()
@@ -87,13 +86,9 @@ def show(
     target: Target = GROUP,
 ) -> None:
     """Show whether one handoff happened and, if not, why."""
-    match [word for word in (channel, *(words or ()), key) if word is not None]:
-        case [name, its_key]:
-            handoff_id = derive_id(check_name(name, "channel"), check_key(its_key))
-        case [pasted] if words:
-            handoff_id = options.parse_ids([pasted])[0]
-        case _:
-            raise ConfigError("give a handoff's id, or its channel and key")
+    handoff_id = options.parse_handoff(
+        [w for w in (channel, *(words or ()), key) if w is not None], is_id_allowed=bool(words)
+    )
     details.show(target.connect(), handoff_id, state=state, as_json=as_json)
 
 

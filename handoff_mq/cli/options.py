@@ -15,7 +15,7 @@ import typer
 from handoff_mq.cli.output import fail, note
 from handoff_mq.errors import ConfigError, HandoffError
 from handoff_mq.model.durations import age_to_ms, to_ms
-from handoff_mq.model.names import check_id
+from handoff_mq.model.names import check_id, check_key, check_name, derive_id
 from handoff_mq.mq import HandoffMQ, engine_of
 
 T = TypeVar("T")
@@ -124,9 +124,19 @@ def parse_age(text: str | None, name: str) -> timedelta | datetime | None:
         raise ConfigError(f"{name} takes {forms}, not {text!r}") from None
 
 
+def parse_handoff(words: Sequence[str], *, is_id_allowed: bool = True) -> str:
+    """The id that these words name: by itself, or as a channel and a key."""
+    match words:
+        case [channel, key]:
+            return derive_id(check_name(channel, "channel"), check_key(key))
+        case [pasted] if is_id_allowed:
+            return parse_ids([pasted])[0]
+    raise ConfigError("give a handoff's id, or its channel and key")
+
+
 def parse_ids(arguments: Sequence[str]) -> list[str]:
     """Ids with any usual separators, quotes or brackets. `-` reads more from standard input."""
-    text = " ".join(_standard_input() if argument == "-" else argument for argument in arguments)
+    text = " ".join(standard_input() if argument == "-" else argument for argument in arguments)
     words = re.split(r"""[\s,;|\[\]()"'`\u200b\u2018\u2019\u201c\u201d\ufeff]+""", text)
     ids = [check_id(word) for word in words if word.lower() not in ("", "-", "id", "ids")]
     if arguments and not ids:
@@ -134,7 +144,7 @@ def parse_ids(arguments: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(ids))
 
 
-def _standard_input() -> str:
+def standard_input() -> str:
     data = sys.stdin.buffer.read()
     is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     return data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")

@@ -1,9 +1,9 @@
 """Follows an application's code into the tasks that it starts, through the loop's task factory.
 
-Three things need this. A `SystemExit` in any task stops the whole event loop, unless it is caught
-inside that task. A blocked loop must be traced to the handler whose task blocks it. And a
-fallback step must know which error it answers, and which steps were gathered with the one that
-raised it.
+Four things need this. A `SystemExit` in any task stops the whole event loop, unless it is caught
+inside that task. A blocked loop must be traced to the handler whose task blocks it. A fallback
+step must know which error it answers, and which steps were gathered with the one that raised it.
+And a handler may be suspended only when all of its tasks are waiting.
 """
 
 import asyncio
@@ -23,12 +23,22 @@ class Scope:
     """Whether `sys.exit` fails only its own task. In a publisher, it ends the program as usual."""
     tasks: int = 0
     """How many have been started."""
+    branches: set[asyncio.Task[Any]] | None = None
+    """Those after the first that have not ended, apart from the ones that were started aside."""
+
+    def add_branch(self, task: asyncio.Task[Any]) -> None:
+        if self.branches is None:
+            self.branches = set()
+        self.branches.add(task)
+        task.add_done_callback(self.branches.discard)
 
 
 _MOST_ANCESTORS = 50
 """Bounds `Origin.batches`, which would grow for ever in a task that starts its own successor."""
 
 current_scope: ContextVar[Scope | None] = ContextVar("handoff_mq_scope", default=None)
+is_aside: ContextVar[bool] = ContextVar("handoff_mq_aside", default=False)
+"""True in a step or a resource. A task that outlives one, such as a client's, is no branch."""
 
 
 class TaskExited(RuntimeError):
@@ -81,12 +91,19 @@ class _Factory:
     def __call__(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
         context = options.get("context")
         scope = current_scope.get() if context is None else context.get(current_scope)
+        is_branch = False
         if scope is not None and asyncio.iscoroutine(work):
             work = _Followed(work, scope)
             scope.tasks += 1
+            if scope.tasks > 1:
+                is_branch = not (is_aside.get() if context is None else context.get(is_aside))
         if self._inner is None:
-            return asyncio.Task(work, loop=loop, **options)
-        return self._inner(loop, work, **options)
+            task = asyncio.Task(work, loop=loop, **options)
+        else:
+            task = self._inner(loop, work, **options)
+        if is_branch and scope:
+            scope.add_branch(task)
+        return task
 
 
 class _Followed(Coroutine[Any, Any, Any]):

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 Job = Callable[[], None]
 _IDLE_SECONDS = 30
+_THREAD_NAME = "handoff_mq"
 _idle: list[SimpleQueue[Job | None]] = []
 
 
@@ -104,12 +105,17 @@ async def offload(fn: Callable[[], T]) -> T:
         thread.release()
 
 
+def is_own_thread() -> bool:
+    """Whether the calling code runs on a thread of ours, and not in an application's pool."""
+    return threading.current_thread().name == _THREAD_NAME
+
+
 def _borrow() -> SimpleQueue[Job | None]:
     try:
         return _idle.pop()
     except IndexError:
         jobs: SimpleQueue[Job | None] = SimpleQueue()
-        threading.Thread(target=_serve, args=(jobs,), name="handoff_mq", daemon=True).start()
+        threading.Thread(target=_serve, args=(jobs,), name=_THREAD_NAME, daemon=True).start()
         return jobs
 
 

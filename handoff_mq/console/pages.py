@@ -106,6 +106,12 @@ class Pages:
             raise ConfigError("That is not something the console can do.")
         if action == "replay":
             return lambda one, seen: admin.replay(one, extend=extend, rerun_steps=steps, seen=seen)
+        if action == "signal":
+            name, value = fields.get("name", ""), fields.get("value", "")
+            return lambda one, _: admin.signal(one, name, value)
+        if action == "cancel":
+            reason, chain = fields.get("reason", "").strip(), "chain" in fields
+            return lambda one, _: admin.cancel(one, reason, chain=chain)
         if action == "resend":
             return lambda one, seen: admin.resolve(one, delivered=False, extend=extend, seen=seen)
         if action == "delivered":

@@ -14,7 +14,7 @@ from handoff_mq.admin.repairs import Outcome, Repair
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.names import check_id, printable
 
-ACTIONS = ("replay", "discard", "delivered", "resend")
+ACTIONS = ("replay", "discard", "delivered", "resend", "signal", "cancel")
 
 _OUTCOMES: tuple[Outcome, ...] = ("refused", "skipped", "done")
 """Those that need the operator's attention come first, and so are the last to be left out."""

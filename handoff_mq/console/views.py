@@ -9,7 +9,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from handoff_mq.admin import stamps
+from handoff_mq.admin import stamps, waiting
 from handoff_mq.admin.overview import MOST_COUNTED
 from handoff_mq.execution.failures import headline
 from handoff_mq.model.durations import describe
@@ -39,6 +39,7 @@ _templates.filters |= {
     "counted": lambda count: f"{count:,}{'+' * (count >= MOST_COUNTED)}",
     "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
     "headline": headline,
+    "wait": waiting.describe,
     "stamp": stamps.of_letter,
 }
 

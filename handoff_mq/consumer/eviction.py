@@ -30,7 +30,8 @@ async def evict(leases: LeaseKeeper, runner: Runner, work: Work, why: Stop) -> N
     """
     if (lease := work.lease) is None:
         return
-    why = work.cut_off(why)
+    if (why := work.cut_off(why)) is Stop.SUSPENDED:  # only its own loop knows what it waits for
+        why = Stop.SHUTDOWN
     lease.close()
     try:
         record = await lease.settled()

@@ -4,12 +4,12 @@ import asyncio
 import contextvars
 import logging
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import NONE, log_failure
@@ -25,6 +25,7 @@ from handoff_mq.execution.observer import Observer
 from handoff_mq.model.records import Record
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.writer import Outbox
+from handoff_mq.steering.cancels import stopped
 from handoff_mq.storage.packed import state_of
 from handoff_mq.storage.payloads import Preloaded
 from handoff_mq.storage.repository import Repository
@@ -35,7 +36,15 @@ T = TypeVar("T")
 
 log = logging.getLogger("handoff_mq")
 
-Loading = asyncio.Task[Preloaded]
+
+class _Loaded(NamedTuple):
+    """What one read finds for a batch that is about to start."""
+
+    states: Preloaded
+    stopped_parents: Collection[str] = ()
+
+
+Loading = asyncio.Task[_Loaded]
 
 
 @dataclass(eq=False, slots=True)
@@ -85,16 +94,22 @@ class Executor:
     def is_idle(self) -> bool:
         return not self._runs
 
-    def preload(self, records: Iterable[Record]) -> Loading:
+    def preload(self, records: Sequence[Record]) -> Loading:
         """Begin reading their small states. Whatever this misses, each reads by itself."""
 
-        async def load() -> Preloaded:
+        async def states() -> Preloaded:
             try:
                 return await self._outbox.payloads.load_small(direct.load, wanted)
             except StoreUnavailable:
                 return {}
 
+        async def load() -> _Loaded:
+            if not parents:
+                return _Loaded(await states())
+            return _Loaded(*await asyncio.gather(states(), stopped(self._repository, parents)))
+
         direct, wanted = Direct(self._repository, NONE), list(map(state_of, records))
+        parents = {record.envelope.parent for record in records if record.envelope.parent}
         return self._spawn(load(), self._context)
 
     def start(self, admitted: Sequence[Admitted], loading: Loading | None = None) -> None:
@@ -113,12 +128,14 @@ class Executor:
     def _launch(self, runs: list[_Run], loading: Loading) -> None:
         if error := not loading.cancelled() and loading.exception():
             log_failure(error)
-        preloaded = {} if error or loading.cancelled() else loading.result()
+        preloaded, parents = ({}, ()) if error or loading.cancelled() else loading.result()
         is_traced = tracing.is_wanted()
         follow_tasks()
         for run in runs:
             envelope = run.call.lease.record.envelope
             function = partial(run.call.run, preloaded.get(envelope.id))
+            if envelope.parent in parents and run.call.lease.record.status != "unknown":
+                run.slot.work.stop(Stop.CANCELLED)
             current_slot.set(run.slot)
             if is_traced or tracing.BAGGAGE in envelope.trace:
                 run.context, run.span = (

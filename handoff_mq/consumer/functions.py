@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
+from handoff_mq.concurrency.spawning import is_aside
 from handoff_mq.concurrency.threads import INLINE, Caller, OwnThread, offload
 from handoff_mq.errors import ConfigError
 
@@ -81,10 +82,12 @@ class Function:
         failures: list[BaseException] = []
         try:
             async with AsyncExitStack() as stack:
+                outside = is_aside.set(True)
                 opened = {
                     name: await _enter(stack, caller, name, factory)
                     for name, factory in self._resources.items()
                 }
+                is_aside.reset(outside)
                 if before:
                     await before()
                 try:

@@ -1,6 +1,7 @@
 """Takes one claimed execution through the shim and the handler, and records how it ended."""
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,7 @@ from handoff_mq.execution.causes import causes, ungrouped
 from handoff_mq.execution.context import Context, SyncContext
 from handoff_mq.execution.ending import end_attempt
 from handoff_mq.execution.failures import locate, outcome_of
+from handoff_mq.execution.lending import current_slot
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.results import store_error
 from handoff_mq.model.endings import How, Outcome
@@ -66,9 +68,7 @@ class HandlerRunner:
 
     def claims(self, queue: Queue) -> Queue | None:
         # A version newer than ours is left waiting for a worker that can read it.
-        is_ours = (
-            queue.is_local(ExecutionStatus.WAITING) and queue.version <= self.route.state.version
-        )
+        is_ours = queue.is_inbox and queue.version <= self.route.state.version
         return queue.at(ExecutionStatus.RUNNING) if is_ours else None
 
     def holds(self, queue: Queue) -> bool:
@@ -91,6 +91,19 @@ class HandlerCall:
         self._has_reached_handler = False
         self._completion: Completion | None = None
         """Made for a batch, which may have been written even if it reported a failure."""
+        self._winding_down: asyncio.Task[None] | None = None
+        lease.on_cancel = self._cancel
+
+    def _cancel(self) -> None:
+        """Called on the background loop."""
+        if (attempt := self.attempt) is None:
+            self._work.cut_off(Stop.CANCELLED)
+            return
+        attempt.progress.interruption = "cancelled"
+        # A `repeat=False` step finishes first, and is recorded.
+        finishing = attempt.steps.open.wait(lambda step: not step.call.repeat)
+        self._winding_down = asyncio.create_task(finishing, context=contextvars.Context())
+        self._winding_down.add_done_callback(lambda _: self._work.cut_off(Stop.CANCELLED))
 
     async def run(self, preloaded: bytes | None) -> Any:
         runner = self._runner
@@ -107,6 +120,8 @@ class HandlerCall:
             runner.observer,
             sound_chunks=sound_chunks,
             strict_steps=runner.strict_steps,
+            host=self._work,
+            slot=current_slot.get(),
         )
         state = await runner.shim.freshen(attempt, state)
         current_attempt.set(attempt)
@@ -137,10 +152,11 @@ class HandlerCall:
         self.lease.release()
         if self.attempt:  # timers may keep the attempt alive, so it must hold no state
             self.attempt.raised = self.attempt.completed_with = None
-        self.attempt = self._completion = None
+        self.attempt = self._completion = self.lease.on_cancel = None
 
     def completing(self, value: Any, now: int) -> Completing | None:
-        if (attempt := self.attempt) is None:
+        running = self.lease.record
+        if (attempt := self.attempt) is None or running.cancel:
             return None
         if attempt.has_progress and (
             attempt.progress.completing or attempt.progress.fatal or self.lease.is_writing
@@ -155,7 +171,7 @@ class HandlerCall:
                 self._completion = packed and self._with_result(packed)
             except (SerializationError, TooLarge) as error:
                 self._completion = self._with_unstorable_result(error)
-        return self._completion and attempt.completing(self._completion, now)
+        return self._completion and attempt.completing(running, self._completion, now)
 
     async def _end_with(self, value: Any, _now: int) -> Completion:
         route = self._runner.route
@@ -191,7 +207,7 @@ class HandlerCall:
         if attempt and attempt.raised and ended.stop is Stop.TIMEOUT:
             # It had failed already, and the time ran out while its open steps finished.
             ended = Exit(error=ungrouped(attempt.raised))
-        has_failed = ended.stop in (None, Stop.TIMEOUT)
+        has_failed = ended.stop in (None, Stop.TIMEOUT) and not self.lease.record.cancel
         forgotten = attempt.steps.errors_to_forget(ended.error) if attempt and has_failed else []
         outcome = (await self._outcome(ended))._replace(was_called=self._has_reached_handler)
         if not await end_attempt(self.lease, outcome, self._runner.policy, ENDLESS, forgotten):
@@ -202,11 +218,20 @@ class HandlerCall:
         access = Direct(self._runner.repository, ENDLESS)
         if await attempt.try_complete(value, access) or await attempt.has_committed():
             return self._metrics.count(Count.COMPLETED, self._runner.name)
-        self._log("lost its lease")
+        cancelled, policy = Outcome(How.CANCELLED), self._runner.policy
+        if not (
+            await self.lease.is_cancelled()
+            and await end_attempt(self.lease, cancelled, policy, ENDLESS)
+        ):
+            self._log("lost its lease")
 
     async def _outcome(self, ended: Exit) -> Outcome:
         """What happened to an attempt that did not complete."""
         error = (self.attempt and self.attempt.progress.fatal) or ended.error
+        if self.lease.record.cancel:
+            return Outcome(How.CANCELLED)
+        if error is None and ended.stop is Stop.SUSPENDED and self.attempt:
+            return Outcome(How.SUSPENDED, waits=self.attempt.waits.suspension.waits)
         if error is None and ended.stop:
             if ended.stop is Stop.TIMEOUT:
                 timeout_ms = self._runner.policy.timeout_ms

@@ -140,7 +140,7 @@ class Shim:
 
         # Steps keep their records, as after a crash. Sends that were only staged are staged again.
         position = tried.checkpoints[-1].position if tried.checkpoints else 0
-        dropped = [entry for entry in entries if entry.step is None and entry.position > position]
+        dropped = [e for e in entries if e.step is None and e.sends and e.position > position]
         why = f"checkpoint {stored.checkpoints[-1].number} is unreadable: {first_damage.detail}"
         await Recorder(lease, self._payloads).fall_back(tried.checkpoints, dropped, why)
         log.warning(

@@ -22,10 +22,15 @@ class Stop(Enum):
     TIMEOUT = auto()
     LEASE_LOST = auto()
     SHUTDOWN = auto()
+    SUSPENDED = auto()
+    CANCELLED = auto()
 
     @property
     def how(self) -> How:
-        return How.TIMED_OUT if self is Stop.TIMEOUT else How.STOPPED
+        return _HOW.get(self, How.STOPPED)
+
+
+_HOW = {Stop.TIMEOUT: How.TIMED_OUT, Stop.SUSPENDED: How.SUSPENDED, Stop.CANCELLED: How.CANCELLED}
 
 
 class Exit(NamedTuple):
@@ -40,7 +45,7 @@ class Exit(NamedTuple):
         """Why the work failed or was stopped, as spans and metrics name it."""
         if self.error:
             return tracing.error_type(self.error)
-        return self.stop.name.lower() if self.stop else ""
+        return self.stop.name.lower() if self.stop and self.stop is not Stop.SUSPENDED else ""
 
 
 class Work:
@@ -102,6 +107,10 @@ class Work:
         self._cut_off = self._cut_off or earlier or why
         call_soon(self._loop, self.stop, self._cut_off)
         return self._cut_off
+
+    def suspend(self) -> None:
+        """From any thread."""
+        self.cut_off(Stop.SUSPENDED)
 
     def lose_lease(self) -> None:
         """From any thread."""

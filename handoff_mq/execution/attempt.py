@@ -9,12 +9,15 @@ from typing import Any, NamedTuple, Self
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost, Stale
 from handoff_mq.execution.journal import Entry
+from handoff_mq.execution.lending import Lender
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.open_steps import current_step
 from handoff_mq.execution.progress import Progress
 from handoff_mq.execution.recorder import Recorder
 from handoff_mq.execution.staging import OUTSIDE, Staging
 from handoff_mq.execution.steps import Steps
+from handoff_mq.execution.suspension import Host
+from handoff_mq.execution.waits import Waits
 from handoff_mq.model.endings import How, Outcome, Policy, decide
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
@@ -70,7 +73,12 @@ class Attempt:
         *,
         sound_chunks: Collection[str] = (),
         strict_steps: bool = False,
+        host: Host | None = None,
+        slot: Lender | None = None,
     ) -> None:
+        """With no `host`, as in a publisher, its waits stay in memory."""
+        self.host = host
+        self.slot = slot
         self.outbox = outbox
         self.route = route
         self.lease = lease
@@ -87,6 +95,7 @@ class Attempt:
         self._tried_tokens: tuple[int, ...] = ()
         self._lock = threading.Lock()
         self._has_ended = self._has_returned = self._is_stopped = False
+        self._waits: Waits | None = None
         self._steps: Steps | None = self._make_steps() if entries else None
 
     @property
@@ -104,6 +113,13 @@ class Attempt:
             with self._lock:
                 self._steps = self._steps or self._make_steps()
         return self._steps
+
+    @property
+    def waits(self) -> Waits:
+        steps = self.steps
+        with self._lock:
+            self._waits = self._waits or Waits(steps, self.outbox, self._entries, self.host)
+        return self._waits
 
     def _make_steps(self) -> Steps:
         payloads, entries = self.outbox.payloads, self._entries
@@ -140,6 +156,7 @@ class Attempt:
         if self._steps:
             self._steps.open.close()
             if self._steps.open:
+                self._steps.open.interrupt_waits()
                 await self._steps.finish_unrepeatable()
         self._has_returned = True
         return value
@@ -181,7 +198,8 @@ class Attempt:
 
     def _owners(self) -> list[object]:
         if current_attempt.get() is not self:  # a pool's thread, which any open step may have used
-            return [step for step in self.steps.open.all() if step.is_running] or [OUTSIDE]
+            running = [step for step in self.steps.open.all() if step.is_running]
+            return [step for step in running if not step.call.is_wait] or [OUTSIDE]
         return [self.steps.current() or OUTSIDE]
 
     def key_for_send(self, channel: str, sha256: bytes) -> str:
@@ -200,12 +218,13 @@ class Attempt:
     async def complete(self, value: Any, access: Access) -> None:
         await self.steps.finish_unrepeatable()
         if not await self.try_complete(value, access):
+            if await self.lease.is_cancelled():
+                raise LeaseLost(f"{self.lease.record.envelope.id} has been cancelled")
             also = ", or it has completed already" if self.progress.completing else ""
             raise LeaseLost(f"another worker has taken over {self.lease.record.envelope.id}{also}")
 
-    def completing(self, completion: Completion, now: int) -> Completing:
-        """The write that completes the execution as it now stands."""
-        running = self.lease.record
+    def completing(self, running: Execution, completion: Completion, now: int) -> Completing:
+        """The write that completes the execution. It must not have been told to stop."""
         completed = decide(running, completion.outcome, _NO_POLICY, now)
         sends = self.progress.staging.everything() if self._steps else []
         if own := completion.send:
@@ -215,11 +234,13 @@ class Attempt:
         return Completing(running, completed, completion.parts, sends)
 
     async def try_complete(self, value: Any, access: Access) -> bool:
-        """False if the lease has been lost."""
+        """False if the lease has been lost, or the execution cancelled."""
         self.progress.require_not_doomed()
         completion = await self._end_with(value, await access.now())
-        await self.lease.settled()
-        completing = self.completing(completion, self.lease.clock.now())
+        running = await self.lease.settled()
+        if running.cancel:
+            return False
+        completing = self.completing(running, completion, self.lease.clock.now())
         try:
             refused = await self.outbox.complete(access, completing)
         except HandoffError:

@@ -1,28 +1,35 @@
 """What a handler or publisher can do with the execution that it is running."""
 
 import inspect
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from types import MappingProxyType
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.spawning import follow_tasks, origin
 from handoff_mq.concurrency.threads import INLINE, Caller
 from handoff_mq.errors import ConfigError
+from handoff_mq.execution import wait_calls
 from handoff_mq.execution.attempt import Attempt, current_attempt
 from handoff_mq.execution.fingerprint import fingerprint
 from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.execution.wait_calls import own_route
+from handoff_mq.execution.waits import WaitCall
 from handoff_mq.model import durations
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.envelope import HeaderValue
 from handoff_mq.model.names import Key, check_key
 from handoff_mq.outbox.outgoing import Headers, Options
-from handoff_mq.outbox.route import Addressee, route_of
+from handoff_mq.outbox.route import Addressee, Answering
 from handoff_mq.signatures import async_step, sync_step
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
 T = TypeVar("T")
+R = TypeVar("R")
 
 _NOT_GIVEN: Any = object()
 
@@ -75,10 +82,7 @@ class _Base:
         keep_first: bool = False,
     ) -> None:
         """Encode `state` now, and send it if and when this execution completes."""
-        if not isinstance(channel_or_sink, Addressee):
-            raise ConfigError(f"expected a channel or a sink, not {type(channel_or_sink).__name__}")
-        if not self._attempt.outbox.serves(route := route_of(channel_or_sink)):
-            raise ConfigError("send_on_complete needs a channel or sink on this execution's store")
+        route = own_route(self._attempt, channel_or_sink, "send_on_complete")
         options = Options.parse(ttl, deadline, delay, headers, keep_first)
         checked = None if key is None else check_key(key)
         self._attempt.stage(route, state, checked, options)
@@ -120,7 +124,11 @@ class _Base:
 
 
 class Context(_Base):
-    """The context of an `async def`."""
+    """The context of an `async def`.
+
+    A handler that waits (`ask`, `ask_all`, `sleep`, `wait`) is suspended, and later called again
+    from the top. Its steps and waits then return their records, and all other code runs again.
+    """
 
     __slots__ = ()
 
@@ -140,6 +148,98 @@ class Context(_Base):
         becomes the dead letter `step_unknown`. A plain `def` runs in a thread.
         """
         return await self._attempt.steps.run(self._step(name, fn, args, kwargs, repeat))
+
+    async def ask(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        state: T,
+        *,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> R:
+        """Send `state` to a channel or sink once, and wait for its result.
+
+        Raises `HandoffFailed` if the child is dead or cancelled. `TimeoutError` cancels the child.
+        """
+        results = await self.ask_all(
+            name, channel, [state], timeout=timeout, ttl=ttl, headers=headers
+        )
+        return results[0]
+
+    @overload
+    async def ask_all(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        states: Iterable[T],
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> list[R]: ...
+
+    @overload
+    async def ask_all(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        states: Iterable[T],
+        *,
+        return_exceptions: bool,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> list[R | Exception]: ...
+
+    async def ask_all(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        states: Iterable[T],
+        *,
+        return_exceptions: bool = False,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> list[Any]:
+        """`ask` for each state at once, with the results in order.
+
+        The first failure raises, and the other children carry on. With `return_exceptions`, each
+        failure or `TimeoutError` takes its child's place in the list.
+        """
+        options = Options.parse(ttl, None, None, headers, keep_first=False)
+        call = wait_calls.ask(
+            self._attempt, name, channel, states, options, timeout, return_exceptions
+        )
+        return list(await self._attempt.waits.run(call))
+
+    async def sleep(self, name: str, until: Duration | datetime) -> None:
+        """Wait for a duration or until a moment, which is fixed when it is first reached."""
+        await self._attempt.waits.run(wait_calls.sleep(self._attempt, name, until))
+
+    @overload
+    async def wait(
+        self, name: str, type: None = None, *, timeout: Duration | None = None, prompt: Any = None
+    ) -> Any: ...
+
+    @overload
+    async def wait(
+        self, name: str, type: "TypeForm[T]", *, timeout: Duration | None = None, prompt: Any = None
+    ) -> T: ...
+
+    async def wait(
+        self, name: str, type: Any = None, *, timeout: Duration | None = None, prompt: Any = None
+    ) -> Any:
+        """Wait for the value that `handoff.signal` gives this name, or raise `TimeoutError`.
+
+        A value that does not fit `type` is set aside. `prompt` is shown to whoever should answer.
+        """
+        return await self._attempt.waits.run(
+            wait_calls.wait(self._attempt, name, type, timeout, prompt)
+        )
 
     async def checkpoint(self, state: Any, every: Duration | None = None) -> None:
         """Have later attempts start from `state`, unless the last checkpoint is within `every`."""
@@ -180,6 +280,89 @@ class SyncContext(_Base):
             return self._attempt.steps.run(call._replace(invoke=lambda _: caller.call(run_here)))
 
         return bridge.blocking(start)
+
+    def ask(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        state: T,
+        *,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> R:
+        """See `Context.ask`."""
+        results = self.ask_all(name, channel, [state], timeout=timeout, ttl=ttl, headers=headers)
+        return results[0]
+
+    @overload
+    def ask_all(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        states: Iterable[T],
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> list[R]: ...
+
+    @overload
+    def ask_all(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        states: Iterable[T],
+        *,
+        return_exceptions: bool,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> list[R | Exception]: ...
+
+    def ask_all(
+        self,
+        name: str,
+        channel: Answering[T, R],
+        states: Iterable[T],
+        *,
+        return_exceptions: bool = False,
+        timeout: Duration | None = None,
+        ttl: Duration | None = None,
+        headers: Headers | None = None,
+    ) -> list[Any]:
+        """See `Context.ask_all`."""
+        options = Options.parse(ttl, None, None, headers, keep_first=False)
+        call = wait_calls.ask(
+            self._attempt, name, channel, states, options, timeout, return_exceptions
+        )
+        return list(self._block_on(call))
+
+    def sleep(self, name: str, until: Duration | datetime) -> None:
+        """See `Context.sleep`."""
+        self._block_on(wait_calls.sleep(self._attempt, name, until))
+
+    @overload
+    def wait(
+        self, name: str, type: None = None, *, timeout: Duration | None = None, prompt: Any = None
+    ) -> Any: ...
+
+    @overload
+    def wait(
+        self, name: str, type: "TypeForm[T]", *, timeout: Duration | None = None, prompt: Any = None
+    ) -> T: ...
+
+    def wait(
+        self, name: str, type: Any = None, *, timeout: Duration | None = None, prompt: Any = None
+    ) -> Any:
+        """See `Context.wait`."""
+        return self._block_on(wait_calls.wait(self._attempt, name, type, timeout, prompt))
+
+    def _block_on(self, call: WaitCall) -> Any:
+        """If this thread has a loop, the tasks on that are held up too, and are not waiting."""
+        seen = call._replace(tasks=None) if bridge.running_loop() else call
+        return bridge.blocking(lambda _: self._attempt.waits.run(seen))
 
     def checkpoint(self, state: Any, every: Duration | None = None) -> None:
         """See `Context.checkpoint`."""

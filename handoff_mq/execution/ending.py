@@ -22,11 +22,15 @@ async def end_attempt(
     The same write drops the `forgotten` journal entries, so that their steps run again.
     """
     lease.close()
-    record = running = await lease.settled()
-    drops: list[PartKey] = []
-    if isinstance(running, Execution):
-        drops = keys_of(running, forgotten)
-        record = running._replace(entries=running.entries - len(forgotten))
-    ended = decide(record, outcome, policy, lease.clock.now())
-    lease.expects_change = True
-    return ended if await lease.repository().move(running, ended, budget, drops=drops) else None
+    while True:
+        record = running = await lease.settled()
+        drops: list[PartKey] = []
+        if isinstance(running, Execution):
+            drops = keys_of(running, forgotten)
+            record = running._replace(entries=running.entries - len(forgotten))
+        ended = decide(record, outcome, policy, lease.clock.now())
+        lease.expects_change = True
+        if await lease.repository().move(running, ended, budget, drops=drops):
+            return ended
+        if not await lease.is_cancelled() or lease.record.token == running.token:
+            return None

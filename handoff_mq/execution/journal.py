@@ -13,6 +13,7 @@ from handoff_mq.model import stored
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.waits import WAIT, Awaited
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.storage.payloads import Load, Payloads
 
@@ -21,11 +22,11 @@ _MISSING = "a recorded step is not in the store"
 
 
 class Entry(NamedTuple):
-    """A step that has started, returned or raised; or the sends saved with a checkpoint."""
+    """A step's start, value or error; a wait's beginning; or the sends saved with a checkpoint."""
 
     position: int
     step: str | None
-    """None for the sends that were saved with a checkpoint."""
+    """None for the last two."""
     at: int
     repeat: bool = True
     value: bytes | None = None
@@ -39,6 +40,12 @@ class Entry(NamedTuple):
     """The steps that had raised, and that this one is the fallback for."""
     inside: Sequence[str] = ()
     """The steps whose functions called this one."""
+    wait: Awaited | None = None
+    """The wait as it began. Its end is recorded as the value or error of a step of its name."""
+
+    @property
+    def name(self) -> str | None:
+        return self.wait.name if self.wait else self.step
 
     @property
     def is_open(self) -> bool:
@@ -62,6 +69,7 @@ class Entry(NamedTuple):
             stored.ERROR_KEY: self.error and [self.step, self.error],
             stored.ANSWERS_KEY: list(self.answers),
             stored.INSIDE_KEY: list(self.inside),
+            stored.WAIT_KEY: self.wait and WAIT.write(self.wait),
         }
         return {name: value for name, value in details.items() if value}
 
@@ -84,7 +92,8 @@ def possible_keys(execution: Execution) -> list[PartKey]:
 def _decode(main: list[Any], details: dict[str, Any]) -> Entry:
     position, step, at, repeat, value, version, sends, *_added_later = main
     step, error, *_added_later = details.get(stored.ERROR_KEY) or (step, None)
-    if step is None and not sends:  # only an error is stored like this, so its details are lost
+    wait = details.get(stored.WAIT_KEY)
+    if step is None and not (sends or wait):  # an error or a wait, whose details are lost
         raise Refused(Reason.CHECKPOINT_MISSING, _MISSING)
     call = details.get(stored.CALL_KEY)
     return Entry(
@@ -99,6 +108,7 @@ def _decode(main: list[Any], details: dict[str, Any]) -> Entry:
         call=Fingerprint(*call[: len(Fingerprint._fields)]) if call else None,
         answers=details.get(stored.ANSWERS_KEY, ()),
         inside=details.get(stored.INSIDE_KEY, ()),
+        wait=WAIT.read(wait) if wait else None,
     )
 
 

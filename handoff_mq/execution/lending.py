@@ -43,6 +43,7 @@ class Wait:
 
     def __init__(self, slot: Lender | None, give_up: float = math.inf) -> None:
         self.was_cancelled = False
+        self._is_leaving = False
         self._slot = slot
         self._give_up = give_up
         self.awaited: Record | None = None
@@ -58,6 +59,10 @@ class Wait:
         if self._loan is None or _token(awaited) != _token(self.awaited):
             self._loan, self.awaited = self._loan or concurrent.futures.Future(), awaited
             call_soon(slot.loop, slot.lend, self, awaited)
+
+    def leave_at_once(self) -> None:
+        """The work is on its way out of the worker, and needs no slot for that."""
+        self._is_leaving = True
 
     def begin(self) -> bool:
         """For the lender. False if the wait was over before the worker's loop heard of it."""
@@ -81,7 +86,7 @@ class Wait:
             return
         slot, loan = self._slot, self._loan
         try:
-            if kind is not GeneratorExit:
+            if kind is not GeneratorExit and not self._is_leaving:
                 self.was_cancelled = kind is asyncio.CancelledError
                 call_soon(slot.loop, slot.take_back, self)
                 await self._until_back(asyncio.wrap_future(loan))

@@ -28,6 +28,8 @@ class StepCall(NamedTuple):
     fingerprint: Fingerprint
     schema: Schema
     origin: Origin
+    is_wait: bool = False
+    """Its function is ours, and only waits. Nothing is lost by cutting it off."""
 
 
 class Result(NamedTuple):
@@ -148,6 +150,19 @@ class OpenSteps:
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
+
+    def close_if(self, condition: Callable[[set[OpenStep]], bool]) -> bool:
+        """No step can start between the look at the open ones and the closing."""
+        with self._lock:
+            if holds := not self.is_closed and condition(self.all()):
+                self.is_closed = True
+            return holds
+
+    def interrupt_waits(self) -> None:
+        """The handler has ended. A wait inside another step goes on for as long as that does."""
+        for step in self.all():
+            if step.call.is_wait and not step.inside:
+                step.interrupt()
 
     async def wait(self, which: Callable[[OpenStep], bool] = lambda _: True) -> None:
         """Until none of these is open. It polls, because they may be on other loops."""

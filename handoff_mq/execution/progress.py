@@ -1,5 +1,6 @@
 """What an attempt and its steps share: where progress is written, and whether it still may be."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -16,7 +17,7 @@ from handoff_mq.storage.payloads import Payloads
 
 @dataclass(eq=False, slots=True)
 class Progress:
-    """One attempt's means of recording, and the two things that can forbid it."""
+    """One attempt's means of recording, and what can forbid it."""
 
     route: Route
     lease: Lease[Execution]
@@ -28,6 +29,8 @@ class Progress:
     """The tokens of its completions. One in a caller's transaction may yet roll back."""
     fatal: Refused | None = None
     """Why the attempt must end as a dead letter, even if the handler catches the error."""
+    interruption: str = ""
+    """Set once the handler is being suspended or cancelled, and says which."""
 
     @property
     def checkpoint_position(self) -> int:
@@ -36,9 +39,16 @@ class Progress:
         return checkpoints[-1].position if checkpoints else 0
 
     def require_active(self) -> None:
+        if self.interruption and not self.lease.is_open:
+            self.require_uninterrupted()
         self.lease.require_open()
         if self.completing:
             raise ConfigError("nothing more can be recorded or staged after ctx.complete")
+
+    def require_uninterrupted(self) -> None:
+        """Raises what `except Exception` does not catch, in a thread too."""
+        if self.interruption:
+            raise asyncio.CancelledError(f"the handoff is {self.interruption}")
 
     def require_not_doomed(self) -> None:
         if self.fatal:

@@ -22,10 +22,12 @@ from handoff_mq.execution.failures import outcome_of
 from handoff_mq.execution.journal import read_journal
 from handoff_mq.execution.lending import Wait, current_slot
 from handoff_mq.execution.observer import Observer
+from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.endings import How, Outcome, Policy, decide
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
+from handoff_mq.model.joins import failure_of
 from handoff_mq.model.status import ExecutionStatus, Kind, Refused
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
@@ -60,6 +62,8 @@ class PublisherCall:
             if parent and (parent.kind, parent.envelope.id) == (Kind.PUBLISHER, envelope.id):
                 raise ConfigError(f"the publisher for key {key!r} calls itself with the same key")
             records = await repository.read(envelope.id)
+            if records.delivery and is_placeholder(records.delivery):
+                raise HandoffFailed(*failure_of(records.delivery))
             if records.delivery:
                 return await self._recorded(records.delivery.envelope)
             running = self._take(records.publisher, envelope)

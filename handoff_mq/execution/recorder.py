@@ -5,12 +5,14 @@ from typing import Any
 
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.execution.journal import Entry, keys_of
+from handoff_mq.model import stored
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.execution import KEPT_CHECKPOINTS, Execution, Saved
 from handoff_mq.model.history import noted
 from handoff_mq.model.records import change
-from handoff_mq.model.rows import Change, PartKey
-from handoff_mq.outbox.access import Direct
+from handoff_mq.model.rows import Change, PartKey, Parts
+from handoff_mq.model.waits import Awaited
+from handoff_mq.outbox.access import Direct, Insert, merged
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.state.schema import Encoded
 from handoff_mq.storage.chunks import chunk_names
@@ -45,18 +47,37 @@ class Recorder:
                 position=old.position + bool(entry),
                 entries=old.entries + bool(entry) - bool(replacing),
             )
+            if old.waits and entry:
+                new = new._replace(waits=tuple(w for w in old.waits if w.name != entry.step))
             parts = entry.parts(old, self._payloads) if entry else {}
             return new, change(old, new, parts, keys_of(old, [replacing] if replacing else []))
 
         await self._lease.advance(build)
         return entry
 
-    async def note(self, what: str, detail: str) -> None:
-        """Add a line to the history."""
+    async def begin_wait(self, entry: Entry, parts: Parts, children: Sequence[Insert]) -> None:
+        """The children that it asks commit with it."""
+
+        async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
+            placed = entry._replace(position=old.position + 1)
+            new = old.progressed(
+                lease_end,
+                position=placed.position,
+                entries=old.entries + 1,
+                waits=_with(old.waits, entry.wait),
+                needs=old.needs | stored.WAITS_ABILITY,
+            )
+            own = change(old, new, {**parts, **placed.parts(old, self._payloads)})
+            return new, merged(own, children)
+
+        await self._lease.advance(build)
+
+    async def note(self, what: str, detail: str, wait: Awaited | None = None) -> None:
+        """Add a line to the history, and bring the wait that it is about up to date."""
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             history = noted(old.history, repository.clock.now(), what, detail)
-            new = old.progressed(lease_end, history=history)
+            new = old.progressed(lease_end, history=history, waits=_with(old.waits, wait))
             return new, change(old, new)
 
         await self._lease.advance(build)
@@ -110,11 +131,11 @@ class Recorder:
 
     async def _pack(self, repository: Repository, current: Execution, encoded: Encoded) -> Packed:
         # Skip only chunks that the stored record refers to. Those of a failed write are not there.
-        stored = await self._parts(repository, current) if self._sound else set()
-        packed = await self._payloads.split(encoded, self._sound & stored)
+        there = await self._parts(repository, current) if self._sound else set()
+        packed = await self._payloads.split(encoded, self._sound & there)
         head = head_name(Role.SAVED, packed.checkpoint)
         self._parts_of[head] = {head, *chunk_names(packed.checkpoint, packed.head)}
-        self._sound = (self._sound & stored) | packed.chunks.keys()
+        self._sound = (self._sound & there) | packed.chunks.keys()
         signed = self._payloads.signer.sign_ref(current.envelope.id, Role.SAVED, packed.checkpoint)
         return packed._replace(checkpoint=signed)
 
@@ -134,6 +155,10 @@ class Recorder:
             load = Direct(repository, HANDLER).load
             self._parts_of |= await self._payloads.part_names(load, execution.envelope.id, unread)
         return set().union(*(self._parts_of[head] for head in heads))
+
+
+def _with(waits: Sequence[Awaited], wait: Awaited | None) -> Sequence[Awaited]:
+    return (*(w for w in waits if w.name != wait.name), wait) if wait else waits
 
 
 def _heads(execution: Execution) -> dict[str, PayloadRef]:

@@ -1,10 +1,16 @@
-"""Keeps the reason why a result could not be stored, for whoever asks for the result."""
+"""Reads a result, or the reason why it could not be stored."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from handoff_mq.errors import HandoffError, SchemaError, SerializationError, TooLarge
+from handoff_mq.errors import HandoffError, HandoffFailed, SchemaError, SerializationError, TooLarge
+from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import printable
+from handoff_mq.model.records import Record
+from handoff_mq.model.status import Refused
+from handoff_mq.outbox.route import Route
+from handoff_mq.storage.packed import Role
+from handoff_mq.storage.payloads import Load, Payloads
 
 
 def store_error(error: SerializationError | TooLarge) -> Sequence[Any]:
@@ -15,8 +21,25 @@ def store_error(error: SerializationError | TooLarge) -> Sequence[Any]:
     return kind, printable(error.problem, 1000), printable(path, 1000)
 
 
-def restore_error(stored: Sequence[Any]) -> HandoffError:
+def _restore_error(stored: Sequence[Any]) -> HandoffError:
     kind, first, second = stored
     if kind == "too_large":
         return TooLarge("result", first, second, "max_state_bytes")
     return (SchemaError if kind == "schema" else SerializationError)(first, second)
+
+
+async def read_result(load: Load, payloads: Payloads, route: Route, record: Record) -> Any:
+    """Of a handoff that has succeeded. A sink's is None."""
+    if not isinstance(record, Execution):
+        return None
+    if record.result_error:
+        raise _restore_error(record.result_error)
+    if record.reason:  # its record was damaged after it had completed
+        raise HandoffFailed(record.reason, record.detail)
+    if record.result is None:
+        return None
+    try:
+        return await payloads.read(load, record.envelope, Role.RESULT, record.result, route.result)
+    except Refused as refusal:
+        detail = f"the handler completed, but its result cannot be read: {refusal.detail}"
+        raise HandoffFailed(refusal.reason, detail) from refusal

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from handoff_mq.concurrency.spawning import is_aside
 from handoff_mq.errors import HandoffError, LeaseLost, NotDelivered, SerializationError, TooLarge
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, current_step
@@ -64,6 +65,9 @@ class StepRunner:
     async def _run_once_only(self, step: OpenStep) -> Any:
         await self._reach(step, "before")
         started = await self._write(self._entry(step))
+        if self._progress.interruption and not step.inside:  # the write may have met the cancel
+            await self._write(None, replacing=started)
+            self._progress.require_uninterrupted()
         self._progress.lease.require_open()  # the attempt may have been stopped during the write
         return await self._record(step, await self._call(step, step.call.invoke), started)
 
@@ -72,13 +76,14 @@ class StepRunner:
 
     async def _call(self, step: OpenStep, invoke: Callable[[OpenStep], Awaitable[Any]]) -> Result:
         """Raises only what is no outcome of the function, such as a cancellation."""
-        outer = current_step.set(step)
+        outer, was_aside = current_step.set(step), is_aside.set(True)
         try:
             result = Result(await invoke(step))
         except (Exception, SystemExit) as error:
             result = Result(error=error)
         finally:
             current_step.reset(outer)
+            is_aside.reset(was_aside)
         step.is_running = False
         return result
 

@@ -52,6 +52,7 @@ class Steps:
     async def run(self, call: StepCall) -> Any:
         self.progress.require_active()
         self.progress.require_not_doomed()
+        self._heed_interruption()
         if call.name in self._used:
             raise ConfigError(
                 f"the step name {call.name!r} is used twice in one attempt; "
@@ -64,6 +65,13 @@ class Steps:
             self._used.discard(call.name)
             self.fallbacks.raised.append(Raised(error, call))
             raise
+        finally:
+            self._heed_interruption()
+
+    def _heed_interruption(self) -> None:
+        """A step that must finish first may still call others."""
+        if self.progress.interruption and not self.current():
+            self.progress.require_uninterrupted()
 
     async def _recall_or_run(self, call: StepCall) -> Any:
         answers: set[str] = set()
@@ -79,7 +87,8 @@ class Steps:
         step = OpenStep(self, call, sorted(answers), outer.path if outer else ())
         if not self.open.add(step):
             raise LeaseLost(f"this attempt at {self.progress.lease.record.envelope.id} has ended")
-        with tracing.inner(f"step {call.name}"):
+        what = "wait" if call.is_wait else "step"
+        with tracing.inner(f"{what} {call.name}", is_wait=call.is_wait):
             return await self._runner.run(step)
 
     async def _outlast_cancelled_call(self, name: str) -> None:
@@ -111,8 +120,7 @@ class Steps:
     async def _recall(self, entry: Entry, call: StepCall) -> Any:
         if entry.is_open:
             self.progress.doom(_unknown(entry))
-        if entry.call and entry.call.digest != call.fingerprint.digest:
-            await self._report_mismatch(entry, call)
+        await self.compare(entry, call)
         if entry.error:
             raise restore_exception(entry.error)
         assert entry.value is not None
@@ -125,8 +133,10 @@ class Steps:
             detail = f"the step {call.name!r}: {refusal.detail}"
             self.progress.doom(Refused(refusal.reason, detail))
 
-    async def _report_mismatch(self, entry: Entry, call: StepCall) -> None:
-        assert entry.call is not None
+    async def compare(self, entry: Entry, call: StepCall) -> None:
+        """Reports a call that is not the recorded one."""
+        if entry.call is None or entry.call.digest == call.fingerprint.digest:
+            return
         was, now = entry.call.function, call.fingerprint.function
         how = "other arguments" if was == now else f"{now} in place of {was}"
         detail = f"the step {call.name!r} is recorded, and was now called with {how}"
@@ -165,6 +175,7 @@ class Steps:
 
     async def finish_all(self, error: BaseException) -> None:
         """The handler has raised `error`. Wait until its open steps are recorded."""
+        self.open.interrupt_waits()
         timed_out = [raised.call.name for raised, _ in self.fallbacks.timed_out([error])]
         timer = asyncio.get_running_loop().call_later(
             _TIMED_OUT_SECONDS, self._give_up_threads, timed_out

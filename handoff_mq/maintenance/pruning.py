@@ -4,10 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
+from handoff_mq.maintenance.waking import read_nudge
 from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.mailbox import MAILBOXES
+from handoff_mq.model.nudges import NUDGES
 from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.records import CHILD, RECORD_KINDS, Records, erasure
-from handoff_mq.model.rows import ABSENT, Change, PartKey
+from handoff_mq.model.rows import ABSENT, Change, PartKey, Row
 from handoff_mq.model.status import Kind
 from handoff_mq.storage.repository import Repository
 
@@ -71,6 +74,10 @@ async def prune(
                 )
                 continue
             found = await repository.read_all([row.id for row in rows], budget)
+            if queue == MAILBOXES:  # any other goes with its handoff
+                early = [row for row, its in zip(rows, found, strict=True) if not its.decisive]
+                await repository.erase_unlocked(list(map(_erasure_of_mailbox, early)), budget)
+                continue
             if overrule:  # but keep the key while another service could still send it again
                 found = [r for r in found if not _is_still_admitted(r, now)]
             else:
@@ -81,6 +88,21 @@ async def prune(
             )
             if rows[-1].due_at > before:
                 break
+    if overrule and NUDGES in heads:
+        await _drop_idle_nudges(repository, budget)
+
+
+def _erasure_of_mailbox(row: Row) -> Change:
+    """It holds signals for a key that nothing was ever sent under."""
+    return erasure(row.id, _tokens(Records()) | {row.kind: row.token})
+
+
+async def _drop_idle_nudges(repository: Repository, budget: RetryBudget) -> None:
+    """Those for handoffs that are gone, which a worker would drop only when they are due."""
+    async for rows in repository.pages(NUDGES, _BATCH, _ANY_TIME, budget):
+        found = await repository.read_all([read_nudge(row).handoff for row in rows], budget)
+        idle = [row for row, records in zip(rows, found, strict=True) if not records.decisive]
+        await repository.erase_unlocked([erasure(r.id, {r.kind: r.token}) for r in idle], budget)
 
 
 async def _ids_with_newer_kinds(

@@ -23,6 +23,8 @@ def accept(
     this store never sent.
     """
     delivery, execution = records.delivery, records.consumer
+    if envelope.requests:  # from this very store, whose mailbox has them already
+        return None
     if is_newer(records):
         return _accept_beside_newer(envelope, records, now)
     if delivery is None or delivery.sink or not same_send(envelope, delivery.envelope):
@@ -38,6 +40,10 @@ def accept(
         return None
     if envelope.generation < known.generation or delivery.status is DeliveryStatus.DISCARDED:
         return None
+    if delivery.status is DeliveryStatus.CANCELLED:
+        # Now it is known that no other service has it, which the cancel had to leave open.
+        cancelled = Execution.accepted(known, now).cancelled(delivery.due_at, delivery.detail)
+        return None if execution else Change([put(None, cancelled)])
 
     puts = []
     if delivery.status is not DeliveryStatus.DELIVERED:

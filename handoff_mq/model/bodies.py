@@ -14,16 +14,18 @@ from handoff_mq.model import cbor, stored
 from handoff_mq.model.arrays import ArrayLayout
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.execution import Execution, Saved
+from handoff_mq.model.execution import Cancel, Execution, Saved
 from handoff_mq.model.history import Event
 from handoff_mq.model.newer import Kept, member
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.model.stored import ENVELOPE_KEY, REASON_KEY
+from handoff_mq.model.waits import WAIT
 
 _NOTHING_KEPT = Kept({}, {}, {}, b"")
 _CHECKPOINT = ArrayLayout(PayloadRef, stored.CHECKPOINT)
 _EVENT = ArrayLayout(Event, stored.EVENT)
 _SAVED = ArrayLayout(Saved, stored.SAVED)
+_CANCEL = ArrayLayout(Cancel, stored.CANCEL)
 _CHECKPOINT_IN_SAVED = stored.SAVED.index("checkpoint")
 
 
@@ -45,12 +47,16 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "refreshed": _CHECKPOINT.read,
     "result": _CHECKPOINT.read,
     "checkpoints": lambda saved: tuple(map(_read_saved, saved)),
+    "waits": lambda waits: tuple(map(WAIT.read, waits)),
+    "cancel": _CANCEL.read,
 }
 _WRITERS: dict[str, Callable[[Any], Any]] = {
     "history": lambda events: list(map(_EVENT.write, events)),
     "refreshed": _CHECKPOINT.write,
     "result": _CHECKPOINT.write,
     "checkpoints": lambda saved: list(map(_write_saved, saved)),
+    "waits": lambda waits: list(map(WAIT.write, waits)),
+    "cancel": _CANCEL.write,
 }
 
 
@@ -72,7 +78,7 @@ class BodyLayout:
             if key in body:
                 body[key] = _WRITERS[key](body[key])
         body[ENVELOPE_KEY] = record.envelope.encode()
-        if record.reason or record.kept or self._trailer:
+        if record.reason or record.kept or body.keys() & self._trailer:
             return self._with_trailer(body, record.kept or _NOTHING_KEPT)
         return cbor2.dumps(body)
 

@@ -14,13 +14,14 @@ from handoff_mq.model.tuples import quick_replace
 
 _MOVES = {
     # Acceptance may outrun the confirm, or come after an expiry, and it always wins.
-    S.PENDING: {S.SENDING, S.DELIVERED, S.DEAD},
-    S.SENDING: {S.SENDING, S.SENT, S.PENDING, S.DELIVERED, S.DEAD, S.UNKNOWN},
-    S.SENT: {S.PENDING, S.DELIVERED, S.DEAD},
+    S.PENDING: {S.SENDING, S.DELIVERED, S.DEAD, S.CANCELLED},
+    S.SENDING: {S.SENDING, S.SENT, S.PENDING, S.DELIVERED, S.DEAD, S.UNKNOWN, S.CANCELLED},
+    S.SENT: {S.PENDING, S.DELIVERED, S.DEAD, S.CANCELLED},
     S.UNKNOWN: {S.UNKNOWN, S.DELIVERED, S.PENDING, S.DEAD, S.DISCARDED},
     S.DEAD: {S.PENDING, S.DELIVERED, S.DISCARDED},
     S.DELIVERED: set(),
     S.DISCARDED: set(),
+    S.CANCELLED: set(),
 }
 
 
@@ -116,6 +117,10 @@ class Delivery(NamedTuple):
 
     def discarded(self, now: int) -> Self:
         return self._move(S.DISCARDED, now, history=noted(self.history, now, "discarded"))
+
+    def cancelled(self, now: int, why: str) -> Self:
+        detail, history = printable(why, MAX_DETAIL), noted(self.history, now, "cancelled", why)
+        return self._move(S.CANCELLED, now, reason=Reason.CANCELLED, detail=detail, history=history)
 
     def call_begun(self, lease_end: int) -> Self:
         return self._move(S.SENDING, lease_end, calling=True, attempts=self.attempts + 1)

@@ -5,7 +5,7 @@ a member of `Reason` in `status.py`. A check gives it by raising `Refused`, and 
 choosing it. Work that dies with no attempt, as when it expires, does so by a move of its record.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,9 +15,11 @@ from handoff_mq.model.envelope import NOTHING
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import why_no_refresh
 from handoff_mq.model.status import DeliveryStatus, Kind, Reason
+from handoff_mq.model.waits import Awaited
 
 R = TypeVar("R", Delivery, Execution, Delivery | Execution)
 
+_CHAIN_CANCELLED = "its parent was cancelled with its chain"
 _OUTAGE_PAUSE_MS = 1000
 _LEAST_QUESTION_PAUSE_MS = 50
 
@@ -43,6 +45,10 @@ class How(Enum):
     """Our store failed it, which is no fault of the application's code."""
     LAPSED = auto()
     """Its lease ran out, so its process has died or frozen."""
+    SUSPENDED = auto()
+    """Every branch of the handler is waiting."""
+    CANCELLED = auto()
+    """It has been told to stop, or its parent was cancelled with its chain."""
 
 
 class Outcome(NamedTuple):
@@ -57,6 +63,8 @@ class Outcome(NamedTuple):
     """The fields that a completion sets, such as the result."""
     lingers_ms: int = 0
     """For how long a sink's call may still go on, in a thread that cannot be stopped."""
+    waits: Sequence[Awaited] = ()
+    """What a handler that suspends is waiting for."""
 
 
 class Policy(NamedTuple):
@@ -72,11 +80,15 @@ class Policy(NamedTuple):
 def decide(record: R, outcome: Outcome, policy: Policy, now: int) -> R:
     """The claimed record, as the outcome leaves it."""
     if isinstance(record, Execution):
+        if record.cancel:  # the canceller was told that it had won, whatever has happened since
+            return record.cancelled(now, record.cancel.reason)
         if outcome.how is How.RETURNED:
             return record.completed(now, **outcome.recorded)
         if record.kind is Kind.PUBLISHER:
             return _after_publisher(record, outcome, now)
         return _after_handler(record, outcome, policy, now)
+    if outcome.how is How.CANCELLED:
+        return record.cancelled(now, _CHAIN_CANCELLED)
     if not record.sink:  # a relay records its own publishes, and leaves only its lapses to others
         return record.exported().returned(now, "its relay died or froze")
     is_question = record.status is DeliveryStatus.UNKNOWN
@@ -95,6 +107,11 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
             if (why := why_no_refresh(running, has_refresh=policy.has_refresh)) is not None:
                 return die(now, Reason.EXPIRED, detail + why)
             return running.interrupted(now, "stale", detail, needs_refresh=True)
+        case How.SUSPENDED:
+            return running.suspended(now, outcome.waits)
+        case How.CANCELLED:
+            uncounted = running.handed_back(now, "")._replace(history=running.history)
+            return uncounted.cancelled(now, _CHAIN_CANCELLED)
         case How.STOPPED:
             return running.handed_back(now, "its worker stopped")
         case How.OUTAGE:

@@ -58,6 +58,10 @@ class _Fields(NamedTuple):
     trace: Mapping[str, str] = NOTHING
     sender: str = ""
     """The sending service, if it puts a copy of the state in a transit store."""
+    is_asked: bool = False
+    """Its parent waits for it, and is nudged when it ends."""
+    requests: Mapping[str, Any] = NOTHING
+    """Signals and a cancel for the receiving service. Such an envelope is no send."""
     signature: bytes = b""
     unknown: Mapping[str, Any] = NOTHING
     """The fields of later releases, which the signature covers too."""
@@ -156,6 +160,8 @@ _TYPES: dict[str, type] = {
     "headers": dict,
     "trace": dict,
     "sender": str,
+    "asked": bool,
+    "requests": dict,
     "signature": bytes,
 }
 _KEY_OF = {name: key for key, name in (stored.ENVELOPE_REQUIRED | stored.ENVELOPE_OPTIONAL).items()}

@@ -9,18 +9,21 @@ from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
 from handoff_mq.model.newer import Kept
 from handoff_mq.model.queues import Queue, lane_for
+from handoff_mq.model.status import OPEN, Kind, Reason
 from handoff_mq.model.status import ExecutionStatus as S
-from handoff_mq.model.status import Kind, Reason
 from handoff_mq.model.tuples import quick_replace
+from handoff_mq.model.waits import Awaited, wake_time
 
 KEPT_CHECKPOINTS = 3
 
 _MOVES = {
-    S.WAITING: {S.RUNNING, S.DEAD},
-    S.RUNNING: {S.RUNNING, S.WAITING, S.COMPLETED, S.DEAD},
+    S.WAITING: {S.RUNNING, S.DEAD, S.CANCELLED},
+    S.RUNNING: {S.RUNNING, S.WAITING, S.SUSPENDED, S.COMPLETED, S.DEAD, S.CANCELLED},
+    S.SUSPENDED: {S.SUSPENDED, S.WAITING, S.RUNNING, S.DEAD, S.CANCELLED},
     S.DEAD: {S.WAITING, S.DISCARDED},
     S.COMPLETED: set(),
     S.DISCARDED: set(),
+    S.CANCELLED: set(),
 }
 
 
@@ -32,6 +35,14 @@ class Saved(NamedTuple):
     at: int
     position: int
     """The journal's position when it was written."""
+
+
+class Cancel(NamedTuple):
+    """A cancel of a running execution, which its worker has yet to carry out."""
+
+    reason: str
+    replaced: int
+    """The token of the lease. By it, the worker tells this write from a takeover."""
 
 
 @quick_replace
@@ -72,6 +83,10 @@ class Execution(NamedTuple):
     remote: bool = False
     """It runs in another store. This record only mirrors the receipts."""
     remote_generation: int = 0
+    waits: Sequence[Awaited] = ()
+    """Its open waits. The journal has them too, so the record is sound without them."""
+    suspended_at: int = 0
+    cancel: Cancel | None = None
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""
     kept: Kept | None = None
@@ -108,15 +123,16 @@ class Execution(NamedTuple):
         lane = ""
         if self.remote:
             lane = stored.REMOTE_LANE
-        elif self.kind is Kind.CONSUMER and self.status in (S.WAITING, S.RUNNING):
+        elif self.kind is Kind.CONSUMER and self.status in OPEN:
             lane = lane_for(self.latest.version, self.lapses, self.needs)
         elif self.needs:
             lane = lane_for(self.latest.version, 0, self.needs)
-        return Queue.of(self.kind, self.status, self.envelope.channel, lane)
+        status = stored.CANCELLING if self.cancel else self.status
+        return Queue.of(self.kind, status, self.envelope.channel, lane)
 
     @property
     def expires_at(self) -> int | None:
-        is_waiting = self.status is S.WAITING and not self.remote
+        is_waiting = self.status in (S.WAITING, S.SUSPENDED) and not self.remote
         return self.envelope.expires_at if is_waiting and not self.newer_queue else None
 
     def progressed(self, lease_end: int, **changes: Any) -> Self:
@@ -150,7 +166,29 @@ class Execution(NamedTuple):
         return self.dead(now, reason, detail)._replace(ended_attempts=self.ended_attempts)
 
     def expired(self, now: int) -> Self:
-        return self.dead(now, Reason.EXPIRED, "the deadline passed while it was in the inbox")
+        where = "suspended" if self.status is S.SUSPENDED else "in the inbox"
+        return self.dead(now, Reason.EXPIRED, f"the deadline passed while it was {where}")
+
+    def suspended(self, now: int, waits: Sequence[Awaited]) -> Self:
+        """It uses no attempt. Its worker has survived it, so earlier crashes no longer count."""
+        history = noted(self.history, now, "suspended", ", ".join(w.name for w in waits[:10]))
+        changes = {"waits": tuple(waits), "suspended_at": now, "lapses": 0, "history": history}
+        return self._move(S.SUSPENDED, wake_time(waits, now), **changes)
+
+    def still_suspended(self, waits: Sequence[Awaited]) -> Self:
+        return self._move(S.SUSPENDED, wake_time(waits, self.suspended_at), waits=tuple(waits))
+
+    def woken(self, now: int) -> Self:
+        return self._move(S.WAITING, now)
+
+    def told_to_stop(self, reason: str) -> Self:
+        """The new token keeps it from completing. Its worker may still record an open step."""
+        return self._move(S.RUNNING, self.due_at, cancel=Cancel(reason, self.token))
+
+    def cancelled(self, now: int, why: str) -> Self:
+        detail, history = printable(why, MAX_DETAIL), noted(self.history, now, "cancelled", why)
+        notes = {"reason": Reason.CANCELLED, "detail": detail, "history": history}
+        return self._end(S.CANCELLED, now, cancel=None, waits=(), **notes)
 
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")

@@ -13,6 +13,8 @@ from handoff_mq.model.status import Kind
 
 REPORTS = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.REPORT_LANE)
 QUESTIONS = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.QUESTION_LANE)
+FORWARDS = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.FORWARD_LANE)
+"""For the signals and cancels of handoffs that run in another service."""
 FIRST_QUESTION_MS = 2000
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from handoff_mq.model import stored
 from handoff_mq.model.crashes import is_suspect
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind
+from handoff_mq.model.status import OPEN, DeliveryStatus, ExecutionStatus, Kind
 
 STATUSES: Mapping[str, type[DeliveryStatus] | type[ExecutionStatus]] = {
     Kind.PUBLISHER: ExecutionStatus,
@@ -51,22 +51,30 @@ class Queue(NamedTuple):
     """The abilities that a worker must have to take from it."""
     is_known: bool = False
     """Whether this release knows all of its name, and so may act on its rows."""
+    is_cancelling: bool = False
+    """Its executions are running, and have been told to stop."""
 
     @staticmethod
     @lru_cache(maxsize=8192)
     def of(kind: Kind, status: str, channel: str = "", lane: str = "") -> "Queue":
-        return Queue.named("/".join((_phase_of(status), kind, status, channel, lane)))
+        return Queue.named("/".join((*_first_segments(kind, status), channel, lane)))
 
     @staticmethod
     @lru_cache(maxsize=8192)
     def named(name: str) -> "Queue":
         segments = name.split("/", 4)
         phase, kind, status, channel, lane = segments + [""] * (5 - len(segments))
+        phase, _, added = phase.partition(":")
+        is_well_formed = len(segments) == 5 and segments[:3] == _first_segments(
+            kind, added or status
+        )
+        if added and added != stored.CANCELLING:
+            status = added
         status = _member(STATUSES.get(kind, ()), status)
         queue = Queue(name, phase, _member(Kind, kind), status, channel, lane)
+        queue = queue._replace(is_cancelling=added == stored.CANCELLING)
         if (match := _VERSIONED.fullmatch(lane)) and not int(match[1] or 0) & ~stored.ABILITIES:
             queue = queue._replace(version=int(match[2]), needs=int(match[1] or 0))
-        is_well_formed = len(segments) == 5 and phase == _phase_of(status)
         return queue._replace(is_known=is_well_formed and _has_known_lane(queue))
 
     def at(self, status: str) -> "Queue":
@@ -82,6 +90,11 @@ class Queue(NamedTuple):
         is_mirror = self.lane == stored.REMOTE_LANE
         return self.kind is Kind.CONSUMER and self.status == status and not is_mirror
 
+    @property
+    def is_inbox(self) -> bool:
+        """Whether a worker starts its executions once they are due: new, retried or woken."""
+        return self.is_local(ExecutionStatus.WAITING) or self.is_local(ExecutionStatus.SUSPENDED)
+
     def is_relayed(self, status: DeliveryStatus) -> bool:
         """Whether it holds deliveries in `status` that go through the broker, not to a sink."""
         return self.kind is Kind.DELIVERY and self.status == status and not self.lane
@@ -96,11 +109,14 @@ def lane_for(version: int, lapses: int, abilities: int = 0) -> str:
 
 def live_prefix(kind: Kind, status: str, channel: str | None = None) -> str:
     """How the names of the live queues of this kind and status begin, on any channel or one."""
-    return "/".join((stored.LIVE, kind, status, *([channel] if channel else []), ""))
+    return "/".join((*_first_segments(kind, status), *([channel] if channel else []), ""))
 
 
-def _phase_of(status: str) -> str:
-    return stored.PHASES.get(status, stored.LIVE)
+def _first_segments(kind: str, status: str) -> list[str]:
+    phase = stored.PHASES.get(status, stored.LIVE)
+    if stand_in := stored.STAND_IN_STATUSES.get(status):
+        return [f"{phase}:{status}", kind, stand_in]
+    return [phase, kind, status]
 
 
 def _member(members: Any, text: str) -> Any:
@@ -113,13 +129,13 @@ def _has_known_lane(queue: Queue) -> bool:
     if kind is Kind.PROCESS:
         return not lane  # any board will do, as all notes are just removed when due (`notes.py`)
     if kind is Kind.FOLLOW_UP:
-        lanes = stored.REPORT_LANE, stored.QUESTION_LANE
-        return status == stored.FOLLOW_UP_STATUS and lane in lanes
+        is_mailbox = (status, lane) == (stored.MAILBOX_STATUS, stored.MAILBOX_LANE)
+        return is_mailbox or (status == stored.FOLLOW_UP_STATUS and lane in stored.FOLLOW_UP_LANES)
     if not isinstance(status, DeliveryStatus | ExecutionStatus):
         return False
     if lane == stored.REMOTE_LANE:
         return kind is Kind.CONSUMER
-    is_open = status in (ExecutionStatus.WAITING, ExecutionStatus.RUNNING)
+    is_open = status in OPEN
     always_has_lane = kind is Kind.CONSUMER and is_open
     if not lane:
         return not always_has_lane

@@ -13,6 +13,7 @@ from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.follow_ups import QUESTIONS, REPORTS, FollowUp
 from handoff_mq.model.names import new_token
+from handoff_mq.model.nudges import Nudge, Why
 from handoff_mq.model.queues import STATUSES, Phase, Queue
 from handoff_mq.model.rows import ABSENT, NO_PARTS, Change, Parts, Put, Row
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Refused
@@ -103,7 +104,37 @@ def change(
     old: Record | None, new: Record, parts: Parts = NO_PARTS, drops: Sequence[tuple[str, str]] = ()
 ) -> Change:
     """Replace `old`, as it was read, with `new`."""
-    return Change((put(old, new), *_follow_ups(old, new)), parts, drops)
+    puts = put(old, new), *_follow_ups(old, new)
+    if new.needs or new.envelope.is_asked:
+        puts += nudges(old, new)
+    return Change(puts, parts, drops)
+
+
+def has_ended(record: Record) -> bool:
+    """A dead letter has too, until it is replayed."""
+    return record.status in ("dead", "discarded", "cancelled") or has_succeeded(record)
+
+
+def has_succeeded(record: Record) -> bool:
+    if isinstance(record, Delivery):
+        return record.sink and record.status is DeliveryStatus.DELIVERED
+    return record.kind is Kind.CONSUMER and record.status is ExecutionStatus.COMPLETED
+
+
+def nudges(old: Record | None, new: Record) -> tuple[Put, ...]:
+    """Written with the change itself, so that no crash leaves a parent asleep."""
+    envelope, found = new.envelope, []
+    execution = new if isinstance(new, Execution) else None
+    is_parent_here = not (execution and execution.reports)
+    if envelope.is_asked and envelope.parent and is_parent_here and has_ended(new):
+        why = Why.NEWS if has_succeeded(new) else Why.FAILURE
+        found.append(Nudge(envelope.parent, new.due_at, why))
+    if execution and execution.needs and old and old.status != new.status:
+        if new.status is ExecutionStatus.SUSPENDED:
+            found.append(Nudge(envelope.id, execution.suspended_at, Why.SUSPENDED))
+        elif new.status is ExecutionStatus.CANCELLED:
+            found.append(Nudge(envelope.id, new.due_at, Why.CANCELLED))
+    return tuple(nudge.put() for nudge in found)
 
 
 def _follow_ups(old: Record | None, new: Record) -> Sequence[Put]:
@@ -112,8 +143,10 @@ def _follow_ups(old: Record | None, new: Record) -> Sequence[Put]:
         asks = new.exports and new.status is DeliveryStatus.DEAD
         return [FollowUp(new.envelope.id, new.due_at).put(QUESTIONS)] if asks else ()
     is_replay = old is not None and old.status == "dead"
-    if new.reports and (is_replay or new.status in ("completed", "dead")):
+    if new.reports and (is_replay or new.status in ("completed", "dead", "cancelled")):
         return [FollowUp(new.envelope.id, new.due_at).put(REPORTS)]
+    if new.reports and old and (old.status == "suspended") != (new.status == "suspended"):
+        return [FollowUp(new.envelope.id, new.suspended_at).put(REPORTS)]
     return (
         [FollowUp(new.envelope.id, new.due_at).put(QUESTIONS)] if new.remote and is_replay else ()
     )

@@ -21,9 +21,15 @@ class ExecutionStatus(StrEnum):
 
     WAITING = "waiting"
     RUNNING = "running"
+    SUSPENDED = "suspended"
     COMPLETED = "completed"
     DEAD = "dead"
     DISCARDED = "discarded"
+    CANCELLED = "cancelled"
+
+
+OPEN = (ExecutionStatus.WAITING, ExecutionStatus.RUNNING, ExecutionStatus.SUSPENDED)
+"""An execution in one of these goes on by itself."""
 
 
 class DeliveryStatus(StrEnum):
@@ -36,6 +42,7 @@ class DeliveryStatus(StrEnum):
     UNKNOWN = "unknown"
     DEAD = "dead"
     DISCARDED = "discarded"
+    CANCELLED = "cancelled"
 
 
 class Reason(StrEnum):
@@ -56,6 +63,8 @@ class Reason(StrEnum):
     STEP_MISMATCH = "step_mismatch"
     HOP_LIMIT = "hop_limit"
     TOO_OLD = "too_old"
+    CANCELLED = "cancelled"
+    """The one reason that makes no dead letter."""
 
 
 class Refused(Exception):

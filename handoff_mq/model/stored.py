@@ -10,20 +10,29 @@ from collections.abc import Mapping
 # A queue's name is <phase>/<kind>/<status>/<channel>/<lane>.
 
 LIVE, DEAD, DONE = "live", "dead", "done"
-PHASES = {"dead": DEAD, "delivered": DONE, "completed": DONE, "discarded": DONE}
+PHASES = {"dead": DEAD, "delivered": DONE, "completed": DONE, "discarded": DONE, "cancelled": DONE}
 """The phase of each status that is not live."""
+
+CANCELLING = "cancelling"
+"""Stands for the status of a running execution that has been told to stop."""
+STAND_IN_STATUSES = {"suspended": "waiting", CANCELLING: "running", "cancelled": "discarded"}
+"""The first release stops at a status that it does not know, but ignores how a phase ends. So
+these are stored as <phase>:<status>/<kind>/<stand-in>/<channel>/<lane>."""
 
 VERSION_LANE = "v{version}"
 ABILITY_LANE = "v{abilities}_{version:010}"
 """The first release gives all that follows the `v` to `int`, and so sees a huge version."""
 ALONE_SUFFIX = "-alone"
 REMOTE_LANE = "remote"
-REPORT_LANE, QUESTION_LANE = "report", "ask"
+REPORT_LANE, QUESTION_LANE, FORWARD_LANE, NUDGE_LANE = "report", "ask", "forward", "nudge"
+FOLLOW_UP_LANES = REPORT_LANE, QUESTION_LANE, FORWARD_LANE, NUDGE_LANE
 FOLLOW_UP_STATUS = "pending"
+MAILBOX_STATUS, MAILBOX_LANE = "delivered", "mailbox"
 COUNTS_BOARD, MINIMUMS_BOARD = "counted", "declared"
 
-ABILITIES = 0
-"""The abilities that this release has, one bit each. None is defined yet."""
+WAITS_ABILITY = 1
+ABILITIES = WAITS_ABILITY
+"""The abilities that this release has, one bit each."""
 
 # The names of parts, or how they begin.
 
@@ -31,12 +40,15 @@ SENT_PART, SAVED_PART, RESULT_PART = "sent", "saved", "result"
 CHUNK_PART = "chunk:"
 CHILD_PART = "child:"
 DAMAGED_PART = "damaged:"
+SIGNAL_PART, SET_ASIDE_PART, PROMPT_PART = "signal:", "aside:", "prompt:"
+STOP_PART = "stop"
 JOURNAL_PART, DETAILS_PART = "-journal:", "-details:"
 """These two follow the execution's kind."""
 
 # The keys of a journal entry's details.
 
 CALL_KEY, ERROR_KEY, ANSWERS_KEY, INSIDE_KEY = "call", "error", "answers", "inside"
+WAIT_KEY = "wait"
 
 # The maps, each as {stored key: Python field}, in the order of writing.
 
@@ -84,7 +96,14 @@ EXECUTION = {
 # The first release takes any other key in those two maps for damage, and overwrites the record.
 # It ignores what follows the map, so a new field goes in a second map, the trailer.
 DELIVERY_TRAILER: Mapping[str, str] = {}
-EXECUTION_TRAILER: Mapping[str, str] = {}
+EXECUTION_TRAILER = {"waits": "waits", "suspended_at": "suspended_at", "cancel": "cancel"}
+
+MAILBOX = {
+    "unanswered": "unanswered",
+    "cancel": "cancel",
+    "cancel_won": "has_cancel_won",
+    "stops": "stops_chain",
+}
 
 FIRST_REASONS = frozenset(
     {
@@ -127,6 +146,8 @@ ENVELOPE_OPTIONAL = {
     "headers": "headers",
     "trace": "trace",
     "sender": "sender",
+    "asked": "is_asked",
+    "requests": "requests",
     "signature": "signature",
 }
 RECEIPT_REQUIRED = {"id": "id", "sha256": "sha256", "status": "status"}
@@ -139,8 +160,15 @@ RECEIPT_OPTIONAL = {
     "result": "result",
     "result_error": "result_error",
     "answers": "answers",
+    "suspended_at": "suspended_at",
+    "waits": "waits",
+    "verdicts": "verdicts",
     "signature": "signature",
 }
+SIGNALS_KEY, CANCEL_KEY = "signals", "cancel"
+"""In an envelope's `requests`, and in a receipt's `verdicts`."""
+SIGNAL_COPY, PROMPT_COPY = "signal", "prompt"
+"""What a copy in the transit is called, besides a sent state and a result."""
 ENVELOPE_PURPOSE, RECEIPT_PURPOSE, CHECKPOINT_PURPOSE = "envelope", "receipt", "checkpoint"
 """What a signature says that it is for."""
 
@@ -152,3 +180,11 @@ CHECKPOINT = ("sha256", "size", "version", "signature")
 EVENT = ("at", "what", "detail")
 SAVED = ("number", "checkpoint", "at", "position")
 FOLLOW_UP = ("handoff", "since", "to", "receipt")
+NUDGE = ("handoff", "since", "why")
+CANCEL = ("reason", "replaced")
+SIGNAL = ("name", "token", "at", "data", "is_json")
+PROMPT = ("value", "type_name", "json_schema")
+WAIT = (
+    *("name", "kind", "since", "until", "prompt", "set_aside", "problem"),
+    *("channel", "prefix", "children", "ended", "fails_fast", "timeout"),
+)

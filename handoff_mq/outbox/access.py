@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self
 from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.records import Records
-from handoff_mq.model.rows import Change, PartKey
+from handoff_mq.model.rows import Change, PartKey, Row
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.settings import Settings
 from handoff_mq.storage.repository import Repository
@@ -47,7 +47,12 @@ class Access(Protocol):
     def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> Awaitable[bool]:
         """All of it, or none of it."""
 
+    def amend(self, change: Change) -> Awaitable[bool]:
+        """A signal or a cancel, which others may race for any of its rows."""
+
     async def read(self, ids: Sequence[str]) -> list[Records]: ...
+
+    async def rows(self, ids: Sequence[str]) -> list[Row]: ...
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]: ...
 
@@ -65,8 +70,14 @@ class Direct:
     def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> Awaitable[bool]:
         return self._repository.write(merged(change, inserts), self._budget)
 
+    def amend(self, change: Change) -> Awaitable[bool]:
+        return self._repository.write(change, self._budget)
+
     async def read(self, ids: Sequence[str]) -> list[Records]:
         return await self._repository.read_all(ids, self._budget)
+
+    async def rows(self, ids: Sequence[str]) -> list[Row]:
+        return await self._repository.rows(ids, self._budget)
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]:
         return await self._repository.load(keys, size, self._budget)

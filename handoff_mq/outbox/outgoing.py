@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from handoff_mq.errors import ConfigError, TooLarge
 from handoff_mq.model import durations
+from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.envelope import TRAIL_LENGTH, Envelope, HeaderValue, PayloadRef
@@ -126,6 +127,10 @@ class Outgoing(NamedTuple):
 
     def is_same_state(self, other: Envelope) -> bool:
         return other.checkpoint.sha256 == self.envelope.checkpoint.sha256
+
+    def conflicts_with(self, first: Delivery) -> bool:
+        """Whether its key names another state. A key that was cancelled beforehand names none."""
+        return not (self.keep_first or self.is_same_state(first.envelope) or is_placeholder(first))
 
     def to_list(self) -> list[Any]:
         """The form in which a journal entry holds it."""

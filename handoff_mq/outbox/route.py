@@ -6,8 +6,10 @@ from typing import Any, Generic, TypeVar
 
 from handoff_mq.settings import Settings
 from handoff_mq.state.schema import Schema
+from handoff_mq.state.signal_types import SignalType
 
 T_contra = TypeVar("T_contra", contravariant=True)
+R_co = TypeVar("R_co", covariant=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,8 @@ class Route:
     result: Schema
     step_schema: Callable[[Callable[..., Any], Iterable[Any]], Schema]
     """The schema for the value of a step's function, given its arguments."""
+    signal_type: Callable[[Any], SignalType]
+    """How a signal or a prompt of the given type, or None for any, is written and read."""
     settings: Callable[[], Settings]
     """Those of the `HandoffMQ` that declared it, which a `Sandbox` swaps."""
     ttl_ms: int | None = None
@@ -32,6 +36,10 @@ class Addressee(Generic[T_contra]):
     """A channel or a sink, as far as the code below the public surface needs to know it."""
 
     _route: Route
+
+
+class Answering(Addressee[T_contra], Generic[T_contra, R_co]):
+    """The same, with the type of its result."""
 
 
 def route_of(addressee: Addressee[Any]) -> Route:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -78,6 +78,11 @@ class Outbox:
         self._counters.declare(route.name, "sender", route.min_consumers)
         return outgoing
 
+    def inserts(self, sends: Iterable[Outgoing], now: int) -> list[Insert]:
+        """The writes of sends that commit with something else."""
+        signer = self.payloads.signer
+        return [Insert.of(send, send.delivery(now, self._settings, signer)) for send in sends]
+
     async def send(self, access: Access, outgoing: Outgoing) -> None:
         envelope = outgoing.envelope
         delivery = outgoing.delivery(envelope.sent_at, self._settings, self.payloads.signer)
@@ -85,12 +90,12 @@ class Outbox:
             [records] = await access.read([envelope.id])
             if records.delivery is not None:  # else it was pruned just now, and the key is free
                 return await self._send_again(access, outgoing, records.delivery)
-        await self._count(access, [delivery])
+        await self.count_sent(access, [delivery])
 
     async def _send_again(self, access: Access, outgoing: Outgoing, first: Delivery) -> None:
         envelope = outgoing.envelope
         if not outgoing.is_same_state(first.envelope):
-            if outgoing.keep_first:
+            if not outgoing.conflicts_with(first):
                 return
             if first.newer_queue and first.envelope.checkpoint == NO_STATE:
                 raise HandoffError(f"{envelope.id}: {explain(first.newer_queue)}")
@@ -116,7 +121,7 @@ class Outbox:
                 changes[at] = merged(changes[at], list(map(Insert.of, sends, sent[at])))
         applied = await repository.write_together(changes)
         deliveries = [delivery for at in sent if applied[at] for delivery in sent[at]]
-        await self._count(Direct(repository, NONE), deliveries)
+        await self.count_sent(Direct(repository, NONE), deliveries)
         return applied
 
     async def complete(self, access: Access, completing: Completing) -> list[Outgoing] | None:
@@ -134,7 +139,7 @@ class Outbox:
         while True:
             inserts = [Insert.of(send, delivery) for send, delivery in planned]
             if await access.write(change(running, completed, parts), inserts):
-                await self._count(access, [delivery for _, delivery in planned])
+                await self.count_sent(access, [delivery for _, delivery in planned])
                 return refused
             own, *others = await access.read(
                 [running.envelope.id, *(d.envelope.id for _, d in planned)]
@@ -146,11 +151,11 @@ class Outbox:
             for (send, delivery), records in zip(tried, others, strict=True):
                 if records.delivery is None:
                     planned.append((send, delivery))
-                elif not (send.keep_first or send.is_same_state(records.delivery.envelope)):
+                elif send.conflicts_with(records.delivery):
                     refused.append(send)
                     planned.append((send, send.conflict(now)))
 
-    async def _count(self, access: Access, deliveries: Sequence[Delivery]) -> None:
+    async def count_sent(self, access: Access, deliveries: Sequence[Delivery]) -> None:
         metrics = self._metrics
         for delivery in deliveries:
             envelope = delivery.envelope

@@ -52,7 +52,7 @@ class Relay:
         ]
         if settings.broker != EMBEDDED:
             self._receipt_sender = ReceiptSender(
-                repository, settings, payloads.signer, watcher, transport, copies
+                repository, settings, payloads, watcher, transport, copies
             )
             self.jobs.append(self._receipt_sender.run)
         if self._sweeper:

@@ -16,6 +16,8 @@ from handoff_mq.consumer.heartbeat import HEARTBEAT_SECONDS
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError
 from handoff_mq.maintenance.expiry import Expirer
+from handoff_mq.maintenance.waking import Waker
+from handoff_mq.model.nudges import NUDGES
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.status import DeliveryStatus, Kind
 from handoff_mq.processes.relay import Job, Relay
@@ -50,6 +52,7 @@ class Supervisor:
         self._monitor = Monitor(
             engine.repository, engine.counters, self._watcher, engine.registry.pagers
         )
+        self._waker = Waker(self._repository, self._watcher, engine.payloads, settings.lease_ms)
         self._receiving = self._received = 0
         self._taking: list[asyncio.Task[None]] = []
         self._others: list[asyncio.Task[None]] = []
@@ -59,7 +62,9 @@ class Supervisor:
         watcher = self._watcher
         expirer = Expirer(self._repository, watcher)
         others: list[Job] = [watcher.run, watcher.listen, expirer.run, self._monitor.run]
+        others.append(self._waker.run)
         if self.worker.runners:
+            others.append(self.worker.cancellations.run)
             others.append(partial(self._engine.leases.stand_by, self.worker.reconsider))
         if self._relay:
             others += self._relay.jobs
@@ -164,7 +169,8 @@ class Supervisor:
     async def _is_drained(self) -> bool:
         def is_idle() -> bool:
             is_relaying = self._relay is not None and self._relay.is_busy
-            return self.worker.dispatcher.is_idle and not self._receiving and not is_relaying
+            is_busy = self._receiving or is_relaying or self._waker.is_busy
+            return self.worker.dispatcher.is_idle and not is_busy
 
         received, was_idle = self._received, is_idle()
         if self._transit and await self._broker_has_more():
@@ -187,6 +193,8 @@ class Supervisor:
     def _is_ours(self, queue: Queue, is_due: bool) -> bool:
         """Whether the queue has work that is due here, or on its way here or through here."""
         if self.worker.admission.target(queue) or queue.is_relayed(DeliveryStatus.PENDING):
+            return is_due
+        if queue == NUDGES:
             return is_due
         if queue.kind is Kind.FOLLOW_UP:
             return is_due and self._relay is not None and self._relay.sends_receipts

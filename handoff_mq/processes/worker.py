@@ -6,6 +6,7 @@ from functools import partial
 from handoff_mq.brokers.port import Transport
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.consumer.admission import Admission
+from handoff_mq.consumer.cancellations import Cancellations
 from handoff_mq.consumer.dispatcher import Dispatcher
 from handoff_mq.consumer.executor import Executor
 from handoff_mq.consumer.handler_runner import HandlerRunner
@@ -36,7 +37,7 @@ def make_inbox(
 ) -> Inbox:
     repository, settings, quarantine = engine.repository(), engine.settings, make_quarantine(engine)
     copies = Copies(repository, engine.payloads, transit)
-    importer = Importer(repository, settings, engine.payloads.signer, quarantine, copies)
+    importer = Importer(repository, settings, engine.payloads, quarantine, copies)
     return Inbox(repository, settings, quarantine, importer, dispatcher)
 
 
@@ -86,6 +87,7 @@ class Worker:
         rescuer = Rescuer(leases, watcher.view(self.holds), lambda name: self.runners[name].policy)
         self.jobs: list[Job] = [dispatcher.run, rescuer.run, self.heartbeat.run]
         """Those that take work on, and so stop before the grace period."""
+        self.cancellations = Cancellations(repository, watcher, lambda: dispatcher.running)
         self.jobs += [intake.run for intake in self.intakes.values()]
         for name, spec in handlers.items():
             engine.counters.declare(name, "worker", spec.route.min_consumers)

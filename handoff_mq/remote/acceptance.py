@@ -2,6 +2,7 @@
 
 from handoff_mq.model import wire
 from handoff_mq.model.acceptance import is_newer, revives, same_send
+from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import Envelope, HeaderValue
 from handoff_mq.model.execution import Execution
@@ -53,10 +54,23 @@ def accept_new(envelope: Envelope, parts: Parts, now: int, retention: int) -> Ch
     return Change([put(None, delivery), put(None, execution), report], parts)
 
 
+def accept_cancelled(
+    envelope: Envelope, records: Records, now: int, retention: int, reason: str
+) -> Change:
+    """It was cancelled before it arrived, so its state is never fetched."""
+    delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
+    delivery = delivery._replace(senders=[envelope.sender], retention=retention)
+    execution = Execution.accepted(envelope, now)._replace(reports=True).cancelled(now, reason)
+    report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
+    return Change([put(records.delivery, delivery), put(None, execution), report])
+
+
 def accept_known(envelope: Envelope, records: Records, now: int, retention: int) -> Change:
     """Another store's envelope for a key that we hold. It always gets the current receipt."""
     delivery, execution = records.delivery, records.consumer
     assert delivery is not None
+    if is_placeholder(delivery):
+        return accept_cancelled(envelope, records, now, retention, delivery.detail)
     if delivery.sink or delivery.envelope.checkpoint.sha256 != envelope.checkpoint.sha256:
         raise Refused(Reason.KEY_CONFLICT, "at its receiver, the key names a different state")
     puts = [FollowUp(envelope.id, now, envelope.sender).put(REPORTS)]

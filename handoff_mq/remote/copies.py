@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from hashlib import sha256
 
 from handoff_mq.concurrency.retries import ENDLESS, with_retries
 from handoff_mq.errors import ConfigError
@@ -53,6 +54,31 @@ class Copies:
             None if data is None else await self._unpack(envelope, role, Encoded(ref, data))
             for (envelope, ref), data in zip(wanted, copies, strict=True)
         ]
+
+    async def put_bytes(self, envelope: Envelope, what: str, values: Sequence[bytes]) -> None:
+        """For signals and prompts, which are not cut into chunks."""
+        if self._transit is None:
+            raise ConfigError(f"a {what} must go to another service, and transit is not set")
+        sender, handoff_id = envelope.sender, envelope.id
+        await self._transit.put(
+            {Place.of(sender, handoff_id, what, sha256(data).digest()): data for data in values}
+        )
+
+    async def get_bytes(
+        self, envelope: Envelope, what: str, digest: bytes, size: int
+    ) -> bytes | None:
+        """None for a lost or damaged copy. Waits out an outage."""
+        if (transit := self._transit) is None:
+            return None
+        wanted = [(Place.of(envelope.sender, envelope.id, what, digest), size)]
+        [data] = await with_retries(lambda: transit.get(wanted), ENDLESS)
+        return data if data is not None and sha256(data).digest() == digest else None
+
+    async def withdraw_state(self, envelope: Envelope) -> None:
+        """Without its copy, a receiver cannot accept an envelope that is still in the broker."""
+        if self._transit:
+            place = _place(envelope, Role.SENT, envelope.checkpoint)
+            await self._transit.delete(place.service, [place.name])
 
     async def _load(self, envelope: Envelope, role: Role, ref: PayloadRef) -> bytes | Refused:
         try:

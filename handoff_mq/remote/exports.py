@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
 from handoff_mq.errors import ConfigError, StoreUnavailable
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.endings import How, Outcome, Policy, decide
 from handoff_mq.model.records import Record
 from handoff_mq.model.signing import Signer
 from handoff_mq.model.status import Refused
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import EMBEDDED, Settings
+from handoff_mq.steering.cancels import stopped
 from handoff_mq.storage.packed import Role
 from handoff_mq.storage.repository import Repository
 
@@ -37,7 +39,7 @@ class Exporter:
                 raise ConfigError(f"{sender} sends through a transit store, and transit is not set")
             yield claimed
             return
-        left = [await self._addressed(delivery) for delivery in claimed]
+        left = [await self._addressed(delivery) for delivery in await self._unstopped(claimed)]
         for batch in batches(left, lambda delivery: delivery.envelope.checkpoint.size):
             try:
                 ready = await self._copy(batch)
@@ -50,6 +52,16 @@ class Exporter:
             if left and self._repository.clock.now() >= left[0].due_at:
                 await self._postpone(left, 0)  # the lease is over, and they may be taken already
                 return
+
+    async def _unstopped(self, claimed: list[Delivery]) -> list[Delivery]:
+        """Another store cannot see that a parent was cancelled with its chain, so we look."""
+        firsts = [d for d in claimed if d.envelope.parent and not (d.exports or d.attempts)]
+        parents = await stopped(self._repository, {d.envelope.parent or "" for d in firsts})
+        late = {d.envelope.id: d for d in firsts if d.envelope.parent in parents}
+        outcome, now = Outcome(How.CANCELLED), self._repository.clock.now()
+        moves = [(d, decide(d, outcome, Policy(), now)) for d in late.values()]
+        await self._repository.move_all(moves, ENDLESS)
+        return [delivery for delivery in claimed if delivery.envelope.id not in late]
 
     async def _addressed(self, delivery: Delivery) -> Delivery:
         """What was sent before this service had a transit gets its return address now."""

@@ -11,14 +11,15 @@ from handoff_mq.model.follow_ups import REPORTS, FollowUp
 from handoff_mq.model.quarantine import id_for_bytes
 from handoff_mq.model.records import Records, erasure
 from handoff_mq.model.rows import Change
-from handoff_mq.model.signing import Signer
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.remote.acceptance import accept_known, accept_new, require_admissible
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.receipt import MISSING, REFUSED, Receipt
+from handoff_mq.remote.requested import RequestTaker
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import Settings, redact
 from handoff_mq.storage.packed import Role
+from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.quarantine import Quarantine
 from handoff_mq.storage.repository import Repository
 
@@ -35,11 +36,14 @@ class Importer:
 
     _repository: Repository
     _settings: Settings
-    _signer: Signer
+    _payloads: Payloads
     _quarantine: Quarantine
     _copies: Copies
 
     def __post_init__(self) -> None:
+        self._requests = RequestTaker(
+            self._repository, self._payloads, self._copies, self._settings.retention_ms
+        )
         self._memory = asyncio.Semaphore(2)
         self._misses: dict[str, tuple[int, int]] = {}
 
@@ -50,8 +54,10 @@ class Importer:
         known, new = [], []
         for envelope, records in foreign:
             try:
-                self._signer.verify(envelope)
-                if records.delivery:
+                self._payloads.signer.verify(envelope)
+                if envelope.requests:
+                    known.append((envelope, await self._requests.take(envelope, records)))
+                elif records.delivery:
                     known.append((envelope, accept_known(envelope, records, now, retention)))
                 else:
                     require_admissible(envelope, now, retention, max_bytes)

@@ -6,14 +6,14 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.follow_ups import FIRST_QUESTION_MS, QUESTIONS, FollowUp
 from handoff_mq.model.history import backoff, noted
 from handoff_mq.model.names import new_token
-from handoff_mq.model.records import Records, put
+from handoff_mq.model.records import Record, Records, nudges, put
 from handoff_mq.model.rows import Put
 from handoff_mq.model.signing import digest
+from handoff_mq.model.status import OPEN, ExecutionStatus, Kind, Reason
 from handoff_mq.model.status import DeliveryStatus as D
-from handoff_mq.model.status import ExecutionStatus, Kind, Reason
 from handoff_mq.remote.receipt import MISSING, REFUSED, Receipt
 
-_FINAL = (ExecutionStatus.COMPLETED, ExecutionStatus.DISCARDED)
+_FINAL = (ExecutionStatus.COMPLETED, ExecutionStatus.DISCARDED, ExecutionStatus.CANCELLED)
 _GIVEN_UP = (ExecutionStatus.DEAD, ExecutionStatus.DISCARDED)
 _UNDER_WAY = (D.PENDING, D.SENDING, D.SENT)
 _LONGEST_RESEND_MS = 30_000
@@ -30,12 +30,13 @@ def apply(receipt: Receipt, records: Records, now: int) -> list[Put]:
         return []
     if receipt.status in (REFUSED, MISSING):
         return _declined(receipt, delivery, mirror, now)
-    status = ExecutionStatus(receipt.status)
-    if delivery.status is D.DISCARDED and mirror is None:
-        delivery = delivery._replace(status=D.DEAD)  # it ran, though we had discarded it
+    status = receipt.execution_status
+    if delivery.status in (D.DISCARDED, D.CANCELLED) and mirror is None:
+        delivery = delivery._replace(status=D.DEAD)  # it arrived, though we had given it up
     if mirror and not _is_news(receipt, mirror):
         return []
-    puts = [put(mirror, _mirrored(receipt, mirror, delivery.envelope, now))]
+    mirrored = _mirrored(receipt, mirror, delivery.envelope, now)
+    puts = [put(mirror, mirrored), *nudges(mirror, mirrored)]
     if delivery.status is not D.DELIVERED:
         puts.append(put(delivery, delivery.delivered(now)))
     # A new or revived mirror has no question pending, so it needs one in case a receipt is lost.
@@ -52,7 +53,7 @@ def _is_news(receipt: Receipt, mirror: Execution) -> bool:
 
 
 def _mirrored(receipt: Receipt, old: Execution | None, sent: Envelope, now: int) -> Execution:
-    status = ExecutionStatus(receipt.status)
+    status = receipt.execution_status
     return Execution(
         Kind.CONSUMER,
         old.envelope if old else sent,
@@ -69,6 +70,8 @@ def _mirrored(receipt: Receipt, old: Execution | None, sent: Envelope, now: int)
         revision=receipt.revision,
         remote=True,
         remote_generation=receipt.generation,
+        waits=receipt.open_waits,
+        suspended_at=receipt.suspended_at,
         kept=old.kept if old else None,
     )
 
@@ -80,10 +83,9 @@ def _declined(
     if receipt.answers != digest((mirror or delivery).envelope):
         return []
     if mirror:
-        is_open = mirror.status in (ExecutionStatus.WAITING, ExecutionStatus.RUNNING)
-        if reason is Reason.TOO_OLD and is_open:
+        if reason is Reason.TOO_OLD and mirror.status in OPEN:
             detail = "its receiver accepted it, and has since forgotten how it ended"
-            return [put(mirror, mirror.dead(now, reason, detail))]
+            return _ended(mirror, mirror.dead(now, reason, detail))
         return []
     if receipt.status == MISSING:
         if delivery.status not in (D.SENDING, D.SENT):
@@ -91,11 +93,15 @@ def _declined(
         delay = min(backoff(100, delivery.exports + 1), _LONGEST_RESEND_MS)
         return [put(delivery, delivery.exported().returned(now, receipt.detail, delay))]
     if delivery.status in _UNDER_WAY:
-        return [put(delivery, delivery.dead(now, reason, receipt.detail)._replace(exports=0))]
+        return _ended(delivery, delivery.dead(now, reason, receipt.detail)._replace(exports=0))
     if delivery.status is D.DEAD and delivery.exports:
         settled = delivery._replace(exports=0, detail=receipt.detail, token=new_token())
         return [put(delivery, settled._replace(reason=reason))]
     return []
+
+
+def _ended(old: Record, new: Record) -> list[Put]:
+    return [put(old, new), *nudges(old, new)]
 
 
 def open_question(records: Records) -> Envelope | None:

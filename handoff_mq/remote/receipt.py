@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from handoff_mq.model import stored, wire
+from handoff_mq.model import requests, stored, wire
 from handoff_mq.model.envelope import NOTHING, REFERENCE, Envelope, PayloadRef
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import HANDOFF_ID, printable
 from handoff_mq.model.signing import digest
-from handoff_mq.model.status import ExecutionStatus, Reason, Refused
+from handoff_mq.model.status import OPEN, ExecutionStatus, Reason, Refused
+from handoff_mq.model.waits import WAIT, Awaited, WaitKind, is_well_formed
 
 REFUSED, MISSING = "refused", "missing"
 """The two answers to an envelope that was not accepted: for a reason, or for want of its state."""
+_MOST_WAITS = 50
 
 
 class Receipt(NamedTuple):
@@ -30,16 +32,23 @@ class Receipt(NamedTuple):
     result_error: Sequence[Any] = ()
     answers: bytes = b""
     """The digest of the envelope that was not accepted, which may be a forgery of the sender's."""
+    suspended_at: int = 0
+    """Set while it is suspended, which `status` calls waiting."""
+    waits: Sequence[Sequence[Any]] = ()
+    verdicts: Mapping[str, Any] = NOTHING
+    """The answers to an envelope's `requests`. Such a receipt says nothing else."""
     signature: bytes = b""
     unknown: Mapping[str, Any] = NOTHING
 
     @classmethod
     def of(cls, execution: Execution) -> Self:
-        envelope = execution.envelope
+        envelope, status = execution.envelope, str(execution.status)
+        is_suspended = execution.status is ExecutionStatus.SUSPENDED
+        waits = sorted(execution.waits, key=lambda wait: wait.kind != WaitKind.SIGNAL)
         return cls(
             envelope.id,
             envelope.checkpoint.sha256,
-            str(execution.status),
+            stored.STAND_IN_STATUSES.get(status, status),
             envelope.generation,
             # A claim leaves `revision` as it is, so `running` gets a number in between.
             2 * execution.revision + (execution.status is ExecutionStatus.RUNNING) + 1,
@@ -48,6 +57,8 @@ class Receipt(NamedTuple):
             printable(execution.detail.partition("\n")[0], 500),
             execution.result,
             execution.result_error,
+            suspended_at=execution.suspended_at * is_suspended,
+            waits=list(map(WAIT.write, waits[:_MOST_WAITS])) if execution.status in OPEN else (),
         )
 
     @classmethod
@@ -60,6 +71,18 @@ class Receipt(NamedTuple):
             detail=refusal.detail,
             answers=digest(envelope),
         )
+
+    @property
+    def execution_status(self) -> ExecutionStatus:
+        """The first release refuses a status that it does not know, so other fields tell."""
+        if self.suspended_at:
+            return ExecutionStatus.SUSPENDED
+        is_cancelled = self.reason == Reason.CANCELLED
+        return ExecutionStatus.CANCELLED if is_cancelled else ExecutionStatus(self.status)
+
+    @property
+    def open_waits(self) -> tuple[Awaited, ...]:
+        return tuple(map(WAIT.read, self.waits))
 
     @property
     def known_reason(self) -> Reason | None:
@@ -90,6 +113,8 @@ class Receipt(NamedTuple):
         wire.require(known["status"] != REFUSED or known.get("reason"), "a refusal needs a reason")
         error = [type(part) for part in known.get("result_error", ())]
         wire.require(error in ([], [str] * 3, [str, int, int]), "its result_error is malformed")
+        wire.require(all(map(is_well_formed, known.get("waits", ()))), "a wait in it is malformed")
+        wire.require(requests.are_verdicts(known.get("verdicts", {})), "a verdict is malformed")
         if "result" in known:
             wire.check_reference(known["result"])
             known["result"] = REFERENCE.read(known["result"])
@@ -100,6 +125,7 @@ _FIELDS = stored.RECEIPT_REQUIRED | stored.RECEIPT_OPTIONAL
 _TYPES: dict[str, type] = {
     **dict.fromkeys(("id", "status", "reason", "detail"), str),
     **dict.fromkeys(("sha256", "answers", "signature"), bytes),
-    **dict.fromkeys(("generation", "revision", "attempts"), int),
-    **dict.fromkeys(("result", "result_error"), list),
+    **dict.fromkeys(("generation", "revision", "attempts", "suspended_at"), int),
+    **dict.fromkeys(("result", "result_error", "waits"), list),
+    "verdicts": dict,
 }

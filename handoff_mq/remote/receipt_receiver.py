@@ -6,13 +6,17 @@ from collections.abc import Iterable
 import cbor2
 
 from handoff_mq.concurrency.retries import ENDLESS
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.records import Records, from_row
-from handoff_mq.model.rows import NO_PARTS, Change, Parts
+from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts
 from handoff_mq.model.status import ExecutionStatus, Refused
+from handoff_mq.model.stored import PROMPT_COPY
 from handoff_mq.remote import mirror
 from handoff_mq.remote.copies import Copies
+from handoff_mq.remote.forwarding import Forwarder
 from handoff_mq.remote.receipt import Receipt
 from handoff_mq.remote.transit.port import batches
+from handoff_mq.steering import prompts
 from handoff_mq.storage.packed import Role
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.quarantine import Quarantine
@@ -29,10 +33,14 @@ class ReceiptReceiver:
         self._payloads = payloads
         self._quarantine = quarantine
         self._copies = copies
+        self._forwarder = Forwarder(repository, payloads, copies)
         self._memory = asyncio.Semaphore(2)
 
     async def receive(self, receipts: Iterable[Receipt]) -> None:
         genuine = [receipt for receipt in receipts if await self._is_genuine(receipt)]
+        for receipt in genuine:
+            if receipt.verdicts:
+                await self._forwarder.settle(receipt)
         for batch in batches(genuine, lambda receipt: receipt.result.size if receipt.result else 0):
             async with self._memory:
                 while batch:
@@ -68,6 +76,8 @@ class ReceiptReceiver:
     async def _with_result(self, receipt: Receipt, records: Records) -> tuple[Receipt, Parts]:
         """The receipt as far as we can honour it, and the parts of its result."""
         result, limit = receipt.result, self._payloads.max_state_bytes
+        if receipt.waits and records.delivery:
+            return await self._with_prompts(receipt, records.delivery.envelope)
         if result is None or records.delivery is None:
             return receipt, NO_PARTS
         if result.size > limit:
@@ -76,7 +86,21 @@ class ReceiptReceiver:
         wanted = [(records.delivery.envelope, result)]
         [parts] = await self._copies.bring_home(Role.RESULT, wanted)
         if parts is None:  # the next question has it copied again
-            earlier = {"status": ExecutionStatus.RUNNING, "revision": receipt.revision - 1}
-            return receipt._replace(result=None, **earlier), NO_PARTS  # type: ignore[arg-type]
+            return _just_before(receipt), NO_PARTS
         signed = self._payloads.signer.sign_ref(receipt.id, Role.RESULT, result)
         return receipt._replace(result=signed), parts
+
+    async def _with_prompts(self, receipt: Receipt, envelope: Envelope) -> tuple[Receipt, Parts]:
+        parts: dict[PartKey, bytes] = {}
+        for sha256, size in (wait.prompt for wait in receipt.open_waits if wait.prompt):
+            most = min(size, 2 * self._payloads.max_state_bytes)
+            if (data := await self._copies.get_bytes(envelope, PROMPT_COPY, sha256, most)) is None:
+                return _just_before(receipt), NO_PARTS
+            parts |= prompts.parts(self._payloads, receipt.id, data)
+        return receipt, parts
+
+
+def _just_before(receipt: Receipt) -> Receipt:
+    """How it stood before the change whose copy is lost, so that the receipt is news again."""
+    earlier = receipt._replace(status=ExecutionStatus.RUNNING, revision=receipt.revision - 1)
+    return earlier._replace(result=None, suspended_at=0, waits=())

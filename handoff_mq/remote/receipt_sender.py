@@ -1,4 +1,4 @@
-"""Runs the follow-ups between services: sends receipts, and asks for those that have not come."""
+"""Runs the follow-ups between services: receipts, questions for them, signals and cancels."""
 
 import logging
 from collections import defaultdict
@@ -12,18 +12,22 @@ from handoff_mq.concurrency.retries import ENDLESS, log_failure
 from handoff_mq.concurrency.tasks import uninterrupted
 from handoff_mq.errors import BrokerUnavailable, StoreUnavailable
 from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.follow_ups import QUESTIONS, REPORTS, FollowUp
+from handoff_mq.model.follow_ups import FORWARDS, QUESTIONS, REPORTS, FollowUp
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import Records, erasure
 from handoff_mq.model.rows import Change, Put, Row
-from handoff_mq.model.signing import Signer
 from handoff_mq.model.status import Refused
+from handoff_mq.model.stored import PROMPT_COPY
+from handoff_mq.model.waits import WAIT
 from handoff_mq.remote import messages, mirror
 from handoff_mq.remote.copies import Copies
+from handoff_mq.remote.forwarding import Forwarder
 from handoff_mq.remote.receipt import Receipt
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import Settings
+from handoff_mq.steering import prompts
 from handoff_mq.storage.packed import Role
+from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Claim, Repository
 from handoff_mq.storage.watcher import Watcher
 
@@ -43,7 +47,7 @@ class ReceiptSender:
 
     _repository: Repository
     _settings: Settings
-    _signer: Signer
+    _payloads: Payloads
     _watcher: Watcher
     _transport: Transport
     _copies: Copies
@@ -51,6 +55,8 @@ class ReceiptSender:
     def __post_init__(self) -> None:
         self.is_busy = False
         self._runs: dict[Queue, Run] = {REPORTS: self._report, QUESTIONS: self._ask}
+        self._runs[FORWARDS] = self._forward
+        self._forwarder = Forwarder(self._repository, self._payloads, self._copies)
         self._view = self._watcher.view(self._runs.__contains__)
 
     async def run(self) -> None:
@@ -96,6 +102,14 @@ class ReceiptSender:
         await self._publish(questions)
         return times
 
+    async def _forward(self, claimed: Claimed) -> list[int | None]:
+        prepared = [await self._forwarder.prepare(one.handoff, one.since) for one, _ in claimed]
+        requests = defaultdict(list)
+        for envelope in filter(None, (envelope for envelope, _ in prepared)):
+            requests[Address.channel(envelope.channel)].append(envelope.encode())
+        await self._publish(requests)
+        return [due_at for _, due_at in prepared]
+
     async def _report(self, claimed: Claimed) -> list[None]:
         receipts: list[tuple[str, Receipt]] = []
         current: dict[tuple[str, str], Receipt] = {}
@@ -106,19 +120,34 @@ class ReceiptSender:
                 receipts.append((follow_up.to, Receipt.from_wire(follow_up.receipt)))
             elif delivery and execution:
                 for to in [follow_up.to] if follow_up.to else delivery.senders:
-                    current[to, follow_up.handoff] = Receipt.of(execution)
+                    addressed = execution.envelope._replace(sender=to)
+                    receipt = await self._with_prompts(Receipt.of(execution), addressed)
+                    current[to, follow_up.handoff] = receipt
                     if execution.result:
-                        addressed = execution.envelope._replace(sender=to)
                         results[to, follow_up.handoff] = addressed, execution.result
         for key, damage in (await self._copy(list(results.values()))).items():
             detail = f"the handler completed, but its result cannot be read: {damage.detail}"
             current[key] = current[key]._replace(result=None, reason=damage.reason, detail=detail)
         items = defaultdict(list)
         for to, receipt in (*receipts, *((to, receipt) for (to, _), receipt in current.items())):
-            signed = self._signer.sign(receipt)
+            signed = self._payloads.signer.sign(receipt)
             items[Address.service(to)].append(cbor2.dumps(signed.to_map()))
         await self._publish(items)
         return [None] * len(claimed)
+
+    async def _with_prompts(self, receipt: Receipt, addressed: Envelope) -> Receipt:
+        """Copies them to the transit. A wait whose prompt is damaged says so in its place."""
+        values, waits, load = [], [], self._repository.load
+        for wait in receipt.open_waits:
+            try:
+                if wait.prompt:
+                    values.append(await prompts.fetch(load, self._payloads, receipt.id, wait))
+                waits.append(wait)
+            except Refused as damage:
+                waits.append(wait._replace(prompt=(), problem=damage.detail))
+        if values:
+            await self._copies.put_bytes(addressed, PROMPT_COPY, values)
+        return receipt._replace(waits=list(map(WAIT.write, waits)))
 
     async def _copy(
         self, results: list[tuple[Envelope, PayloadRef]]

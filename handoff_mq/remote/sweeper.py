@@ -8,12 +8,14 @@ import re
 
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.concurrency.tasks import wait_for
+from handoff_mq.model.stored import PROMPT_COPY, SIGNAL_COPY
 from handoff_mq.remote import mirror
 from handoff_mq.remote.transit.port import Transit
 from handoff_mq.storage.repository import Repository
 
-_OURS = re.compile(r"(?P<id>[0-9a-f]{32})\.(?P<role>sent|result)\.[0-9a-f]{64}(#[0-9]+)?")
-_NEEDS = {"sent": mirror.needs_state, "result": mirror.needs_result}
+_OURS = re.compile(r"(?P<id>[0-9a-f]{32})\.(?P<role>[a-z]+)\.[0-9a-f]{64}(#[0-9]+)?")
+_NEEDS = {"sent": mirror.needs_state}
+_NEEDS |= dict.fromkeys(("result", SIGNAL_COPY, PROMPT_COPY), mirror.needs_result)
 _BATCH = 500
 _LOOKS_PER_SECOND = 1000
 _BUSY_SECONDS, _IDLE_SECONDS = 0.5, 30
@@ -43,7 +45,8 @@ class Sweeper:
     async def sweep(self) -> int:
         """Returns how many copies are still needed."""
         service, repository = self._service, self._repository
-        copies = list(filter(None, map(_OURS.fullmatch, await self._transit.names(service))))
+        named = map(_OURS.fullmatch, await self._transit.names(service))
+        copies = [copy for copy in named if copy and copy["role"] in _NEEDS]
         kept = len(copies)
         for at in range(0, len(copies), _BATCH):
             batch = copies[at : at + _BATCH]

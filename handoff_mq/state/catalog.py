@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from types import CodeType, GenericAlias, ModuleType, UnionType
 from typing import Any
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.state.allowlist import AllowList, Declarations
+from handoff_mq.state.allowlist import AllowList, Declarations, OpenList
 from handoff_mq.state.classes.hints import classes_in, return_hint
 from handoff_mq.state.classes.step_classes import LoadOrder, StepList
 from handoff_mq.state.packages import Packages
 from handoff_mq.state.schema import Schema
+from handoff_mq.state.signal_types import SignalType
 
 
 class Catalog:
@@ -29,15 +31,21 @@ class Catalog:
         self._by_classes: dict[frozenset[type], AllowList] = {}
         self._steps: dict[object, tuple[StepList, Schema]] = {}
         self._loaded = LoadOrder()
+        self._recent_signal_type = lru_cache(maxsize=512, typed=True)(self._signal_type)
 
     def schema(self, hint: Any, version: int = 1, *, partial: bool = False) -> Schema:
-        hint = Any if hint is None else hint
-        is_from_typing = type(hint).__module__.startswith("typing")
-        if not (isinstance(hint, type | GenericAlias | UnionType) or is_from_typing):
-            raise ConfigError(f"a type must be a class or an annotation, not {hint!r:.80}")
+        hint = _checked(hint)
         self._declared.append(hint)
         allowed = AllowList(lambda: (hint, *self._types), self.declarations)
         return Schema(hint, allowed, version, partial=partial)
+
+    def _signal_type(self, hint: Any) -> SignalType:
+        """Beyond what the type reaches, a signal may hold any class that its reader has loaded."""
+        known = AllowList(lambda: (hint, *self._declared, *self._types), self.declarations)
+        return SignalType(hint, OpenList(known, may_import_sdks=True))
+
+    def signal_type(self, hint: Any) -> SignalType:
+        return self._recent_signal_type(_checked(hint))
 
     def step_schema(self, fn: Callable[..., Any], arguments: Iterable[Any] = ()) -> Schema:
         """The schema for a step's value, which may hold any class that a fresh process has.
@@ -63,3 +71,11 @@ class Catalog:
                 lambda: (*classes, *self._declared, *self._types), self.declarations
             )
         return self._by_classes[classes]
+
+
+def _checked(hint: Any) -> Any:
+    hint = Any if hint is None else hint
+    is_from_typing = type(hint).__module__.startswith("typing")
+    if not (isinstance(hint, type | GenericAlias | UnionType) or is_from_typing):
+        raise ConfigError(f"a type must be a class or an annotation, not {hint!r:.80}")
+    return hint

@@ -37,6 +37,8 @@ class Lease(Generic[R]):
         self.lost: bool = False
         self.expects_change: bool = False
         """Our own write may be changing the token, so a failed renewal proves nothing."""
+        self.on_cancel: Callable[[], None] | None = None
+        """Called on the background loop, when the record turns out to have been told to stop."""
         self.loop: asyncio.AbstractEventLoop | None = bridge.running_loop()
         """The loop that runs the work."""
         self.clock: Clock = keeper.clock
@@ -46,6 +48,10 @@ class Lease(Generic[R]):
         self._closed = False
         self._writing: set[concurrent.futures.Future[None]] = set()
         self._turn: asyncio.Lock | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.lost or self._closed)
 
     def require_open(self) -> None:
         if self.lost:
@@ -67,15 +73,42 @@ class Lease(Generic[R]):
         async with self._turn:
             repository = self.repository()
             lease_end = await repository.now(HANDLER) + self._keeper.lease_ms
-            record, change = await build(repository, self.record, lease_end)
-            self.expects_change = True
-            try:
-                if not await repository.write(change, HANDLER):
-                    self.lose()
-                    self.require_open()
-                self.record = record
-            finally:
-                self.expects_change = False
+            while True:
+                record, change = await build(repository, self.record, lease_end)
+                self.expects_change = True
+                try:
+                    if await repository.write(change, HANDLER):
+                        self.record = record
+                        return
+                    if not await self._adopt_cancel():
+                        self.lose()
+                        self.require_open()
+                finally:
+                    self.expects_change = False
+
+    async def is_cancelled(self) -> bool:
+        """Asks the store. A cancel changes the token, but leaves the lease with its holder."""
+
+        async def in_turn() -> None:
+            self._turn = self._turn or asyncio.Lock()
+            async with self._turn:
+                await self._adopt_cancel()
+
+        await asyncio.shield(asyncio.wrap_future(bridge.submit(in_turn())))
+        return isinstance(self.record, Execution) and self.record.cancel is not None
+
+    async def _adopt_cancel(self) -> bool:
+        """Takes on the stored token, if a cancel is all that has changed the record."""
+        ours = self.record
+        if not isinstance(ours, Execution):
+            return False
+        found = (await self.repository().read(ours.envelope.id, HANDLER)).consumer
+        if not (found and found.cancel and found.cancel.replaced == ours.token):
+            return False
+        self.record = ours._replace(token=found.token, cancel=found.cancel, revision=found.revision)
+        if self.on_cancel:
+            self.on_cancel()
+        return True
 
     def close(self) -> None:
         """No more progress may be recorded."""
@@ -242,8 +275,17 @@ class LeaseKeeper:
         except TimeoutError:
             self._lifeline.doubt()
             raise StoreUnavailable("the store did not answer a renewal of leases in time") from None
+        doubtful = []
         for lease, asked, still_held in zip(leases, held, holds, strict=True):
             if still_held:
                 lease.renewed_at = asked_at
             elif not lease.expects_change and lease.record.token == asked.token:
-                lease.lose()
+                doubtful.append(lease)
+        await asyncio.gather(*map(_lose_unless_cancelled, doubtful))
+
+
+async def _lose_unless_cancelled(lease: Lease[Any]) -> None:
+    token = lease.record.token
+    await lease.is_cancelled()
+    if not lease.expects_change and lease.record.token == token:
+        lease.lose()

@@ -59,6 +59,10 @@ class Payloads:
         """Like `pack`, in the calling thread."""
         return self._cut(self._encode(channel, schema, state, self.max_state_bytes))
 
+    def encode_here(self, channel: str, schema: Schema, state: Any) -> Encoded:
+        """Like `encode`, in the calling thread."""
+        return self._encode(channel, schema, state, self.max_state_bytes)
+
     def pack_small(self, channel: str, schema: Schema, state: Any) -> Packed | None:
         """Like `pack`, but None for a state that is too large to encode on the event loop."""
         encoded = self._encode_small(channel, schema, state)

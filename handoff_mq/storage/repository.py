@@ -144,6 +144,10 @@ class Repository:
     async def read_all(self, ids: Sequence[str], budget: RetryBudget = BRIEF) -> list[Records]:
         return await with_retries(lambda: self._reads.submit(ids, len(ids) * _ROW_BYTES), budget)
 
+    async def rows(self, ids: Sequence[str], budget: RetryBudget = BRIEF) -> list[Row]:
+        """Every row of these handoffs, their mailboxes included."""
+        return await self.ask(lambda store: store.read(ids), budget)
+
     async def until_changed(self, watch: Watch, seconds: float) -> None:
         """May return early, as in an outage, so read the handoff again afterwards."""
         await self._lookout.wait(watch, seconds)

@@ -20,6 +20,7 @@ _GAP_SECONDS = 0.01
 _FLOOD_ROWS, _FLOOD_GAP_SECONDS = 12, 0.05
 """With this many rows between wake-ups, fewer wake-ups save more work than they lose time."""
 _MOST_QUEUES = 40  # PostgreSQL takes 8,000 bytes
+_NAP_MS = 2000
 _DUE_AT = attrgetter("due_at")
 _CLAIMABLE = frozenset({"pending", "waiting", "unknown"})
 
@@ -50,12 +51,16 @@ class Wakeups:
         earliest = {row.queue: row.due_at for row in sorted(rows, key=_DUE_AT, reverse=True)}
         for name, due_at in earliest.items():
             queue = Queue.named(name)
-            if queue.status in _CLAIMABLE:
+            if queue.status in _CLAIMABLE or queue.is_cancelling or self._is_nap(queue, due_at):
                 self._tell(queue, due_at, early=not committed)
                 self._queues.add(name)
                 self._early |= not committed
         if self._queues and (self._announcing is None or self._announcing.done()):
             self._announcing = asyncio.create_task(self._announce(), context=contextvars.Context())
+
+    def _is_nap(self, queue: Queue, due_at: int) -> bool:
+        """Whether an execution is suspended so briefly that the next poll might be too late."""
+        return queue.status == "suspended" and due_at < self._clock.now() + _NAP_MS
 
     def _tell(self, queue: Queue, due_at: int, *, early: bool) -> None:
         for listener in self.listeners:

@@ -74,19 +74,24 @@ def _fail(trace: Any, span: Any, cause: str) -> None:
     span.set_status(trace.StatusCode.ERROR)
 
 
-def inner(name: str) -> AbstractContextManager[None]:
-    """A child of the current span, for the length of the block."""
-    trace = tracing_api()
-    return _current(trace, trace.get_tracer("handoff_mq").start_span(name)) if trace else _NO_SPAN
+def inner(name: str, *, is_wait: bool = False) -> AbstractContextManager[None]:
+    """A child of the current span, for the length of the block.
+
+    A wait that is cancelled has not failed, as that is how its handler is suspended.
+    """
+    if not (trace := tracing_api()):
+        return _NO_SPAN
+    return _current(trace, trace.get_tracer("handoff_mq").start_span(name), is_wait=is_wait)
 
 
 @contextmanager
-def _current(trace: Any, span: Any) -> Iterator[None]:
+def _current(trace: Any, span: Any, *, is_wait: bool = False) -> Iterator[None]:
     with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
         try:
             yield
         except (Exception, asyncio.CancelledError) as error:
-            _fail(trace, span, error_type(error))
+            if isinstance(error, Exception) or not is_wait:
+                _fail(trace, span, error_type(error))
             raise
 
 

@@ -15,7 +15,7 @@ from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.names import Key, check_key, shown
 from handoff_mq.model.queues import Phase
 from handoff_mq.model.records import from_row
-from handoff_mq.model.status import Kind
+from handoff_mq.model.waits import is_never
 from handoff_mq.mq import HandoffMQ, engine_of
 from handoff_mq.outbox.route import route_of
 from handoff_mq.processes.worker import make_inbox
@@ -78,7 +78,7 @@ class Sandbox:
             raise AssertionError(f"the crash at the step {crashes[0][0]!r} never happened")
 
     async def drain(self, *, through_waits: bool = False) -> None:
-        """Run all that is due. `through_waits` also moves the clock past backoffs and delays.
+        """Run all that is due. `through_waits` also moves the clock past each delay and timeout.
 
         An assertion that fails in a handler or sink is raised here.
         """
@@ -102,7 +102,7 @@ class Sandbox:
         times = [
             at
             for queue, at in heads.items()
-            if queue.status == "pending" or (queue.kind, queue.status) == (Kind.CONSUMER, "waiting")
+            if queue.status == "pending" or (queue.is_inbox and not is_never(at))
             if queue.channel in registry.consumers or queue.channel in registry.sinks
             if at > now - 50  # it may have come due since the drain ended
         ]
@@ -111,7 +111,7 @@ class Sandbox:
         return bool(times)
 
     def advance(self, duration: Duration) -> None:
-        """Move the store's clock, which decides every deadline, delay and backoff."""
+        """Move the store's clock, which decides every deadline, delay, sleep and timeout."""
         ms = to_ms(duration, "duration")
         self._controls.shift_ms += ms
         self._engine.clock.shift(ms)

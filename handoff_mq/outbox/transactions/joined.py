@@ -20,7 +20,7 @@ class Joined(ABC):
     async def _apply(self, change: Change) -> bool: ...
 
     @abstractmethod
-    async def _rows(self, ids: Sequence[str]) -> list[Row]: ...
+    async def rows(self, ids: Sequence[str]) -> list[Row]: ...
 
     @abstractmethod
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]: ...
@@ -34,8 +34,11 @@ class Joined(ABC):
             self._repository.wakeups.written([put.row for put in whole.puts], committed=False)
         return applied
 
+    async def amend(self, change: Change) -> bool:
+        return await self.write(change)
+
     async def read(self, ids: Sequence[str]) -> list[Records]:
-        rows = [row for row in await self._rows(ids) if row.kind in RECORD_KINDS]
+        rows = [row for row in await self.rows(ids) if row.kind in RECORD_KINDS]
         try:
             found = group(map(from_row, rows))
         except Refused as damage:

@@ -45,7 +45,7 @@ class JoinedPostgres(Joined):
         [(refused,)] = await self._fetch(self._sql["write"], write_arguments([change], None))
         return not refused
 
-    async def _rows(self, ids: Sequence[str]) -> list[Row]:
+    async def rows(self, ids: Sequence[str]) -> list[Row]:
         rows = await self._fetch(self._sql["read"], [array(ids)])
         return [Row._make((*tuple(row)[:-1], bytes(row[-1]))) for row in rows]
 

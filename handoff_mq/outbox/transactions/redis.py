@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -53,6 +54,31 @@ class JoinedRedis(Direct):
         # Not EVALSHA: a script that the server has forgotten would fail alone, inside the MULTI.
         self._pipeline.eval(script("offer", when_full=False), 1, self._prefix, *arguments)
         self._repository.wakeups.written([put.row for put in puts], committed=False)
+        return True
+
+    async def amend(self, change: Change) -> bool:
+        """WATCHes the rows that it replaces, so that a write which wins the race fails the EXEC.
+
+        redis-py sends MULTI only with the EXEC, so commands that are queued already do no harm.
+        """
+        pipeline, handoff_id = self._pipeline, change.puts[0].row.id
+        self._require_position(completes=False)
+        guards = [put for put in change.puts if put.row.id == handoff_id]
+        members = [f"{handoff_id}:{put.row.kind}" for put in guards]
+        if any(member in command for command, _ in pipeline.command_stack for member in members):
+            raise TransactionError(
+                "a Redis pipeline can hold only one signal or cancel for a handoff, and no cancel "
+                "of a handoff that it sends; execute it first"
+            )
+        for put, member in zip(guards, members, strict=True):
+            key, at_once = f"{self._prefix}record:{member}", pipeline.immediate_execute_command
+            await _call(self._caller, partial(at_once, "WATCH", key))
+            pipeline.explicit_transaction = True
+            token = await _call(self._caller, partial(at_once, "HGET", key, "token"))
+            if int(token or ABSENT) != put.expect:
+                return False
+        pipeline.eval(script("offer"), 1, self._prefix, *change_arguments([change]))
+        self._repository.wakeups.written([put.row for put in change.puts], committed=False)
         return True
 
     def _require_position(self, completes: bool) -> None:

@@ -42,8 +42,12 @@ class JoinedSqlite(Joined):
             self._tables.create(execute)
         self._tables.is_current(execute)
 
-    async def _rows(self, ids: Sequence[str]) -> list[Row]:
-        return list(await self._run(lambda execute: self._tables.read(execute, ids)))
+    async def rows(self, ids: Sequence[str]) -> list[Row]:
+        def read(execute: Execute) -> list[Row]:
+            self._lock(execute)  # what is read here is written next
+            return self._tables.read(execute, ids)
+
+        return list(await self._run(read))
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]:
         return list(await self._run(lambda execute: self._tables.load(execute, keys)))

@@ -1,0 +1,94 @@
+"""An operator's signal or cancel, which names its handoff by id and needs none of its classes."""
+
+import json
+from typing import Any, NoReturn
+
+from handoff_mq.admin.repairs import Repair
+from handoff_mq.concurrency.retries import BRIEF
+from handoff_mq.errors import ConfigError, HandoffFailed, TooLarge
+from handoff_mq.model.names import printable
+from handoff_mq.model.records import Records, has_ended
+from handoff_mq.model.status import Refused
+from handoff_mq.model.waits import WaitKind
+from handoff_mq.outbox.access import Direct
+from handoff_mq.settings import Settings
+from handoff_mq.steering import prompts
+from handoff_mq.steering.signals import open_wait
+from handoff_mq.steering.steering import Steering
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.repository import Repository
+
+_NO_SUCH_HANDOFF = "there is no handoff with this id"
+
+
+class Operator:
+    """Unlike a handle, it refuses a handoff that is not there, since that is most likely a typo."""
+
+    def __init__(self, repository: Repository, payloads: Payloads, settings: Settings) -> None:
+        self._repository = repository
+        self._payloads = payloads
+        self._steering = Steering(Direct(repository, BRIEF), repository, payloads, settings)
+
+    async def signal(self, handoff_id: str, name: str, text: str, *, early: bool) -> Repair:
+        value = _parse(text)
+        data, limit = json.dumps(value).encode(), self._payloads.max_state_bytes
+        if len(data) > limit:
+            raise TooLarge("signal", len(data), limit, "max_state_bytes")
+        records = await self._repository.read(handoff_id)
+        if (record := records.decisive) is None:
+            return Repair(handoff_id, "refused", _NO_SUCH_HANDOFF)
+        if record.envelope.signature and not self._payloads.signer.has_keys:
+            return Repair(handoff_id, "refused", "it is signed, so a signal needs signing_keys")
+        if not has_ended(record) and (why := await self._misfit(records, name, value, early)):
+            return Repair(handoff_id, "refused", why)
+        verdict = await self._steering.signal(handoff_id, name, data, is_json=True)
+        return Repair(handoff_id, "done" if verdict.has_won else "skipped", verdict.why_not)
+
+    async def _misfit(self, records: Records, name: str, value: Any, early: bool) -> str | None:
+        """The handler checks it again, with the validators that a JSON schema cannot hold."""
+        assert records.decisive is not None
+        handoff_id = records.decisive.envelope.id
+        if (wait := open_wait(records, name)) is None:
+            waits = records.consumer.waits if records.consumer else ()
+            names = [repr(one.name) for one in waits if one.kind == WaitKind.SIGNAL]
+            if early or not names or await self._steering.has_signal(handoff_id, name):
+                return None
+            return f"it waits for {', '.join(names)}, not {name!r}; for a later wait, add --early"
+        try:
+            prompt = await prompts.read(self._repository.load, self._payloads, handoff_id, wait)
+        except Refused as damage:
+            raise HandoffFailed(damage.reason, damage.detail) from damage
+        problem = prompt.json_schema and _violation(json.loads(prompt.json_schema), value)
+        return f"the value is no {prompt.type_name}: {problem}" if problem else None
+
+    async def cancel(self, handoff_id: str, reason: str, *, chain: bool) -> Repair:
+        if (record := (await self._repository.read(handoff_id)).decisive) is None:
+            return Repair(handoff_id, "refused", _NO_SUCH_HANDOFF)
+        if await self._steering.cancel(record.envelope, reason, chain=chain):
+            return Repair(handoff_id, "done")
+        record = (await self._repository.read(handoff_id)).decisive or record
+        stands = f"its {record.kind} is {record.status}"
+        if chain:
+            return Repair(handoff_id, "done", f"{stands}, so only its descendants were cancelled")
+        return Repair(handoff_id, "skipped", stands)
+
+
+def _parse(text: str) -> Any:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(text.removeprefix("\ufeff").strip() or "null", parse_constant=refuse)
+    except ValueError as error:
+        examples = """true, "yes" or {"approved": true}"""
+        raise ConfigError(f"the value must be JSON, such as {examples}: {error}") from None
+
+
+def _violation(schema: dict[str, Any], value: Any) -> str | None:
+    from jsonschema import Draft202012Validator
+    from jsonschema.exceptions import best_match
+    from referencing import Registry
+
+    # An empty registry, or a `$ref` to a URL would be fetched.
+    error = best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
+    return error and printable(f"{error.json_path.replace('$', 'value', 1)}: {error.message}", 400)

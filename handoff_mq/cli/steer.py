@@ -1,0 +1,69 @@
+"""`handoff-mq signal` and `cancel`: the commands that steer a handoff which is under way."""
+
+from typing import Annotated
+
+import typer
+
+from handoff_mq.admin.repairs import Repair
+from handoff_mq.cli import options
+from handoff_mq.cli.options import GROUP, Json, Target, with_groups
+from handoff_mq.cli.output import out, print_json, text
+from handoff_mq.errors import ConfigError
+from handoff_mq.model.names import HANDOFF_ID
+
+app = typer.Typer()
+
+
+@app.command(context_settings={"ignore_unknown_options": True})  # a value may be negative
+@with_groups
+def signal(
+    words: Annotated[list[str], typer.Argument(metavar="(ID | CHANNEL KEY) NAME [JSON]")],
+    early: Annotated[
+        bool, typer.Option("--early", help="It is for a wait that the handler has not reached.")
+    ] = False,
+    as_json: Json = False,
+    target: Target = GROUP,
+) -> None:
+    """Give a waiting handoff its value. A JSON of - is read from standard input.
+
+    Exits 1 if the value does not fit, or another signal or the timeout came first.
+    """
+    if unknown := [word for word in words if word.startswith("--")]:
+        raise ConfigError(f"there is no option {unknown[0]}")
+    named_by = 1 if HANDOFF_ID.fullmatch(words[0].strip().lower().replace("-", "")) else 2
+    if not 1 <= len(rest := words[named_by:]) <= 2:
+        what = "a handoff's id or its channel and key, the signal's name, and one JSON value"
+        raise ConfigError(f"give {what}, in quotes if it has spaces")
+    handoff_id, name, value = options.parse_handoff(words[:named_by]), rest[0], "".join(rest[1:])
+    typed = options.standard_input() if value == "-" else value
+    mq = target.connect()
+    outcome = options.run(mq, lambda: mq.admin.signal(handoff_id, name, typed, early=early))
+    _report(outcome, "signalled", as_json=as_json)
+
+
+@app.command()
+@with_groups
+def cancel(
+    words: Annotated[list[str], typer.Argument(metavar="ID | CHANNEL KEY")],
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Kept with the handoff.")] = "",
+    chain: Annotated[
+        bool, typer.Option("--chain", help="All its descendants too, even if it has ended.")
+    ] = False,
+    as_json: Json = False,
+    target: Target = GROUP,
+) -> None:
+    """Stop a handoff for good, with the children that it asked. Exits 1 if it had ended."""
+    handoff_id, mq = options.parse_handoff(words), target.connect()
+    outcome = options.run(mq, lambda: mq.admin.cancel(handoff_id, reason, chain=chain))
+    _report(outcome, "cancelled", as_json=as_json)
+
+
+def _report(repair: Repair, verb: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(repair)
+    elif repair.outcome == "done":
+        out.print(text(f"{repair.id}: {repair.detail or verb}"), soft_wrap=True)
+    else:
+        out.print(text(f"{repair.id} was not {verb}: {repair.detail}"), soft_wrap=True)
+    if repair.outcome != "done":
+        raise SystemExit(1)

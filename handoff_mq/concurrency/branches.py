@@ -1,0 +1,63 @@
+"""Tells a task that only waits for other tasks from one that is busy with something of its own.
+
+asyncio has no public way to ask what a task is waiting for. Whatever is not recognised here counts
+as busy, which only keeps a handler in memory.
+"""
+
+import asyncio
+from collections.abc import Collection, Iterator
+from types import FrameType
+from typing import Any
+
+Task = asyncio.Task[Any]
+
+_JOINS = (
+    "TaskGroup.__aexit__",
+    "as_completed.<locals>._wait_for_one",
+    "_AsCompletedIterator._wait_for_one",
+)
+"""The functions of asyncio and anyio that wait for the caller's own tasks."""
+
+
+def blocker(task: Task) -> object:
+    """The future that the task waits for. It is another after any turn that the task has taken."""
+    return getattr(task, "_fut_waiter", None)
+
+
+def is_joining(task: Task, tasks: Collection[Task]) -> bool:
+    """Whether it cannot go on before one of `tasks` does."""
+    future = blocker(task)
+    if not asyncio.isfuture(future) or future.done():
+        return False
+    if _depends_on(future, tasks):
+        return True
+    frames = list(_frames(task))
+    for frame in frames:
+        if frame.f_code.co_qualname in _JOINS:
+            return True
+        if frame.f_code is asyncio.wait.__code__:
+            return all(_depends_on(one, tasks) for one in frame.f_locals["fs"])
+    # Before Python 3.12, `wait_for` runs what it is given in a task.
+    is_in_wait_for = bool(frames) and frames[-1].f_code is asyncio.wait_for.__code__
+    return is_in_wait_for and _depends_on(frames[-1].f_locals["fut"], tasks)
+
+
+def place_of(task: Task) -> str:
+    """The line of the task's own function that it has reached."""
+    frame = next(_frames(task), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else task.get_name()
+
+
+def _depends_on(future: Any, tasks: Collection[Task]) -> bool:
+    if future.done() or future in tasks:
+        return True
+    gathered = getattr(future, "_children", None)
+    return gathered is not None and all(_depends_on(child, tasks) for child in gathered)
+
+
+def _frames(task: Task) -> Iterator[FrameType]:
+    """Of the coroutines that it is in, the outermost first."""
+    work: Any = task.get_coro()
+    while frame := getattr(work, "cr_frame", None):
+        yield frame
+        work = getattr(work, "cr_await", None)

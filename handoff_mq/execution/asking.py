@@ -1,0 +1,121 @@
+"""`ctx.ask` and `ctx.ask_all`: sends children, and waits for their results."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.retries import HANDLER
+from handoff_mq.errors import HandoffFailed, SerializationError, TooLarge
+from handoff_mq.execution.results import read_result
+from handoff_mq.execution.waits import Beginning, Look
+from handoff_mq.model.durations import describe
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.joins import TIMED_OUT, Failures
+from handoff_mq.model.names import new_id, printable
+from handoff_mq.model.records import Records
+from handoff_mq.model.status import Reason
+from handoff_mq.model.waits import Awaited, WaitKind
+from handoff_mq.outbox.access import Direct
+from handoff_mq.outbox.outgoing import Options, Outgoing, address
+from handoff_mq.outbox.route import Route
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.steering import joins
+from handoff_mq.storage.leases import Lease
+
+_AT_ONCE = 200
+_MS_PER_CHILD = 2
+"""Between two looks at all the children, while the parent is in memory."""
+
+
+@dataclass(eq=False)
+class Children:
+    """The `Subject` of one ask."""
+
+    kind: ClassVar[str] = WaitKind.ASK
+    brief_ms: ClassVar[int] = 250
+
+    _outbox: Outbox
+    _lease: Lease[Execution]
+    _route: Route
+    _states: Sequence[Any]
+    _options: Options
+    _timeout_ms: int | None
+    _fails_fast: bool
+    _next_full_look: float = 0
+
+    async def begin(self, name: str, now: int) -> Beginning:
+        """The keys are random, since the children commit only with the record that names them."""
+        awaited = Awaited(name, WaitKind.ASK.value, now, channel=self._route.name)
+        awaited = awaited._replace(
+            prefix=f"{printable(name, 100)}/{new_id()[:20]}",
+            children=len(self._states),
+            fails_fast=self._fails_fast,
+        )
+        if self._timeout_ms is not None:
+            awaited = awaited._replace(until=now + self._timeout_ms, timeout=self._timeout_ms)
+        sends = []
+        for index, state in enumerate(self._states):
+            sends.append(await self._child(awaited.child_key(index), state, now))
+            if len(sends) % _AT_ONCE == 0:
+                await asyncio.sleep(0)
+        self._put_off_full_look(awaited)
+        return Beginning(awaited, children=self._outbox.inserts(sends, now))
+
+    async def _child(self, key: str, state: Any, now: int) -> Outgoing:
+        outbox, route = self._outbox, self._route
+        packed = await outbox.payloads.pack(route.name, route.state, state)
+        envelope = address(route, key, packed.checkpoint, now, self._lease.record.envelope)
+        with outbox.tracer.create(route.name, envelope.id):
+            return outbox.prepare(route, envelope._replace(is_asked=True), packed, self._options)
+
+    async def look(self, awaited: Awaited) -> Look:
+        """A failure that ends the wait is the step's error, so that a retry looks again."""
+        repository = self._lease.repository()
+        if at_all := ticks() >= self._next_full_look:
+            self._put_off_full_look(awaited)
+        awaited, failures, _, first_open = await joins.look(
+            repository, awaited, HANDLER, at_all=at_all
+        )
+        if failures is None:
+            return Look(awaited, wanted=first_open)
+        for reason, detail in failures.values() if awaited.fails_fast else ():
+            if reason != TIMED_OUT:
+                raise HandoffFailed(reason, detail)
+        return Look(awaited, [[index, *failure] for index, failure in failures.items()])
+
+    def _put_off_full_look(self, awaited: Awaited) -> None:
+        self._next_full_look = ticks() + _MS_PER_CHILD * awaited.children
+
+    async def value(self, awaited: Awaited, ending: Any) -> list[Any]:
+        failures: Failures = {index: failure for index, *failure in ending}
+        if failures and awaited.fails_fast:
+            raise _error(awaited, *next(iter(failures.values())))
+        children = await joins.read_children(self._lease.repository(), awaited, HANDLER)
+        results: list[Any] = []
+        for at in range(0, len(children), _AT_ONCE):
+            some = enumerate(children[at : at + _AT_ONCE], at)
+            reads = (self._result(awaited, child, failures.get(index)) for index, child in some)
+            results += await asyncio.gather(*reads)
+        return results
+
+    async def _result(self, awaited: Awaited, child: Records, failure: Sequence[str] | None) -> Any:
+        if failure:
+            return _error(awaited, *failure)
+        try:
+            if child.decisive is None:
+                raise HandoffFailed(Reason.CHECKPOINT_MISSING, "the asked handoff is not stored")
+            load = Direct(self._lease.repository(), HANDLER).load
+            return await read_result(load, self._outbox.payloads, self._route, child.decisive)
+        except (HandoffFailed, SerializationError, TooLarge) as error:
+            if awaited.fails_fast:
+                raise
+            return error
+
+
+def _error(awaited: Awaited, reason: str, detail: str) -> Exception:
+    if reason != TIMED_OUT:
+        return HandoffFailed(reason, detail)
+    within = describe(awaited.timeout)
+    return TimeoutError(f"{awaited.channel} did not answer {awaited.name!r} within {within}")

@@ -1,0 +1,135 @@
+"""`ctx.wait` and `ctx.sleep`: waits for a signal, or for a time."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from handoff_mq.concurrency.retries import HANDLER
+from handoff_mq.execution.progress import Progress
+from handoff_mq.execution.waits import Beginning, Look
+from handoff_mq.model.durations import describe
+from handoff_mq.model.joins import TIMED_OUT
+from handoff_mq.model.mailbox import Signal
+from handoff_mq.model.names import printable
+from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.waits import Awaited, WaitKind
+from handoff_mq.outbox.access import Direct
+from handoff_mq.state.signal_types import SignalType
+from handoff_mq.steering import prompts
+from handoff_mq.steering.prompts import Prompt
+from handoff_mq.steering.signals import Signals
+
+log = logging.getLogger("handoff_mq")
+
+SIGNALLED, SLEPT = "signalled", "slept"
+"""The recorded endings, besides `TIMED_OUT`."""
+_LONGEST_NAP_MS = 250
+
+
+@dataclass(eq=False)
+class Sleep:
+    """The `Subject` of one sleep. A short one stays in memory."""
+
+    kind: ClassVar[str] = WaitKind.SLEEP
+
+    _progress: Progress
+    _for_ms: int
+    _until: int | None
+    brief_ms: int = 0
+
+    async def begin(self, name: str, now: int) -> Beginning:
+        until = now + self._for_ms if self._until is None else max(self._until, 0)
+        if until - now <= _LONGEST_NAP_MS:
+            self.brief_ms = 2 * _LONGEST_NAP_MS
+        return Beginning(Awaited(name, WaitKind.SLEEP.value, now, until))
+
+    async def look(self, awaited: Awaited) -> Look:
+        now = await self._progress.lease.repository().now(HANDLER)
+        return Look(awaited, SLEPT if awaited.is_due(now) else None)
+
+    async def value(self, awaited: Awaited, ending: Any) -> None:
+        return None
+
+
+@dataclass(eq=False)
+class Listening:
+    """The `Subject` of one wait for a signal. People take long, so it suspends at once."""
+
+    kind: ClassVar[str] = WaitKind.SIGNAL
+    brief_ms: ClassVar[int] = 0
+
+    _progress: Progress
+    _type: SignalType
+    _timeout_ms: int | None
+    _prompt: Any
+
+    def __post_init__(self) -> None:
+        self._id = self._progress.lease.record.envelope.id
+        self._accepted: list[Any] = []
+
+    @property
+    def _signals(self) -> Signals:
+        return Signals(Direct(self._progress.lease.repository(), HANDLER), self._progress.payloads)
+
+    async def begin(self, name: str, now: int) -> Beginning:
+        payloads, route = self._progress.payloads, self._progress.route
+        until = None if self._timeout_ms is None else now + self._timeout_ms
+        awaited = Awaited(name, WaitKind.SIGNAL.value, now, until, timeout=self._timeout_ms or 0)
+        prompt = Prompt(None, self._type.name, self._type.json_schema)
+        if self._prompt is not None:
+            schema = route.signal_type(type(self._prompt)).schema
+            encoded = await payloads.encode(route.name, schema, self._prompt)
+            prompt = prompt._replace(value=encoded.data)
+        if self._progress.lease.record.needs:  # only an earlier wait can have timed out
+            await self._signals.reopen(self._id, name)
+        if prompt == Prompt():
+            return Beginning(awaited)
+        data = prompt.encode()
+        awaited = awaited._replace(prompt=prompts.reference(data))
+        return Beginning(awaited, prompts.parts(payloads, self._id, data))
+
+    async def look(self, awaited: Awaited) -> Look:
+        try:
+            signal = await self._signals.read(self._id, awaited.name)
+            if signal is None or signal.token == awaited.set_aside:
+                if not awaited.is_due(await self._progress.lease.repository().now(HANDLER)):
+                    return Look(awaited)
+                signal = await self._signals.time_out(self._id, awaited)
+        except Refused as damage:
+            self._progress.doom(_about(awaited, damage))
+        if signal.data is None:
+            return Look(awaited, TIMED_OUT)
+        try:
+            self._accepted = [await self._read(awaited, signal)]
+        except Refused as misfit:
+            return await self.look(await self._set_aside(awaited, signal, misfit))
+        return Look(awaited, SIGNALLED)
+
+    async def _read(self, awaited: Awaited, signal: Signal | None) -> Any:
+        """Raises `Refused`."""
+        if signal is None or self._progress.payloads.signer.has_keys:
+            signal = await self._signals.read(self._id, awaited.name, trusting=False)
+        if signal is None or signal.data is None:
+            raise Refused(Reason.CHECKPOINT_MISSING, "it is not in the store")
+        return self._type.read(signal.data, is_json=signal.is_json)
+
+    async def _set_aside(self, awaited: Awaited, signal: Signal, misfit: Refused) -> Awaited:
+        """The log has no detail, which may quote the value."""
+        awaited = awaited._replace(set_aside=signal.token, problem=printable(misfit.detail, 500))
+        detail = f"the signal {awaited.name!r} does not fit: {misfit.detail}"
+        await self._progress.recorder.note("set_aside", detail, awaited)
+        channel = self._progress.route.name
+        log.warning("%s: %s has set a signal aside (%s)", channel, self._id, misfit.reason)
+        return awaited
+
+    async def value(self, awaited: Awaited, ending: Any) -> Any:
+        if ending == TIMED_OUT:
+            raise TimeoutError(f"no signal {awaited.name!r} within {describe(awaited.timeout)}")
+        try:
+            return self._accepted[0] if self._accepted else await self._read(awaited, None)
+        except Refused as refusal:
+            self._progress.doom(_about(awaited, refusal))
+
+
+def _about(awaited: Awaited, refusal: Refused) -> Refused:
+    return Refused(refusal.reason, f"the signal {awaited.name!r}: {refusal.detail}")

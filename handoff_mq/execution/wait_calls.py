@@ -1,0 +1,82 @@
+"""Checks the arguments of a wait. It runs in the caller's own thread, and notes where that is."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+from handoff_mq.concurrency.spawning import origin
+from handoff_mq.errors import ConfigError
+from handoff_mq.execution.asking import Children
+from handoff_mq.execution.attempt import Attempt
+from handoff_mq.execution.fingerprint import fingerprint
+from handoff_mq.execution.lending import current_slot
+from handoff_mq.execution.listening import Listening, Sleep
+from handoff_mq.execution.suspension import visible_tasks
+from handoff_mq.execution.waits import Subject, WaitCall
+from handoff_mq.model.durations import Duration, from_datetime, to_ms
+from handoff_mq.model.names import check_key
+from handoff_mq.outbox.outgoing import Options
+from handoff_mq.outbox.route import Addressee, Route, route_of
+
+
+def own_route(attempt: Attempt, channel_or_sink: object, method: str) -> Route:
+    if not isinstance(channel_or_sink, Addressee):
+        raise ConfigError(f"expected a channel or a sink, not {type(channel_or_sink).__name__}")
+    if not attempt.outbox.serves(route := route_of(channel_or_sink)):
+        raise ConfigError(f"{method} needs a channel or sink on this execution's store")
+    return route
+
+
+def ask(
+    attempt: Attempt,
+    name: str,
+    channel: object,
+    states: Iterable[Any],
+    options: Options,
+    timeout: Duration | None,
+    return_exceptions: bool,
+) -> WaitCall:
+    route = own_route(attempt, channel, "ask")
+    if isinstance(states, str | bytes | Mapping) or not isinstance(states, Iterable):
+        raise ConfigError(f"ask_all takes a list of states, not one {type(states).__name__}")
+    listed, timeout_ms = list(states), _timeout_ms(timeout)
+    children = Children(
+        attempt.outbox, attempt.lease, route, listed, options, timeout_ms, not return_exceptions
+    )
+    return _call(attempt, name, children, "ctx.ask", route.name, listed)
+
+
+def sleep(attempt: Attempt, name: str, until: Duration | datetime) -> WaitCall:
+    if isinstance(until, datetime):
+        subject = Sleep(attempt.progress, 0, from_datetime(until, "until"))
+    else:
+        subject = Sleep(attempt.progress, to_ms(until, "until"), None)
+    return _call(attempt, name, subject, "ctx.sleep")
+
+
+def wait(attempt: Attempt, name: str, hint: Any, timeout: Duration | None, prompt: Any) -> WaitCall:
+    expected = attempt.route.signal_type(hint)
+    listening = Listening(attempt.progress, expected, _timeout_ms(timeout), prompt)
+    return _call(attempt, name, listening, "ctx.wait")
+
+
+def _timeout_ms(timeout: Duration | None) -> int | None:
+    return None if timeout is None else to_ms(timeout, "timeout")
+
+
+def _call(attempt: Attempt, name: str, subject: Subject, method: str, *about: Any) -> WaitCall:
+    """`about` is what a later attempt must pass again. Times and prompts may differ."""
+    salt, walked = attempt.lease.record.envelope.id, attempt.steps.walked
+    call = fingerprint(_waiting, (method, *about), {}, salt, walked)
+    return WaitCall(
+        check_key(name, "step name"),
+        subject,
+        call._replace(function=method, is_telling=False),
+        origin(),
+        visible_tasks(attempt.host),
+        current_slot.get() or attempt.slot,
+    )
+
+
+def _waiting(*about: Any) -> None:
+    """Stands for the function of a wait. Its name is part of recorded fingerprints."""

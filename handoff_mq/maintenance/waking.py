@@ -1,0 +1,151 @@
+"""Carries out nudges: wakes the executions whose waits are over, and cancels children.
+
+A nudge for an execution that is running is dropped. That loses nothing, because the write that
+suspends an execution leaves a nudge of its own, and the look for that one comes later.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Collection
+
+from handoff_mq.concurrency.retries import ENDLESS, HANDLER, LockTimeout, RetryBudget
+from handoff_mq.concurrency.tasks import uninterrupted
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.nudges import NUDGES, Nudge, Why
+from handoff_mq.model.records import Records, change, erasure
+from handoff_mq.model.rows import Change, Put, Row
+from handoff_mq.model.status import ExecutionStatus, Refused
+from handoff_mq.model.waits import Awaited, WaitKind
+from handoff_mq.outbox.access import Direct
+from handoff_mq.steering import joins
+from handoff_mq.steering.cancels import cancel_children
+from handoff_mq.steering.signals import Signals
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.repository import Claim, Repository
+from handoff_mq.storage.watcher import Watcher
+
+log = logging.getLogger("handoff_mq")
+
+FIRST_CHECK_MS, _LONGEST_CHECK_MS = 10_000, 3_600_000
+"""A child that a process of the first release ends leaves no nudge, so joins are checked too."""
+_BATCH = 256
+_LONGEST_CLAIM_MS = 5000
+_RETRY_MS = 500
+_UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
+"""An application's open transaction must not hold up the nudges of other handoffs."""
+
+
+class Waker:
+    """Runs in every worker and relay. Guarded writes make it safe for any number to run."""
+
+    def __init__(
+        self, repository: Repository, watcher: Watcher, payloads: Payloads, lease_ms: int
+    ) -> None:
+        self.is_busy = False
+        self._repository = repository
+        self._signals = Signals(Direct(repository, ENDLESS), payloads)
+        self._claim_ms = min(lease_ms, _LONGEST_CLAIM_MS)
+        self._view = watcher.view(lambda queue: queue == NUDGES)
+
+    async def run(self) -> None:
+        while True:
+            await self._view.take_due()
+            self.is_busy = True
+            try:
+                await uninterrupted(self.carry_out())
+            finally:
+                self.is_busy = False
+
+    async def carry_out(self) -> None:
+        """A claim only hides nudges for a moment, so those of a process that dies come back."""
+        repository, claims = self._repository, [Claim(NUDGES, NUDGES, _BATCH)]
+        rows = await repository.claim_rows(claims, self._claim_ms, durable=False)
+        if len(rows) == _BATCH:
+            self._view.offer(NUDGES, repository.clock.now())
+        by_handoff: defaultdict[str, dict[Row, Nudge]] = defaultdict(dict)
+        for row in rows:
+            nudge = read_nudge(row)
+            by_handoff[nudge.handoff][row] = nudge
+        writes = await asyncio.gather(*(self._see_to(*one) for one in by_handoff.items()))
+        await repository.write_all([write for some in writes for write in some], ENDLESS)
+
+    async def _see_to(self, handoff_id: str, nudges: dict[Row, Nudge]) -> list[Change]:
+        """Returns the writes that remove the nudges, or put them off."""
+        repository, whys = self._repository, {nudge.why for nudge in nudges.values()}
+        try:
+            if whys & {Why.CHAIN, Why.CANCELLED}:
+                chain = Why.CHAIN in whys
+                await cancel_children(repository, handoff_id, _UNLESS_LOCKED, chain=chain)
+            records = await self._wake(handoff_id, whys)
+        except LockTimeout:
+            return [_put_off(row, repository.clock.now() + _RETRY_MS) for row in nudges]
+        now = repository.clock.now()
+        times = {row: _next_check(nudge, records, now) for row, nudge in nudges.items()}
+        return [
+            erasure(row.id, {row.kind: row.token}) if at is None else _put_off(row, at)
+            for row, at in times.items()
+        ]
+
+    async def _wake(self, handoff_id: str, whys: Collection[str]) -> Records:
+        """Returns the records as it leaves them."""
+        repository = self._repository
+        at_all = Why.FAILURE in whys or Why.SUSPENDED in whys
+        while True:
+            records = await repository.read(handoff_id, ENDLESS)
+            old = records.consumer
+            if records.newer_queue or not (old and old.queue.is_local(ExecutionStatus.SUSPENDED)):
+                return records
+            looks = [self._still_open(old, wait, at_all=at_all) for wait in old.waits]
+            waits = [wait for wait in await asyncio.gather(*looks) if wait]
+            if len(waits) < len(old.waits):
+                new = old.woken(repository.clock.now())
+            elif tuple(waits) != old.waits:
+                new = old.still_suspended(waits)
+            else:
+                return records
+            if await repository.write(change(old, new), _UNLESS_LOCKED):
+                return records._replace(consumer=new)
+
+    async def _still_open(self, of: Execution, wait: Awaited, *, at_all: bool) -> Awaited | None:
+        """The wait as it now stands, or None if it is over."""
+        if wait.kind == WaitKind.ASK:
+            join = await joins.look(self._repository, wait, _UNLESS_LOCKED, at_all=at_all)
+            return join.awaited if join.failures is None else None
+        if wait.kind != WaitKind.SIGNAL:
+            return wait
+        try:
+            signal = await self._signals.read(of.envelope.id, wait.name)
+        except Refused:
+            return None  # the worker that wakes it makes a dead letter of the damage
+        return None if signal and signal.token != wait.set_aside else wait
+
+
+def _next_check(nudge: Nudge, records: Records, now: int) -> int | None:
+    """None if the nudge is spent. The one that a suspension left goes on watching its joins.
+
+    It also comes at their timeout, since the children may hold all the slots that their parent
+    could wake in.
+    """
+    later = now + min(max(3 * (now - nudge.since), FIRST_CHECK_MS), _LONGEST_CHECK_MS)
+    if records.newer_queue or nudge.why not in set(Why):
+        return later  # for a newer release
+    execution = records.consumer
+    if not (nudge.why == Why.SUSPENDED and execution and execution.suspended_at == nudge.since):
+        return None
+    asks = [wait for wait in execution.waits if wait.kind == WaitKind.ASK]
+    if not asks or execution.status is not ExecutionStatus.SUSPENDED:
+        return None
+    return min([later, *(wait.until for wait in asks if wait.until is not None)])
+
+
+def read_nudge(row: Row) -> Nudge:
+    try:
+        return Nudge.from_row(row)
+    except (Refused, TypeError) as damage:
+        log.error("dropping the damaged nudge %s: %s", row.id, damage)
+        return Nudge(row.id, 0, Why.NEWS)  # which names no handoff
+
+
+def _put_off(row: Row, due_at: int) -> Change:
+    return Change([Put(row._replace(due_at=due_at), row.token)])

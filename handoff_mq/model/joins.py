@@ -1,0 +1,69 @@
+"""How a wait for children stands, given their records. The waker and the handler both ask."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.records import Record, Records, has_ended, has_succeeded
+from handoff_mq.model.status import Reason
+from handoff_mq.model.waits import Awaited
+
+TIMED_OUT = "timeout"
+"""Stands in the place of a reason, for a child that was too late."""
+
+Failures = Mapping[int, Sequence[str]]
+"""For each child that gave no result, by its index: the reason and the detail."""
+
+_LATE = (TIMED_OUT, "")
+
+
+class Join(NamedTuple):
+    """A wait for children, at one moment."""
+
+    awaited: Awaited
+    """With what the look has found out."""
+    failures: Failures | None = None
+    """None while the wait goes on."""
+    stragglers: Sequence[str] = ()
+    """The children that the timeout must cancel."""
+    first_open: Record | None = None
+
+
+def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
+    """A child is late by when it ended, so the outcome does not depend on when a worker looks."""
+    if awaited.until is not None:
+        restarts = [at + awaited.timeout for child in children for at in _replays(child)]
+        awaited = awaited._replace(until=max([awaited.until, *restarts]))
+    failures: dict[int, Sequence[str]] = {}
+    open_ones: dict[int, str] = {}
+    for index, child in enumerate(children):
+        if (record := child.decisive) is None:
+            failures[index] = Reason.CHECKPOINT_MISSING.value, "the asked handoff is not stored"
+        elif not has_ended(record):
+            open_ones[index] = record.envelope.id
+        elif awaited.until is not None and record.due_at >= awaited.until:
+            failures[index] = _LATE
+        elif not has_succeeded(record):
+            failures[index] = failure_of(record)
+    awaited = awaited._replace(ended=min(open_ones, default=awaited.children))
+    in_time = [index for index, failure in failures.items() if failure is not _LATE]
+    if awaited.fails_fast and in_time:
+        first = min(in_time, key=lambda index: getattr(children[index].decisive, "due_at", 0))
+        return Join(awaited, {first: failures[first]})
+    if open_ones and not awaited.is_due(now):
+        return Join(awaited, first_open=children[awaited.ended].decisive)
+    return Join(awaited, failures | dict.fromkeys(open_ones, _LATE), list(open_ones.values()))
+
+
+def failure_of(record: Record) -> tuple[str, str]:
+    """The reason and the detail of `HandoffFailed`, for a record that has ended badly."""
+    return str(record.reason or record.status), record.detail.partition("\n")[0]
+
+
+def _replays(child: Records) -> list[int]:
+    """When an operator gave the child another chance, here or in the service that runs it."""
+    times = [e.at for record in child if record for e in record.history if e.what == "replayed"]
+    mirror = child.consumer
+    if isinstance(mirror, Execution) and mirror.remote_generation:
+        times.append(mirror.due_at)
+    return times

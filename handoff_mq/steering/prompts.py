@@ -1,0 +1,57 @@
+"""What a wait shows to whoever should answer it: its prompt, and the type that it expects."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cbor2
+
+from handoff_mq.model import cbor, stored
+from handoff_mq.model.arrays import ArrayLayout
+from handoff_mq.model.rows import PartKey, Parts
+from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.waits import Awaited
+from handoff_mq.storage.payloads import Load, Payloads
+
+
+class Prompt(NamedTuple):
+    """It is one part, which its wait names by checksum."""
+
+    value: bytes | None = None
+    type_name: str = ""
+    json_schema: str = ""
+
+    def encode(self) -> bytes:
+        return cbor2.dumps(_LAYOUT.write(self))
+
+
+_LAYOUT = ArrayLayout(Prompt, stored.PROMPT)
+
+
+def reference(encoded: bytes) -> Sequence[Any]:
+    return [hashlib.sha256(encoded).digest(), len(encoded)]
+
+
+def parts(payloads: Payloads, handoff_id: str, encoded: bytes) -> Parts:
+    key = _key(handoff_id, reference(encoded))
+    return {key: payloads.seal(key, encoded)}
+
+
+async def fetch(load: Load, payloads: Payloads, handoff_id: str, awaited: Awaited) -> bytes:
+    """Raises `Refused`."""
+    key = _key(handoff_id, awaited.prompt)
+    [part] = await load([key], int(awaited.prompt[1]))
+    if part is None:
+        raise Refused(Reason.CHECKPOINT_MISSING, f"the prompt of {awaited.name!r} is not stored")
+    return bytes(payloads.unseal(key, part, trusting=True))
+
+
+async def read(load: Load, payloads: Payloads, handoff_id: str, awaited: Awaited) -> Prompt:
+    """Raises `Refused`."""
+    if not awaited.prompt:
+        return Prompt()
+    return _LAYOUT.read(cbor.loads(await fetch(load, payloads, handoff_id, awaited)))
+
+
+def _key(handoff_id: str, ref: Sequence[Any]) -> PartKey:
+    return handoff_id, stored.PROMPT_PART + ref[0].hex()

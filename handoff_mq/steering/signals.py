@@ -1,0 +1,154 @@
+"""Stores and reads signals. The first value for a name wins, unless its timeout comes first."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from handoff_mq.errors import HandoffError
+from handoff_mq.model import stored
+from handoff_mq.model.arrays import ArrayLayout
+from handoff_mq.model.follow_ups import FORWARDS, FollowUp
+from handoff_mq.model.mailbox import Signal, signal_key
+from handoff_mq.model.names import new_token
+from handoff_mq.model.newer import explain
+from handoff_mq.model.nudges import Nudge, Why
+from handoff_mq.model.records import Records, change, has_ended
+from handoff_mq.model.rows import Change, PartKey, Parts
+from handoff_mq.model.status import ExecutionStatus
+from handoff_mq.model.waits import Awaited, WaitKind
+from handoff_mq.outbox.access import Access, Direct
+from handoff_mq.steering.standing import Standing, read_standing
+from handoff_mq.storage.payloads import Payloads
+
+_SIGNAL = ArrayLayout(Signal, stored.SIGNAL)
+_USUAL_BYTES = 1024
+
+
+class Verdict(NamedTuple):
+    """What became of a signal."""
+
+    has_won: bool
+    why_not: str = ""
+    is_forwarded: bool = False
+    """Another service has accepted the handoff, and has the last word."""
+
+
+@dataclass(eq=False)
+class Signals:
+    """The signals of one store, by our own connections or in a caller's transaction."""
+
+    _access: Access
+    _payloads: Payloads
+    _has_transit: bool = False
+
+    async def read(self, handoff_id: str, name: str, *, trusting: bool = True) -> Signal | None:
+        """Raises `Refused` if it is damaged or, unless `trusting`, not signed as it must be."""
+        return await self.read_part(signal_key(handoff_id, name), trusting=trusting)
+
+    async def read_part(self, key: PartKey, *, trusting: bool = True) -> Signal | None:
+        [part] = await self._access.load([key], _USUAL_BYTES)
+        if part is None:
+            return None
+        return _SIGNAL.read(self._payloads.unseal(key, part, trusting=trusting))
+
+    async def give(self, handoff_id: str, signal: Signal) -> Verdict:
+        while True:
+            standing, first = await self._look(handoff_id, signal.name)
+            now = await self._access.now()
+            if verdict := _verdict(standing.records, signal.name, signal.token, first, now):
+                return verdict
+            write = self._write(handoff_id, standing, signal._replace(at=now), first)
+            if await self._access.amend(write):
+                return Verdict(True, is_forwarded=_is_remote(standing.records))
+
+    async def judge(self, handoff_id: str, name: str, token: int) -> Verdict | None:
+        """What `give` would say of this signal without a write; None if it would be stored."""
+        standing, first = await self._look(handoff_id, name)
+        return _verdict(standing.records, name, token, first, await self._access.now())
+
+    async def _look(self, handoff_id: str, name: str) -> tuple[Standing, Signal | None]:
+        """The mailbox first, so that its token is never newer than the signal that is read."""
+        [standing] = await read_standing(self._access, [handoff_id])
+        if newer := standing.records.newer_queue:
+            raise HandoffError(f"{handoff_id}: {explain(newer)}")
+        return standing, await self.read(handoff_id, name) if standing.mailbox.token else None
+
+    async def time_out(self, handoff_id: str, awaited: Awaited) -> Signal:
+        """Marks the name as timed out, unless a value has it. Returns whichever won."""
+        while True:
+            (_, mailbox), first = await self._look(handoff_id, awaited.name)
+            if first and first.token != awaited.set_aside:
+                return first
+            mark = Signal(awaited.name, new_token(), await self._access.now(), None)
+            parts = self._parts(handoff_id, mark, first)
+            if await self._access.amend(Change([mailbox.put(handoff_id, mark.at)], parts)):
+                return mark
+
+    async def reopen(self, handoff_id: str, name: str) -> None:
+        """Removes the mark of a timeout, for a wait that an operator has had run again."""
+        while (mark := await self.read(handoff_id, name)) and mark.data is None:
+            [(_, mailbox)] = await read_standing(self._access, [handoff_id])
+            put = mailbox.put(handoff_id, await self._access.now())
+            await self._access.amend(Change([put], drops=[signal_key(handoff_id, name)]))
+
+    def _write(
+        self, handoff_id: str, standing: Standing, signal: Signal, replaced: Signal | None
+    ) -> Change:
+        (records, mailbox), now = standing, signal.at
+        execution, puts = records.consumer, []
+        if self._may_be_elsewhere(records):
+            unanswered = {**mailbox.unanswered, signal.name: signal.token}
+            mailbox = mailbox._replace(unanswered=unanswered)
+            puts.append(FollowUp(handoff_id, now).put(FORWARDS))
+        # A caller's transaction leaves the execution alone, or it would hold up the worker.
+        is_ours = type(self._access) is Direct and execution and not execution.remote
+        is_asleep = is_ours and execution and execution.status is ExecutionStatus.SUSPENDED
+        if execution and is_asleep and open_wait(records, signal.name):
+            puts += change(execution, execution.woken(now)).puts
+        else:
+            puts.append(Nudge(handoff_id, now, Why.NEWS).put())
+        parts = self._parts(handoff_id, signal, replaced)
+        return Change([mailbox.put(handoff_id, now), *puts], parts)
+
+    def _may_be_elsewhere(self, records: Records) -> bool:
+        if records.consumer:
+            return records.consumer.remote
+        return bool(records.delivery.envelope.sender) if records.delivery else self._has_transit
+
+    def _parts(self, handoff_id: str, signal: Signal, replaced: Signal | None) -> Parts:
+        """A value that was set aside is kept, for an operator to look at."""
+        signals = {signal_key(handoff_id, signal.name): signal}
+        if replaced:
+            signals[handoff_id, f"{stored.SET_ASIDE_PART}{replaced.token}"] = replaced
+        return {key: self._payloads.seal(key, _SIGNAL.write(one)) for key, one in signals.items()}
+
+
+def open_wait(records: Records, name: str) -> Awaited | None:
+    """The wait for this signal, if the handoff has reached it."""
+    execution = records.consumer or records.publisher
+    waits = execution.waits if execution else ()
+    return next((w for w in waits if w.name == name and w.kind == WaitKind.SIGNAL), None)
+
+
+def _is_remote(records: Records) -> bool:
+    return bool(records.consumer and records.consumer.remote)
+
+
+def _verdict(
+    records: Records, name: str, token: int, first: Signal | None, now: int
+) -> Verdict | None:
+    if first and first.token == token:
+        return Verdict(True, is_forwarded=_is_remote(records))
+    return Verdict(False, why) if (why := _why_not(records, name, first, now)) else None
+
+
+def _why_not(records: Records, name: str, first: Signal | None, now: int) -> str:
+    record, awaited = records.decisive, open_wait(records, name)
+    if first and not (awaited and first.token == awaited.set_aside):
+        return "the wait has timed out" if first.data is None else "it has that signal already"
+    if record and has_ended(record):
+        return f"it is {record.status}"
+    if records.consumer and records.consumer.cancel:
+        return "it is being cancelled"
+    if record and record.expires_at is not None and now >= record.expires_at:
+        return "its deadline has passed"
+    return "the wait has timed out" if awaited and awaited.is_due(now) else ""
