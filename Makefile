@@ -43,6 +43,7 @@ bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.counts
 	$(BIN)/python -m benchmarks.chains
 	$(BIN)/python -m benchmarks.waiters
+	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.codec
 	$(BIN)/python -m benchmarks.state
 	$(BIN)/python -m benchmarks.growth

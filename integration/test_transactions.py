@@ -220,3 +220,34 @@ async def test_a_key_conflict_found_at_exec_is_a_dead_letter_with_the_refused_st
     [letter] = await mq.admin.dead_letters()
     assert (sorted(got), letter.reason) == (["same", "winner"], "key_conflict")
     assert (await mq.admin.show(letter.id, state=True))["state"] == "loser"
+
+
+@on_redis
+async def test_a_signal_that_loses_before_exec_fails_the_whole_pipeline(mq, store_url):
+    handoff = await mq.channel("c").send(0)
+    with redis.Redis.from_url(store_url) as client, client.pipeline() as pipeline:
+        pipeline.set(f"approved:{handoff.id}", 1)
+        assert handoff.signal_sync("go", "mine", tx=pipeline)
+        with pytest.raises(TransactionError, match="only one signal"):
+            handoff.signal_sync("other", tx=pipeline)
+        assert await handoff.signal("go", "theirs")
+        with pytest.raises(redis.WatchError):
+            pipeline.execute()
+        assert client.get(f"approved:{handoff.id}") is None
+
+
+@on_postgres
+async def test_a_signal_in_an_open_transaction_holds_off_the_timeout_and_nothing_else(
+    mq, store_url
+):
+    channel = mq.channel("c")
+    channel.consumer(lambda timeout, ctx: ctx.wait("go", timeout=timeout))
+    async with mq.running(), asyncpg.create_pool(store_url, min_size=1) as pool:
+        held, other = await channel.send("3s"), await channel.send(None)
+        await until(held.waits)
+        async with pool.acquire() as connection, connection.transaction():
+            assert await held.signal("go", "in time", tx=connection)
+            await asyncio.sleep(3.2)
+            assert await other.signal("go", 1)
+            assert await result(other) == 1
+        assert await result(held) == "in time"

@@ -59,3 +59,22 @@ async def test_bad_input_gets_an_explanation(mq):
 async def test_the_command_will_not_leave_loopback_without_a_token(app):
     done = await app.command("console", "--host", "192.0.2.1")
     assert done.returncode == 2 and "HANDOFF_MQ_CONSOLE_TOKEN" in done.stderr
+
+
+async def test_an_operator_answers_a_wait_and_cancels(mq):
+    channel, site = mq.channel("c"), client(mq.console())
+    channel.consumer(lambda _, ctx: ctx.wait("approval", bool, timeout="1h", prompt="<Refund?>"))
+    approved, cancelled = await channel.send(0), await channel.send(0)
+    await mq.drain()
+    assert "2 waiting for the signal &#39;approval&#39;" in (await site.get("/")).text
+    page = (await site.get(f"/handoffs/{approved.id}")).text
+    assert "&lt;Refund?&gt;" in page and "approval&#39; (bool), since" in page
+    form = {"action": "signal", "id": approved.id, "name": "approval"}
+    assert (await site.post("/repair", data=form | {"value": "yes"})).status_code == 400
+    assert "is no bool" in (await site.post("/repair", data=form | {"value": '"yes"'})).text
+    assert "1 done" in (await site.post("/repair", data=form | {"value": " true\r\n"})).text
+    await site.post("/repair", data={"action": "cancel", "id": cancelled.id, "reason": "spam"})
+    await mq.drain()
+    assert await approved.result(timeout=0) is True
+    assert (await failure(cancelled)).detail == "spam"
+    assert "wait ended" in (await site.get(f"/handoffs/{approved.id}")).text

@@ -97,6 +97,7 @@ def test_the_page_lists_the_keys_and_positions():
         [list(stored.EXECUTION), ["reason", *stored.EXECUTION_TRAILER]],
     ]
     arrays = [stored.CHECKPOINT, stored.EVENT, stored.SAVED, stored.FOLLOW_UP]
+    arrays += [stored.NUDGE, stored.WAIT, stored.CANCEL, stored.SIGNAL, stored.PROMPT]
     assert [tuple(names(row[1])) for row in table("| Array |")] == arrays
     for heading, keys in (
         ("| Field | Type | Meaning |\n|---|---|---|\n| `format` |", stored.ENVELOPE_REQUIRED),
@@ -112,7 +113,7 @@ def test_the_page_lists_the_kinds_statuses_reasons_lanes_and_parts():
     assert list(kinds) == list(Kind)
     assert all(kinds[kind] == list(statuses) for kind, statuses in STATUSES.items())
     assert {stored.COUNTS_BOARD, stored.MINIMUMS_BOARD} <= set(kinds["process"])
-    assert kinds["errand"] == [stored.FOLLOW_UP_STATUS]
+    assert kinds["errand"] == [stored.FOLLOW_UP_STATUS, stored.MAILBOX_STATUS]
     phases = {status: names(row[0])[0] for row in table("| Phase |") for status in names(row[1])}
     assert phases == stored.PHASES
     first, later = (set(names(row[1])) for row in table("| Stored in |"))
@@ -121,8 +122,8 @@ def test_the_page_lists_the_kinds_statuses_reasons_lanes_and_parts():
     assert listed[2:] == [
         stored.ALONE_SUFFIX,
         stored.REMOTE_LANE,
-        stored.REPORT_LANE,
-        stored.QUESTION_LANE,
+        *stored.FOLLOW_UP_LANES,
+        stored.MAILBOX_LANE,
     ]
     assert f"`{lane_for(1, 0, abilities=2)}` is schema version 1" in PAGE
     parts = {name.partition(":")[0] for row in table("| Part |") for name in names(row[0])}

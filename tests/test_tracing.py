@@ -105,3 +105,29 @@ async def test_the_metrics_port_serves_counts_and_health(app, mq):
     assert values["state_checksum_mismatch_count_total"] == "0.0"
     taken = await app.command("relay", "--metrics-port", port)
     assert taken.returncode == 1 and "cannot serve metrics" in taken.stderr
+
+
+async def test_a_trace_continues_across_a_wait(app, mq):
+    app.write("""
+        parents, kids = mq.channel("parents"), mq.channel("kids")
+        kids.consumer(lambda state, ctx: ctx.sleep("work", "400ms"))
+        parents.consumer(lambda state, ctx: ctx.ask("help", kids, state))
+
+        if __name__ == "__main__":
+            from opentelemetry import trace
+            from opentelemetry.sdk.trace import TracerProvider
+
+            trace.set_tracer_provider(TracerProvider())
+            parents.send_sync(0, key="k")
+    """)
+    worker = await app.worker(**TRACED)
+    app.python("app.py")
+    await result(mq.channel("parents").handoff("k"))
+    worker.terminate()
+    await app.exit_code(worker)
+    found = spans(app.output(worker))
+    names = [span["name"] for span in found]
+    assert [names.count(name) for name in ("process parents", "wait help")] == [2, 2]
+    assert "process kids" in names
+    assert len({span["context"]["trace_id"] for span in found}) == 1
+    assert {span["status"]["status_code"] for span in found} == {"UNSET"}

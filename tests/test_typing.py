@@ -27,6 +27,12 @@ async def count(text: str, ctx: Context) -> int:
     assert_type(await ctx.step("async", write, "a"), str)
     assert_type(await ctx.step("def", write_blocking, 1), str)
     ctx.send_on_complete(words, 1)  # type: ignore[misc]
+    assert_type(await ctx.ask("one", words, "a"), int)
+    assert_type(await ctx.ask_all("all", words, ["a"]), list[int])
+    found = await ctx.ask_all("any", words, ["a"], return_exceptions=True)
+    assert_type(found, list[int | Exception])
+    assert_type(await ctx.wait("approval", bool), bool)
+    await ctx.ask("wrong", words, 1)  # type: ignore[misc]
     return len(text)
 
 @words.consumer

@@ -1,5 +1,6 @@
 """The demo's agents. They note what they really do in files, which the stories then check."""
 
+import asyncio
 import json
 import time
 from dataclasses import dataclass, field
@@ -9,10 +10,11 @@ from typing import Any
 from handoff_mq.consumer.sink_runner import SinkDelivery
 from handoff_mq.demo.provider import has_sent
 from handoff_mq.errors import SerializationError
-from handoff_mq.execution.context import SyncContext
+from handoff_mq.execution.context import Context, SyncContext
 from handoff_mq.mq import HandoffMQ
 
 ROWS, HANDOFF_ROW, BATCH, PAUSE_ROW = 50_000, 32_000, 1000, 41_000
+QUESTIONS, PAUSE_TOPIC = (20, 3), "tides/9/1"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,13 @@ class Task:
     needs: list["Task"] = field(default_factory=list)
 
 
+@dataclass
+class Decision:
+    """A person's answer to a refund."""
+
+    approved: bool
+
+
 class Agents:
     """The demo's application: its channels, handlers and sink."""
 
@@ -63,6 +72,10 @@ class Agents:
         self.checkout = mq.channel("checkout", str)
         self.planning = mq.channel("planning", Task, result=Task)
         self.billing = mq.channel("billing", dict[str, int], result=int)
+        self.questions = mq.channel("questions", str, result=int)
+        self.refunds = mq.channel("refunds", int, result=str)
+        self.questions.consumer(concurrency=2)(self._answer)
+        self.refunds.consumer(self._refund)
         self.migration.consumer(self._finish_migration)
         self.research.consumer(lambda report: self.note("reviewed", report))
         self.checkout.consumer(lambda quote: self.note("charged", quote))
@@ -113,3 +126,22 @@ class Agents:
                 self.note("refused", error.path)
                 raise
         return plan
+
+    async def _answer(self, topic: str, ctx: Context) -> int:
+        await ctx.step("think", self.note, "thoughts", topic)
+        self.note("thought", topic)
+        if topic == PAUSE_TOPIC and ctx.attempt == 1:
+            self.note("pondering", topic)
+            await asyncio.sleep(60)  # until it is killed
+        if (depth := topic.count("/")) == len(QUESTIONS):
+            return 1
+        questions = [f"{topic}/{number}" for number in range(QUESTIONS[depth])]
+        return sum(await ctx.ask_all("questions", self.questions, questions))
+
+    def _refund(self, cents: int, ctx: SyncContext) -> str:
+        ctx.step("review", self.note, "reviewed refund", cents)
+        prompt = f"Refund {cents / 100:.2f}?"
+        if not ctx.wait("approval", Decision, timeout="3d", prompt=prompt).approved:
+            return "declined"
+        ctx.step("pay", self.note, "refunded", cents, repeat=False)
+        return "refunded"

@@ -1,10 +1,11 @@
 """Each story yields what it has measured, and raises if an outcome is wrong."""
 
+import asyncio
 import copy
 from collections.abc import AsyncIterator
 from typing import Any
 
-from handoff_mq.demo.agents import BATCH, HANDOFF_ROW, ROWS, Migration, Task, new_id
+from handoff_mq.demo.agents import BATCH, HANDOFF_ROW, ROWS, Decision, Migration, Task, new_id
 from handoff_mq.demo.provider import Provider
 from handoff_mq.demo.stage import PATIENCE_SECONDS, Stage, WrongOutcome, check
 from handoff_mq.errors import HandoffFailed
@@ -125,6 +126,48 @@ async def killed_sink(stage: Stage) -> AsyncIterator[str]:
     yield check(events == ["unknown", "delivered"] and emails == 1, finding)
 
 
+async def many_questions(stage: Stage) -> AsyncIterator[str]:
+    """An agent asks its own channel 20 questions, each asking 3 more, on 2 slots; it is killed."""
+    agents = stage.agents
+    handoff = await agents.questions.send("tides")
+    await stage.until(lambda: agents.notes("pondering"), "the questions to get part-way")
+    stage.kill("worker")
+    finished, before = set(agents.notes("thought")), len(agents.notes("thoughts"))
+    status = (await handoff.status()).execution
+    finding = f"killed with {len(finished)} steps finished, and the first agent {status}"
+    yield check(status in ("suspended", "running"), finding)
+
+    stage.start("worker")
+    answers = await handoff.result(timeout=PATIENCE_SECONDS)
+    repeated = finished.intersection(agents.notes("thoughts")[before:])
+    finding = f"all {answers} answers came together; {len(repeated)} finished steps were repeated"
+    yield check((answers, repeated) == (60, set()), finding)
+
+
+async def long_approval(stage: Stage) -> AsyncIterator[str]:
+    """A refund waits for a person, and every process is killed meanwhile."""
+    agents = stage.agents
+    handoff = await agents.refunds.send(4000, key="order-7")
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while (await handoff.status()).execution != "suspended":
+            await asyncio.sleep(0.01)
+    stage.kill("worker")
+    stage.kill("relay")
+    [wait] = await handoff.waits()
+    finding = f"with nothing running, it still waits for {wait.name!r}: {wait.prompt}"
+    yield check(wait.prompt == "Refund 40.00?", finding)
+
+    code = await stage.run("command", "signal", handoff.id, "approval", '{"approved": true}')
+    has_second_won = await handoff.signal("approval", Decision(approved=False))
+    yield check((code, has_second_won) == (0, False), "approved by command; a second answer loses")
+    stage.start("relay")
+    stage.start("worker")
+    outcome = await handoff.result(timeout=PATIENCE_SECONDS)
+    reviews, payments = map(len, map(agents.notes, ("reviewed refund", "refunded")))
+    finding = f"restarted: {outcome}, after {reviews} review and {payments} payment"
+    yield check((outcome, reviews, payments) == ("refunded", 1, 1), finding)
+
+
 async def _reason(handoff: Handoff[Any]) -> str:
     try:
         await handoff.result(timeout=PATIENCE_SECONDS)
@@ -144,4 +187,13 @@ async def _flip_a_bit(stage: Stage, handoff_id: str) -> None:
     await repository.write(Change([], {key: data[:-1] + bytes([data[-1] ^ 1])}))
 
 
-STORIES = (large_state, killed_sender, expired_quote, cyclic_plan, damaged_checkpoint, killed_sink)
+STORIES = (
+    large_state,
+    killed_sender,
+    expired_quote,
+    cyclic_plan,
+    damaged_checkpoint,
+    killed_sink,
+    many_questions,
+    long_approval,
+)

@@ -7,11 +7,28 @@ from tests.support.waiting import until
 NAMED = windows.SHARED_STORE | windows.THROUGH_A_BROKER | windows.SEPARATE_STORES
 
 
-async def survives_each(app, chosen, **settings):
+async def _lives(app, chosen, settings):
     arguments = json.dumps(settings), json.dumps([None, *chosen.values()])
     process = app.python("-m", "tests.crashes.life", *arguments, PYTHONPATH=str(ROOT))
     await until(lambda: process.poll() is not None, 170)
-    undisturbed, *lives = (_life(app.folder / str(n)) for n in range(len(chosen) + 1))
+    return [_life(app.folder / str(n)) for n in range(len(chosen) + 1)]
+
+
+async def waits_survive_each(app, **settings):
+    undisturbed, *lives = await _lives(app, windows.WAITING, settings | {"life": "waiting"})
+    named = {effect for effect, _ in (NAMED | windows.WAITING).values()}
+    assert set(undisturbed["effects"]) - named <= {
+        "c delivery pending",
+        "claim kid consumer running",
+    }
+    for name, life in zip(windows.WAITING, lives, strict=True):
+        assert life["exit codes"] == ["-9", "0"], name
+        assert (life["ending"], life["experience"]) == (["cancelled"], ["[[10, 20], true]"]), name
+        assert life["effects"].count("run pay") == 1 + name.endswith("has run"), name
+
+
+async def survives_each(app, chosen, **settings):
+    undisturbed, *lives = await _lives(app, chosen, settings)
     assert undisturbed["ending"] == ["done"]
     unnamed = set(undisturbed["effects"]) - {effect for effect, _ in NAMED.values()}
     assert unnamed <= {"c delivery pending"}  # a publish may fail while its queue is still new

@@ -48,7 +48,7 @@ def _row(row):
     queue = Queue.named(row.queue)
     if queue.kind == "errand":
         return f"errand {queue.lane}"
-    return f"{queue.channel} {queue.kind} {queue.status}"
+    return f"{queue.channel} {queue.kind} {'cancelling' if queue.is_cancelling else queue.status}"
 
 
 def _write(change):
@@ -58,4 +58,4 @@ def _write(change):
     if change.erase:
         return "erase errand" if first.kind == "errand" else "erase handoff"
     parts = {name.partition(":")[0].rpartition("-")[2] for _, name in change.parts}
-    return " + ".join([_row(first), *sorted(parts & {"journal", "saved"})])
+    return " + ".join([_row(first), *sorted(parts & {"journal", "saved", "signal", "stop"})])

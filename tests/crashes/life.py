@@ -19,6 +19,7 @@ from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import Settings
 from handoff_mq.storage import make_store
 from tests.crashes.effects import Effects
+from tests.crashes.waiting_life import WaitingLife
 from tests.support import inside
 
 STATE = {"plan": ("exact", 1), "padding": bytes(range(256)) * 200}
@@ -121,7 +122,8 @@ class Life:
 def live(folder, settings, fatal):
     lost_messages.SUSPECT_AFTER_MS, lost_messages._CHECK_SECONDS = 2000, 0.2
     mirror.FIRST_QUESTION_MS = 300
-    asyncio.run(asyncio.wait_for(Life(folder, settings, fatal).live(), 60))
+    life = WaitingLife if settings.pop("life", "") == "waiting" else Life
+    asyncio.run(asyncio.wait_for(life(folder, settings, fatal).live(), 60))
 
 
 def fork(work, *arguments):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.new_interpreters  # on SQLite; `integration/` takes onl
 async def test_the_demo_passes_and_removes_its_namespace(app, store_url, broker_url):
     done = await app.command("demo", "--store", store_url, "--broker", broker_url)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "212 validation errors intact" in done.stdout and "All 6 stories held" in done.stdout
+    assert "212 validation errors intact" in done.stdout and "All 8 stories held" in done.stdout
     assert servers.names_in(store_url, "demo_") == []
 
 

@@ -10,6 +10,7 @@ from handoff_mq import HandoffMQ, KeyConflict, Reject
 from handoff_mq.brokers.port import DEAD, Outcome
 from handoff_mq.consumer.work import Work
 from handoff_mq.maintenance.lapsed_leases import Rescuer
+from handoff_mq.maintenance.waking import Waker
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.wire import decode_message
 from handoff_mq.processes.worker import _make_runner
@@ -24,7 +25,7 @@ from tests.support.time_machine import TimeMachine
 TICK = 3600
 KEYS = "ab"
 keys, choices = st.sampled_from(KEYS), st.integers(0, 5)
-outcomes = st.sampled_from(["return", "raise", "raise", "reject"])
+outcomes = st.sampled_from(["return", "raise", "raise", "reject", "wait", "wait"])
 SINGLE_MOVES = st.one_of(
     st.tuples(st.just("send"), keys, st.integers(0, 1), st.booleans()),
     st.tuples(st.just("deliver"), choices),
@@ -32,8 +33,10 @@ SINGLE_MOVES = st.one_of(
     st.tuples(st.just("finish"), choices, outcomes),
     st.tuples(st.just("replay"), keys, st.booleans()),
     st.tuples(st.just("discard"), keys),
+    st.tuples(st.just("signal"), keys, st.integers(0, 1)),
+    st.tuples(st.just("cancel"), keys),
     st.tuples(st.just("advance"), st.integers(1, 3)),
-    st.tuples(st.sampled_from(["ship", "claim", "rescue", "prune"])),
+    st.tuples(st.sampled_from(["ship", "claim", "rescue", "prune", "nudge"])),
 )
 # Runs of moves, so that short examples get far into the machines.
 RUNS = st.one_of(
@@ -42,11 +45,14 @@ RUNS = st.one_of(
         lambda a: [("send", a[0], 0, a[1]), ("ship",), ("deliver", 0), ("claim",)]
     ),
     st.just([("advance", 2), ("rescue",), ("claim",)]),
+    st.just([("claim",), ("finish", 0, "wait"), ("nudge",)]),
+    keys.map(lambda key: [("signal", key, 2), ("claim",), ("finish", 0, "wait")]),
 )
 
 
 class Run:
-    def __init__(self, mq, clock, name):
+    def __init__(self, mq, clock, name, seen):
+        self.seen = seen
         self.mq, self.clock, self.model, self.engine = mq, clock, machines.Model(), mq._engine
         self.channel, self.onward = mq.channel(name), mq.channel(f"{name}.onward")
         self.channel.consumer(max_attempts=machines.MAX_ATTEMPTS, backoff=0)(self.handle)
@@ -60,6 +66,11 @@ class Run:
 
     async def handle(self, state, ctx):
         ctx.send_on_complete(self.onward, state)
+        if self.outcome == "wait":
+            try:
+                return await ctx.wait("go", timeout=machines.TIMEOUT * TICK)
+            except TimeoutError:
+                return "timeout"
         if self.outcome != "return":
             raise Reject if self.outcome == "reject" else ValueError
 
@@ -67,9 +78,9 @@ class Run:
         self.published = [e for m in batch for e in decode_message(m.body, Envelope.from_wire)[0]]
         return [Outcome.CONFIRMED] * len(batch)
 
-    async def queues(self, kind, status, channel=None):
-        prefix = f"live/{kind}/{status}/{channel or self.channel.name}/"
-        return list((await self.repository.survey(prefix)).heads)
+    async def queues(self, kind, *statuses, channel=None):
+        heads, channel = (await self.repository.survey("live")).heads, channel or self.channel.name
+        return [q for q in heads if (q.kind, q.channel) == (kind, channel) and q.status in statuses]
 
     async def send(self, key, state, has_ttl):
         await asyncio.sleep(0.002)  # a key that is used again is told apart by its time
@@ -105,7 +116,7 @@ class Run:
 
     async def claim(self):
         owner, claimed = object(), []
-        for queue in await self.queues("consumer", "waiting"):
+        for queue in await self.queues("consumer", "waiting", "suspended"):
             take = Claim(queue, queue.at("running"), 9)
             claimed += await self.repository.claim([take], machines.LEASE * TICK * 1000)
         assert {record.envelope.key for record in claimed} == self.model.claim(owner)
@@ -120,7 +131,19 @@ class Run:
             await work.task
             await call.record(work.exit)
             call.release()
-            self.model.finish(record.envelope.key, owner, outcome)
+            key = record.envelope.key
+            if (value := self.model.finish(key, owner, outcome)) is not None:
+                assert await self.channel.handoff(key).result(timeout=0) == value
+
+    async def signal(self, key, value):
+        assert await self.channel.handoff(key).signal("go", value) == self.model.signal(key, value)
+
+    async def cancel(self, key):
+        assert await self.channel.handoff(key).cancel() == self.model.cancel(key)
+
+    async def nudge(self):
+        """It must wake nothing, as no wait has ended that a signal has not seen to already."""
+        await Waker(self.repository, Watcher(self.repository), self.engine.payloads, 1).carry_out()
 
     async def rescue(self):
         for queue in await self.queues("consumer", "running"):
@@ -155,9 +178,10 @@ class Run:
             self.model.expire()
             for key in KEYS:
                 real, ideal = await self.channel.handoff(key).status(), self.model.handoffs.get(key)
+                self.seen.add(real.execution)
                 for field in ("delivery", "execution", "reason"):
                     assert getattr(real, field) == getattr(ideal, field, None), (name, key, field)
-        names = [q.name for q in await self.queues("delivery", "pending", self.onward.name)]
+        names = [q.name for q in await self.queues("delivery", "pending", channel=self.onward.name)]
         sends = await self.repository.ask(lambda s: s.count(names, due_by=2**50, most=999))
         assert sum(sends) == self.model.completions
 
@@ -165,12 +189,13 @@ class Run:
 def test_the_machines_agree_with_their_model(store_url, namespace):
     mq = HandoffMQ(store_url, namespace=namespace, lease=machines.LEASE * TICK)
     clock, numbers = TimeMachine(mq), itertools.count()
+    seen = set()
 
     async def play(moves):
         await mq.admin.migrate()
-        await Run(mq, clock, f"c{next(numbers)}").play(moves)
+        await Run(mq, clock, f"c{next(numbers)}", seen).play(moves)
 
-    @settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
+    @settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
     @given(st.lists(RUNS, min_size=8, max_size=25))
     def agree(runs):
         runner.run(play(itertools.chain(*runs)))
@@ -178,3 +203,4 @@ def test_the_machines_agree_with_their_model(store_url, namespace):
     with asyncio.Runner() as runner:
         agree()
         runner.run(mq.close())
+    assert {"suspended", "cancelled", "completed", "dead"} <= seen

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from handoff_mq.maintenance import waking
 from tests.released.checks import assert_undamaged, each_release, finish
 from tests.released.shop import SCENARIOS, SIGNING_KEY, Bill, Shop
 from tests.released.upgrade import DIRECTIONS, old_and_new, payers, take_half_way
@@ -100,3 +101,34 @@ async def _until_finished(shop, keys):
         return True
 
     await until(have_ended)
+
+
+@each_release
+async def test_waits_and_cancels_beside_the_released_processes(release, app, mq, monkeypatch):
+    """The release relays everything, and runs the children, which then leave no nudge."""
+    monkeypatch.setattr(waking, "FIRST_CHECK_MS", 200)
+    parents, kids = mq.channel("parents"), mq.channel("kids")
+    parents.consumer(lambda _, ctx: [ctx.ask("help", kids, 20), ctx.wait("approval")])
+    with old_and_new(release, app) as apps:
+        old = apps["old"]
+        old.write('mq.channel("kids").consumer(lambda number: time.sleep(0.5) or number + 1)')
+        worker = await old.worker()
+
+        async def awaits_approval(handoff):
+            is_suspended = (await handoff.status()).execution == "suspended"
+            return is_suspended and [wait.name for wait in await handoff.waits()] == ["approval"]
+
+        async with mq.running():
+            approved, cancelled = await parents.send(0), await parents.send(0)
+            await until(lambda: awaits_approval(approved))
+            await until(lambda: awaits_approval(cancelled))
+            assert await approved.signal("early") and await cancelled.cancel(chain=True)
+        seen = {one["name"]: one["executions"] for one in (await old.json("status"))["channels"]}
+        assert seen["parents"] == {"waiting": 1, "discarded": 1}
+        assert (await old.json("show", approved.id))["status"] == "waiting"
+        assert (await old.json("prune", "--older-than", "0"))["pruned"] == 2
+        assert await approved.signal("approval", True)
+        async with mq.running():
+            assert await result(approved) == [21, True]
+        assert worker.poll() is None and "Traceback" not in old.output(worker)
+        assert await mq.admin.dead_letters() == []

@@ -26,6 +26,10 @@ class Transaction:
         send = channel.send if self.kind.is_async else channel.send_sync
         return await self.kind.call(lambda: send(state, tx=self.tx, **options))
 
+    async def steer(self, handoff, method, *arguments, **options):
+        steer = getattr(handoff, method if self.kind.is_async else f"{method}_sync")
+        return await self.kind.call(lambda: steer(*arguments, tx=self.tx, **options))
+
     async def complete(self, value=None):
         from handoff_mq import Context, SyncContext, current
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -9,7 +10,7 @@ from handoff_mq import KeyConflict, SerializationError, TransactionError
 from tests.support import inside
 from tests.support.callers import Rollback
 from tests.support.docs import ROOT
-from tests.support.waiting import result, until
+from tests.support.waiting import failure, result, until
 
 
 def collecting(mq, name="c"):
@@ -39,6 +40,29 @@ class TransactionContract:
                     raise Rollback
             await mq.drain()
         assert (got, kind.rows(), (await channel.handoff("k").status()).delivery) == ([], [], None)
+
+    async def test_a_signal_and_a_cancel_commit_or_vanish_with_the_rest(self, mq, kind):
+        channel = mq.channel("c")
+        channel.consumer(lambda key, ctx: ctx.ask("help", channel, 0) if key else ctx.wait("go"))
+        async with kind.begin() as t:  # on SQLite, before our schema exists
+            assert await t.steer(early := channel.handoff("early"), "signal", "go", "early")
+            await t.send(channel, 0, key="early")
+        approved, cancelled = await channel.send(0), await channel.send(1)
+        await mq.drain()
+        for value in ("rolled back", "committed"):
+            with suppress(Rollback):
+                async with kind.begin() as t:
+                    await t.insert(value)
+                    assert await t.steer(approved, "signal", "go", value) is True
+                    assert await t.steer(cancelled, "cancel", value) is True
+                    assert await t.steer(early, "signal", "go") is False
+                    if value == "rolled back":
+                        raise Rollback
+            await mq.drain()
+        assert [await result(early), await result(approved)] == ["early", "committed"]
+        assert (await failure(cancelled)).detail == "committed"
+        assert [one.status for one in await mq.admin.chain(cancelled.id)] == ["cancelled"] * 2
+        assert kind.rows() == ["committed"]
 
     async def test_refusals_leave_the_transaction_usable(self, mq, kind):
         channel, got = collecting(mq)
