@@ -5,8 +5,7 @@ end is the step's value, and says only how it ended: signals and results stay wh
 """
 
 import asyncio
-import concurrent.futures
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,15 +19,13 @@ from handoff_mq.execution.lending import Lender, Wait
 from handoff_mq.execution.open_steps import OpenStep, StepCall
 from handoff_mq.execution.steps import Steps
 from handoff_mq.execution.suspension import Host, Suspension, Tasks, Waiter
+from handoff_mq.execution.turns import Turns
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import NO_PARTS, Parts
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.model.waits import Awaited
 from handoff_mq.outbox.access import Direct, Insert
 from handoff_mq.outbox.writer import Outbox
-
-_TURNS_TO_REACT = 5
-"""Of the event loop, from a wait's return until the task that joins it has acted on that."""
 
 
 class Beginning(NamedTuple):
@@ -91,44 +88,35 @@ class Waits:
         self._begun = {entry.wait.name: entry for entry in entries if entry.wait}
         self._ended_at = {e.step: e.position for e in entries if e.step in self._begun}
         self._known = {wait.name: wait for wait in self._progress.lease.record.waits}
-        self._recalls: dict[float, concurrent.futures.Future[None]] = {}
+        self._turns = Turns()
+        self._later_places = itertools.count(self._progress.lease.record.position + 1)
 
     async def run(self, call: WaitCall) -> Any:
-        """Waits that race, as under `asyncio.wait`, end in the recorded order in every attempt."""
-        if (position := self._ended_at.pop(call.name, None)) is None:
-            return await self._run(call)
-        recalled = self._recalls[position] = concurrent.futures.Future()
-        recalled.set_running_or_notify_cancel()
-        try:
-            await asyncio.sleep(0)  # for the waits that were started together with this one
-            return await self._run(call)
-        finally:
-            try:
-                await self._let_recalls_go_first(position)
-            finally:
-                del self._recalls[position]
-                recalled.set_result(None)
-
-    async def _let_recalls_go_first(self, position: float) -> None:
-        while earlier := [at for at in list(self._recalls) if at < position]:
-            if recall := self._recalls.get(max(earlier)):
-                await asyncio.wrap_future(recall)
-            for _ in range(_TURNS_TO_REACT):
-                await asyncio.sleep(0)
-
-    async def _run(self, call: WaitCall) -> Any:
-        schema = self._progress.route.signal_type(None).schema
-        step: StepCall
+        places = [self._ended_at.pop(call.name)] if call.name in self._ended_at else []
 
         async def wait() -> Any:
-            return await self._wait(call, step)
+            while places:  # its recorded error has been forgotten, or was raised already
+                self._turns.leave(places.pop())
+            ending = await self._wait(call, step)
+            places.append(next(self._later_places))
+            self._turns.join(places[0])
+            await self._turns.until_first(places[0])
+            return ending
 
-        invoke = OpenStep.call_function
+        schema, invoke = self._progress.route.signal_type(None).schema, OpenStep.call_function
         step = StepCall(call.name, True, wait, invoke, call.fingerprint, schema, call.origin, True)
         if call.name in self._begun:
             self._require_same_kind(call)
-        ending = await self._steps.run(step)
-        return await call.subject.value(self._require_same_kind(call), ending)
+        for place in places:
+            self._turns.join(place)
+        try:
+            if places:
+                await self._turns.until_first(places[0])
+            ending = await self._steps.run(step)
+            return await call.subject.value(self._require_same_kind(call), ending)
+        finally:
+            for place in places:
+                self._turns.leave(place)
 
     def _require_same_kind(self, call: WaitCall) -> Awaited:
         """The record of another kind of step is no answer, however lenient the consumer is."""
@@ -148,13 +136,11 @@ class Waits:
         async with Wait(call.slot) as loan:
             self.suspension.add(waiter)
             try:
-                ending = await self._until_over(call.subject, waiter, loan)
+                return await self._until_over(call.subject, waiter, loan)
             finally:
                 self.suspension.remove(waiter)
                 if not self._progress.lease.is_open:
                     loan.leave_at_once()
-        await self._let_recalls_go_first(math.inf)
-        return ending
 
     async def _begin(self, call: WaitCall) -> None:
         repository = self._progress.lease.repository()

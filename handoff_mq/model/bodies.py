@@ -66,6 +66,9 @@ class BodyLayout:
     def __init__(self, first: Mapping[str, str], trailer: Mapping[str, str]) -> None:
         self._trailer = trailer
         self._first = first
+        self._first_count = len(first)
+        defaults = Delivery._field_defaults | Execution._field_defaults
+        self._usual_trailer = tuple(defaults[name] for name in trailer.values())
         self._fields = {**first, **trailer}
         self._values = attrgetter(*self._fields.values())
         self._written = _WRITERS.keys() & self._fields.keys()
@@ -78,7 +81,7 @@ class BodyLayout:
             if key in body:
                 body[key] = _WRITERS[key](body[key])
         body[ENVELOPE_KEY] = record.envelope.encode()
-        if record.reason or record.kept or body.keys() & self._trailer:
+        if record.reason or record.kept or values[self._first_count :] != self._usual_trailer:
             return self._with_trailer(body, record.kept or _NOTHING_KEPT)
         return cbor2.dumps(body)
 

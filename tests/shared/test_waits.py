@@ -616,3 +616,24 @@ async def test_a_name_that_was_another_kind_of_step_is_a_mismatch(mq):
     handoff = await channel.send(0)
     await mq.drain()
     assert (await failure(handoff)).reason == "step_mismatch"
+
+
+async def test_a_race_between_waits_that_are_all_over_has_the_same_winner_each_time(mq):
+    channel, kids, winners = mq.channel("c"), mq.channel("kids"), []
+    kids.consumer(lambda state: state)
+
+    @channel.consumer
+    async def handle(state, ctx):
+        racers = ctx.ask("ask", kids, 1), ctx.sleep("sleep", "1s"), ctx.wait("wait")
+        racing = [asyncio.create_task(racer) for racer in racers]
+        done, pending = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+        winners.append(sorted(map(racing.index, done)))
+        await ctx.sleep("later", "300ms")
+
+    handoff = await channel.send(0)
+    await handoff.signal("wait")
+    async with mq.running():
+        await result(handoff)
+    assert len(winners[0]) == 1 and winners == [winners[0]] * 2
