@@ -18,7 +18,7 @@ from handoff_mq.steering.steering import Steering
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
-_NO_SUCH_HANDOFF = "there is no handoff with this id"
+_NO_SUCH_HANDOFF = "there is no such handoff: it was never sent to this store, or it was pruned"
 
 
 class Operator:
@@ -58,7 +58,7 @@ class Operator:
             prompt = await prompts.read(self._repository.load, self._payloads, handoff_id, wait)
         except Refused as damage:
             raise HandoffFailed(damage.reason, damage.detail) from damage
-        problem = prompt.json_schema and _violation(json.loads(prompt.json_schema), value)
+        problem = prompt.json_schema and _violation(prompt.json_schema, value)
         return f"the value is no {prompt.type_name}: {problem}" if problem else None
 
     async def cancel(self, handoff_id: str, reason: str, *, chain: bool) -> Repair:
@@ -67,7 +67,7 @@ class Operator:
         if await self._steering.cancel(record.envelope, reason, chain=chain):
             return Repair(handoff_id, "done")
         record = (await self._repository.read(handoff_id)).decisive or record
-        stands = f"its {record.kind} is {record.status}"
+        stands = f"it was already {record.status}"
         if chain:
             return Repair(handoff_id, "done", f"{stands}, so only its descendants were cancelled")
         return Repair(handoff_id, "skipped", stands)
@@ -84,11 +84,18 @@ def _parse(text: str) -> Any:
         raise ConfigError(f"the value must be JSON, such as {examples}: {error}") from None
 
 
-def _violation(schema: dict[str, Any], value: Any) -> str | None:
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A field that the class would ignore is most likely a typo, and the first signal wins."""
+    is_class = schema.get("type") == "object" and "properties" in schema
+    return {"additionalProperties": False} | schema if is_class else schema
+
+
+def _violation(json_schema: str, value: Any) -> str | None:
     from jsonschema import Draft202012Validator
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
+    schema = json.loads(json_schema, object_hook=_closed)
     # An empty registry, or a `$ref` to a URL would be fetched.
     error = best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
     return error and printable(f"{error.json_path.replace('$', 'value', 1)}: {error.message}", 400)

@@ -5,6 +5,8 @@ as busy, which only keeps a handler in memory.
 """
 
 import asyncio
+import gc
+import inspect
 from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
@@ -24,8 +26,8 @@ def blocker(task: Task) -> object:
     return getattr(task, "_fut_waiter", None)
 
 
-def is_joining(task: Task, tasks: Collection[Task]) -> bool:
-    """Whether it cannot go on before one of `tasks` does."""
+def is_joining(task: Task, tasks: Collection[Task], waiting: Collection[Task]) -> bool:
+    """Whether it cannot go on before one of `tasks` does, of which some are `waiting`."""
     future = blocker(task)
     if not asyncio.isfuture(future) or future.done():
         return False
@@ -37,6 +39,8 @@ def is_joining(task: Task, tasks: Collection[Task]) -> bool:
             return True
         if frame.f_code is asyncio.wait.__code__:
             return all(_depends_on(one, tasks) for one in frame.f_locals["fs"])
+    if frames and frames[-1].f_code.co_qualname in ("Semaphore.acquire", "Lock.acquire"):
+        return _is_held_by(frames[-1].f_locals["self"], waiting)
     # Before Python 3.12, `wait_for` runs what it is given in a task.
     is_in_wait_for = bool(frames) and frames[-1].f_code is asyncio.wait_for.__code__
     return is_in_wait_for and _depends_on(frames[-1].f_locals["fut"], tasks)
@@ -46,6 +50,12 @@ def place_of(task: Task) -> str:
     """The line of the task's own function that it has reached."""
     frame = next(_frames(task), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else task.get_name()
+
+
+def _is_held_by(lock: object, tasks: Collection[Task]) -> bool:
+    """A lock does not know its holders. One that is a local variable of a task is taken for its."""
+    frames = (frame for task in tasks for frame in _frames(task))
+    return any(value is lock for frame in frames for value in frame.f_locals.values())
 
 
 def _depends_on(future: Any, tasks: Collection[Task]) -> bool:
@@ -58,6 +68,12 @@ def _depends_on(future: Any, tasks: Collection[Task]) -> bool:
 def _frames(task: Task) -> Iterator[FrameType]:
     """Of the coroutines that it is in, the outermost first."""
     work: Any = task.get_coro()
-    while frame := getattr(work, "cr_frame", None):
-        yield frame
-        work = getattr(work, "cr_await", None)
+    while work is not None:
+        if frame := getattr(work, "cr_frame", None):
+            yield frame
+            work = work.cr_await
+        elif frame := getattr(work, "ag_frame", None):
+            yield frame
+            work = work.ag_await
+        else:  # what `async for` awaits has no attribute for its generator
+            work = next(filter(inspect.isasyncgen, gc.get_referents(work)), None)

@@ -75,15 +75,14 @@ class Children:
         repository = self._lease.repository()
         if at_all := ticks() >= self._next_full_look:
             self._put_off_full_look(awaited)
-        awaited, failures, _, first_open = await joins.look(
-            repository, awaited, HANDLER, at_all=at_all
-        )
-        if failures is None:
-            return Look(awaited, wanted=first_open)
-        for reason, detail in failures.values() if awaited.fails_fast else ():
+        join = await joins.look(repository, awaited, HANDLER, at_all=at_all)
+        if join.failures is None:
+            return Look(join.awaited, wanted=join.first_open)
+        for reason, detail in join.failures.values() if awaited.fails_fast else ():
             if reason != TIMED_OUT:
-                raise HandoffFailed(reason, detail)
-        return Look(awaited, [[index, *failure] for index, failure in failures.items()])
+                return Look(join.awaited, HandoffFailed(reason, detail), join.ended_at)
+        ending = [[index, *failure] for index, failure in join.failures.items()]
+        return Look(join.awaited, ending, join.ended_at)
 
     def _put_off_full_look(self, awaited: Awaited) -> None:
         self._next_full_look = ticks() + _MS_PER_CHILD * awaited.children

@@ -42,6 +42,8 @@ class Entry(NamedTuple):
     """The steps whose functions called this one."""
     wait: Awaited | None = None
     """The wait as it began. Its end is recorded as the value or error of a step of its name."""
+    cut_off_ms: int = 0
+    """With an error: the handler cancelled the step after so long, and went on to a wait."""
 
     @property
     def name(self) -> str | None:
@@ -69,6 +71,7 @@ class Entry(NamedTuple):
             stored.ERROR_KEY: self.error and [self.step, self.error],
             stored.ANSWERS_KEY: list(self.answers),
             stored.INSIDE_KEY: list(self.inside),
+            stored.CUT_OFF_KEY: self.cut_off_ms,
             stored.WAIT_KEY: self.wait and WAIT.write(self.wait),
         }
         return {name: value for name, value in details.items() if value}
@@ -108,6 +111,7 @@ def _decode(main: list[Any], details: dict[str, Any]) -> Entry:
         call=Fingerprint(*call[: len(Fingerprint._fields)]) if call else None,
         answers=details.get(stored.ANSWERS_KEY, ()),
         inside=details.get(stored.INSIDE_KEY, ()),
+        cut_off_ms=details.get(stored.CUT_OFF_KEY, 0),
         wait=WAIT.read(wait) if wait else None,
     )
 

@@ -45,7 +45,7 @@ class Sleep:
 
     async def look(self, awaited: Awaited) -> Look:
         now = await self._progress.lease.repository().now(HANDLER)
-        return Look(awaited, SLEPT if awaited.is_due(now) else None)
+        return Look(awaited, SLEPT if awaited.is_due(now) else None, awaited.until or 0)
 
     async def value(self, awaited: Awaited, ending: Any) -> None:
         return None
@@ -98,12 +98,12 @@ class Listening:
         except Refused as damage:
             self._progress.doom(_about(awaited, damage))
         if signal.data is None:
-            return Look(awaited, TIMED_OUT)
+            return Look(awaited, TIMED_OUT, awaited.until or 0)
         try:
             self._accepted = [await self._read(awaited, signal)]
         except Refused as misfit:
             return await self.look(await self._set_aside(awaited, signal, misfit))
-        return Look(awaited, SIGNALLED)
+        return Look(awaited, SIGNALLED, signal.at)
 
     async def _read(self, awaited: Awaited, signal: Signal | None) -> Any:
         """Raises `Refused`."""

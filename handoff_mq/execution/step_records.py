@@ -113,6 +113,7 @@ class StepRecords:
         """The steps for which a fallback was recorded, directly or after others that raised."""
         names = {name for entry in self._latest.copy().values() for name in entry.answers}
         names |= self._with_fallback
+        names |= {name for name, errors in self._errors.copy().items() if errors[-1].cut_off_ms}
         waiting = list(names)
         while waiting:
             for error in self._errors.get(waiting.pop(), ()):

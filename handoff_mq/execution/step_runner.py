@@ -26,7 +26,7 @@ class StepRunner:
 
     def __init__(self, progress: Progress, records: StepRecords, open_steps: OpenSteps) -> None:
         self.unrecordable: list[HandoffError] = []
-        """Why steps' values were refused. A retry would only repeat those steps."""
+        """Why steps' values or waits' names were refused. A retry would not mend that."""
         self._progress = progress
         self._records = records
         self._open = open_steps
@@ -56,6 +56,11 @@ class StepRunner:
             entry = self._entry(step, error=store_exception(error))
         if entry or replacing:
             await self._write(entry, replacing)
+
+    async def record_cut_off(self, step: OpenStep, after_ms: int) -> None:
+        if self._records.error_count(step.call.name) < _MOST_ERRORS_PER_STEP:
+            error = TimeoutError(f"the handler cancelled the step {step.call.name!r} before a wait")
+            await self._write(self._entry(step, error=store_exception(error), cut_off_ms=after_ms))
 
     def give_up(self, step: OpenStep) -> None:
         """Record nothing for it, and send nothing that it has staged."""

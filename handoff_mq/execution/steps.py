@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+from handoff_mq.concurrency.clock import ticks
 from handoff_mq.errors import ConfigError, LeaseLost
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.fallbacks import Fallbacks, Raised
@@ -26,6 +28,7 @@ _MOST_MISMATCHES_NOTED = 3
 """In one attempt. The history keeps few events, and a failure's must not be pushed out."""
 _TWIN_SECONDS = 3
 """How long a parallel branch has to call a recorded step, before it counts as renamed."""
+_CUT_OFF_SLACK_SECONDS = 2
 _TIMED_OUT_SECONDS = 10
 """How much longer a failed attempt waits for a thread that the handler itself has timed out."""
 
@@ -42,6 +45,8 @@ class Steps:
         self._records = StepRecords(entries, progress.checkpoint_position)
         self._runner = StepRunner(progress, self._records, self.open)
         self._used: set[str] = set()
+        self._cut_off: list[tuple[StepCall, int]] = []
+        """The steps whose callers were cancelled, and after how many ms."""
         self._mismatches = 0
 
     def current(self) -> OpenStep | None:
@@ -54,10 +59,13 @@ class Steps:
         self.progress.require_not_doomed()
         self._heed_interruption()
         if call.name in self._used:
-            raise ConfigError(
+            mistake = ConfigError(
                 f"the step name {call.name!r} is used twice in one attempt; "
                 "name each step after what it is for, such as an order's id"
             )
+            if call.is_wait:  # a retry from a checkpoint would take the old answer for a new one
+                self._runner.unrecordable.append(mistake)
+            raise mistake
         self._used.add(call.name)
         try:
             return await self._recall_or_run(call)
@@ -89,7 +97,23 @@ class Steps:
             raise LeaseLost(f"this attempt at {self.progress.lease.record.envelope.id} has ended")
         what = "wait" if call.is_wait else "step"
         with tracing.inner(f"{what} {call.name}", is_wait=call.is_wait):
-            return await self._runner.run(step)
+            began = ticks()
+            try:
+                return await self._runner.run(step)
+            except asyncio.CancelledError:
+                if not call.is_wait:
+                    self._cut_off.append((call, math.ceil(ticks() - began)))
+                raise
+
+    async def record_cut_offs(self) -> None:
+        """The handler is waiting, so it has gone on without the steps that it has cancelled.
+
+        They must not start again each time that it wakes, and perhaps take it another way.
+        """
+        while self._cut_off:
+            call, ms = self._cut_off.pop(0)
+            if call.name not in self._used:
+                await self._runner.record_cut_off(OpenStep(self, call), ms)
 
     async def _outlast_cancelled_call(self, name: str) -> None:
         """A name whose caller was cancelled can be called again while its step is still open."""
@@ -112,6 +136,7 @@ class Steps:
         timed_out = self.fallbacks.timed_out(call.origin.handling, seen_from=call)
         for raised, timeout in timed_out:
             raised.error = timeout
+            self._cut_off = [one for one in self._cut_off if one[0] is not raised.call]
             self._give_up_threads([raised.call.name])
         for raised, timeout in timed_out:
             await self._runner.record_error(OpenStep(self, raised.call), timeout)
@@ -121,6 +146,8 @@ class Steps:
         if entry.is_open:
             self.progress.doom(_unknown(entry))
         await self.compare(entry, call)
+        if entry.cut_off_ms:  # whatever cancelled it then will do so again
+            await asyncio.sleep(entry.cut_off_ms / 1000 + _CUT_OFF_SLACK_SECONDS)
         if entry.error:
             raise restore_exception(entry.error)
         assert entry.value is not None

@@ -119,8 +119,9 @@ class Suspension:
         if not all(waiter.is_idle for waiter in waiters) or len(self._open.all()) != len(waiters):
             return None
         tasks = {task for task in visible() if not task.done()}
-        others = tasks.difference(waiter.task for waiter in waiters)
-        if busy := next((task for task in others if not branches.is_joining(task, tasks)), None):
+        waiting = tasks.intersection(waiter.task for waiter in waiters)
+        others = tasks - waiting
+        if busy := next((t for t in others if not branches.is_joining(t, tasks, waiting)), None):
             self._warn_in_time(busy)
             return None
         return {task: branches.blocker(task) for task in others}

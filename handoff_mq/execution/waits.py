@@ -5,7 +5,6 @@ end is the step's value, and says only how it ended: signals and results stay wh
 """
 
 import asyncio
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -19,7 +18,7 @@ from handoff_mq.execution.lending import Lender, Wait
 from handoff_mq.execution.open_steps import OpenStep, StepCall
 from handoff_mq.execution.steps import Steps
 from handoff_mq.execution.suspension import Host, Suspension, Tasks, Waiter
-from handoff_mq.execution.turns import Turns
+from handoff_mq.execution.turns import Line, Rank, Turn
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import NO_PARTS, Parts
 from handoff_mq.model.status import Reason, Refused
@@ -41,7 +40,9 @@ class Look(NamedTuple):
 
     awaited: Awaited
     ending: Any = None
-    """Plain data that says how it ended, or None while it goes on."""
+    """Plain data that says how it ended, the step's error, or None while it goes on."""
+    at: int = 0
+    """When it ended."""
     wanted: Record | None = None
     """A child that this worker should start first, if it can."""
 
@@ -88,35 +89,31 @@ class Waits:
         self._begun = {entry.wait.name: entry for entry in entries if entry.wait}
         self._ended_at = {e.step: e.position for e in entries if e.step in self._begun}
         self._known = {wait.name: wait for wait in self._progress.lease.record.waits}
-        self._turns = Turns()
-        self._later_places = itertools.count(self._progress.lease.record.position + 1)
+        self._line: Line = {}
 
     async def run(self, call: WaitCall) -> Any:
-        places = [self._ended_at.pop(call.name)] if call.name in self._ended_at else []
+        turn = Turn(self._line)
 
         async def wait() -> Any:
-            while places:  # its recorded error has been forgotten, or was raised already
-                self._turns.leave(places.pop())
-            ending = await self._wait(call, step)
-            places.append(next(self._later_places))
-            self._turns.join(places[0])
-            await self._turns.until_first(places[0])
-            return ending
+            turn.move(Rank.UNSEEN)
+            look = await self._wait(call, step, turn)
+            await turn.until_first()
+            if isinstance(look.ending, Exception):
+                raise look.ending
+            return look.ending
 
         schema, invoke = self._progress.route.signal_type(None).schema, OpenStep.call_function
         step = StepCall(call.name, True, wait, invoke, call.fingerprint, schema, call.origin, True)
         if call.name in self._begun:
             self._require_same_kind(call)
-        for place in places:
-            self._turns.join(place)
         try:
-            if places:
-                await self._turns.until_first(places[0])
+            if call.name in self._ended_at:
+                turn.move(Rank.RECORDED, self._ended_at.pop(call.name))
+                await turn.until_first()
             ending = await self._steps.run(step)
             return await call.subject.value(self._require_same_kind(call), ending)
         finally:
-            for place in places:
-                self._turns.leave(place)
+            turn.leave()
 
     def _require_same_kind(self, call: WaitCall) -> Awaited:
         """The record of another kind of step is no answer, however lenient the consumer is."""
@@ -126,7 +123,7 @@ class Waits:
             self._progress.doom(Refused(Reason.STEP_MISMATCH, detail))
         return entry.wait
 
-    async def _wait(self, call: WaitCall, step: StepCall) -> Any:
+    async def _wait(self, call: WaitCall, step: StepCall, turn: Turn) -> Look:
         if entry := self._begun.get(call.name):
             await self._steps.compare(entry, step)
         else:
@@ -136,7 +133,9 @@ class Waits:
         async with Wait(call.slot) as loan:
             self.suspension.add(waiter)
             try:
-                return await self._until_over(call.subject, waiter, loan)
+                look = await self._until_over(call.subject, waiter, loan, turn)
+                turn.move(Rank.ENDED, look.at)
+                return look
             finally:
                 self.suspension.remove(waiter)
                 if not self._progress.lease.is_open:
@@ -157,18 +156,20 @@ class Waits:
         deliveries = [child.delivery for child in children]
         await self._outbox.count_sent(Direct(repository, HANDLER), deliveries)
 
-    async def _until_over(self, subject: Subject, waiter: Waiter, loan: Wait) -> Any:
+    async def _until_over(self, subject: Subject, waiter: Waiter, loan: Wait, turn: Turn) -> Look:
         lease, pauses, idle_from = self._progress.lease, poll_pauses(), ticks() + subject.brief_ms
         await lease.settled()
         while (look := await subject.look(waiter.awaited)).ending is None:
+            turn.leave()
             self._progress.require_active()
+            await self._steps.record_cut_offs()
             waiter.awaited, waiter.is_idle = look.awaited, ticks() >= idle_from
             if await self.suspension.consider(waiter):
                 await asyncio.Future()  # until the worker cancels it, as it does every branch
             if self._is_all_that_runs():
                 loan.lend(look.wanted)
             await asyncio.sleep(self._pause(look.awaited, next(pauses), idle_from))
-        return look.ending
+        return look
 
     def _pause(self, awaited: Awaited, longest: float, idle_from: float) -> float:
         coming = [idle_from - ticks()]

@@ -132,8 +132,10 @@ class Execution(NamedTuple):
 
     @property
     def expires_at(self) -> int | None:
-        is_waiting = self.status in (S.WAITING, S.SUSPENDED) and not self.remote
-        return self.envelope.expires_at if is_waiting and not self.newer_queue else None
+        if self.status not in (S.WAITING, S.SUSPENDED) or self.remote or self.newer_queue:
+            return None
+        # A wait is recorded work, after which a state is never refreshed.
+        return self.envelope.deadline if self.status is S.SUSPENDED else self.envelope.expires_at
 
     def progressed(self, lease_end: int, **changes: Any) -> Self:
         """Running, with something more recorded."""

@@ -27,6 +27,7 @@ class Join(NamedTuple):
     stragglers: Sequence[str] = ()
     """The children that the timeout must cancel."""
     first_open: Record | None = None
+    ended_at: int = 0
 
 
 def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
@@ -47,12 +48,15 @@ def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
             failures[index] = failure_of(record)
     awaited = awaited._replace(ended=min(open_ones, default=awaited.children))
     in_time = [index for index, failure in failures.items() if failure is not _LATE]
+    times = [child.decisive.due_at if child.decisive else 0 for child in children]
     if awaited.fails_fast and in_time:
-        first = min(in_time, key=lambda index: getattr(children[index].decisive, "due_at", 0))
-        return Join(awaited, {first: failures[first]})
+        first = min(in_time, key=times.__getitem__)
+        return Join(awaited, {first: failures[first]}, ended_at=times[first])
     if open_ones and not awaited.is_due(now):
         return Join(awaited, first_open=children[awaited.ended].decisive)
-    return Join(awaited, failures | dict.fromkeys(open_ones, _LATE), list(open_ones.values()))
+    failures |= dict.fromkeys(open_ones, _LATE)
+    ended_at = awaited.until if _LATE in failures.values() else max(times, default=0)
+    return Join(awaited, failures, list(open_ones.values()), ended_at=ended_at or 0)
 
 
 def failure_of(record: Record) -> tuple[str, str]:

@@ -48,7 +48,7 @@ JOURNAL_PART, DETAILS_PART = "-journal:", "-details:"
 # The keys of a journal entry's details.
 
 CALL_KEY, ERROR_KEY, ANSWERS_KEY, INSIDE_KEY = "call", "error", "answers", "inside"
-WAIT_KEY = "wait"
+WAIT_KEY, CUT_OFF_KEY = "wait", "cut_off"
 
 # The maps, each as {stored key: Python field}, in the order of writing.
 

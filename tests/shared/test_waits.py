@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -198,6 +198,7 @@ async def test_a_value_that_does_not_fit_is_set_aside(mq):
             '{"approved": true, "amount": "1.5"}',
             Decision(True, Decimal("1.5")),
         ),
+        (Decision, '{"approved": true, "amont": 1}', '{"approved": true}', Decision(True)),
         (Positive, '{"number": -1}', '{"number": 2}', Positive(number=2)),
         (Vote, '{"yes": 3}', '{"yes": true}', Vote(True)),
         (
@@ -245,8 +246,9 @@ async def test_a_sleep_is_fixed_when_it_is_first_reached(mq):
     assert [event["what"] for event in history] in (["suspended", "failed"], ["failed"])
 
 
-async def test_the_deadline_keeps_running(mq):
-    channel = mq.channel("c")
+@pytest.mark.parametrize("refreshable", [False, True])
+async def test_the_deadline_keeps_running(mq, refreshable):
+    channel = mq.channel("c", refreshable=refreshable)
     channel.consumer(lambda state, ctx: ctx.wait("go"))
     async with mq.running():
         handoff = await channel.send(0, ttl="1500ms")
@@ -293,7 +295,16 @@ async def _one_by_one(*works):
     return [await task for task in tasks]
 
 
-@pytest.mark.parametrize("together", [_gathered, _grouped, _in_anyio, _as_completed, _one_by_one])
+async def _in_a_generator(*works):
+    async def each():
+        yield await _as_completed(*works)
+
+    return [found async for found in each()][0]  # noqa: RUF015
+
+
+@pytest.mark.parametrize(
+    "together", [_in_a_generator, _gathered, _grouped, _in_anyio, _as_completed, _one_by_one]
+)
 async def test_it_suspends_only_once_every_branch_waits(mq, together):
     channel, ran, gate = mq.channel("c"), [], asyncio.Event()
 
@@ -637,3 +648,94 @@ async def test_a_race_between_waits_that_are_all_over_has_the_same_winner_each_t
     async with mq.running():
         await result(handoff)
     assert len(winners[0]) == 1 and winners == [winners[0]] * 2
+
+
+async def test_a_race_is_won_by_what_ended_first_however_late_the_handler_wakes(mq):
+    channel = mq.channel("c")
+
+    @channel.consumer
+    async def handle(state, ctx):
+        racing = [asyncio.create_task(one) for one in (ctx.sleep("timer", 1.5), ctx.wait("answer"))]
+        done, _ = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+        return [task.result() for task in done]
+
+    early, late = await channel.send(0), await channel.send(0)
+    await mq.drain()
+    assert await early.signal("answer", "in time")
+    await asyncio.sleep(1.5)
+    await late.signal("answer", "too late")
+    await mq.drain()
+    assert [await result(early), await result(late)] == [["in time"], [None]]
+
+
+@pytest.mark.parametrize("how", ["timeout", "race", "thread"])
+async def test_a_step_that_was_cancelled_before_a_wait_does_not_start_again(mq, how):
+    channel, calls = mq.channel("c"), []
+
+    async def slow_at_first():
+        calls.append(1)
+        await asyncio.sleep(60 if len(calls) == 1 else 0)
+        return "automatic"
+
+    def blocking():
+        calls.append(1)
+        threading.Event().wait(0.5)
+        return "automatic"
+
+    @channel.consumer
+    async def handle(state, ctx):
+        step = asyncio.create_task(
+            ctx.step("model", blocking if how == "thread" else slow_at_first)
+        )
+        if how == "race":
+            stop = asyncio.create_task(ctx.sleep("stop", 0.1))
+            await asyncio.wait([step, stop], return_when=asyncio.FIRST_COMPLETED)
+            assert step.cancel()
+        else:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(step, 0.1)
+        await ctx.sleep("pause", "300ms")
+        return await ctx.wait("human")
+
+    handoff = await channel.send(0)
+    await handoff.signal("human", "by hand")
+    async with mq.running():
+        assert await result(handoff) == "by hand"
+    assert calls == [1]
+
+
+async def test_waits_behind_the_handlers_own_semaphore_suspend_it(mq):
+    channel = mq.channel("c")
+
+    @channel.consumer
+    async def handle(state, ctx):
+        one_at_a_time = asyncio.Semaphore(1)
+
+        async def approve(name):
+            async with one_at_a_time:
+                return await ctx.wait(name)
+
+        return await asyncio.gather(approve("a"), approve("b"))
+
+    handoff = await channel.send(0)
+    for name in "ab":
+        await mq.drain()
+        assert [wait.name for wait in await handoff.waits()] == [name]
+        await handoff.signal(name, name)
+    await mq.drain()
+    assert await result(handoff) == ["a", "b"]
+
+
+async def test_one_approval_never_serves_two_turns(mq):
+    channel = mq.channel("c")
+
+    @channel.consumer(backoff=0)
+    async def handle(turn, ctx):
+        while turn < 3:
+            await ctx.wait("approval")
+            await ctx.checkpoint(turn := turn + 1)
+
+    handoff = await channel.send(0)
+    await handoff.signal("approval")
+    await mq.drain()
+    assert "used twice" in (await failure(handoff)).detail
