@@ -6,10 +6,14 @@ INSTALL_TOOLS ?= $(BIN)/pip install --no-compile
 # Tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check chaos bench
+.PHONY: demo app test check chaos bench
 
 demo: .venv/has-library
 	$(BIN)/handoff-mq demo
+
+app: .venv/has-library
+	$(BIN)/pip install --quiet -c requirements-dev.txt -r workers/requirements.txt -e ".[pydantic-ai]"
+	$(BIN)/python -m workers
 
 # More processes than cores, because some tests spend their time waiting.
 test: .venv/has-tools
@@ -44,6 +48,7 @@ bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.chains
 	$(BIN)/python -m benchmarks.waiters
 	$(BIN)/python -m benchmarks.waiting
+	$(BIN)/python -m benchmarks.tokens
 	$(BIN)/python -m benchmarks.codec
 	$(BIN)/python -m benchmarks.state
 	$(BIN)/python -m benchmarks.growth

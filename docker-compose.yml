@@ -1,11 +1,11 @@
-# The example agents of workers/. docs/deployment.md has the commands.
+# The example application of workers/. docs/deployment.md has the commands.
 # The passwords are for trying it out, and every port is on loopback.
 name: handoff-mq
 
 x-settings: &settings
-  HANDOFF_MQ_STORE: ${STORE:-redis://redis:6379/0}
+  HANDOFF_MQ_STORE: postgresql://handoff:handoff@postgres:5432/handoff
   HANDOFF_MQ_BROKER: amqp://handoff:handoff@rabbitmq:5672/
-  WEBHOOK_URL: http://customer:8000/
+  MAIL_URL: http://mail:8025/
 
 x-shared-between-services: &shared
   <<: *settings
@@ -72,9 +72,17 @@ services:
       <<: *healthcheck
       test: [CMD, pg_isready, -h, 127.0.0.1, -U, handoff]
 
-  customer:
+  mail:
     <<: *image
-    command: python -m workers.customer 0.0.0.0 8000
+    command: python -m workers.mail_provider 0.0.0.0 8025
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8025/')"]
+
+  api: &api
+    <<: *tool
+    command: python -m uvicorn workers.api:app --host 0.0.0.0 --port 8000
+    ports: ["127.0.0.1:8000:8000"]
     healthcheck:
       <<: *healthcheck
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/')"]
@@ -84,16 +92,12 @@ services:
     command: handoff-mq relay --metrics-host 0.0.0.0 --metrics-port 9464
     ports: ["127.0.0.1:9464:9464"]
 
-  checkout:
+  agent:
     <<: *daemon
-    command: handoff-mq worker workers.checkout:mq --no-relay --metrics-host 0.0.0.0 --metrics-port 9464
+    command: handoff-mq worker workers.agent:mq --no-relay --metrics-host 0.0.0.0 --metrics-port 9464
     ports: ["127.0.0.1:9465:9464"]
 
-  pricing:
-    <<: *tool
-    command: python -m workers.pricing request-1 request-2 request-3
-
-  # The profile "separate": pricing on PostgreSQL and checkout on Redis, with neither holding the
+  # The profile "separate": the API on PostgreSQL and the agent on Redis, with neither holding the
   # other's address. They share RabbitMQ and a transit store.
   transit:
     image: redis:8.8.0
@@ -102,39 +106,39 @@ services:
       <<: *healthcheck
       test: [CMD-SHELL, redis-cli ping | grep -q PONG]
 
-  separate-checkout:
+  separate-agent:
     <<: *daemon
     profiles: [separate]
-    command: handoff-mq worker workers.checkout:mq --metrics-host 0.0.0.0 --metrics-port 9464
+    command: handoff-mq worker workers.agent:mq --metrics-host 0.0.0.0 --metrics-port 9464
     ports: ["127.0.0.1:9466:9464"]
     environment:
       <<: *shared
-      HANDOFF_MQ_SERVICE: checkout
+      HANDOFF_MQ_SERVICE: agent
       HANDOFF_MQ_STORE: redis://redis:6379/0
     depends_on:
-      customer: { condition: service_healthy }
+      mail: { condition: service_healthy }
       rabbitmq: { condition: service_healthy }
       redis: { condition: service_healthy }
       transit: { condition: service_healthy }
 
-  separate-pricing-relay:
+  separate-relay:
     <<: *daemon
     profiles: [separate]
     command: handoff-mq relay --metrics-host 0.0.0.0 --metrics-port 9464
     ports: ["127.0.0.1:9467:9464"]
-    environment: &pricing
+    environment: &desk
       <<: *shared
-      HANDOFF_MQ_SERVICE: pricing
+      HANDOFF_MQ_SERVICE: desk
       HANDOFF_MQ_STORE: postgresql://handoff:handoff@postgres:5432/handoff
 
-  separate-pricing:
-    <<: *image
+  separate-api:
+    <<: *api
     profiles: [separate]
-    command: python -m workers.pricing request-1 request-2 request-3
-    environment: *pricing
+    ports: ["127.0.0.1:8001:8000"]
+    environment: *desk
     depends_on:
-      separate-checkout: { condition: service_healthy }
-      separate-pricing-relay: { condition: service_healthy }
+      separate-agent: { condition: service_healthy }
+      separate-relay: { condition: service_healthy }
 
   replay:
     <<: *tool

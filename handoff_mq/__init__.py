@@ -20,6 +20,7 @@ from handoff_mq.errors import (
     TransactionError,
 )
 from handoff_mq.execution.context import Context, SyncContext, current
+from handoff_mq.following import Event
 from handoff_mq.handoff import Handoff, Status
 from handoff_mq.mq import HandoffMQ
 from handoff_mq.sink import Sink
@@ -32,6 +33,7 @@ __all__ = [
     "Channel",
     "ConfigError",
     "Context",
+    "Event",
     "Handoff",
     "HandoffError",
     "HandoffFailed",

@@ -45,6 +45,14 @@ class TooLarge(HandoffError):
         self.limit = limit
 
 
+class TooManyEvents(TooLarge):
+    """A handoff has emitted as many events as it may."""
+
+    def __init__(self, limit: int) -> None:
+        HandoffError.__init__(self, f"a handoff can emit {limit:,} events, and this one has")
+        self.size, self.limit = limit + 1, limit
+
+
 class KeyConflict(HandoffError):
     """The key already names a handoff with another state."""
 

@@ -1,6 +1,7 @@
 """The handle to one handoff."""
 
 import asyncio
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -14,6 +15,8 @@ from handoff_mq.errors import HandoffError, HandoffFailed
 from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.execution.lending import Lender, Wait, current_slot
 from handoff_mq.execution.results import read_result
+from handoff_mq.following import Event, follow, parse_cursor
+from handoff_mq.maintenance.expiry import read_settled
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.names import derive_id
@@ -24,7 +27,6 @@ from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Reason
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
 from handoff_mq.state.allowlist import Custom
-from handoff_mq.state.schema import Schema
 from handoff_mq.steering.open_waits import OpenWait, open_waits
 from handoff_mq.steering.steering import Steering
 from handoff_mq.storage.lookout import POLL_SECONDS, Watch
@@ -133,14 +135,16 @@ class Handoff(Generic[R]):
         await repository.until_changed(Watch(self.id, record, is_over), seconds)
 
     async def _read(self, budget: RetryBudget) -> Records:
-        """Settles a passed deadline itself, so that it shows even if nothing else is running."""
-        repository = self._engine.repository()
-        while True:
-            records = await repository.read(self.id, budget)
-            record, now = records.decisive, await repository.now(budget)
-            if record is None or record.expires_at is None or now < record.expires_at:
-                return records
-            await repository.move(record, record.expired(now), BRIEF)
+        return await read_settled(self._engine.repository(), self.id, budget)
+
+    def events(self, after: int | str | None = None) -> AsyncIterator[Event]:
+        """What its handler emits, from the start or past a cursor, and then how it ended."""
+        schema = self._route.signal_type(None).schema
+        return follow(self._engine, schema, self.id, parse_cursor(after))
+
+    def events_sync(self, after: int | str | None = None) -> Iterator[Event]:
+        events = self.events(after)
+        return iter(lambda: bridge.blocking(lambda _: anext(events, None)), None)
 
     async def signal(self, name: str, value: Any = None, *, tx: object = None) -> bool:
         """Give `value` to the handler's `ctx.wait(name)`. It is kept if it comes early.
@@ -150,7 +154,9 @@ class Handoff(Generic[R]):
         return await self._signal(name, await self._encode(value), tx, INLINE)
 
     def signal_sync(self, name: str, value: Any = None, *, tx: object = None) -> bool:
-        data = self._engine.payloads.encode_here(self._route.name, self._schema(value), value).data
+        data = self._engine.payloads.encode_here(
+            self._route.name, self._route.schema_for(value), value
+        ).data
         return bridge.blocking(lambda caller: self._signal(name, data, tx, caller))
 
     async def cancel(self, reason: str = "", *, chain: bool = False, tx: object = None) -> bool:
@@ -173,12 +179,9 @@ class Handoff(Generic[R]):
     def waits_sync(self) -> list[OpenWait]:
         return bridge.blocking(lambda _: self.waits())
 
-    def _schema(self, value: Any) -> Schema:
-        return self._route.signal_type(type(value)).schema
-
     async def _encode(self, value: Any) -> bytes:
         payloads = self._engine.payloads
-        return (await payloads.encode(self._route.name, self._schema(value), value)).data
+        return (await payloads.encode(self._route.name, self._route.schema_for(value), value)).data
 
     async def _signal(self, name: str, data: bytes, tx: object, caller: Caller) -> bool:
         steering = await self._steering(tx, caller)

@@ -12,10 +12,10 @@ from integration import servers
 from integration.conftest import require
 from integration.servers.process import free_port
 from tests.support.docs import ROOT
+from tests.support.example import get_a_refund
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.new_interpreters
-POSTGRES = "postgresql://handoff:handoff@postgres:5432/handoff"
 
 
 def compose(**environment):
@@ -29,7 +29,7 @@ class Stack:
 
     def __init__(self, app, services, addresses):
         self._app, self._services, self._addresses = app, services, addresses
-        self._port = free_port()
+        self._port, self._api_port = free_port(), free_port()
 
     def start(self, name):
         service = self._services[name]
@@ -38,23 +38,23 @@ class Stack:
             host = re.search(r"(?:@|//)([\w-]+):\d+", value)
             settings[variable] = value
             if host:
-                local = {"customer": f"http://127.0.0.1:{self._port}/"} | self._addresses
+                local = {"mail": f"http://127.0.0.1:{self._port}/"} | self._addresses
                 settings[variable] = local[host[1]]
-        local = {"0.0.0.0": "127.0.0.1", "8000": str(self._port), "9464": str(free_port())}
+        local = {"0.0.0.0": "127.0.0.1", "8025": str(self._port), "9464": str(free_port())}
+        local["8000"] = str(self._api_port)
         program, *arguments = [local.get(word, word) for word in service["command"]]
         return (self._app.start if program == "handoff-mq" else self._app.python)(
             *arguments, **settings
         )
 
-    async def three_orders_are_placed(self, daemons, pricing):
-        customer = self.start("customer")
-        for name in daemons:
+    async def a_refund_is_approved(self, api, *daemons):
+        """Returns what the agent has streamed."""
+        mail = self.start("mail")
+        for name in (api, *daemons):
             self.start(name)
-        pricing = self.start(pricing)
-        assert await self._app.exit_code(pricing) == 0
-        orders = re.findall(r"became (order-\w+)", self._app.output(pricing))
-        await until(lambda: self._app.output(customer).count("event:") == 3)
-        assert sorted(re.findall(r"order-\w+", self._app.output(customer))) == sorted(orders)
+        said = await get_a_refund(f"http://127.0.0.1:{self._api_port}")
+        await until(lambda: "Your refund is on its way" in self._app.output(mail))
+        return said
 
 
 def test_ports_are_on_loopback_and_what_keeps_running_has_a_health_check():
@@ -63,7 +63,7 @@ def test_ports_are_on_loopback_and_what_keeps_running_has_a_health_check():
         "127.0.0.1"
     }
     one_off = {name for name, service in services.items() if "healthcheck" not in service}
-    assert one_off == {"pricing", "separate-pricing", "replay"}
+    assert one_off == {"replay"}
     assert "--appendonly yes --appendfsync always" in " ".join(services["redis"]["command"])
 
 
@@ -77,17 +77,17 @@ def test_every_metrics_port_listens_outside_its_container_and_has_its_own_host_p
     assert len({daemon["ports"][0]["published"] for daemon in daemons}) == len(daemons) == 4
 
 
-@pytest.mark.stores("redis", "postgres")
-async def test_the_example_agents(app, store, store_url, broker_url):
-    services = compose(STORE=POSTGRES if store == "postgres" else "")["services"]
-    stack = Stack(app, services, {store: store_url, "rabbitmq": broker_url})
-    await stack.three_orders_are_placed(["relay", "checkout"], "pricing")
+@pytest.mark.stores("postgres")
+async def test_the_example(app, store_url, broker_url):
+    stack = Stack(app, compose()["services"], {"postgres": store_url, "rabbitmq": broker_url})
+    assert "on its way" in await stack.a_refund_is_approved("api", "relay", "agent")
     assert await app.exit_code(stack.start("replay")) == 0
 
 
 @pytest.mark.stores("postgres")
-async def test_the_example_agents_as_separate_services(app, store_url, broker_url, redis_server):
+async def test_the_example_as_separate_services(app, store_url, broker_url, redis_server):
     addresses = {"postgres": store_url, "rabbitmq": broker_url, "redis": redis_server.url}
     stack = Stack(app, compose()["services"], addresses | {"transit": redis_server.url[:-1] + "3"})
-    daemons = ["separate-checkout", "separate-pricing-relay"]
-    await stack.three_orders_are_placed(daemons, "separate-pricing")
+    assert (
+        await stack.a_refund_is_approved("separate-api", "separate-agent", "separate-relay") == ""
+    )

@@ -97,7 +97,14 @@ def test_the_page_lists_the_keys_and_positions():
         [list(stored.EXECUTION), ["reason", *stored.EXECUTION_TRAILER]],
     ]
     arrays = [stored.CHECKPOINT, stored.EVENT, stored.SAVED, stored.FOLLOW_UP]
-    arrays += [stored.NUDGE, stored.WAIT, stored.CANCEL, stored.SIGNAL, stored.PROMPT]
+    arrays += [
+        stored.NUDGE,
+        stored.WAIT,
+        stored.CANCEL,
+        stored.SIGNAL,
+        stored.PROMPT,
+        stored.STREAM,
+    ]
     assert [tuple(names(row[1])) for row in table("| Array |")] == arrays
     for heading, keys in (
         ("| Field | Type | Meaning |\n|---|---|---|\n| `format` |", stored.ENVELOPE_REQUIRED),

@@ -1,4 +1,4 @@
-"""The recipes for agent frameworks, each across two processes, with real model clients."""
+"""The frameworks' recipes, and their states across two processes, with real model clients."""
 
 import json
 import threading
@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.sdks import providers
-from tests.support.docs import python_blocks
-from tests.support.waiting import until
+from tests.support.docs import ROOT, python_blocks
+from tests.support.waiting import result, until
 
 pytestmark = pytest.mark.new_interpreters
 NO_TRACING = {
@@ -17,6 +17,10 @@ NO_TRACING = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
 }
 
+CHAT_COMPLETIONS = """
+from agents import OpenAIChatCompletionsModel
+model = OpenAIChatCompletionsModel("gpt-4.1", AsyncOpenAI())
+"""
 DRIVER = """
     import pickle, recipe
 
@@ -71,6 +75,10 @@ def requests(app):
         server.shutdown()
 
 
+def carried(name):
+    return (ROOT / f"tests/sdks/carried/{name}.py").read_text()
+
+
 async def run(app, source, channel):
     """Returns the `repr` of the state, which has arrived unchanged, and that of the result."""
     (app.folder / "recipe.py").write_text(source)
@@ -87,7 +95,7 @@ async def run(app, source, channel):
 
 
 async def test_a_graph_continues_from_a_partial_state_with_claudes_reply(app, requests):
-    [recipe] = python_blocks("docs/recipes/langgraph.md")
+    recipe = carried("graph_state")
     sent, finished = await run(app, recipe, "acting")
     assert "'cache_read': 1024" in sent and "'ephemeral_5m_input_tokens': 188" in sent
     assert "'advice'" not in sent and providers.ANSWER not in sent
@@ -98,7 +106,7 @@ async def test_a_graph_continues_from_a_partial_state_with_claudes_reply(app, re
 
 @pytest.mark.parametrize(("blocks", "api"), [(1, "/v1/responses"), (2, "/v1/chat/completions")])
 async def test_a_paused_agent_is_approved_and_continues(app, requests, blocks, api):
-    recipe = "".join(python_blocks("docs/recipes/openai-agents.md")[:blocks])
+    recipe = carried("paused_run") + CHAT_COMPLETIONS * (blocks - 1)
     sent, finished = await run(app, recipe, "approval")
     assert "rain in Oslo" not in sent and providers.ANSWER not in sent
     assert ("'response_id': 'chatcmpl-" in sent) == (api == "/v1/chat/completions")
@@ -108,9 +116,23 @@ async def test_a_paused_agent_is_approved_and_continues(app, requests, blocks, a
 
 
 async def test_a_history_from_one_provider_continues_on_another(app, requests):
-    [recipe] = python_blocks("docs/recipes/pydantic-ai.md")
+    recipe = carried("history")
     sent, finished = await run(app, recipe, "writing")
     assert "cache_read_tokens=1024" in sent and "claude" not in sent
     assert "Sum it up." in finished and "claude" in finished
     assert [path for path, _ in requests] == ["/v1/responses", "/v1/responses", "/v1/messages"]
     assert "rain in Oslo" in requests[-1][1]
+
+
+@pytest.mark.parametrize("page", ["pydantic-ai", "langgraph", "openai-agents"])
+async def test_the_recipe(app, mq, requests, page):
+    (app.folder / "recipe.py").write_text("".join(python_blocks(f"docs/recipes/{page}.md")))
+    app.configure(lease="60s")
+    await app.worker(name="recipe", **NO_TRACING)
+    handoff = await mq.channel("questions", str, result=str).send("Do I need a coat?")
+    [wait] = await until(handoff.waits)
+    assert "Oslo" in str(wait.prompt) and await handoff.signal(wait.name, True)
+    assert await result(handoff) == providers.ANSWER
+    said = [event.value async for event in handoff.events() if event.kind == "data"]
+    assert len(said) > 1 and "".join(said).endswith(providers.ANSWER)
+    assert len(requests) == 2 and "rain in Oslo" in requests[1][1]

@@ -1,1 +1,1 @@
-"""The example agents that `docker-compose.yml` runs: pricing hands quotes to checkout."""
+"""A support desk: an API, an agent that needs approval for refunds, and an email."""

@@ -1,16 +1,18 @@
-"""What the two agents agree on. The store and the broker come from the environment."""
+"""What the API and the agent agree on. The store and the broker come from the environment."""
 
+import os
 from dataclasses import dataclass
-from decimal import Decimal
 
 from handoff_mq import HandoffMQ
 
+STORE = os.environ.get("HANDOFF_MQ_STORE") or "sqlite:///support.db"
+
 
 @dataclass(frozen=True)
-class Quote:
-    request_id: str
-    total: Decimal
+class Ticket:
+    email: str
+    message: str
 
 
-mq = HandoffMQ()
-checkout = mq.channel("checkout", Quote, result=str, ttl="5m", min_consumers=1)
+mq = HandoffMQ(STORE)
+tickets = mq.channel("tickets", Ticket, result=str, min_consumers=1)

@@ -11,6 +11,7 @@ from handoff_mq.execution.journal import Entry, salvage_journal
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import to_datetime
 from handoff_mq.model.envelope import NO_STATE, PayloadRef
+from handoff_mq.model.events import Emitted
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import is_huge_int
 from handoff_mq.model.records import Record, Records
@@ -18,11 +19,14 @@ from handoff_mq.model.status import ExecutionStatus, Kind, Reason, Refused
 from handoff_mq.state.exceptions import name_of_stored
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.outline import outline
+from handoff_mq.storage.event_log import read_batches
 from handoff_mq.storage.packed import Role, role_of
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
 Report = dict[str, Any]
+
+_LAST_EVENTS = 50
 
 
 async def report(
@@ -50,12 +54,36 @@ async def report(
         "checkpoint": _reference(envelope.checkpoint),
         "waits": await waiting.open_waits(repository, payloads, records),
         "signals": await waiting.signals(repository, payloads, records, values=state),
+        "events": await _events(repository, payloads, records.consumer, values=state),
         "publisher": records.publisher
         and await _execution(repository, payloads, records.publisher),
         "delivery": records.delivery and _delivery(records.delivery),
         "execution": records.consumer and await _execution(repository, payloads, records.consumer),
     }
     return found | await _state(repository, payloads, record) if state else found
+
+
+async def _events(
+    repository: Repository, payloads: Payloads, execution: Execution | None, *, values: bool
+) -> Report | None:
+    if not (execution and (stream := execution.stream)):
+        return None
+    found: Report = {"count": stream.events, "size": stream.size}
+    if not values:
+        return found
+    handoff_id, first = execution.envelope.id, max(stream.batches - _LAST_EVENTS + 1, 1)
+    try:
+        load = repository.load
+        batches = await read_batches(load, payloads, handoff_id, first, _LAST_EVENTS, trusting=True)
+    except Refused as damage:
+        return found | {"last": [{"step": None, "damage": damage.detail}]}
+    last = [event for batch in batches for event in batch][-_LAST_EVENTS:]
+    return found | {"last": [_event(event) for event in last]}
+
+
+def _event(event: Emitted) -> Report:
+    what = {"value": outline(event.data)} if isinstance(event.data, bytes) else {"retract": True}
+    return {"step": event.step or None} | what
 
 
 def _common(record: Record) -> Report:

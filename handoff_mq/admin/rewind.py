@@ -40,6 +40,8 @@ async def rewind(
         kept = _entries_up_to(kept, checkpoints[-1].position if checkpoints else 0)
     stored = possible_keys(execution) if damage else keys_of(execution, entries)
     drops = set(stored) - set(keys_of(execution, kept))
+    if drops or len(checkpoints) < len(execution.checkpoints):
+        execution = execution._replace(stream=None)  # so that what runs again is retracted
     return execution._replace(checkpoints=checkpoints, entries=len(kept)), sorted(drops)
 
 

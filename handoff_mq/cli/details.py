@@ -36,6 +36,8 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
         facts.append(("waits for", describe(wait)))
         facts += [("prompt", _prompt(wait["prompt"]))] * (wait["prompt"] is not None)
         facts += [("set aside", wait["problem"])] * bool(wait["problem"])
+    if events := report["events"]:
+        facts.append(("events", "{count:,}, of {size:,} bytes".format(**events)))
     facts += [("child", child) for child in report["children"]]
     if reference := report["checkpoint"]:
         about = "{size:,} bytes, version {version}, sha256 {sha256:.16}".format(**reference)
@@ -57,6 +59,9 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     if "state" in report:
         print()
         print_json(report["state"])
+    if events and "last" in events:
+        print("\nthe last events:")
+        print_json(events["last"])
     if given := [signal for signal in report["signals"] if "value" in signal]:
         print("\nsignals:")
         print_json(given)

@@ -11,6 +11,8 @@ from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
+from handoff_mq.concurrency.spawning import FRAMEWORKS, first_package, starter_of
+
 Task = asyncio.Task[Any]
 
 _JOINS = (
@@ -19,6 +21,8 @@ _JOINS = (
     "_AsCompletedIterator._wait_for_one",
 )
 """The functions of asyncio and anyio that wait for the caller's own tasks."""
+_WAITS_FOR_A_TASK = ("Event.wait", "Queue.get", "AsyncQueue.wait")
+"""In the code of a framework, which uses them only between its own tasks."""
 
 
 def blocker(task: Task) -> object:
@@ -41,6 +45,8 @@ def is_joining(task: Task, tasks: Collection[Task], waiting: Collection[Task]) -
             return all(_depends_on(one, tasks) for one in frame.f_locals["fs"])
     if frames and frames[-1].f_code.co_qualname in ("Semaphore.acquire", "Lock.acquire"):
         return _is_held_by(frames[-1].f_locals["self"], waiting)
+    if frames and frames[-1].f_code.co_qualname in _WAITS_FOR_A_TASK:
+        return (first_package(reversed(frames)) or starter_of(task)) in FRAMEWORKS
     # Before Python 3.12, `wait_for` runs what it is given in a task.
     is_in_wait_for = bool(frames) and frames[-1].f_code is asyncio.wait_for.__code__
     return is_in_wait_for and _depends_on(frames[-1].f_locals["fut"], tasks)

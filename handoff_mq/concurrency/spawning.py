@@ -8,9 +8,11 @@ And a handler may be suspended only when all of its tasks are waiting.
 
 import asyncio
 import sys
-from collections.abc import Coroutine, Generator
+import traceback
+from collections.abc import Coroutine, Generator, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 
@@ -36,6 +38,10 @@ class Scope:
 _MOST_ANCESTORS = 50
 """Bounds `Origin.batches`, which would grow for ever in a task that starts its own successor."""
 
+FRAMEWORKS = ("pydantic_ai", "pydantic_graph", "langgraph")
+"""These start tasks of their own for one run of an agent."""
+_PLUMBING = ("asyncio", "anyio", "contextlib", "uvloop")
+
 current_scope: ContextVar[Scope | None] = ContextVar("handoff_mq_scope", default=None)
 is_aside: ContextVar[bool] = ContextVar("handoff_mq_aside", default=False)
 """True in a step or a resource. A task that outlives one, such as a client's, is no branch."""
@@ -56,6 +62,26 @@ def owner_of(task: asyncio.Task[Any] | None) -> object:
     """The owner of the scope in which a task was started, or None. Safe from any thread."""
     followed = task and task.get_coro()
     return followed.scope.owner if isinstance(followed, _Followed) else None
+
+
+def first_package(frames: Iterable[FrameType]) -> str:
+    """That of the first frame which does not belong to asyncio or its like."""
+    for frame in frames:
+        if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) not in _PLUMBING:
+            return package
+    return ""
+
+
+def starter_of(task: asyncio.Task[Any]) -> str:
+    """The package whose code started a task, if that is known."""
+    followed = task.get_coro()
+    return followed.starter if isinstance(followed, _Followed) else ""
+
+
+def is_in_a_branch() -> bool:
+    """Whether the application, and not only a framework, has started a task on the way here."""
+    _, followed = _current()
+    return followed is not None and followed.is_in_a_branch
 
 
 class Origin(NamedTuple):
@@ -95,6 +121,8 @@ class _Factory:
         if scope is not None and asyncio.iscoroutine(work):
             work = _Followed(work, scope)
             scope.tasks += 1
+            if work.batches:
+                work.note_starter(sys._getframe(1))
             if scope.tasks > 1:
                 is_branch = not (is_aside.get() if context is None else context.get(is_aside))
         if self._inner is None:
@@ -113,7 +141,7 @@ class _Followed(Coroutine[Any, Any, Any]):
     coroutine unawaited. And anyio and debuggers read the real one's `cr_*` attributes.
     """
 
-    __slots__ = ("_batch", "_work", "batches", "handling", "scope")
+    __slots__ = ("_batch", "_work", "batches", "handling", "is_in_a_branch", "scope", "starter")
 
     def __init__(self, work: Any, scope: Scope) -> None:
         self._work = work
@@ -122,6 +150,7 @@ class _Followed(Coroutine[Any, Any, Any]):
         """The token for the tasks that this one starts before its next `await`."""
         self.handling: tuple[BaseException, ...] = ()
         self.batches: tuple[object, ...] = ()
+        self.starter, self.is_in_a_branch = "", False
         if scope.tasks or not scope.contains_exit:  # A handler's first task inherits nothing.
             self._inherit()
 
@@ -132,6 +161,10 @@ class _Followed(Coroutine[Any, Any, Any]):
             parent._batch = parent._batch or object()
         self.handling = here.handling
         self.batches = (*here.batches[-_MOST_ANCESTORS:], parent._batch if parent else self.scope)
+
+    def note_starter(self, frame: FrameType) -> None:
+        self.starter = first_package(caller for caller, _ in traceback.walk_stack(frame))
+        self.is_in_a_branch = self.starter not in FRAMEWORKS or is_in_a_branch()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._work, name)

@@ -51,6 +51,11 @@ async def wait_for(event: asyncio.Event, seconds: float | None) -> None:
     event.clear()
 
 
+async def next_beat(seconds: float) -> None:
+    """Sleep until the loop's time is a multiple of `seconds`, so that all callers wake together."""
+    await asyncio.sleep(seconds - asyncio.get_running_loop().time() % seconds)
+
+
 def poll_pauses(longest: float = 0.25) -> Iterator[float]:
     """Seconds to sleep between looks at something that is probably about to happen."""
     pause = 0.002

@@ -15,6 +15,7 @@ from handoff_mq.model.freshness import staleness, why_no_refresh
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.route import Route
+from handoff_mq.storage.event_log import summarize
 from handoff_mq.storage.leases import Lease
 from handoff_mq.storage.packed import Role, role_of
 from handoff_mq.storage.payloads import Loaded, Payloads, decode
@@ -68,9 +69,17 @@ class Shim:
         entries = (
             await read_journal(self._load, execution, self._payloads) if execution.entries else []
         )
+        if execution.history and not execution.stream:
+            await self._recover_stream(lease)
         loaded, entries = await self._latest_sound(lease, entries, preloaded)
         state = await decode(self._route.state, loaded.data, lease.record.latest.version)
         return Verified(state, entries, loaded.chunks)
+
+    async def _recover_stream(self, lease: Lease[Execution]) -> None:
+        """A rollback drops the summary of the events, as does a rewrite by the first release."""
+        if any(event.what in ("lease_lost", "replayed") for event in lease.record.history):
+            stream = await summarize(self._load, self._payloads, lease.record.envelope.id)
+            lease.record = lease.record._replace(stream=stream)
 
     async def freshen(self, attempt: Attempt, state: Any) -> Any:
         """The state to run with: the verified one, or what the refresh function makes of it."""

@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.concurrency.retries import HANDLER
-from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost, Stale
+from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost, Stale, TooLarge
+from handoff_mq.execution.emitter import Emitter
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.lending import Lender
 from handoff_mq.execution.observer import Observer
@@ -20,6 +21,7 @@ from handoff_mq.execution.suspension import Host
 from handoff_mq.execution.waits import Waits
 from handoff_mq.model.endings import How, Outcome, Policy, decide
 from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.events import LARGEST_EVENT, OWN_CODE
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
 from handoff_mq.model.names import derive_id, new_id
@@ -89,7 +91,7 @@ class Attempt:
         """The loop that was running where a `def` publisher was called, and now cannot run."""
         self._end_with = end_with
         self._observer = observer
-        self._entries = entries
+        self.entries = entries
         self._sound_chunks = sound_chunks
         self._strict_steps = strict_steps
         self._tried_tokens: tuple[int, ...] = ()
@@ -97,6 +99,8 @@ class Attempt:
         self._has_ended = self._has_returned = self._is_stopped = False
         self._waits: Waits | None = None
         self._steps: Steps | None = self._make_steps() if entries else None
+        if lease.record.stream:
+            self.emitter.retract(OWN_CODE)
 
     @property
     def has_progress(self) -> bool:
@@ -118,11 +122,35 @@ class Attempt:
     def waits(self) -> Waits:
         steps = self.steps
         with self._lock:
-            self._waits = self._waits or Waits(steps, self.outbox, self._entries, self.host)
+            self._waits = self._waits or Waits(steps, self.outbox, self.entries, self.host)
         return self._waits
 
+    @property
+    def emitter(self) -> Emitter:
+        progress = self.progress
+        with self._lock:
+            progress.emitter = progress.emitter or Emitter(self.lease, self.outbox.payloads)
+        return progress.emitter
+
+    def emit(self, value: Any, step: str | None = None) -> None:
+        """With no `step`, it belongs to the one that the calling code is in, if any."""
+        self.progress.require_active()
+        if self.host is None:
+            raise ConfigError("only a handler has events; a publisher can tell its caller itself")
+        schema = self.route.schema_for(value)
+        try:
+            data = schema.encode(value, LARGEST_EVENT).data
+        except TooLarge as error:
+            raise TooLarge("event", error.size, LARGEST_EVENT, "ctx.emit") from None
+        if step is None:
+            inside = current_step.get()
+            if inside and inside.owner is self.steps and inside.is_given_up:
+                return  # its retry may be running, and must not be mixed up with it
+            step = inside.call.name if inside and inside.owner is self.steps else OWN_CODE
+        self.emitter.emit(step, data)
+
     def _make_steps(self) -> Steps:
-        payloads, entries = self.outbox.payloads, self._entries
+        payloads, entries = self.outbox.payloads, self.entries
         recorder = Recorder(self.lease, payloads, self._sound_chunks)
         staging = Staging(send for entry in entries for send in entry.sends)
         progress = Progress(self.route, self.lease, recorder, payloads, staging, self._observer)
@@ -225,18 +253,24 @@ class Attempt:
 
     def completing(self, running: Execution, completion: Completion, now: int) -> Completing:
         """The write that completes the execution. It must not have been told to stop."""
-        completed = decide(running, completion.outcome, _NO_POLICY, now)
+        ending, parts = running, completion.parts
+        if self.lease.rider:
+            ending, last_events = self.lease.rider(running)
+            parts = {**parts, **last_events}
+        completed = decide(ending, completion.outcome, _NO_POLICY, now)
         sends = self.progress.staging.everything() if self._steps else []
         if own := completion.send:
             sends = [own, *(send for send in sends if send.envelope.id != own.envelope.id)]
         self.lease.expects_change = True
         self._tried_tokens += (completed.token,)
-        return Completing(running, completed, completion.parts, sends)
+        return Completing(running, completed, parts, sends)
 
     async def try_complete(self, value: Any, access: Access) -> bool:
         """False if the lease has been lost, or the execution cancelled."""
         self.progress.require_not_doomed()
         completion = await self._end_with(value, await access.now())
+        if self.progress.emitter:
+            self.progress.emitter.is_held = True
         running = await self.lease.settled()
         if running.cancel:
             return False

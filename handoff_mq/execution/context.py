@@ -69,6 +69,13 @@ class _Base:
         """Raise `Stale` unless more than `margin` is left before the deadline."""
         self._attempt.require_fresh(durations.to_ms(margin, "margin"))
 
+    def emit(self, value: Any) -> None:
+        """Add progress or a token to `handoff.events`. It does not wait, and works in any thread.
+
+        A step that is replayed emits nothing. What is emitted again is first retracted.
+        """
+        self._attempt.emit(value)
+
     def send_on_complete(
         self,
         channel_or_sink: Addressee[T],

@@ -6,7 +6,7 @@ from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.execution.journal import Entry, keys_of
 from handoff_mq.model.endings import Outcome, Policy, decide
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.rows import PartKey
+from handoff_mq.model.rows import NO_PARTS, PartKey
 from handoff_mq.storage.leases import Lease, R
 
 
@@ -23,14 +23,15 @@ async def end_attempt(
     """
     lease.close()
     while True:
-        record = running = await lease.settled()
+        running = await lease.settled()
+        record, parts = lease.rider(running) if lease.rider else (running, NO_PARTS)
         drops: list[PartKey] = []
-        if isinstance(running, Execution):
-            drops = keys_of(running, forgotten)
-            record = running._replace(entries=running.entries - len(forgotten))
+        if isinstance(record, Execution):
+            drops = keys_of(record, forgotten)
+            record = record._replace(entries=record.entries - len(forgotten))
         ended = decide(record, outcome, policy, lease.clock.now())
         lease.expects_change = True
-        if await lease.repository().move(running, ended, budget, drops=drops):
+        if await lease.repository().move(running, ended, budget, parts, drops):
             return ended
         if not await lease.is_cancelled() or lease.record.token == running.token:
             return None

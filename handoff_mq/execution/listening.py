@@ -77,7 +77,7 @@ class Listening:
         awaited = Awaited(name, WaitKind.SIGNAL.value, now, until, timeout=self._timeout_ms or 0)
         prompt = Prompt(None, self._type.name, self._type.json_schema)
         if self._prompt is not None:
-            schema = route.signal_type(type(self._prompt)).schema
+            schema = route.schema_for(self._prompt)
             encoded = await payloads.encode(route.name, schema, self._prompt)
             prompt = prompt._replace(value=encoded.data)
         if self._progress.lease.record.needs:  # only an earlier wait can have timed out

@@ -30,6 +30,8 @@ class StepCall(NamedTuple):
     origin: Origin
     is_wait: bool = False
     """Its function is ours, and only waits. Nothing is lost by cutting it off."""
+    answers: Sequence[str] = ()
+    """Steps whose errors a framework has dealt with on the way here, out of our sight."""
 
 
 class Result(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from handoff_mq.errors import ConfigError, HandoffFailed
+from handoff_mq.execution.emitter import Emitter
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.recorder import Recorder
 from handoff_mq.execution.staging import Staging
@@ -29,6 +30,8 @@ class Progress:
     """The tokens of its completions. One in a caller's transaction may yet roll back."""
     fatal: Refused | None = None
     """Why the attempt must end as a dead letter, even if the handler catches the error."""
+    emitter: Emitter | None = None
+    """Made once there are events."""
     interruption: str = ""
     """Set once the handler is being suspended or cancelled, and says which."""
 

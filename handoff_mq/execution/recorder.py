@@ -7,6 +7,7 @@ from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.execution.journal import Entry, keys_of
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import PayloadRef
+from handoff_mq.model.events import OWN_CODE
 from handoff_mq.model.execution import KEPT_CHECKPOINTS, Execution, Saved
 from handoff_mq.model.history import noted
 from handoff_mq.model.records import change
@@ -49,6 +50,8 @@ class Recorder:
             )
             if old.waits and entry:
                 new = new._replace(waits=tuple(w for w in old.waits if w.name != entry.step))
+            if old.stream and entry and entry.step and entry.value is not None:
+                new = new._replace(stream=old.stream.settled(entry.step))
             parts = entry.parts(old, self._payloads) if entry else {}
             return new, change(old, new, parts, keys_of(old, [replacing] if replacing else []))
 
@@ -96,6 +99,7 @@ class Recorder:
                 checkpoints=saved[-KEPT_CHECKPOINTS:],
                 position=position,
                 entries=old.entries + bool(sends),
+                stream=old.stream and old.stream.settled(OWN_CODE),
             )
             return new, change(old, new, parts, await self._unneeded(repository, old, new))
 

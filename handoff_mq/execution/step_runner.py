@@ -81,6 +81,8 @@ class StepRunner:
 
     async def _call(self, step: OpenStep, invoke: Callable[[OpenStep], Awaitable[Any]]) -> Result:
         """Raises only what is no outcome of the function, such as a cancellation."""
+        if self._progress.emitter and invoke is step.call.invoke:
+            self._progress.emitter.retract(step.call.name)
         outer, was_aside = current_step.set(step), is_aside.set(True)
         try:
             result = Result(await invoke(step))

@@ -41,6 +41,8 @@ class Steps:
         self.fallbacks = Fallbacks()
         self.walked = WalkedBlocks()
         self.progress = progress
+        self.first_position = progress.checkpoint_position
+        """Where the journal stood at the checkpoint that this attempt starts from."""
         self._is_strict = is_strict
         self._records = StepRecords(entries, progress.checkpoint_position)
         self._runner = StepRunner(progress, self._records, self.open)
@@ -85,7 +87,7 @@ class Steps:
         answers: set[str] = set()
         if self.fallbacks.raised:
             await self._outlast_cancelled_call(call.name)
-            answers = await self._answered_by(call)
+            answers = await self._answered_by(call) | set(call.answers)
         if entry := self._records.take(call.name, call.fingerprint, answers):
             return await self._recall(entry, call)
         if not call.repeat:

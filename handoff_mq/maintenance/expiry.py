@@ -1,6 +1,7 @@
 """Makes dead letters of handoffs whose deadline passes while they wait, wherever that is."""
 
-from handoff_mq.concurrency.retries import ENDLESS
+from handoff_mq.concurrency.retries import BRIEF, ENDLESS, RetryBudget
+from handoff_mq.model.records import Records
 from handoff_mq.storage.repository import Repository
 from handoff_mq.storage.watcher import EXPIRIES, Watcher
 
@@ -25,3 +26,13 @@ class Expirer:
             )
             if len(rows) == _BATCH:
                 self._view.offer(EXPIRIES, now)
+
+
+async def read_settled(repository: Repository, handoff_id: str, budget: RetryBudget) -> Records:
+    """Settles a passed deadline itself, so that it shows even if nothing else is running."""
+    while True:
+        records = await repository.read(handoff_id, budget)
+        record, now = records.decisive, await repository.now(budget)
+        if record is None or record.expires_at is None or now < record.expires_at:
+            return records
+        await repository.move(record, record.expired(now), BRIEF)

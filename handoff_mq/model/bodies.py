@@ -14,6 +14,7 @@ from handoff_mq.model import cbor, stored
 from handoff_mq.model.arrays import ArrayLayout
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import Envelope, PayloadRef
+from handoff_mq.model.events import Stream
 from handoff_mq.model.execution import Cancel, Execution, Saved
 from handoff_mq.model.history import Event
 from handoff_mq.model.newer import Kept, member
@@ -26,6 +27,7 @@ _CHECKPOINT = ArrayLayout(PayloadRef, stored.CHECKPOINT)
 _EVENT = ArrayLayout(Event, stored.EVENT)
 _SAVED = ArrayLayout(Saved, stored.SAVED)
 _CANCEL = ArrayLayout(Cancel, stored.CANCEL)
+_STREAM = ArrayLayout(Stream, stored.STREAM)
 _CHECKPOINT_IN_SAVED = stored.SAVED.index("checkpoint")
 
 
@@ -49,6 +51,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "checkpoints": lambda saved: tuple(map(_read_saved, saved)),
     "waits": lambda waits: tuple(map(WAIT.read, waits)),
     "cancel": _CANCEL.read,
+    "stream": _STREAM.read,
 }
 _WRITERS: dict[str, Callable[[Any], Any]] = {
     "history": lambda events: list(map(_EVENT.write, events)),
@@ -57,6 +60,7 @@ _WRITERS: dict[str, Callable[[Any], Any]] = {
     "checkpoints": lambda saved: list(map(_write_saved, saved)),
     "waits": lambda waits: list(map(WAIT.write, waits)),
     "cancel": _CANCEL.write,
+    "stream": _STREAM.write,
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import Envelope, PayloadRef
+from handoff_mq.model.events import Stream
 from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
 from handoff_mq.model.newer import Kept
@@ -87,6 +88,8 @@ class Execution(NamedTuple):
     """Its open waits. The journal has them too, so the record is sound without them."""
     suspended_at: int = 0
     cancel: Cancel | None = None
+    stream: Stream | None = None
+    """A summary of what it has emitted."""
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""
     kept: Kept | None = None

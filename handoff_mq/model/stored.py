@@ -42,6 +42,7 @@ CHILD_PART = "child:"
 DAMAGED_PART = "damaged:"
 SIGNAL_PART, SET_ASIDE_PART, PROMPT_PART = "signal:", "aside:", "prompt:"
 STOP_PART = "stop"
+EVENTS_PART = "events:"
 JOURNAL_PART, DETAILS_PART = "-journal:", "-details:"
 """These two follow the execution's kind."""
 
@@ -96,7 +97,12 @@ EXECUTION = {
 # The first release takes any other key in those two maps for damage, and overwrites the record.
 # It ignores what follows the map, so a new field goes in a second map, the trailer.
 DELIVERY_TRAILER: Mapping[str, str] = {}
-EXECUTION_TRAILER = {"waits": "waits", "suspended_at": "suspended_at", "cancel": "cancel"}
+EXECUTION_TRAILER = {
+    "waits": "waits",
+    "suspended_at": "suspended_at",
+    "cancel": "cancel",
+    "stream": "stream",
+}
 
 MAILBOX = {
     "unanswered": "unanswered",
@@ -188,3 +194,4 @@ WAIT = (
     *("name", "kind", "since", "until", "prompt", "set_aside", "problem"),
     *("channel", "prefix", "children", "ended", "fails_fast", "timeout"),
 )
+STREAM = ("batches", "events", "size", "unsettled")

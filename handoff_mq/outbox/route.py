@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from handoff_mq.settings import Settings
+from handoff_mq.state.class_names import is_importable
 from handoff_mq.state.schema import Schema
 from handoff_mq.state.signal_types import SignalType
 
@@ -30,6 +31,10 @@ class Route:
     refreshable: bool = False
     min_consumers: int = 0
     is_sink: bool = False
+
+    def schema_for(self, value: object) -> Schema:
+        """For a signal, prompt or event, whose reader may have no annotation to go by."""
+        return self.signal_type(None if is_importable(type(value)) else type(value)).schema
 
 
 class Addressee(Generic[T_contra]):

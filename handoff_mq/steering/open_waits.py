@@ -53,7 +53,7 @@ async def open_waits(
     try:
         for wait in await unanswered(repository, payloads, records):
             data = (await prompts.read(repository.load, payloads, handoff_id, wait)).value
-            prompt = None if data is None else _decode(schema, data)
+            prompt = None if data is None else decode_or_outline(schema, data)
             found.append(OpenWait(wait.name, wait.kind, prompt, *times_of(wait)))
     except Refused as damage:
         raise HandoffFailed(damage.reason, damage.detail) from damage
@@ -65,7 +65,8 @@ def times_of(wait: Awaited) -> tuple[datetime, datetime | None]:
     return to_datetime(wait.since), until
 
 
-def _decode(schema: Schema, data: bytes) -> Any:
+def decode_or_outline(schema: Schema, data: bytes) -> Any:
+    """For what is only shown, to a process that may not have its classes."""
     try:
         return schema.decode(data, schema.version)
     except Refused:

@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import Clock, ticks
-from handoff_mq.concurrency.retries import HANDLER, log_failure
+from handoff_mq.concurrency.retries import HANDLER, RetryBudget, log_failure
 from handoff_mq.concurrency.tasks import cancel, wait_for
 from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import LeaseLost, StoreUnavailable
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.rows import Change
+from handoff_mq.model.rows import NO_PARTS, Change, Parts
 from handoff_mq.storage.lifeline import Lifeline
 from handoff_mq.storage.port import Held
 from handoff_mq.storage.repository import CurrentRepository, Repository
@@ -39,6 +39,8 @@ class Lease(Generic[R]):
         """Our own write may be changing the token, so a failed renewal proves nothing."""
         self.on_cancel: Callable[[], None] | None = None
         """Called on the background loop, when the record turns out to have been told to stop."""
+        self.rider: Callable[[R], tuple[R, Parts]] | None = None
+        """Adds to the record whatever waits to be stored with its next write."""
         self.loop: asyncio.AbstractEventLoop | None = bridge.running_loop()
         """The loop that runs the work."""
         self.clock: Clock = keeper.clock
@@ -59,25 +61,28 @@ class Lease(Generic[R]):
         if self._closed:
             raise LeaseLost(f"this attempt at {self.record.envelope.id} has ended")
 
-    async def advance(self, build: Advance[R]) -> None:
+    async def advance(self, build: Advance[R], budget: RetryBudget = HANDLER) -> None:
         """Record progress. Once begun, the write outlives a cancelled caller."""
         with self._keeper.mutex:
             self.require_open()
-            future = bridge.submit(self._advance(build))
+            future = bridge.submit(self._advance(build, budget))
             self._writing.add(future)
         future.add_done_callback(self._writing.discard)
         await asyncio.shield(asyncio.wrap_future(future))
 
-    async def _advance(self, build: Advance[R]) -> None:
+    async def _advance(self, build: Advance[R], budget: RetryBudget) -> None:
         self._turn = self._turn or asyncio.Lock()
         async with self._turn:
             repository = self.repository()
             lease_end = await repository.now(HANDLER) + self._keeper.lease_ms
             while True:
-                record, change = await build(repository, self.record, lease_end)
+                old, parts = self.rider(self.record) if self.rider else (self.record, NO_PARTS)
+                record, change = await build(repository, old, lease_end)
+                if parts:
+                    change = change._replace(parts={**change.parts, **parts})
                 self.expects_change = True
                 try:
-                    if await repository.write(change, HANDLER):
+                    if await repository.write(change, budget):
                         self.record = record
                         return
                     if not await self._adopt_cancel():
@@ -135,6 +140,7 @@ class Lease(Generic[R]):
 
     def release(self) -> None:
         self.close()
+        self.rider = None
         self._keeper.forget(self)
         for future in self._writing.copy() if self._writing else ():
             future.cancel()

@@ -739,3 +739,11 @@ async def test_one_approval_never_serves_two_turns(mq):
     await handoff.signal("approval")
     await mq.drain()
     assert "used twice" in (await failure(handoff)).detail
+
+
+async def test_a_prompt_keeps_its_class(make_mq):
+    mq = make_mq()
+    mq.channel("c").consumer(lambda state, ctx: ctx.wait("go", prompt=Decision(True)))
+    handoff = await make_mq().channel("c").send(0)
+    await mq.drain()
+    assert (await handoff.waits())[0].prompt == Decision(True)

@@ -64,6 +64,23 @@ class TransactionContract:
         assert [one.status for one in await mq.admin.chain(cancelled.id)] == ["cancelled"] * 2
         assert kind.rows() == ["committed"]
 
+    async def test_a_handler_that_is_emitting_completes_in_its_transaction(self, mq, kind):
+        channel = mq.channel("c")
+
+        @channel.consumer(max_attempts=1)
+        async def handle(state, ctx):
+            async with kind.begin() as t:
+                if not kind.url.startswith("redis"):
+                    await t.insert("order")  # on SQLite, this keeps our own writes out
+                for number in range(20):
+                    ctx.emit(number)
+                    await asyncio.sleep(0.005)
+                await t.complete("done")
+
+        async with mq.running():
+            handoff = await channel.send(0)
+            assert [event.value async for event in handoff.events()] == [*range(20), "completed"]
+
     async def test_refusals_leave_the_transaction_usable(self, mq, kind):
         channel, got = collecting(mq)
         await channel.send("first", key="taken")

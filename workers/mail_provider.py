@@ -1,4 +1,4 @@
-"""Stands for the webhook's far end: `python -m workers.customer HOST PORT` prints each event."""
+"""Stands for an email provider: `python -m workers.mail_provider HOST PORT` prints each email."""
 
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -8,10 +8,10 @@ _seen: set[str] = set()
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
-        event = self.rfile.read(int(self.headers["Content-Length"]))
+        message = self.rfile.read(int(self.headers["Content-Length"]))
         if (key := self.headers["Idempotency-Key"]) not in _seen:
             _seen.add(key)
-            print("event:", event.decode(), flush=True)
+            print("email:", message.decode(), flush=True)
         self.do_GET()
 
     def do_GET(self) -> None:

@@ -1,8 +1,9 @@
-"""A sink that posts JSON to `WEBHOOK_URL`, whose server drops repeats by `Idempotency-Key`."""
+"""Sends email through the provider at `MAIL_URL`, which drops repeats by `Idempotency-Key`."""
 
 import json
 import os
 import socket
+from dataclasses import asdict, dataclass
 from urllib.error import HTTPError, URLError
 from urllib.parse import quote
 from urllib.request import Request, urlopen
@@ -13,11 +14,17 @@ from workers.channels import mq
 _TRY_LATER = (408, 429, 503)
 
 
-# For a server that ignores the header, leave `idempotent` out. An open outcome is then `unknown`.
-@mq.sink("order-placed", dict[str, str], idempotent=True)
-def order_placed(event: dict[str, str], delivery: SinkDelivery) -> None:
+@dataclass(frozen=True)
+class Email:
+    to: str
+    text: str
+
+
+# For a provider that ignores the header, leave `idempotent` out. An open outcome is then `unknown`.
+@mq.sink("email", Email, idempotent=True)
+def email(message: Email, delivery: SinkDelivery) -> None:
     headers = {"Content-Type": "application/json", "Idempotency-Key": quote(delivery.key)}
-    request = Request(os.environ["WEBHOOK_URL"], json.dumps(event).encode(), headers)
+    request = Request(os.environ["MAIL_URL"], json.dumps(asdict(message)).encode(), headers)
     try:
         urlopen(request, timeout=10).close()
     except HTTPError as error:

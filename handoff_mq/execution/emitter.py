@@ -1,0 +1,113 @@
+"""Stores what a handler emits, in batches, under its lease.
+
+Events that are still in memory ride along with any other write of the execution. So a step's events
+are stored no later than its record, and the last ones with the end of the attempt.
+"""
+
+import contextvars
+import threading
+
+from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.retries import HANDLER, LockTimeout, log_failure
+from handoff_mq.concurrency.tasks import next_beat
+from handoff_mq.errors import LeaseLost, TooLarge, TooManyEvents
+from handoff_mq.model import events
+from handoff_mq.model.events import Emitted, Stream
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.records import change
+from handoff_mq.model.rows import Change, PartKey, Parts
+from handoff_mq.storage.leases import Lease
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.repository import Repository
+
+_BEAT_SECONDS = 0.05
+"""All the handlers of a process write on the same beat, and so share a round trip."""
+_UNLESS_LOCKED = HANDLER._replace(lock=0)
+"""The lock may be the handler's own, whose completion is about to wait for this write."""
+
+
+class _NothingToWrite(Exception):
+    """Another write has taken the events along, or the completion is about to."""
+
+
+class Emitter:
+    """One attempt's events. Any thread may use it."""
+
+    def __init__(self, lease: Lease[Execution], payloads: Payloads) -> None:
+        stream = lease.record.stream or Stream()
+        self.is_held = False
+        """The execution is being completed, so its token must not change."""
+        self._lease = lease
+        self._payloads = payloads
+        self._lock = threading.Lock()
+        self._pending: list[Emitted] = []
+        self._before = stream.events
+        """How many events precede the pending ones."""
+        self._size = stream.size
+        self._unsettled = set(stream.unsettled)
+        self._is_flushing = False
+        lease.rider = self._ride
+
+    def emit(self, step: str, data: bytes) -> None:
+        with self._lock:
+            if (size := self._size + len(data)) > events.MOST_BYTES:
+                raise TooLarge("handoff's stream of events", size, events.MOST_BYTES, "ctx.emit")
+            if self._before + len(self._pending) >= events.MOST_EVENTS:
+                raise TooManyEvents(events.MOST_EVENTS)
+            self._size = size
+            self._unsettled.add(step)
+            self._add(Emitted(step, data))
+
+    def retract(self, step: str) -> None:
+        """The step is about to run again. This does nothing unless it has emitted."""
+        with self._lock:
+            if step in self._unsettled:
+                self._unsettled.remove(step)
+                self._add(Emitted(step, 0))
+
+    def _add(self, event: Emitted) -> None:
+        self._pending.append(event)
+        if not self._is_flushing:
+            self._is_flushing = True
+            contextvars.Context().run(bridge.submit, self._flush())
+
+    def _unstored(self, record: Execution) -> list[Emitted]:
+        """Call it with the lock held."""
+        count = record.stream.events if record.stream else 0
+        del self._pending[: count - self._before]
+        self._before = max(count, self._before)
+        return self._pending
+
+    def _ride(self, record: Execution) -> tuple[Execution, Parts]:
+        with self._lock:
+            pending = self._unstored(record).copy()
+        stream, most = record.stream or Stream(), events.CURSORS_PER_BATCH - 1
+        parts: dict[PartKey, bytes] = {}
+        for at in range(0, len(pending), most):
+            stream, batch = stream.after(pending[at : at + most])
+            key = events.batch_key(record.envelope.id, stream.batches)
+            parts[key] = self._payloads.seal(key, batch)
+        return record._replace(stream=stream) if parts else record, parts
+
+    async def _flush(self) -> None:
+        while True:
+            await next_beat(_BEAT_SECONDS)
+            with self._lock:
+                is_over = self.is_held or not self._lease.is_open
+                if is_over or not self._unstored(self._lease.record):
+                    self._is_flushing = False
+                    return
+            try:
+                await self._lease.advance(self._build, _UNLESS_LOCKED)
+            except (_NothingToWrite, LeaseLost, LockTimeout):
+                pass  # the next beat sees how things stand
+            except Exception as error:
+                log_failure(error)
+
+    async def _build(
+        self, _: Repository, old: Execution, lease_end: int
+    ) -> tuple[Execution, Change]:
+        if self.is_held or old is self._lease.record:
+            raise _NothingToWrite
+        new = old.progressed(lease_end)
+        return new, change(old, new)

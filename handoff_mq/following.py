@@ -1,0 +1,106 @@
+"""Follows a handoff's events, from a cursor until it ends."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.retries import HANDLER
+from handoff_mq.concurrency.tasks import next_beat
+from handoff_mq.engine import Engine
+from handoff_mq.errors import ConfigError, HandoffFailed
+from handoff_mq.execution.lending import Wait, current_slot
+from handoff_mq.maintenance.expiry import read_settled
+from handoff_mq.model.events import CURSORS_PER_BATCH, Emitted, end_cursor
+from handoff_mq.model.names import shown
+from handoff_mq.model.records import Record, has_ended
+from handoff_mq.model.status import Refused
+from handoff_mq.outbox.access import Direct
+from handoff_mq.state.schema import Schema
+from handoff_mq.steering.open_waits import decode_or_outline
+from handoff_mq.storage.event_log import read_batches
+from handoff_mq.storage.lookout import Watch
+
+_BEAT_SECONDS = 0.025
+"""All the readers of a loop look on the same beat, and so share a round trip."""
+_BEATS_PER_STATUS = 4
+_LIVELY_MS = 3000
+"""For so long after an event, a reader looks on every beat. Then it joins the slower poll."""
+_LONGEST_WATCH_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One of a handoff's events."""
+
+    kind: Literal["data", "retract", "end"]
+    cursor: int
+    """Rises from each event to the next. Pass it as `after` to go on from here."""
+    value: Any
+    """For `data`, what was emitted. For `retract`, the cursor from which on the step's events are
+    withdrawn. For `end`, the handoff's status."""
+    step: str | None = None
+    """None for the handler's own code."""
+
+
+def parse_cursor(after: int | str | None) -> int:
+    text = "0" if after is None else str(after).strip() or "0"
+    if not (text.isascii() and text.isdecimal() and len(text) < 18):
+        raise ConfigError(f"after takes the cursor of an event, not {shown(after, 80)}")
+    return int(text)
+
+
+async def follow(
+    engine: Engine, schema: Schema, handoff_id: str, after: int
+) -> AsyncGenerator[Event, None]:
+    """It reads the record before the last batches, so that it misses none before the end."""
+    number, most = max((after + 1) // CURSORS_PER_BATCH, 1), 1
+    record: Record | None = None
+    idle_beats, heard_at = 0, ticks()
+    while True:
+        load = Direct(engine.repository(), HANDLER).load
+        try:
+            batches = await read_batches(load, engine.payloads, handoff_id, number, most)
+        except Refused as damage:
+            raise HandoffFailed(damage.reason, f"its events cannot be read: {damage}") from damage
+        for batch in batches:
+            for cursor, emitted in enumerate(batch, number * CURSORS_PER_BATCH):
+                if cursor > after:
+                    yield _event(schema, cursor, emitted)
+            number += 1
+        if batches:
+            idle_beats, heard_at, record = 0, ticks(), None
+            if len(batches) == most:  # there may be more
+                most *= 2
+                continue
+        elif record and has_ended(record):
+            yield Event("end", max(end_cursor(number - 1), after), record.status)
+            return
+        else:
+            idle_beats += 1
+        most = 2
+        if ticks() - heard_at > _LIVELY_MS:
+            await _until_news(engine, handoff_id, record)
+        elif idle_beats != 1 or number > 1:
+            await next_beat(_BEAT_SECONDS)
+        if idle_beats % _BEATS_PER_STATUS == 1 or ticks() - heard_at > _LIVELY_MS:
+            record = await _decisive(engine, handoff_id)
+
+
+async def _until_news(engine: Engine, handoff_id: str, record: Record | None) -> None:
+    """Every write of events changes the record. A handler that follows a child lends its slot."""
+    async with Wait(current_slot.get()) as wait:
+        wait.lend(record)
+        watch = Watch(handoff_id, record, lambda: False)
+        await engine.repository().until_changed(watch, _LONGEST_WATCH_SECONDS)
+
+
+async def _decisive(engine: Engine, handoff_id: str) -> Record | None:
+    return (await read_settled(engine.repository(), handoff_id, HANDLER)).decisive
+
+
+def _event(schema: Schema, cursor: int, emitted: Emitted) -> Event:
+    step, data = emitted
+    if isinstance(data, int):
+        return Event("retract", cursor, data, step or None)
+    return Event("data", cursor, decode_or_outline(schema, data), step or None)

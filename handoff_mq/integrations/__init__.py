@@ -1,0 +1,1 @@
+"""Adapters for agent frameworks and for the web. Each module needs the extra of its name."""

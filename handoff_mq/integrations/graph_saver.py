@@ -1,0 +1,264 @@
+"""A LangGraph checkpointer for one run, which keeps its records in the handler's journal."""
+
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import islice
+from typing import Any
+
+import cbor2
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    get_checkpoint_metadata,
+    writes_sort_key,
+)
+
+from handoff_mq.concurrency import bridge
+from handoff_mq.execution.journal import Entry
+from handoff_mq.integrations.graph_log import Codec, Kind, Record, is_inside, read_all
+from handoff_mq.integrations.runs import Run
+from handoff_mq.model import cbor
+
+Key = tuple[str, str, str]
+"""A thread, a namespace and a checkpoint's id."""
+Writes = dict[tuple[str, int], tuple[str, str, Any]]
+"""By task and index: the task's path, the channel and the serialized value."""
+
+
+class _Index:
+    """Serialized checkpoints and writes: all of them, or only those that a run can still need."""
+
+    def __init__(self, records: Iterable[Record] = (), *, keeps_all: bool) -> None:
+        self.checkpoints: dict[Key, list[Any]] = {}
+        self.writes: defaultdict[Key, Writes] = defaultdict(dict)
+        self.scopes: set[tuple[str, str]] = set()
+        """All that have had a checkpoint."""
+        self._keeps_all = keeps_all
+        for record in records:
+            self.apply(record)
+
+    def apply(self, record: Record) -> None:
+        kind, thread, namespace, task, data = record
+        if kind == Kind.DELETION:
+            return self._drop(
+                [key for key in (*self.checkpoints, *self.writes) if key[0] == thread]
+            )
+        checkpoint_id, *content = cbor.loads(data)
+        key = thread, namespace, checkpoint_id
+        if kind == Kind.WRITES:
+            path, writes = content
+            for index, channel, value in writes:
+                if index < 0 or (task, index) not in self.writes[key]:
+                    self.writes[key][task, index] = path, channel, value
+            return None
+        self.checkpoints[key] = content
+        self.scopes.add(key[:2])
+        if not self._keeps_all:
+            newest = max(other for other in self.checkpoints if other[:2] == key[:2])
+            older = [other for other in self.checkpoints if other[:2] == key[:2] and other < newest]
+            self._drop(
+                older + [other for other in self.checkpoints if is_inside(other[:2], key[:2])]
+            )
+        return None
+
+    def _drop(self, keys: list[Key]) -> None:
+        for key in keys:
+            self.checkpoints.pop(key, None)
+            self.writes.pop(key, None)
+
+    def find(self, thread: str, namespace: str, checkpoint_id: str | None) -> Key | None:
+        keys = [key for key in self.checkpoints if key[:2] == (thread, namespace)]
+        return max((key for key in keys if checkpoint_id in (None, key[2])), default=None)
+
+
+class JournalSaver(BaseCheckpointSaver[Any]):
+    """Memory holds the compressed log and the latest checkpoints. The log has the older ones."""
+
+    def __init__(self, run: Run, theirs: BaseCheckpointSaver[Any] | None = None) -> None:
+        """`theirs` is the graph's own checkpointer, whose serializer and versions we go by."""
+        super().__init__(serde=theirs.serde if theirs else None)
+        self._run = run
+        self._theirs = theirs
+        self._prefix = f"{run.name}/graph/"
+        entries = [e for e in run.attempt.entries if e.step and e.step.startswith(self._prefix)]
+        self._log = [entry.value for entry in entries if entry.value and not entry.call]
+        self._codec = Codec()
+        self._latest = _Index(map(self._codec.read, self._log), keeps_all=False)
+        self._lock = threading.Lock()
+        self._last_write: Future[None] | None = None
+
+    def task_name(self, task_id: str) -> str:
+        """The step whose record holds that task's output."""
+        return f"{self._prefix}task-{task_id[-12:]}"
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        if self._theirs:
+            return self._theirs.get_next_version(current, channel)
+        return super().get_next_version(current, channel)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        thread, namespace = _scope(config)
+        wanted = config["configurable"].get("checkpoint_id")
+        with self._lock:
+            index = self._latest
+            if (key := index.find(thread, namespace, wanted)) is None:
+                if (thread, namespace) not in index.scopes:
+                    return None
+                index = _Index(read_all(self._log), keeps_all=True)
+                key = index.find(thread, namespace, wanted)
+            return self._tuple(index, key) if key else None
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        given = config["configurable"] if config else {}
+        wanted = [given.get(name) for name in ("thread_id", "checkpoint_ns", "checkpoint_id")]
+        last = before["configurable"].get("checkpoint_id") if before else None
+        index = _Index(read_all(self._log.copy()), keeps_all=True)
+        keys = [
+            key
+            for key in sorted(index.checkpoints, key=lambda key: key[2], reverse=True)
+            if all(part is None or str(part) == own for part, own in zip(wanted, key, strict=True))
+            if not last or key[2] < last
+        ]
+        found = (self._tuple(index, key) for key in keys)
+        items = (filter or {}).items()
+        return islice((t for t in found if all(t.metadata.get(k) == v for k, v in items)), limit)
+
+    def _tuple(self, index: _Index, key: Key) -> CheckpointTuple:
+        parent, checkpoint, metadata = index.checkpoints[key]
+        writes = index.writes.get(key, {})
+        order = sorted(writes, key=lambda at: writes_sort_key(writes[at][0], *at))
+        return CheckpointTuple(
+            _config(*key),
+            self.serde.loads_typed(tuple(checkpoint)),
+            self.serde.loads_typed(tuple(metadata)),
+            _config(*key[:2], parent) if parent else None,
+            [(at[0], writes[at][1], self.serde.loads_typed(tuple(writes[at][2]))) for at in order],
+        )
+
+    def _put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> tuple[RunnableConfig, Future[None]]:
+        scope, parent = _scope(config), config["configurable"].get("checkpoint_id")
+        dumped = map(
+            self.serde.dumps_typed, (checkpoint, get_checkpoint_metadata(config, metadata))
+        )
+        data = cbor2.dumps([checkpoint["id"], parent, *dumped])
+        written = self._append(f"{self._prefix}state", Record(Kind.CHECKPOINT, *scope, "", data))
+        return _config(*scope, checkpoint["id"]), written
+
+    def _put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
+    ) -> Future[None]:
+        dumped = [
+            [WRITES_IDX_MAP.get(channel, index), channel, self.serde.dumps_typed(value)]
+            for index, (channel, value) in enumerate(writes)
+        ]
+        data = cbor2.dumps([config["configurable"]["checkpoint_id"], path, dumped])
+        # After an error or an interrupt the task runs again, so what it emitted is not settled.
+        has_ended = any(channel not in WRITES_IDX_MAP for channel, _ in writes)
+        name = self.task_name(task_id) if has_ended else f"{self._prefix}pause"
+        return self._append(name, Record(Kind.WRITES, *_scope(config), task_id, data))
+
+    def _delete_thread(self, thread_id: str) -> Future[None]:
+        record = Record(Kind.DELETION, str(thread_id), "", "", b"")
+        return self._append(f"{self._prefix}deletion", record)
+
+    def _append(self, name: str, record: Record) -> Future[None]:
+        """A record cannot be read without those before it, so each waits for the last's write."""
+        progress = self._run.attempt.progress
+        progress.require_active()
+
+        async def write(stored: bytes, before: Future[None] | None) -> None:
+            if before:
+                await asyncio.wrap_future(before)
+            await progress.recorder.add(Entry(0, name, progress.lease.clock.now(), value=stored))
+
+        with self._lock:
+            self._log.append(self._codec.write(record))
+            self._latest.apply(record)
+            self._last_write = bridge.submit(write(self._log[-1], self._last_write))
+            return self._last_write
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        saved, written = self._put(config, checkpoint, metadata)
+        written.result()
+        return saved
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        saved, written = self._put(config, checkpoint, metadata)
+        await _until(written)
+        return saved
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self._put_writes(config, writes, task_id, task_path).result()
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await _until(self._put_writes(config, writes, task_id, task_path))
+
+    def delete_thread(self, thread_id: str) -> None:
+        self._delete_thread(thread_id).result()
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await _until(self._delete_thread(thread_id))
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self.get_tuple(config)
+
+    async def alist(
+        self, config: RunnableConfig | None, **options: Any
+    ) -> AsyncIterator[CheckpointTuple]:
+        for found in self.list(config, **options):
+            yield found
+
+
+async def _until(written: Future[None]) -> None:
+    await asyncio.shield(asyncio.wrap_future(written))
+
+
+def _scope(config: RunnableConfig) -> tuple[str, str]:
+    given = config["configurable"]
+    return str(given["thread_id"]), given.get("checkpoint_ns", "")
+
+
+def _config(thread: str, namespace: str, checkpoint_id: str) -> RunnableConfig:
+    ids = {"thread_id": thread, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}
+    return {"configurable": ids}

@@ -1,0 +1,159 @@
+"""One run of an agent inside a handler: the names of its steps, and what all frameworks need.
+
+A run's calls are known by their places in it, so the run itself must be recognised in every later
+call of the handler. It is recognised by its input, so that runs may start in any order. A run that
+the handler's own task starts may also have another input each time, as with a date in its prompt.
+"""
+
+import hashlib
+import logging
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+from handoff_mq.concurrency.spawning import is_in_a_branch, origin
+from handoff_mq.errors import TooLarge
+from handoff_mq.execution.attempt import Attempt, current_attempt
+from handoff_mq.execution.context import Context, current
+from handoff_mq.execution.fingerprint import Fingerprint, fingerprint
+from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.model import cbor
+from handoff_mq.model.names import printable
+
+log = logging.getLogger("handoff_mq")
+
+_LONGEST_NAME = 200
+_RUN = Fingerprint("run", bytes(16), False)
+_CALL = Fingerprint("call", bytes(16), False)
+"""A call's arguments hold the whole history, and its name says which call it is."""
+
+_taken: WeakKeyDictionary[Attempt, set[str]] = WeakKeyDictionary()
+_taking = threading.Lock()
+
+
+class _Start(NamedTuple):
+    """The record of a run's beginning."""
+
+    input: bytes
+    state: bytes
+    """The checksum of the handler's state or checkpoint, as a loop may repeat an input."""
+    is_branch: bool
+
+
+class Run:
+    """Records the calls of one run, under names that begin with the run's own."""
+
+    def __init__(self, attempt: Attempt, name: str) -> None:
+        self.attempt = attempt
+        self.name = name
+        self._counts: Counter[str] = Counter()
+        self._raised: list[str] = []
+        self._is_muted = attempt.host is None
+
+    @classmethod
+    async def begin(cls, label: str, *inputs: object) -> Self | None:
+        """None outside a handler or publisher."""
+        if (attempt := current_attempt.get()) is None:
+            return None
+        current(Context)  # from here on, the tasks that are started are followed
+        record, outer = attempt.lease.record, attempt.steps.current()
+        digest = fingerprint(_input, inputs, {}, record.envelope.id, attempt.steps.walked).digest
+        start = _Start(digest, record.latest.sha256[:16], is_in_a_branch())
+        stem = _short(f"{outer.call.name}/{label}" if outer else label) + "#"
+        with _taking:
+            taken = _taken.setdefault(attempt, set())
+            taken.add(name := _name_for(attempt, stem, start, taken))
+        run = cls(attempt, name)
+
+        async def note_start() -> list[Any]:
+            return list(start)
+
+        await attempt.steps.run(run._call(name, note_start, _RUN))
+        return run
+
+    def name_for(self, what: str) -> str:
+        """The same thing may come twice, such as a request that is retried."""
+        self._counts[what] += 1
+        again = f"#{count}" if (count := self._counts[what]) > 1 else ""
+        return _short(f"{self.name}/{what}{again}")
+
+    async def step(
+        self,
+        what: str,
+        function: Callable[[], Awaitable[Any]],
+        *,
+        repeat: bool = True,
+        is_model: bool = False,
+    ) -> Any:
+        """Once a model has been called after an error, that error stands in every later attempt."""
+        call = self._call(self.name_for(what), function, _CALL)._replace(repeat=repeat)
+        if is_model:
+            call, self._raised = call._replace(answers=self._raised), []
+        try:
+            return await self.attempt.steps.run(call)
+        except Exception:
+            self._raised += [call.name, *call.answers]
+            if emitter := self.attempt.progress.emitter:
+                emitter.retract(call.name)  # it may be tried again, under another name
+            raise
+
+    def _call(self, name: str, function: Callable[[], Awaitable[Any]], of: Fingerprint) -> StepCall:
+        async def call() -> Any:
+            return await function()
+
+        schema = self.attempt.route.signal_type(None).schema
+        return StepCall(name, True, call, OpenStep.call_function, of, schema, origin())
+
+    async def wait(self, what: str, type: Any, prompt: Any) -> Any:
+        return await Context(self.attempt).wait(self.name_for(what), type, prompt=prompt)
+
+    async def approval(self, call_id: str, tool: str, arguments: Any) -> bool:
+        prompt = {"tool": tool, "arguments": arguments}
+        return bool(await self.wait(f"approval-{call_id}", bool, prompt))
+
+    def emit(self, value: Any, step: str | None = None) -> None:
+        """A stream that is full must not fail the call that has been paid for."""
+        if not self._is_muted:
+            try:
+                self.attempt.emit(value, step)
+            except TooLarge as error:
+                self._is_muted, handoff_id = True, self.attempt.lease.record.envelope.id
+                log.warning(
+                    "%s: %s streams no more: %s", self.attempt.route.name, handoff_id, error
+                )
+
+
+def _name_for(attempt: Attempt, stem: str, start: _Start, taken: set[str]) -> str:
+    """That of the recorded run which this one is, or else a new one."""
+    recorded = {
+        entry.step: (
+            entry.position > attempt.steps.first_position,
+            _Start(*cbor.loads(entry.value)),
+        )
+        for entry in attempt.entries
+        if entry.call == _RUN and entry.value and entry.step and entry.step.startswith(stem)
+        if entry.step.removeprefix(stem).isdecimal()
+    }
+    open_ones = {
+        name: was
+        for name, (is_recent, was) in recorded.items()
+        if name not in taken and (is_recent or was.state == start.state)
+    }
+    same = [name for name, was in open_ones.items() if was.input == start.input]
+    in_turn = [name for name, was in open_ones.items() if not (was.is_branch or start.is_branch)]
+    numbers = [name.removeprefix(stem) for name in (*recorded, *taken) if name.startswith(stem)]
+    highest = max(map(int, filter(str.isdecimal, numbers)), default=0)
+    return [*same, *in_turn, f"{stem}{highest + 1}"][0]
+
+
+def _short(name: str) -> str:
+    name = printable(name, 10_000)
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}~{name[-_LONGEST_NAME // 2 :]}"
+
+
+def _input(*inputs: object) -> None:
+    """Stands for the function of a run. Its name is part of recorded digests."""

@@ -1,0 +1,69 @@
+"""A handoff's events as server-sent events: `return EventStream(handoff)`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+from pydantic_core import to_json
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.following import Event, parse_cursor
+from handoff_mq.handoff import Handoff
+from handoff_mq.integrations.extras import needing
+from handoff_mq.model.events import CURSORS_PER_BATCH
+
+with needing("sse"):
+    from starlette.datastructures import Headers
+    from starlette.responses import PlainTextResponse, Response, StreamingResponse
+    from starlette.types import Receive, Scope, Send
+
+__all__ = ["EventStream"]
+
+_KEEP_ALIVE_SECONDS = 15
+_ENDED = ("completed", "dead", "discarded", "cancelled")
+
+
+class EventStream(StreamingResponse):
+    """An ASGI response that goes on from `Last-Event-ID`. It does not check who is asking."""
+
+    def __init__(self, handoff: Handoff[Any]) -> None:
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        super().__init__((), headers=headers, media_type="text/event-stream")
+        self._handoff = handoff
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            after = parse_cursor(Headers(scope=scope).get("last-event-id"))
+        except ConfigError:
+            refusal = PlainTextResponse("Last-Event-ID is not the id of an event.", 400)
+            return await refusal(scope, receive, send)
+        if await self._has_seen_the_end(after):  # a browser reconnects until it gets a 204
+            return await Response(status_code=204)(scope, receive, send)
+        self.body_iterator = _frames(self._handoff.events(after))
+        return await super().__call__(scope, receive, send)
+
+    async def _has_seen_the_end(self, after: int) -> bool:
+        """A dead letter that has been replayed since may have more."""
+        if (after + 1) % CURSORS_PER_BATCH:
+            return False
+        status = await self._handoff.status()
+        if (status.execution or status.delivery) not in _ENDED:
+            return False
+        return (await anext(self._handoff.events(after))).kind == "end"
+
+
+async def _frames(events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
+    """A comment now and then keeps proxies from closing a stream that waits for a person."""
+    while True:
+        coming = asyncio.ensure_future(anext(events))
+        try:
+            while not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
+                yield b": waiting\n\n"
+        finally:
+            coming.cancel()
+        event = coming.result()
+        content = {"value": event.value, "step": event.step}
+        data = to_json(content, bytes_mode="base64", inf_nan_mode="null", fallback=str)
+        yield b"id: %d\nevent: %b\ndata: %b\n\n" % (event.cursor, event.kind.encode(), data)
+        if event.kind == "end":
+            return

@@ -1,0 +1,38 @@
+"""Reads the batches of events that a handoff has stored."""
+
+from handoff_mq.model import events
+from handoff_mq.model.events import Emitted, Stream
+from handoff_mq.storage.payloads import Load, Payloads
+
+_USUAL_BYTES = 512
+_MOST_PER_READ = 256
+
+
+async def read_batches(
+    load: Load,
+    payloads: Payloads,
+    handoff_id: str,
+    first: int,
+    most: int,
+    *,
+    trusting: bool = False,
+) -> list[list[Emitted]]:
+    """From the number `first`, as far as they go. Raises `Refused` for a damaged one."""
+    keys = [events.batch_key(handoff_id, first + at) for at in range(min(most, _MOST_PER_READ))]
+    batches = []
+    for key, part in zip(keys, await load(keys, len(keys) * _USUAL_BYTES), strict=True):
+        if part is None:
+            break
+        stored = payloads.unseal(key, part, trusting=trusting)
+        batches.append([Emitted(step, data) for step, data, *_added_later in stored])
+    return batches
+
+
+async def summarize(load: Load, payloads: Payloads, handoff_id: str) -> Stream | None:
+    """For a record that has lost its summary. Raises `Refused`."""
+    batches: list[list[Emitted]] = []
+    while more := await read_batches(
+        load, payloads, handoff_id, len(batches) + 1, len(batches) + 1
+    ):
+        batches += more
+    return events.summary(batches) if batches else None

@@ -1,0 +1,106 @@
+"""What holds for every framework."""
+
+import asyncio
+import importlib
+import json
+import sqlite3
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from tests.frameworks import killing
+from tests.frameworks.provider import ANSWER, World
+from tests.support.docs import ROOT
+from tests.support.waiting import result, until
+
+NAMES = ("pydantic_ai", "langgraph", "openai_agents")
+
+
+@pytest.fixture(params=NAMES)
+def framework(request):
+    return importlib.import_module(f"tests.frameworks.with_{request.param}")
+
+
+@pytest.mark.new_interpreters
+@pytest.mark.parametrize("name", NAMES)
+async def test_a_kill_in_each_call_repeats_only_that_call(app, name):
+    process = app.python("-m", "tests.frameworks.killing", name, PYTHONPATH=str(ROOT))
+    await until(lambda: process.poll() is not None, 170)
+    for fatal, stream in killing.windows():
+        folder = app.folder / f"{fatal} {stream}"
+        calls = Counter((folder / "calls").read_text().splitlines())
+        answer, text = json.loads((folder / "ending").read_text())
+        if fatal == "refund":
+            assert answer.startswith("step_unknown") and calls == Counter(killing.CALLS[:-1])
+            continue
+        assert (answer, calls) == (ANSWER, Counter([*killing.CALLS, fatal])), fatal
+        assert text.removeprefix("It is fair.") == ANSWER * stream, fatal
+
+
+async def test_an_approval_suspends_the_handler_and_can_be_refused(mq, framework):
+    world, channel = World(), mq.channel("c")
+    ask = framework.support(world)
+    channel.consumer(max_attempts=1)(lambda question: asyncio.run(ask(question)))
+    handoff = await channel.send("Refund me.")
+    await asyncio.wait_for(mq.drain(), 45)
+    [wait] = await handoff.waits()
+    assert (await mq.admin.signal(handoff.id, wait.name, "false")).outcome == "done"
+    await mq.drain()
+    assert (await result(handoff))[0] == ANSWER
+    assert sorted(world.calls) == sorted(set(killing.CALLS) - {"refund"})
+
+
+async def test_100_turns_store_at_most_three_times_the_conversation(mq, store_url, framework):
+    turns = [[("lookup", {"what": str(number)})] for number in range(100)]
+    channel = mq.channel("c")
+    channel.consumer(max_attempts=1)(framework.support(World({"boss": [*turns, ANSWER]})))
+    handoff = await channel.send("Look it all up.")
+    await mq.drain()
+    _, conversation = await result(handoff)
+    with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"))) as db:
+        sizes = "length(id) + length(name) + length(data)"
+        [(stored,)] = db.execute(f"SELECT sum({sizes}) FROM {mq._engine.settings.namespace}_parts")
+    print(f"{framework.__name__} stores {stored / conversation:.2f} times {conversation:,} bytes")
+    assert conversation > 100_000 and stored <= 3 * conversation
+
+
+async def test_runs_are_recognised_in_any_order_and_with_a_changing_prompt(mq, framework):
+    async def answer_in_turn(name):
+        world.scripts["boss"] = [f"answer {len(world.calls)}"]
+
+    world, channel, seen = World({"boss": ["answer 0"]}, answer_in_turn), mq.channel("c"), []
+    ask = framework.support(world)
+
+    async def branch(question, seconds):
+        await asyncio.sleep(seconds)
+        return await ask(question)
+
+    @channel.consumer(backoff=0)
+    async def handle(state, ctx):
+        first = await ask(f"It is attempt {ctx.attempt}.")
+        pauses = (0, 0.5) if ctx.attempt == 1 else (0.5, 0)
+        both = await asyncio.gather(*map(branch, "ab", pauses))
+        seen.append([answer for answer, _ in (first, *both)])
+        assert ctx.attempt > 1
+
+    await channel.send(0)
+    await mq.drain()
+    assert seen == [["answer 0", "answer 1", "answer 2"]] * 2 and len(world.calls) == 3
+
+
+async def test_a_loop_that_resumes_from_its_checkpoint_makes_new_runs(mq, framework):
+    world, channel = World({"boss": ["An idea."]}), mq.channel("c")
+    ask = framework.support(world)
+
+    @channel.consumer(backoff=0)
+    async def handle(done, ctx):
+        while done < 3:
+            await ask("Think of something.")
+            assert (done, ctx.attempt) != (1, 1)
+            await ctx.checkpoint(done := done + 1)
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    await result(handoff)
+    assert len(world.calls) == 3

@@ -1,0 +1,176 @@
+import operator
+from typing import Annotated, TypedDict
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.tools import tool
+from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_stream_writer
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import interrupt
+
+from handoff_mq import current
+from handoff_mq.integrations import langgraph
+from handoff_mq.integrations.graph_saver import JournalSaver
+from handoff_mq.integrations.runs import Run
+from tests.frameworks.provider import ANSWER, World
+from tests.frameworks.with_langgraph import model
+from tests.shared.test_events import collect, standing
+from tests.support.waiting import failure, result
+
+
+class Log(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+def handling(mq, graph, *arguments, fails_once=False):
+    @(channel := mq.channel("c")).consumer(backoff=0, max_attempts=2)
+    async def handle(input, ctx):
+        output = await langgraph.run(graph, input, *arguments)
+        assert not fails_once or ctx.attempt > 1
+        return output
+
+    return channel
+
+
+async def answer_all(mq, handoff, answer):
+    await mq.drain()
+    while waits := await handoff.waits():
+        assert (await handoff.status()).execution == "suspended"
+        await handoff.signal(waits[0].name, answer(waits[0].prompt))
+        await mq.drain()
+    return await result(handoff)
+
+
+async def test_the_checkpointer_conforms(mq):
+    channel, reports = mq.channel("c"), []
+
+    @checkpointer_test(name="handoff_mq")
+    async def saver():
+        yield JournalSaver(await Run.begin("conformance"))
+
+    @channel.consumer
+    async def handle(state):
+        reports.append(await validate(saver))
+
+    await channel.send(0)
+    await mq.drain()
+    results = reports[0].results.values()
+    assert [failure for one in results for failure in one.failures] == []
+    assert reports[0].passed_all_base() and sum(one.tests_passed for one in results) == 58
+
+
+async def test_parallel_and_repeated_interrupts_in_subgraphs_and_blocking_nodes(mq):
+    ran = []
+
+    def twice(state):
+        ran.append("twice")
+        return {"log": [interrupt("first") + interrupt("second")]}
+
+    def quiet(state):
+        ran.append("quiet")
+        get_stream_writer()("progress")
+        return {"log": ["quiet"]}
+
+    inner = StateGraph(Log).add_sequence([quiet, twice]).add_edge(START, "quiet").compile()
+    graph = StateGraph(Log).add_node("outer", lambda state: inner.invoke(state))
+    graph.add_node("other", lambda state: {"log": [interrupt("other")]})
+    graph = graph.add_edge(START, "outer").add_edge(START, "other").compile()
+    handoff = await handling(mq, graph, fails_once=True).send({"log": []})
+    output = await answer_all(mq, handoff, str.upper)
+    assert sorted(output["log"]) == ["FIRSTSECOND", "OTHER", "quiet"]
+    assert ran == ["quiet"] + ["twice"] * 3  # as often as LangGraph itself runs it
+    assert standing(await collect(handoff)) == ["progress"]
+
+
+async def test_the_tasks_of_the_functional_api(mq):
+    ran = []
+
+    @task
+    async def double(number):
+        ran.append(number)
+        return 2 * number
+
+    @entrypoint()
+    async def flow(numbers):
+        doubled = [await future for future in [double(number) for number in numbers]]
+        return sum(doubled) + interrupt("how many more?")
+
+    handoff = await handling(mq, flow, fails_once=True).send([1, 2])
+    assert await answer_all(mq, handoff, lambda _: 10) == 16
+    assert ran == [1, 2]
+
+
+async def test_langchains_own_approvals(mq):
+    world = World({"boss": [[("refund", {"cents": 1})], ANSWER]})
+    refund = tool("refund", description="Pay.")(world.refund)
+    middleware = [HumanInTheLoopMiddleware({"refund": True})]
+    agent = create_agent(model(world, "boss"), [refund], middleware=middleware)
+    handoff = await handling(mq, agent).send({"messages": [("user", "Go.")]})
+    output = await answer_all(mq, handoff, lambda _: {"decisions": [{"type": "approve"}]})
+    assert output["messages"][-1].text == ANSWER and world.calls == ["boss 0", "refund", "boss 1"]
+
+
+async def test_each_call_of_a_tool_node_can_be_a_step(mq):
+    world, calls = World({"boss": [[("pay", {}), ("flaky", {})]]}), []
+
+    @tool
+    def pay() -> str:
+        """Pay."""
+        calls.append("pay")
+        return "paid"
+
+    @tool
+    def flaky() -> str:
+        """Fail at first."""
+        calls.append("flaky")
+        assert calls.count("flaky") > 1
+        return "fine"
+
+    async def plan(state):
+        return {"messages": [await model(world, "boss").ainvoke(state["messages"])]}
+
+    tools = ToolNode([langgraph.tool(pay, repeat=False), flaky])
+    graph = StateGraph(MessagesState).add_sequence([plan, ("tools", tools)]).add_edge(START, "plan")
+    handoff = await handling(mq, graph.compile()).send({"messages": [("user", "Go.")]})
+    await mq.drain()
+    assert [message.text for message in (await result(handoff))["messages"][2:]] == ["paid", "fine"]
+    assert sorted(calls) == ["flaky", "flaky", "pay"] and len(world.calls) == 1
+
+
+async def test_a_node_can_ask_another_agent(mq):
+    helpers = mq.channel("helpers")
+    helpers.consumer(lambda state, ctx: ctx.wait("go"))
+
+    async def delegate(state):
+        return {"log": [await current().ask("help", helpers, 0)]}
+
+    graph = StateGraph(Log).add_node(delegate).add_edge(START, "delegate").compile()
+    handoff = await handling(mq, graph).send({"log": []})
+    await mq.drain()
+    assert (await handoff.status()).execution == "suspended"
+    await mq.admin.signal((await mq.admin.chain(handoff.id))[1].id, "go", "7")
+    await mq.drain()
+    assert await result(handoff) == {"log": [7]}
+
+
+async def test_a_graphs_own_thread_is_continued_and_gets_each_run_once(mq):
+    graph = StateGraph(Log).add_node("count", lambda state: {"log": [len(state["log"])]})
+    graph = graph.add_edge(START, "count").compile(InMemorySaver())
+    thread = {"configurable": {"thread_id": "ada"}}
+    await graph.ainvoke({"log": ["outside"]}, thread)
+    channel = handling(mq, graph, thread, fails_once=True)
+    for said in ("first", "second"):
+        await channel.send({"log": [said]})
+        await mq.drain()
+    assert (await graph.aget_state(thread)).values["log"] == ["outside", 1, "first", 3, "second", 5]
+
+
+async def test_a_breakpoint_is_refused(mq):
+    graph = StateGraph(Log).add_node("pay", lambda state: {"log": ["paid"]}).add_edge(START, "pay")
+    handoff = await handling(mq, graph.compile(interrupt_before=["pay"])).send({"log": []})
+    await mq.drain()
+    assert "use interrupt()" in (await failure(handoff)).detail

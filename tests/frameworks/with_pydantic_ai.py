@@ -1,0 +1,32 @@
+from pydantic_ai import Agent, ModelMessagesTypeAdapter, Tool, UsageLimits
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from handoff_mq.integrations.pydantic_ai import Durable
+
+
+def model(world, name):
+    return OpenAIChatModel(name, provider=OpenAIProvider(openai_client=world.client()))
+
+
+def support(world, stream=False, repeat=False):
+    """Returns a function from a question to the answer and the conversation's size."""
+
+    async def lookup(what: str) -> str:
+        return await world.lookup(what)
+
+    async def refund(cents: int) -> str:
+        return await world.refund(cents)
+
+    async def expert(input: str) -> str:
+        return (await inner.run(input)).output
+
+    inner = Agent(model(world, "expert"), tools=[lookup], capabilities=[Durable()])
+    tools = [lookup, expert, Tool(refund, requires_approval=True, metadata={"repeat": repeat})]
+    boss = Agent(model(world, "boss"), tools=tools, capabilities=[Durable(stream=stream)])
+
+    async def ask(question):
+        run = await boss.run(question, usage_limits=UsageLimits(request_limit=200))
+        return run.output, len(ModelMessagesTypeAdapter.dump_json(run.all_messages()))
+
+    return ask
