@@ -60,8 +60,10 @@ def approvals(ticket_id: str) -> list[dict[str, Any]]:
 
 @app.post("/tickets/{ticket_id}/approvals", status_code=204)
 def approve(ticket_id: str, answer: Answer) -> None:
-    if not _handoff(ticket_id).signal_sync(answer.name, answer.approved):
-        raise HTTPException(409, "It has been answered already.")
+    handoff = _handoff(ticket_id)
+    is_open = answer.name in [wait.name for wait in handoff.waits_sync()]
+    if not (is_open and handoff.signal_sync(answer.name, answer.approved)):
+        raise HTTPException(409, "No such approval is open.")
 
 
 def _handoff(ticket_id: str) -> Handoff[str]:

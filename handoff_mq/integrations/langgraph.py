@@ -17,7 +17,7 @@ with needing("langgraph"):
     from langchain_core.runnables.config import merge_configs
     from langchain_core.tools import BaseTool
     from langgraph.checkpoint.base import BaseCheckpointSaver
-    from langgraph.errors import GraphBubbleUp
+    from langgraph.errors import GraphBubbleUp, GraphRecursionError
     from langgraph.pregel import Pregel
     from langgraph.types import Command, Interrupt, StateSnapshot
 
@@ -65,6 +65,11 @@ class _GraphRun:
         stream: bool,
         options: dict[str, Any],
     ) -> None:
+        if not isinstance(graph, Pregel):
+            raise ConfigError(f"run takes a compiled graph, not a {type(graph).__name__}")
+        for name, usual in (("stream_mode", "values"), ("version", "v1")):
+            if options.pop(name, usual) != usual:
+                raise ConfigError(f"in a handler, run returns the final state, so leave out {name}")
         if graph.interrupt_before_nodes or graph.interrupt_after_nodes:
             raise ConfigError(_NO_BREAKPOINTS)
         thread = merge_configs(graph.config, config).get("configurable", {}).get("thread_id")
@@ -83,6 +88,22 @@ class _GraphRun:
         self._options = options
 
     async def to_the_end(self, input: Any) -> Any:
+        """LangGraph gives each resumption the whole `recursion_limit`, so we record its error."""
+        limit = merge_configs(self._graph.config, self._config).get("recursion_limit", "default")
+        name = f"recursion-limit-{limit}"
+
+        async def give_up() -> str:
+            return f"the graph has reached its recursion_limit ({limit}); raise it, and replay"
+
+        if any(entry.step == f"{self._run.name}/{name}" for entry in self._run.attempt.entries):
+            raise GraphRecursionError(await self._run.step(name, give_up))
+        try:
+            return await self._through_interrupts(input)
+        except GraphRecursionError:
+            await self._run.step(name, give_up)
+            raise
+
+    async def _through_interrupts(self, input: Any) -> Any:
         inherited = await self._run.step("thread", self._inherit) if self._theirs else None
         latest = self._saver.get_tuple(self._thread)
         has_begun = latest is not None and latest.checkpoint["id"] != inherited

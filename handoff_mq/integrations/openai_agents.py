@@ -11,7 +11,8 @@ import inspect
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.runs import Run
@@ -25,17 +26,25 @@ with needing("openai-agents"):
         InputGuardrail,
         Model,
         ModelProvider,
+        ModelSettings,
         RunConfig,
         Runner,
         RunResult,
         RunResultStreaming,
         ToolApprovalItem,
+        ToolOriginType,
     )
+    from agents.tool import get_function_tool_origin
     from agents.tool_context import ToolContext
 
 __all__ = ["run", "tool"]
 
+T = TypeVar("T")
+
 _WRAPPED, _REPEAT = "_handoff_mq_wrapped", "_handoff_mq_repeat"
+_MARK = "_handoff_mq_run"
+_MARKED = ModelSettings(extra_args={_MARK: True})
+"""Tells a run's own calls from those of a guardrail that runs an agent on the same model."""
 
 
 class _Scope:
@@ -65,7 +74,9 @@ async def run(
     given = options.get("run_config") or {}
     config = given if isinstance(given, RunConfig) else RunConfig(**given)
     options["run_config"] = dataclasses.replace(
-        config, model_provider=_Provider(config.model_provider)
+        config,
+        model_provider=_Provider(config.model_provider),
+        model_settings=(config.model_settings or ModelSettings()).resolve(_MARKED),
     )
     if session := options.get("session"):
         options["session"] = _Session(session, recorded)
@@ -155,13 +166,32 @@ def _wrap_model(model: object) -> None:
     whole, in_events = model.get_response, model.stream_response
 
     async def get_response(*arguments: Any, **options: Any) -> Any:
-        return await _turn(lambda: whole(*arguments, **options))
+        call, is_ours = _unmarked(whole, arguments, options)
+        return await (_turn(call) if is_ours else call())
 
     def stream_response(*arguments: Any, **options: Any) -> AsyncIterator[Any]:
-        events = in_events(*arguments, **options)
-        return _recorded_stream(events) if _scope.get() else events
+        call, is_ours = _unmarked(in_events, arguments, options)
+        return _recorded_stream(call()) if is_ours and _scope.get() else call()
 
     vars(model).update(get_response=get_response, stream_response=stream_response)
+
+
+def _unmarked(
+    method: Callable[..., T], arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Callable[[], T], bool]:
+    """The call as the model is to see it, and whether it had our mark."""
+
+    def is_marked(value: Any) -> bool:
+        return isinstance(value, ModelSettings) and _MARK in (value.extra_args or {})
+
+    def clean(value: Any) -> Any:
+        if not is_marked(value):
+            return value
+        others = {name: one for name, one in value.extra_args.items() if name != _MARK}
+        return dataclasses.replace(value, extra_args=others or None)
+
+    call = partial(method, *map(clean, arguments), **{k: clean(v) for k, v in options.items()})
+    return call, any(map(is_marked, (*arguments, *options.values())))
 
 
 async def _turn(call: Callable[[], Awaitable[Any]]) -> Any:
@@ -231,7 +261,8 @@ class _RanAnAgent(BaseException):
 
 def _recorded(scope: _Scope, original: FunctionTool) -> FunctionTool:
     recorded, repeat = copy.copy(original), getattr(original, _REPEAT, True)
-    invoke = recorded.on_invoke_tool
+    invoke, origin = recorded.on_invoke_tool, get_function_tool_origin(original)
+    is_only_an_agent = origin is not None and origin.type is ToolOriginType.AGENT_AS_TOOL
 
     async def on_invoke_tool(context: ToolContext[Any], arguments: str) -> Any:
         name = f"{scope.prefix}turn-{scope.turn}/{original.name}-{context.tool_call_id}"
@@ -244,7 +275,7 @@ def _recorded(scope: _Scope, original: FunctionTool) -> FunctionTool:
                 output = await invoke(context, arguments)
             finally:
                 _scope.reset(outer)
-            if inner.has_agent and repeat:
+            if is_only_an_agent and inner.has_agent and repeat:
                 raise _RanAnAgent(output)
             return output
 

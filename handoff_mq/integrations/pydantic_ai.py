@@ -62,6 +62,8 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         durable_unit_noun="step",
         durable_container_noun="handler",
         nondeterminism_error_types=(HandoffFailed, LeaseLost),
+        # The framework would not pass their calls through us, so they would run again unnoticed.
+        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
     )
 
     def __init__(self, *, stream: bool = False, models: Mapping[str, Model] | None = None) -> None:

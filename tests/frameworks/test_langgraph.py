@@ -1,6 +1,7 @@
 import operator
 from typing import Annotated, TypedDict
 
+import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.tools import tool
@@ -174,3 +175,29 @@ async def test_a_breakpoint_is_refused(mq):
     handoff = await handling(mq, graph.compile(interrupt_before=["pay"])).send({"log": []})
     await mq.drain()
     assert "use interrupt()" in (await failure(handoff)).detail
+
+
+async def test_a_retry_gives_a_runaway_graph_no_more_steps(mq):
+    builder, ran, config = StateGraph(Log), [], {"recursion_limit": 4}
+    builder.add_node("spin", lambda state: ran.append(1) or {"log": [1]}).add_edge(START, "spin")
+    builder.add_conditional_edges("spin", lambda s: "spin" if len(s["log"]) < 6 else "__end__")
+    sent = await handling(mq, builder.compile(), config).send({"log": []})
+    await mq.drain()
+    assert "GraphRecursionError" in (await failure(sent)).detail and len(ran) == 4
+    config["recursion_limit"] = 10
+    await mq.admin.replay(sent.id)
+    await mq.drain()
+    assert await result(sent) == {"log": [1] * 6} and len(ran) == 6
+
+
+@pytest.mark.parametrize("options", [{"stream_mode": "updates"}, {"version": "v2"}, {}])
+async def test_what_a_run_cannot_honour_is_named(mq, options):
+    graph = StateGraph(Log).add_node("a", lambda state: {}).add_edge(START, "a").compile()
+
+    @(channel := mq.channel("c")).consumer(max_attempts=1)
+    async def handle(input):
+        await langgraph.run(graph if options else graph.with_retry(), input, **options)
+
+    sent = await channel.send({"log": []})
+    await mq.drain()
+    assert next(iter(options), "compiled graph") in (await failure(sent)).detail.splitlines()[0]

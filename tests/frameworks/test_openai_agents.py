@@ -1,4 +1,13 @@
-from agents import Agent, Runner, SQLiteSession, function_tool, handoff
+from agents import (
+    Agent,
+    GuardrailFunctionOutput,
+    Runner,
+    SQLiteSession,
+    function_tool,
+    handoff,
+    input_guardrail,
+)
+from agents.tool_context import ToolContext
 
 from handoff_mq.integrations import openai_agents
 from tests.frameworks.provider import ANSWER, World
@@ -85,3 +94,42 @@ async def test_a_policy_is_not_fooled_by_arguments_that_validation_changes(mq):
     sent = await handling(mq, agent, []).send("Go.")
     await mq.drain()
     assert await sent.waits() and "refund" not in world.calls
+
+
+async def test_a_guardrail_that_runs_an_agent_on_the_same_model_moves_no_step(mq):
+    world, verdicts = World({"boss": [[("refund", {"cents": 1})], ANSWER]}), []
+    shared = model(world, "boss")
+
+    @function_tool
+    async def refund(cents: int) -> str:
+        return await world.refund(cents)
+
+    @input_guardrail(run_in_parallel=False)
+    async def judge(context, agent, question):
+        if not verdicts:  # only in the first attempt
+            history = [{"role": "assistant", "content": "Hi."}, {"role": "user", "content": "Ok?"}]
+            verdicts.append(await Runner.run(Agent("judge", model=shared), history))
+        return GuardrailFunctionOutput(None, False)
+
+    boss = Agent("boss", model=shared, tools=[refund], input_guardrails=[judge])
+    sent = await handling(mq, boss, []).send("Go.")
+    await mq.drain()
+    await result(sent)
+    assert world.calls == ["boss 1", "boss 0", "refund", "boss 1"]
+    assert "handoff_mq" not in str(world.requests)
+
+
+async def test_a_tool_that_runs_an_agent_with_the_parents_config_is_recorded(mq):
+    world = World({"boss": [[("refund", {})], ANSWER], "clerk": ["Paid."]})
+    clerk = Agent("clerk", model=model(world, "clerk"))
+
+    @function_tool
+    async def refund(context: ToolContext) -> str:
+        await world.refund(1)
+        return (await Runner.run(clerk, "Pay.", run_config=context.run_config)).final_output
+
+    boss = Agent("boss", model=model(world, "boss"), tools=[refund])
+    sent = await handling(mq, boss, []).send("Go.")
+    await mq.drain()
+    await result(sent)
+    assert world.calls == ["boss 0", "refund", "clerk 0", "boss 1"]

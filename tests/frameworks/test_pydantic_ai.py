@@ -1,5 +1,5 @@
 import pytest
-from pydantic_ai import Agent, ModelRetry
+from pydantic_ai import Agent, FunctionToolset, ModelRetry
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 from pydantic_ai.external_events import wait_for_external_event
@@ -12,7 +12,7 @@ from tests.frameworks.provider import ANSWER, World
 from tests.frameworks.with_pydantic_ai import model
 from tests.shared.test_events import collect, standing
 from tests.support import inside
-from tests.support.waiting import result
+from tests.support.waiting import failure, result
 
 
 class Engine:
@@ -148,3 +148,23 @@ async def test_an_external_event_is_a_signal(mq):
     assert (await mq.admin.signal(*tokens[0].split(), '"fine"')).outcome == "done"
     await mq.drain()
     assert await result(handoff) == ANSWER and tokens[1:] == ["fine"]
+
+
+@pytest.mark.parametrize("how", ["for one run", "by a decorator"])
+async def test_a_toolset_whose_calls_could_not_be_recorded_is_refused(mq, how):
+    world = World({"boss": [[("refund", {"cents": 1})], ANSWER]})
+    agent, extra = Agent(model(world, "boss"), capabilities=[Durable()]), []
+    toolset = FunctionToolset([world.refund], id="money")
+    if how == "for one run":
+        extra = [toolset]
+    else:
+        agent.toolset(id="dynamic")(lambda ctx: toolset)
+
+    @(channel := mq.channel("c")).consumer(max_attempts=1)
+    async def handle(question):
+        await agent.run(question, toolsets=extra)
+
+    sent = await channel.send("Go.")
+    await mq.drain()
+    assert "toolset" in (await failure(sent)).detail.splitlines()[0].lower() and not world.calls
+    assert (await agent.run("Go.", toolsets=extra)).output == ANSWER
