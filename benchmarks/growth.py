@@ -67,7 +67,8 @@ async def slowest_page(mq):
     await handoff.status()
     transport, times = httpx.ASGITransport(mq.console()), []
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
-        for path in ("/", "/search?key=k", f"/handoffs/{handoff.id}?state", "/dead-letters"):
+        lists = "/handoffs", "/handoffs?status=unfinished", "/waits", "/workers", "/dead-letters"
+        for path in ("/", "/search?key=k", f"/handoffs/{handoff.id}?state", *lists):
             began = time.perf_counter()
             assert (await client.get(path, follow_redirects=True)).status_code == 200
             times.append(time.perf_counter() - began)

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.consumer.functions import awaits
+from handoff_mq.consumer.notices import declare_on_dead
 from handoff_mq.consumer.specs import ConsumerSpec, parse_policy, register_once
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError
@@ -77,6 +78,7 @@ class Channel(Destination[T, R]):
         timeout: Duration | None = None,
         on_corrupt: Literal["dead", "last_good"] = "dead",
         strict_steps: bool = False,
+        on_dead: Destination[Any, Any] | None = None,
     ) -> HandlerDecorator[T, R]: ...
 
     def consumer(
@@ -90,11 +92,13 @@ class Channel(Destination[T, R]):
         timeout: Duration | None = None,
         on_corrupt: Literal["dead", "last_good"] = "dead",
         strict_steps: bool = False,
+        on_dead: Destination[Any, Any] | None = None,
     ) -> Any:
         """Register the channel's handler. It takes the state and, if it wants one, `ctx`.
 
         A `def` runs in a thread. Failures are retried after `backoff`, doubling, with jitter.
         With `strict_steps`, calling a recorded step with other arguments makes a dead letter.
+        `on_dead` is a channel or sink that is sent a notice of each dead letter.
         """
         if on_corrupt not in ("dead", "last_good"):
             raise ConfigError(f"on_corrupt must be 'dead' or 'last_good', not {shown(on_corrupt)}")
@@ -105,6 +109,7 @@ class Channel(Destination[T, R]):
             falls_back = on_corrupt == "last_good"
             spec = ConsumerSpec(self._route, handler, slots, policy, falls_back, strict_steps)
             register_once(self._registry.consumers, self.name, spec, handler, "a consumer")
+            declare_on_dead(self._registry, self.name, on_dead)
             self._registry.warn_if_late(self.name)
             return handler
 

@@ -1,21 +1,24 @@
 """What channels and sinks have in common: they can be sent to, and they have a schema."""
 
 import asyncio
+import inspect
 from collections.abc import Callable
-from datetime import datetime
-from typing import Any, Generic, TypeVar
+from datetime import datetime, tzinfo
+from typing import Any, Generic, TypeVar, get_args
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF, HANDLER, NONE
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller
+from handoff_mq.consumer.specs import ScheduleSpec, register_once
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError, ReceiverNotReady, StoreBusy, StoreUnavailable
 from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.handoff import Handoff
+from handoff_mq.model.cron import Cron, Missed
 from handoff_mq.model.durations import Duration, to_ms
-from handoff_mq.model.names import Key, check_key, new_id
+from handoff_mq.model.names import Key, check_key, new_id, shown
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.outgoing import Headers, Options, address
 from handoff_mq.outbox.route import Answering, Route
@@ -56,13 +59,15 @@ class Destination(Answering[T, R], Generic[T, R]):
         headers: Headers | None = None,
         require_ready: bool | Duration = False,
         keep_first: bool = False,
+        new_chain: bool = False,
     ) -> Handoff[R]:
         """Hand `state` off. It is durable when this returns or, given `tx`, when that commits.
 
         A known key returns the same handoff if the state is the same, and otherwise raises
         `KeyConflict`, unless `keep_first`. `ttl` starts now, and includes `delay`.
+        `new_chain` starts the hop count again, for a job that sends its own next run.
         """
-        options = Options.parse(ttl, deadline, delay, headers, keep_first)
+        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain)
         packed = await self._engine.payloads.pack(self._route.name, self._route.state, state)
         return await self._send(packed, key, tx, options, require_ready, INLINE)
 
@@ -78,9 +83,10 @@ class Destination(Answering[T, R], Generic[T, R]):
         headers: Headers | None = None,
         require_ready: bool | Duration = False,
         keep_first: bool = False,
+        new_chain: bool = False,
     ) -> Handoff[R]:
         """`send`, blocking."""
-        options = Options.parse(ttl, deadline, delay, headers, keep_first)
+        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain)
         packed = self._engine.payloads.pack_here(self.name, self._route.state, state)
         return bridge.blocking(
             lambda caller: self._send(packed, key, tx, options, require_ready, caller)
@@ -89,6 +95,32 @@ class Destination(Answering[T, R], Generic[T, R]):
     def handoff(self, key: Key) -> Handoff[R]:
         """The handle for a key, from any process. Does no I/O."""
         return Handoff(self._engine, self._route, check_key(key))
+
+    def schedule(
+        self, cron: str, *, tz: str | tzinfo = "UTC", missed: Missed = "latest"
+    ) -> Callable[[F], F]:
+        """Send what `fn(at)` returns at each instant of `cron`, once however many workers run.
+
+        Of the instants that passed while no worker ran, send the `latest`, `all`, or `skip` them.
+        """
+        times = Cron.parse(cron, tz)
+        if missed not in get_args(Missed):
+            raise ConfigError(f"missed must be 'latest', 'skip' or 'all', not {shown(missed)}")
+
+        def register(fn: F) -> F:
+            name = getattr(fn, "__name__", type(fn).__name__)
+            try:
+                inspect.signature(fn).bind(None)
+            except TypeError:
+                raise ConfigError(f"{name} must take one argument, the instant") from None
+            spec = ScheduleSpec(self._route, name, fn, times, missed)
+            register_once(
+                self._registry.schedules, f"{self.name}.{name} ({times})", spec, fn, "this schedule"
+            )
+            self._registry.warn_if_late(f"the schedule {name}")
+            return fn
+
+        return register
 
     def migration(self, *, from_version: int) -> Callable[[F], F]:
         """Register a function that takes a state, as plain data, one version up."""

@@ -144,7 +144,7 @@ class Engine:
                         log.warning("%s; %s", finding.problem, finding.fix)
                 self.inspected = True
 
-        repository = Repository(store, self.clock, self.metrics, open_store)
+        repository = Repository(store, self.clock, self.metrics, open_store, self.registry.on_dead)
         lifetime = _close_with_loop(repository, self.counters)
         with suppress(StopIteration):  # raised when the generator reaches its `yield`
             lifetime.asend(None).send(None)

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import functools
+import inspect
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -13,6 +14,7 @@ from handoff_mq.channel import Channel
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.tasks import cancel, race
 from handoff_mq.consumer.functions import as_resource, call
+from handoff_mq.consumer.notices import declare_on_dead
 from handoff_mq.consumer.specs import SinkSpec, parse_policy, register_once
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
@@ -180,10 +182,12 @@ class HandoffMQ:
         max_attempts: int = 5,
         backoff: Duration = 1,
         timeout: Duration | None = None,
+        on_dead: Channel[Any, Any] | Sink[Any] | None = None,
     ) -> "Callable[[Takes[S, Any]], Sink[S]]":
         """Turn `fn(value, delivery)`, which calls an outside system, into a `Sink`.
 
         A call whose outcome is open is repeated only if the sink is `idempotent`.
+        `on_dead` is sent a notice of each of its dead letters.
         """
         slots = whole_number(concurrency, "concurrency", least=1)
         policy = parse_policy(max_attempts, backoff, timeout)._replace(is_idempotent=idempotent)
@@ -192,6 +196,7 @@ class HandoffMQ:
             route = self._declare(check_name(name, "sink"), type, None, ttl, version, is_sink=True)
             spec = SinkSpec(route, fn, slots, policy)
             register_once(self._registry.sinks, name, spec, fn, "a sink")
+            declare_on_dead(self._registry, name, on_dead)
             self._registry.warn_if_late(name)
             return Sink(self._engine, route)
 
@@ -231,6 +236,18 @@ class HandoffMQ:
         register_once(self._registry.resources, fn.__name__, factory, factory, "a resource")
         return fn
 
+    def middleware(self, fn: F) -> F:
+        """Register a context manager that surrounds every attempt of a handler and call of a sink.
+
+        It is given the handler's `ctx` or the sink's `delivery`. The first one is the outermost.
+        """
+        try:
+            inspect.signature(fn).bind(None)
+        except TypeError:
+            raise ConfigError("a middleware is a function of one argument, the context") from None
+        self._registry.middleware.append(as_resource(fn))
+        return fn
+
     def on_alert(self, fn: F) -> F:
         """Register `fn(alert)`, which one running worker calls when an alert starts, and hourly."""
         name = f"{fn.__module__}.{getattr(fn, '__qualname__', type(fn).__name__)}"
@@ -255,14 +272,20 @@ class HandoffMQ:
 
         return Admin(self._engine)
 
-    def console(self, *, token: str | None = None, hosts: Sequence[str] = ()) -> Any:
+    def console(
+        self,
+        *,
+        token: str | None = None,
+        read_only_token: str | None = None,
+        hosts: Sequence[str] = (),
+    ) -> Any:
         """The web console, as an ASGI app to mount.
 
-        Without `token` it answers only this machine. `hosts` are its names other than loopback's.
+        Without a token it answers only this machine. `hosts` are its names other than loopback's.
         """
         from handoff_mq.console import make_app
 
-        return make_app(self.admin, self._engine.settings.namespace, token, hosts)
+        return make_app(self.admin, self._engine, token, read_only_token, hosts)
 
     async def run(self, *, grace: Duration = 0) -> None:
         """Run the consumers, the sinks and a relay until cancelled.

@@ -41,7 +41,7 @@ def series(scrape):
 async def test_every_rule_fires_on_the_names_that_are_exported(tmp_path):
     promtool = require(lambda: servers.find("promtool"))
     with App(tmp_path, max_state_bytes=10_000) as app:
-        app.configure(lease="30s")
+        app.configure(lease="10m")
         app.write(TROUBLED)
         assert await app.exit_code(app.python("app.py", PYTHONPATH=str(ROOT))) == 0
 

@@ -14,7 +14,7 @@ from tests.support.waiting import until
 
 
 async def test_every_alert_fires_is_paged_and_counts_clear_again(make_mq):
-    mq, paged = make_mq(max_state_bytes=10_000), set()
+    mq, paged = make_mq(max_state_bytes=10_000, lease="10m"), set()
     mq.on_alert(lambda alert: paged.add((alert.name, alert.channel)))
     expected = {(rule.name, rule.name) for rule in RULES}
     with Sandbox(mq, alerts=True) as sandbox:

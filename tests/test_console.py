@@ -1,10 +1,17 @@
 """Who may use the console. `integration/test_browser.py` uses its pages."""
 
+import re
+import time
+
 import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+from handoff_mq import Reject
+from handoff_mq.admin.alerts import RULES
+from handoff_mq.console.wording import for_console
+from tests.support import inside
 from tests.support.waiting import failure
 
 
@@ -78,3 +85,83 @@ async def test_an_operator_answers_a_wait_and_cancels(mq):
     assert await approved.result(timeout=0) is True
     assert (await failure(cancelled)).detail == "spam"
     assert "wait ended" in (await site.get(f"/handoffs/{approved.id}")).text
+
+
+async def signed_in(site, token, **fields):
+    visitor = client(site)
+    return visitor, await visitor.post("/sign-in", data={"token": token, **fields})
+
+
+async def test_a_sign_in_leads_to_the_link_and_only_to_our_own_pages(mq):
+    site = mq.console(token="sesame")
+    assert 'value="/handoffs?status=dead"' in (await client(site).get("/handoffs?status=dead")).text
+    for wanted, led_to in [("/waits?channel=c",) * 2, ("//a.example", "/"), ("https://a.b", "/")]:
+        assert (await signed_in(site, "sesame", next=wanted))[1].headers["location"] == led_to
+
+
+async def test_a_cookie_ends_in_every_process_at_a_sign_out_and_in_time(mq, make_mq, monkeypatch):
+    (leaving, _), (staying, _) = [await signed_in(mq.console(token="s"), "s") for _ in range(2)]
+    elsewhere = make_mq().console(token="s")
+
+    async def status(cookies):
+        (copy := client(elsewhere)).cookies = cookies
+        return (await copy.get("/")).status_code
+
+    copied = httpx.Cookies(leaving.cookies)
+    assert await status(copied) == 200
+    await leaving.post("/sign-out")
+    assert (await status(copied), await status(staying.cookies)) == (401, 200)
+    kept, later = dict(staying.cookies), time.time() + 13 * 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert await status(kept) == 401
+
+
+async def test_the_read_only_token_only_looks(mq):
+    await failure(handoff := await mq.channel("c").send(0, ttl=0))
+    reader, _ = await signed_in(site := mq.console(token="a", read_only_token="b"), "b")
+    for path in (
+        "/",
+        "/handoffs",
+        "/waits",
+        "/workers",
+        "/dead-letters",
+        f"/handoffs/{handoff.id}",
+    ):
+        page = await reader.get(path)
+        assert page.status_code == 200 and 'name="action" value' not in page.text
+    form, bearer = {"action": "discard", "id": handoff.id}, {"Authorization": "Bearer b"}
+    assert (await reader.post("/repair", data=form)).status_code == 403
+    assert (await client(site).post("/repair", data=form, headers=bearer)).status_code == 403
+    assert len(await mq.admin.dead_letters()) == 1
+
+
+async def test_pages_name_keys_and_their_own_controls(mq):
+    @(channel := mq.channel("c")).consumer
+    def save(state, ctx):
+        ctx.checkpoint("later")
+        raise Reject
+
+    handoff, site = await channel.send("first", key="order-7"), client(mq.console())
+    await mq.drain()
+    assert "There are none on other" in (await site.get("/dead-letters?channel=other")).text
+    page = (await site.get(f"/handoffs/{handoff.id}?state")).text
+    assert re.search(r"of checkpoint 1.*later.*as it was sent.*first", page, flags=re.S)
+    await inside.damage(mq, handoff, saved=-1)
+    form = {"action": "replay", "id": handoff.id}
+    refused = (await site.post("/repair", data=form)).text
+    assert "order-7" in refused and "Start from" in refused and "--" not in refused
+    assert "1 done" in (await site.post("/repair", data=form | {"from_checkpoint": "start"})).text
+    await mq.drain()
+    await mq.admin.discard(handoff.id)
+    heading = re.search(r"<h1>.*</h1>", (await site.get(f"/handoffs/{handoff.id}")).text)[0]
+    assert "discarded" in heading and "rejected" not in heading
+    assert not [r for r in RULES if re.search("--|handoff-mq", for_console(r.advice))]
+
+
+async def test_a_rate_is_a_percentage_and_each_link_of_the_overview_opens(mq):
+    await failure(await mq.channel("c").send(0, ttl=0))
+    site = client(mq.console())
+    page = (await site.get("/")).text
+    assert re.search(r"stale_task_rejection_rate.* is 100%", page)
+    for link in set(re.findall(r'href="(/[^"]*)"', page)):
+        assert (await site.get(link.replace("&amp;", "&"))).status_code == 200

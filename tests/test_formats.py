@@ -104,6 +104,8 @@ def test_the_page_lists_the_keys_and_positions():
         stored.SIGNAL,
         stored.PROMPT,
         stored.STREAM,
+        stored.OBITUARY,
+        stored.SCHEDULE,
     ]
     assert [tuple(names(row[1])) for row in table("| Array |")] == arrays
     for heading, keys in (

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from handoff_mq.model.durations import describe
+
 Severity = Literal["high", "medium"]
 
 
@@ -19,8 +21,15 @@ class Alert:
     advice: str
 
     def __str__(self) -> str:
-        above = f"{self.value:.4g}, above {self.threshold:.4g}"
+        above = f"{reading(self.name, self.value)}, above {reading(self.name, self.threshold)}"
         return f"[{self.severity}] {self.name} on {self.channel or '-'} is {above}. {self.advice}"
+
+
+def reading(name: str, value: float) -> str:
+    """A signal's value, in its unit."""
+    if name.endswith("_rate"):
+        return f"{100 * value:.3g}%"
+    return describe(value * 1000) if name.endswith(("_seconds", "_latency")) else f"{value:,.0f}"
 
 
 class Rule(NamedTuple):
@@ -79,6 +88,11 @@ RULES = (
         above=60,
     ),
     _high(
+        "handoff_unserved_seconds",
+        "Work is due, and no worker serves its channel. Start one, or check the channel's name.",
+        above=60,
+    ),
+    _high(
         "handoff_unknown_deliveries",
         "Ask the provider, then run handoff-mq resolve. handoff-mq unknown lists them.",
     ),
@@ -113,6 +127,10 @@ RULES = (
         "rehydration_latency",
         "States are slow to load. Check the store, or wrap large parts in Lazy.",
         above=1,
+    ),
+    _medium(
+        "handoff_slow_handlers",
+        "Work has run far longer than usual. Cancel it if it has hung, and give it a timeout.",
     ),
     _medium("handoff_inbox_depth", "Handlers are behind. Add workers or concurrency.", above=1000),
     _medium(

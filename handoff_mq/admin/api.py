@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from typing import Literal
 
-from handoff_mq.admin import family, letters, repairs, stamps
+from handoff_mq.admin import family, letters, listing, repairs, stamps
 from handoff_mq.admin.doctor import Check, examine
-from handoff_mq.admin.family import Summary
 from handoff_mq.admin.letters import Age, DeadLetter, Filters
 from handoff_mq.admin.overview import Overview, overview
 from handoff_mq.admin.repairs import Plan, Repair
@@ -13,6 +12,7 @@ from handoff_mq.admin.report import Report, report
 from handoff_mq.admin.rewind import ReplayOptions
 from handoff_mq.admin.stamps import Seen
 from handoff_mq.admin.steering import Operator
+from handoff_mq.admin.summaries import Explainer, Summary
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
@@ -20,6 +20,7 @@ from handoff_mq.maintenance.pruning import prune
 from handoff_mq.model import names
 from handoff_mq.model.durations import Duration, age_to_ms, to_ms
 from handoff_mq.model.names import Key, check_id
+from handoff_mq.settings import whole_number
 from handoff_mq.storage.port import SCHEMA_VERSION
 from handoff_mq.storage.sources import source
 
@@ -58,8 +59,36 @@ class Admin:
         repository, text = self._engine.repository(), names.check_key(key)
         channels = sorted({queue.channel for queue in (await repository.survey()).heads})
         ids = [names.derive_id(channel, text) for channel in channels if channel]
-        found = await repository.read_all(ids + names.HANDOFF_ID.findall(text.lower())[:1])
-        return [Summary.of(records.decisive) for records in found if records.decisive]
+        if names.HANDOFF_ID.fullmatch(pasted := text.strip().lower()):
+            ids.append(pasted)
+        found = [records.decisive for records in await repository.read_all(ids)]
+        explainer = await Explainer.read(repository)
+        return [Summary.of(record, why=explainer.why(record)) for record in found if record]
+
+    async def handoffs(
+        self,
+        *,
+        channel: str | None = None,
+        status: str | None = None,
+        older_than: Age | None = None,
+        after: Summary | str | None = None,
+        limit: int = 100,
+    ) -> list[Summary]:
+        """A page of handoffs, oldest first. `status` may also be `unfinished`.
+
+        For the next page, pass the last one or its `cursor` as `after`.
+        """
+        repository, most = self._engine.repository(), whole_number(limit, "limit", least=1)
+        query = listing.Query(channel, listing.parse_status(status), older_than)
+        cursor = (after.cursor or after.id) if isinstance(after, Summary) else after
+        found = await listing.page(
+            repository, query, await listing.parse_cursor(repository, cursor), most
+        )
+        explainer = await Explainer.read(repository)
+        return [
+            Summary.of(record, why=explainer.why(record), cursor=listing.cursor_of(place))
+            for place, record in found
+        ]
 
     async def chain(self, id: str) -> list[Summary]:
         """A handoff's ancestors, itself and its descendants, each with its depth."""

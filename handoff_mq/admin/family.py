@@ -1,31 +1,13 @@
 """A handoff's relatives: what caused it, and what it caused."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import replace
 
+from handoff_mq.admin.summaries import Summary
 from handoff_mq.model.records import CHILD, Record
-from handoff_mq.model.status import Reason
 from handoff_mq.storage.repository import Repository
 
-_MOST = 200
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """One handoff in a list or a chain."""
-
-    id: str
-    channel: str
-    key: str
-    status: str
-    """Of the record that decides how it stands."""
-    reason: Reason | None
-    depth: int = 0
-
-    @classmethod
-    def of(cls, record: Record, depth: int = 0) -> Self:
-        envelope = record.envelope
-        return cls(envelope.id, envelope.channel, envelope.key, record.status, record.reason, depth)
+MOST = 200
+"""Of a chain's ancestors, and again of its descendants."""
 
 
 async def children(repository: Repository, handoff_id: str) -> list[Record]:
@@ -40,15 +22,21 @@ async def chain(repository: Repository, handoff_id: str) -> list[Summary]:
     """Its ancestors, itself and its descendants, as a tree read from the top."""
     line: dict[str, Record] = {}
     wanted: str | None = handoff_id
-    while wanted and wanted not in line and (record := (await repository.read(wanted)).decisive):
+    while wanted and wanted not in line and len(line) < MOST:
+        if (record := (await repository.read(wanted)).decisive) is None:
+            break
         line[wanted], wanted = record, record.envelope.parent
     tree = {i: Summary.of(r, depth) for depth, (i, r) in enumerate(reversed(line.items()))}
 
     async def descend(parent: Summary) -> None:
         for child in await children(repository, parent.id):
-            if child.envelope.id not in tree and len(tree) < _MOST:
-                summary = tree[child.envelope.id] = Summary.of(child, parent.depth + 1)
-                await descend(summary)
+            if child.envelope.id in tree:
+                continue
+            if len(tree) - len(line) >= MOST:
+                tree[parent.id] = replace(parent, has_more=True)
+                return
+            summary = tree[child.envelope.id] = Summary.of(child, parent.depth + 1)
+            await descend(summary)
 
     if tree:
         await descend(tree[handoff_id])

@@ -55,7 +55,7 @@ def parse_reason(text: str) -> Reason:
         raise ConfigError(f"{text!r} is not a reason; they are {', '.join(Reason)}") from None
 
 
-def _moment(age: Age, now: int, name: str) -> int:
+def to_moment(age: Age, now: int, name: str) -> int:
     if isinstance(age, datetime):
         return durations.from_datetime(age, name)
     return now - durations.age_to_ms(age, name)
@@ -69,9 +69,9 @@ async def find(
     survey = await repository.survey(Phase.DEAD)
     until, since = survey.now, 0
     if filters.older_than is not None:
-        until = _moment(filters.older_than, survey.now, "older_than")
+        until = to_moment(filters.older_than, survey.now, "older_than")
     if filters.newer_than is not None:
-        since = _moment(filters.newer_than, survey.now, "newer_than")
+        since = to_moment(filters.newer_than, survey.now, "newer_than")
     for queue in sorted(survey.heads):
         if queue.kind in RECORD_KINDS and filters.channel in (None, queue.channel):
             count = 0

@@ -10,11 +10,12 @@ from handoff_mq.admin import trends, waiting
 from handoff_mq.admin.alerts import TIGHTEST_TTL, Alert, firing
 from handoff_mq.admin.trends import Period, Point
 from handoff_mq.admin.waiting import WaitGroup
+from handoff_mq.model.cron import LATE_MS
 from handoff_mq.model.durations import LAST_MOMENT, to_datetime
 from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.model.status import Kind
-from handoff_mq.storage import counters, presence
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind
+from handoff_mq.storage import counters, presence, schedules
 from handoff_mq.storage.presence import Offer, Worker
 from handoff_mq.storage.repository import Repository
 from handoff_mq.telemetry.metrics import Count, Level, Timing
@@ -23,6 +24,9 @@ MOST_COUNTED = 100_000
 """In any one queue. Counting a million rows would take a SQL store too long."""
 _WINDOW_MS = 5 * 60_000
 _SUSTAINED_MINUTES = 3
+_SLOW_TIMES, _LEAST_SLOW_SECONDS, _SLOW_WITH_NO_USUAL_SECONDS = 10, 60, 300
+_REMOVED_SCHEDULE_MS = 86_400_000
+"""A schedule that is overdue by this much is no longer shown."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,20 @@ class StuckWorker:
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}: {self.cause}"
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """One `@channel.schedule`, as the workers last left it."""
+
+    name: str
+    cron: str
+    next: datetime
+    is_overdue: bool
+
+    def __str__(self) -> str:
+        when = "has been due since" if self.is_overdue else "is next due at"
+        return f"the schedule {self.name} ({self.cron}), which {when} {waiting.moment(self.next)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +73,7 @@ class ChannelStatus:
     stuck_workers: list[StuckWorker] = field(default_factory=list)
     waits: list[WaitGroup] = field(default_factory=list)
     """What its suspended handoffs are waiting for."""
+    schedules: list[Schedule] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,17 +116,44 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
         trends.between(counted, now - (ago + 1) * 60_000, now - ago * 60_000)
         for ago in range(_SUSTAINED_MINUTES)
     ]
+    positions = await schedules.read_all(repository) if schedules.SCHEDULES in heads else []
+    positions = [one for one in positions if one.next > now - _REMOVED_SCHEDULE_MS]
+    scheduled = (position.channel for position in positions)
     offered = (name for worker in workers for name in worker.offers)
     channels = [
         _channel(name, lines[name], workers, minimums.get(name, 0), _counted(name, recent, minutes))
-        for name in sorted({*lines, *minimums, *recent.channels, *offered})
+        for name in sorted({*lines, *minimums, *recent.channels, *offered, *scheduled})
     ]
+    usual = Period(counted)
+    for channel in channels:
+        channel.signals["handoff_slow_handlers"] = _count_slow(channel.name, workers, usual, now)
+        channel.schedules.extend(
+            Schedule(one.name, one.cron, to_datetime(one.next), one.next < now - LATE_MS)
+            for one in positions
+            if one.channel == channel.name
+        )
     for channel in channels if finished else ():
         suspended = [x.queue for x in lines[channel.name] if x.queue.status == "suspended"]
         channel.waits.extend(await waiting.groups(repository, suspended))
     alerts = [alert for channel in channels for alert in firing(channel.name, channel.signals)]
     alerts.sort(key=lambda alert: alert.severity != "high")
     return Overview(to_datetime(now), channels, alerts, trends.history(counted, now))
+
+
+def _count_slow(channel: str, workers: list[Worker], usual: Period, now: int) -> int:
+    """With nothing recent to compare it with, work that has a timeout is left to that."""
+    running = [r for w in workers for r in w.running if r.channel == channel and not r.is_waiting]
+    if (p95 := usual.quantile(Timing.PROCESSING, channel, 0.95)) is None:
+        running, limit = [r for r in running if not r.has_timeout], _SLOW_WITH_NO_USUAL_SECONDS
+    else:
+        limit = max(int(_SLOW_TIMES * p95), _LEAST_SLOW_SECONDS)
+    return sum(now - one.since > limit * 1000 for one in running)
+
+
+def _needs_a_worker(queue: Queue) -> bool:
+    """Once its rows are due. A running one is due when its lease has run out."""
+    is_running = queue.is_local(ExecutionStatus.RUNNING)
+    return is_running or queue.is_inbox or queue.is_relayed(DeliveryStatus.SENT)
 
 
 def is_backlog(queue: Queue) -> bool:
@@ -143,9 +189,11 @@ def _channel(
 def _standing(lines: list[_Line], offers: list[Offer]) -> dict[str, float]:
     newest = max((offer.version for offer in offers), default=None)
     pending = [line.waited for line in lines if line.queue.status == "pending"]
+    unserved = [] if offers else [line.waited for line in lines if _needs_a_worker(line.queue)]
     too_new = [x for x in lines if newest and x.queue.is_inbox and x.queue.version > newest]
     return {
         "handoff_outbox_lag_seconds": max([0, *pending]),
+        "handoff_unserved_seconds": max([0, *unserved]),
         "handoff_dead_letters": sum(x.length for x in lines if x.queue.status == "dead"),
         "handoff_unknown_deliveries": sum(x.length for x in lines if x.queue.status == "unknown"),
         "handoff_waiting_for_newer_worker": sum(

@@ -1,12 +1,13 @@
 """Everything that the store knows of one handoff, as plain data."""
 
-import base64
 import math
 from datetime import datetime
 from typing import Any
 
-from handoff_mq.admin import stamps, waiting
+from handoff_mq.admin import contents, stamps, waiting
 from handoff_mq.admin.family import children
+from handoff_mq.admin.spans import spans
+from handoff_mq.admin.summaries import Explainer
 from handoff_mq.execution.journal import Entry, salvage_journal
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import to_datetime
@@ -15,27 +16,33 @@ from handoff_mq.model.events import Emitted
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import is_huge_int
 from handoff_mq.model.records import Record, Records
-from handoff_mq.model.status import ExecutionStatus, Kind, Reason, Refused
+from handoff_mq.model.status import ExecutionStatus, Refused
 from handoff_mq.state.exceptions import name_of_stored
-from handoff_mq.state.faults import Fault
 from handoff_mq.state.outline import outline
 from handoff_mq.storage.event_log import read_batches
-from handoff_mq.storage.packed import Role, role_of
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
 Report = dict[str, Any]
 
 _LAST_EVENTS = 50
+_LARGEST_VALUE = 1 << 20
 
 
 async def report(
-    repository: Repository, payloads: Payloads, records: Records, *, state: bool
+    repository: Repository,
+    payloads: Payloads,
+    records: Records,
+    *,
+    state: bool,
+    values: bool = False,
 ) -> Report | None:
+    """`values` adds those of the steps, and a result that is not large. `state` adds everything."""
     record = records.decisive
     if record is None:
         return None
-    envelope = record.envelope
+    envelope, execution, values = record.envelope, records.consumer, values or state
+    explainer = await Explainer.read(repository)
     found: Report = {
         "id": envelope.id,
         "channel": envelope.channel,
@@ -43,6 +50,7 @@ async def report(
         "status": record.status,
         "reason": record.reason,
         "detail": record.detail,
+        "why": explainer.why(record) or None,
         "stamp": stamps.of_record(record),
         "sent_at": _time(envelope.sent_at),
         "deadline": _time(envelope.deadline),
@@ -56,11 +64,31 @@ async def report(
         "signals": await waiting.signals(repository, payloads, records, values=state),
         "events": await _events(repository, payloads, records.consumer, values=state),
         "publisher": records.publisher
-        and await _execution(repository, payloads, records.publisher),
+        and await _execution(repository, payloads, records.publisher, values),
         "delivery": records.delivery and _delivery(records.delivery),
-        "execution": records.consumer and await _execution(repository, payloads, records.consumer),
+        "execution": execution and await _execution(repository, payloads, execution, values),
+        "spans": _spans(execution, explainer) if execution and not execution.remote else [],
     }
-    return found | await _state(repository, payloads, record) if state else found
+    if values and execution and execution.status is ExecutionStatus.COMPLETED:
+        is_small = (execution.result or NO_STATE).size <= _LARGEST_VALUE
+        found |= await contents.result(repository, payloads, execution) if state or is_small else {}
+    return found | await contents.states(repository, payloads, record) if state else found
+
+
+def _spans(execution: Execution, explainer: Explainer) -> list[Report]:
+    return [
+        span._asdict() | {"began": _time(span.began), "ended": _time(span.ended)}
+        for span in spans(execution, explainer.running_since(execution), explainer.now)
+    ]
+
+
+def time_spent(found: Report) -> dict[str, float]:
+    """The seconds of each kind of span."""
+    totals: dict[str, float] = {}
+    for span in found["spans"]:
+        seconds = (span["ended"] - span["began"]).total_seconds()
+        totals[span["kind"]] = totals.get(span["kind"], 0) + seconds
+    return totals
 
 
 async def _events(
@@ -100,7 +128,9 @@ def _delivery(delivery: Delivery) -> Report:
     return _common(delivery) | {"sink": delivery.sink, "generation": delivery.envelope.generation}
 
 
-async def _execution(repository: Repository, payloads: Payloads, execution: Execution) -> Report:
+async def _execution(
+    repository: Repository, payloads: Payloads, execution: Execution, values: bool
+) -> Report:
     entries, damage = await salvage_journal(repository.load, execution, payloads, trusting=True)
     is_suspended = execution.status is ExecutionStatus.SUSPENDED
     waits = {entry.wait.name: entry.wait for entry in entries if entry.wait}
@@ -109,7 +139,9 @@ async def _execution(repository: Repository, payloads: Payloads, execution: Exec
         "cancelling": execution.cancel is not None,
         "created_at": _time(execution.created_at),
         "started_at": _time(execution.started_at),
-        "steps": [_step(entry, entry.step in waits) for entry in entries if entry.step is not None],
+        "steps": [
+            _step(entry, entry.step in waits, values) for entry in entries if entry.step is not None
+        ],
         "waits_begun": [
             {"name": w.name, "kind": w.kind, "at": _time(w.since)} for w in waits.values()
         ],
@@ -123,36 +155,18 @@ async def _execution(repository: Repository, payloads: Payloads, execution: Exec
     }
 
 
-def _step(entry: Entry, is_wait: bool) -> Report:
-    return {
+def _step(entry: Entry, is_wait: bool, values: bool) -> Report:
+    found: Report = {
         "name": entry.step,
         "at": _time(entry.at),
+        "began": _time(entry.at - entry.took_ms),
         "recorded": entry.value is not None,
         "error": entry.error and name_of_stored(entry.error),
         "fallback_for": list(entry.answers),
-    } | ({"wait": True} if is_wait else {})
-
-
-async def _state(repository: Repository, payloads: Payloads, record: Record) -> Report:
-    """The state that the handoff would go on with; or its bytes, if they make no state."""
-    role, checkpoint = Role.SENT, record.envelope.checkpoint
-    if isinstance(record, Execution) and record.kind is Kind.CONSUMER:
-        role, checkpoint = role_of(record), record.latest
-    try:
-        if role is not Role.SENT:
-            payloads.signer.verify_ref(record.envelope.id, role, checkpoint)
-        elif not (isinstance(record, Delivery) and record.is_quarantined):
-            payloads.signer.verify(record.envelope)
-        data = (await payloads.fetch(repository.load, record.envelope.id, role, checkpoint)).data
-    except Refused as damage:
-        data = await payloads.fetch_remains(repository.load, record.envelope.id, role, checkpoint)
-        return {"state_error": damage.detail, "bytes_base64": _base64(data)}
-    if record.reason is Reason.BAD_SIGNATURE:
-        return {"state_error": record.detail, "bytes_base64": _base64(data)}
-    try:
-        return {"state": outline(data)} if checkpoint.version else {"bytes_base64": _base64(data)}
-    except Fault as fault:
-        return {"state_error": fault.problem, "bytes_base64": _base64(data)}
+    }
+    if values and entry.value is not None and not is_wait:
+        found["value"] = contents.plain(entry.value)
+    return found | {"wait": True} if is_wait else found
 
 
 def _reference(ref: PayloadRef) -> Report | None:
@@ -163,10 +177,6 @@ def _reference(ref: PayloadRef) -> Report | None:
 
 def _time(ms: int | None) -> datetime | None:
     return to_datetime(ms) if ms else None
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
 
 
 def _json_safe(value: object) -> object:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
+from handoff_mq.errors import ConfigError
 from handoff_mq.execution.journal import Entry, keys_of, possible_keys, salvage_journal
 from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.model import cbor
@@ -19,6 +20,16 @@ class ReplayOptions(NamedTuple):
     extend_ms: int | None = None
     rerun_steps: Collection[str] = ()
     from_checkpoint: int | Literal["start"] | None = None
+
+
+def parse_checkpoint(text: str | None, name: str) -> int | Literal["start"] | None:
+    if text is None:
+        return None
+    if text.strip().lower() == "start":
+        return "start"
+    if text.strip().isdecimal():
+        return int(text)
+    raise ConfigError(f"{name} takes a checkpoint's number or 'start', not {text!r}")
 
 
 class CannotRewind(Exception):

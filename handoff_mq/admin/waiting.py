@@ -46,9 +46,9 @@ class WaitGroup:
     def __str__(self) -> str:
         count, what = f"{self.count:,}{'+' * self.is_partial}", what_for(self.kind, self.name)
         timeout = (
-            f"the next timeout is at {_moment(self.until)}" if self.until else "none has a timeout"
+            f"the next timeout is at {moment(self.until)}" if self.until else "none has a timeout"
         )
-        return f"{count} waiting for {what}, the oldest since {_moment(self.since)}; {timeout}"
+        return f"{count} waiting for {what}, the oldest since {moment(self.since)}; {timeout}"
 
 
 def what_for(kind: str, name: str) -> str:
@@ -60,8 +60,8 @@ def what_for(kind: str, name: str) -> str:
     return f"{words[WaitKind(kind)] if kind in words else kind} {name!r}"
 
 
-def _moment(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S}Z"
+def moment(at: datetime) -> str:
+    return f"{at:%Y-%m-%d %H:%M:%S}Z"
 
 
 async def groups(repository: Repository, suspended: Sequence[Queue]) -> list[WaitGroup]:
@@ -122,8 +122,8 @@ def describe(wait: dict[str, Any]) -> str:
     if wait["channel"]:
         ended = "" if wait["ended"] is None else f"{wait['ended']:,} ended of "
         about = f" from {wait['channel']} ({ended}{wait['children']:,})"
-    end = f"until {_moment(wait['until'])}" if wait["until"] else "with no timeout"
-    return f"{what_for(wait['kind'], wait['name'])}{about}, since {_moment(wait['since'])}, {end}"
+    end = f"until {moment(wait['until'])}" if wait["until"] else "with no timeout"
+    return f"{what_for(wait['kind'], wait['name'])}{about}, since {moment(wait['since'])}, {end}"
 
 
 async def signals(

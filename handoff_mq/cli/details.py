@@ -5,10 +5,11 @@ from typing import Any
 
 from rich.text import Text
 
-from handoff_mq.admin.report import Report, timeline
+from handoff_mq.admin.report import Report, time_spent, timeline
 from handoff_mq.admin.waiting import describe
 from handoff_mq.cli import options
 from handoff_mq.cli.output import fail, out, print_json, table, text
+from handoff_mq.model import durations
 from handoff_mq.model.names import printable
 from handoff_mq.mq import HandoffMQ
 
@@ -32,6 +33,15 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     facts = [(name.replace("_", " "), report[name]) for name in _FACTS if report[name]]
     if report["status"] in ("dead", "unknown"):
         facts.append(("stamp", report["stamp"]))
+    elif report["why"] and not report["waits"]:
+        facts.append(("not done", report["why"]))
+    if spent := time_spent(report):
+        facts.append(
+            (
+                "time",
+                ", ".join(f"{kind} {durations.describe(s * 1000)}" for kind, s in spent.items()),
+            )
+        )
     for wait in report["waits"]:
         facts.append(("waits for", describe(wait)))
         facts += [("prompt", _prompt(wait["prompt"]))] * (wait["prompt"] is not None)
@@ -56,8 +66,18 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
         out.print("", text(f"The state cannot be read: {report['state_error']}"), sep="\n")
     if "bytes_base64" in report:
         print(f"\nbytes (base64): {report['bytes_base64']}")
+    steps = (report["execution"] or report["publisher"] or {}).get("steps", ())
+    if values := {step["name"]: step["value"] for step in steps if "value" in step}:
+        print("\nthe steps' values:")
+        print_json(values)
+    if "result" in report or "result_error" in report:
+        print("\nthe result:")
+        print_json(report.get("result", report.get("result_error")))
+    if "sent" in report:
+        print("\nthe state as it was sent:")
+        print_json(report["sent"].get("state", report["sent"]))
     if "state" in report:
-        print()
+        print(f"\nthe state {report['state_is']}:")
         print_json(report["state"])
     if events and "last" in events:
         print("\nthe last events:")

@@ -2,18 +2,18 @@
 
 from collections.abc import Awaitable
 from dataclasses import asdict
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, NamedTuple
 
 import typer
 
 from handoff_mq.admin import stamps
 from handoff_mq.admin.letters import DeadLetter, Filters, parse_reason
 from handoff_mq.admin.repairs import Repair
+from handoff_mq.admin.rewind import parse_checkpoint
 from handoff_mq.cli import details, options
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import out, print_json, table
 from handoff_mq.cli.repairing import Extend, Seen, Selection, report
-from handoff_mq.errors import ConfigError
 from handoff_mq.execution.failures import headline
 from handoff_mq.model.durations import to_ms
 
@@ -110,7 +110,7 @@ def replay(
     """Run dead letters again. Recorded steps are kept, and the checkpoint is checked first."""
     if extend is not None:
         to_ms(extend, "--extend", positive=True)
-    rollback = _parse_checkpoint(from_checkpoint)
+    rollback = parse_checkpoint(from_checkpoint, "--from-checkpoint")
     selection = Selection(ids, everything, only.parse(), seen)
     mq = target.connect()
 
@@ -146,13 +146,3 @@ def discard(
         return mq.admin.discard(handoff_id, dry_run=dry_run, seen=stamp)
 
     report(options.run(mq, lambda: selection.apply(mq, act)), "discarded", as_json=as_json)
-
-
-def _parse_checkpoint(value: str | None) -> int | Literal["start"] | None:
-    if value is None:
-        return None
-    if value.strip().lower() == "start":
-        return "start"
-    if value.strip().isdecimal():
-        return int(value)
-    raise ConfigError(f"--from-checkpoint takes a checkpoint's number or 'start', not {value!r}")

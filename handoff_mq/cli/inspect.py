@@ -1,17 +1,19 @@
-"""`handoff-mq status`, `show`, `unknown` and `doctor`: the commands that only look."""
+"""`handoff-mq status`, `list`, `show`, `unknown` and `doctor`: the commands that only look."""
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated
 
 import typer
 from rich.console import Group, RenderableType
 
+from handoff_mq.admin.listing import STATUSES, parse_status
 from handoff_mq.admin.overview import MOST_COUNTED, Overview
 from handoff_mq.cli import details, options
-from handoff_mq.cli.dlq import print_letters
+from handoff_mq.cli.dlq import Channel, print_letters
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
-from handoff_mq.cli.output import out, print_json, table, text
+from handoff_mq.cli.output import note, out, print_json, table, text
 from handoff_mq.model.durations import describe
 from handoff_mq.mq import engine_of
 
@@ -72,7 +74,39 @@ def _render(found: Overview) -> RenderableType:
         for worker in channel.stuck_workers
     ]
     waits = [text(f"{c.name} has {group}.") for c in found.channels for group in c.waits]
+    waits += [text(f"{c.name} has {one}.") for c in found.channels for one in c.schedules]
     return Group(channels, "", *waits, *stuck, *alerts or [text("No alerts.")])
+
+
+@app.command("list")
+@with_groups
+def list_(
+    channel: Channel = None,
+    status: Annotated[
+        str | None, typer.Option("--status", metavar="STATUS", help=", ".join(STATUSES))
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Such as 2h, or 2026-01-31.")
+    ] = None,
+    after: Annotated[str | None, typer.Option(metavar="CURSOR", help="For the next page.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="The size of the page.")] = 100,
+    as_json: Json = False,
+    target: Target = GROUP,
+) -> None:
+    """List handoffs, oldest first, and say why each is not done."""
+    parse_status(status)
+    age, mq = options.parse_age(older_than, "--older-than"), target.connect()
+    look = partial(mq.admin.handoffs, channel=channel, status=status, older_than=age, after=after)
+    found = options.run(mq, lambda: look(limit=limit + 1))
+    if as_json:
+        print_json(found[:limit])
+    elif found:
+        rows = [(h.id, h.channel, h.key, h.status, h.sent_at, h.why) for h in found[:limit]]
+        out.print(table(("id", "channel", "key", "status", "sent", "why"), rows))
+    else:
+        out.print("No handoff matches." if channel or status or age or after else "No handoffs.")
+    if len(found) > limit:
+        note(f"There are more. For the next page, add --after {found[limit - 1].cursor}")
 
 
 @app.command()

@@ -10,6 +10,7 @@ import typer
 from handoff_mq.cli import options, probes, telemetry
 from handoff_mq.cli.apps import load_app
 from handoff_mq.cli.options import GROUP, Broker, Store, Target, with_groups
+from handoff_mq.cli.reloading import run_reloading
 from handoff_mq.cli.stopping import Stopper
 from handoff_mq.concurrency.tasks import race
 from handoff_mq.errors import ConfigError
@@ -24,9 +25,15 @@ _YOUNG_OBJECTS = 50_000
 
 App = Annotated[str, typer.Argument(metavar="APP", help="module:attribute")]
 WithRelay = Annotated[bool, typer.Option(help="Also run a relay.")]
+Reload = Annotated[
+    bool, typer.Option("--reload", help="Restart when a Python file in this folder changes.")
+]
 RelayApp = Annotated[
     str | None,
-    typer.Argument(metavar="[APP]", help="module:attribute, to use its settings and run its sinks"),
+    typer.Argument(
+        metavar="[APP]",
+        help="module:attribute, to use its settings and run its sinks and schedules",
+    ),
 ]
 Grace = Annotated[
     str, typer.Option(metavar="DURATION", help="How long running work may go on after SIGTERM.")
@@ -47,11 +54,16 @@ class Serving(NamedTuple):
 
 @app.command()
 @with_groups
-def worker(application: App, relay: WithRelay = True, serving: Serving = GROUP) -> None:
-    """Run an application's consumers and sinks."""
+def worker(
+    application: App, relay: WithRelay = True, reload: Reload = False, serving: Serving = GROUP
+) -> None:
+    """Run an application's consumers, sinks and schedules."""
     grace_seconds = options.seconds(serving.grace, "--grace")
+    if reload:
+        return run_reloading(grace_seconds)
     mq = load_app(application)
-    if not (engine_of(mq).registry.consumers or engine_of(mq).registry.sinks):
+    registry = engine_of(mq).registry
+    if not (registry.consumers or registry.sinks or registry.schedules):
         raise ConfigError(f"{application} has no consumers or sinks; are their modules imported?")
     _serve(mq, "worker", grace_seconds, serving, consumers=True, relay=relay)
 
@@ -76,6 +88,10 @@ def console(
     token: Annotated[
         str | None, typer.Option(envvar="HANDOFF_MQ_CONSOLE_TOKEN", help="Asked for at sign-in.")
     ] = None,
+    read_only_token: Annotated[
+        str | None,
+        typer.Option(envvar="HANDOFF_MQ_CONSOLE_READ_ONLY_TOKEN", help="One that can only look."),
+    ] = None,
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A name that browsers reach it by.")
     ] = None,
@@ -84,11 +100,13 @@ def console(
     """Serve the web console."""
     from handoff_mq.console import is_loopback, listen
 
-    if not (token or is_loopback(host)):
+    if not (token or read_only_token or is_loopback(host)):
         fix = "set HANDOFF_MQ_CONSOLE_TOKEN or --token"
         raise ConfigError(f"--host {host} is not loopback, so {fix}")
     mq = target.connect()
-    site = mq.console(token=token, hosts=[host, *(allow_host or ())])
+    site = mq.console(
+        token=token, read_only_token=read_only_token, hosts=[host, *(allow_host or ())]
+    )
 
     async def serve() -> None:
         await mq.admin.migrate()

@@ -1,25 +1,39 @@
-"""The web console: server-rendered pages over `mq.admin`, with no scripts and no outside assets."""
+"""The web console: server-rendered pages over `mq.admin`, with no outside assets."""
 
 import socket
 from collections.abc import Sequence
 
 from handoff_mq.admin.api import Admin
-from handoff_mq.errors import ConfigError
+from handoff_mq.engine import Engine
+from handoff_mq.errors import ConfigError, HandoffError
 
 try:
     import uvicorn
+    from starlette.applications import Starlette
     from starlette.types import ASGIApp
 
     from handoff_mq.console.guard import Guard, is_loopback
     from handoff_mq.console.pages import Pages
+    from handoff_mq.console.repairs import Repairs
+    from handoff_mq.console.sessions import Sessions
+    from handoff_mq.console.views import explain
 except ModuleNotFoundError as error:
     raise ConfigError(f"the console needs {error.name}; install handoff-mq[console]") from None
 
 __all__ = ["is_loopback", "listen", "make_app"]
 
 
-def make_app(admin: Admin, namespace: str, token: str | None, hosts: Sequence[str]) -> ASGIApp:
-    return Guard(Pages(admin, namespace).app(), token, [hosts] if isinstance(hosts, str) else hosts)
+def make_app(
+    admin: Admin,
+    engine: Engine,
+    token: str | None,
+    read_only_token: str | None,
+    hosts: Sequence[str],
+) -> ASGIApp:
+    sessions = Sessions(engine.repository, token, read_only_token)
+    routes = [*Pages(admin, engine).routes(), *Repairs(admin, engine).routes()]
+    site = Starlette(routes=routes, exception_handlers={HandoffError: explain})
+    return Guard(site, sessions, [hosts] if isinstance(hosts, str) else hosts)
 
 
 async def listen(app: ASGIApp, host: str, port: int) -> None:

@@ -1,23 +1,26 @@
 """Decides who may use the console, before any page sees the request."""
 
-import hmac
+import re
 from collections.abc import Sequence
 from ipaddress import ip_address
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handoff_mq.console.views import form, render, root
+from handoff_mq.console.sessions import SESSION_SECONDS, Role, Sessions
+from handoff_mq.console.views import ROLE, explain, form, render, root
+from handoff_mq.errors import HandoffError
 
 _COOKIE = "handoff_mq_console"
-_SESSION_SECONDS = 12 * 3600
+_OWN_PAGE = re.compile(r"/(?!sign-)[a-z]")
+"""Where a sign-in may lead. `//` would be another site."""
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; "
-        "base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
+        "img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
@@ -55,11 +58,10 @@ class Guard:
     send the token as a bearer. Without one, only clients on loopback are let in.
     """
 
-    def __init__(self, app: ASGIApp, token: str | None, hosts: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, sessions: Sessions, hosts: Sequence[str]) -> None:
         self._app = app
-        self._token = (token or "").encode()
+        self._sessions = sessions
         self._hosts = {_host_name(host) or host for host in hosts} - {"0.0.0.0", "::"}
-        self._session = hmac.new(self._token, b"session", "sha256").hexdigest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -77,34 +79,56 @@ class Guard:
             return PlainTextResponse("The console does not go by this name. See --allow-host.", 403)
         if _is_cross_site(request):
             return PlainTextResponse("Cross-site requests are refused.", 403)
-        if not self._token:
+        if not self._sessions.are_needed:
             is_local = is_loopback(host) and request.client and is_loopback(request.client.host)
             return None if is_local else PlainTextResponse("Beyond loopback, set a token.", 403)
-        if request.scope["path"] == f"{root(request)}/sign-in" and request.method == "POST":
-            return await self._sign_in(request)
-        is_style = request.scope["path"] == f"{root(request)}/style.css"
-        if is_style or self._is_signed_in(request):
-            return None
-        return render(request, "sign-in", 401)
+        try:
+            return await self._authorize(request)
+        except HandoffError as error:
+            return explain(request, error)
 
-    def _is_signed_in(self, request: Request) -> bool:
-        bearer = request.headers.get("authorization", "").encode("latin-1")
-        cookie = request.cookies.get(_COOKIE, "").encode(errors="replace")
-        has_token = hmac.compare_digest(bearer, b"Bearer " + self._token)
-        return has_token or hmac.compare_digest(cookie, self._session.encode())
+    async def _authorize(self, request: Request) -> Response | None:
+        route = request.method, request.scope["path"].removeprefix(root(request))
+        if route == ("POST", "/sign-in"):
+            return await self._sign_in(request)
+        if route == ("POST", "/sign-out"):
+            return await self._sign_out(request)
+        if route == ("GET", "/style.css"):
+            return None
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        role = (
+            self._sessions.role_of_token(bearer.encode("latin-1")) if scheme == "Bearer" else None
+        )
+        role = role or await self._sessions.role_of_cookie(request.cookies.get(_COOKIE, ""))
+        if role is None:
+            wanted = f"{quote(route[1])}?{request.scope['query_string'].decode('latin-1')}"
+            return render(request, "sign-in", 401, next=wanted.rstrip("?") * (route[0] == "GET"))
+        request.scope[ROLE] = role
+        if role is Role.READER and request.method not in ("GET", "HEAD"):
+            return render(request, "problem", 403, problem="This token can only look.")
+        return None
 
     async def _sign_in(self, request: Request) -> Response:
-        given = (await form(request)).get("token", "")
-        if not hmac.compare_digest(given.encode(), self._token):
-            return render(request, "sign-in", 401, wrong=True)
-        response = RedirectResponse(f"{root(request)}/", 303)
+        fields = await form(request)
+        wanted = fields.get("next", "")
+        if (role := self._sessions.role_of_token(fields.get("token", "").encode())) is None:
+            return render(request, "sign-in", 401, wrong=True, next=wanted)
+        response = RedirectResponse(
+            root(request) + (wanted if _OWN_PAGE.match(wanted) else "/"), 303
+        )
         response.set_cookie(
             _COOKIE,
-            self._session,
-            max_age=_SESSION_SECONDS,
+            self._sessions.begin(role),
+            max_age=SESSION_SECONDS,
             path=f"{root(request)}/",
             secure=request.url.scheme == "https",
             httponly=True,
             samesite="lax",
         )
+        return response
+
+    async def _sign_out(self, request: Request) -> Response:
+        await self._sessions.end(request.cookies.get(_COOKIE, ""))
+        response = RedirectResponse(f"{root(request)}/", 303)
+        response.delete_cookie(_COOKIE, path=f"{root(request)}/")
         return response

@@ -1,53 +1,54 @@
-"""The console's routes."""
+"""The console's routes that only look."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
-from starlette.applications import Starlette
-from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from handoff_mq.admin import stamps
+from handoff_mq.admin import family, listing, waiting
 from handoff_mq.admin.api import Admin
-from handoff_mq.admin.repairs import Repair
-from handoff_mq.admin.report import timeline
+from handoff_mq.admin.report import report, time_spent, timeline
+from handoff_mq.admin.summaries import Summary
+from handoff_mq.console.bars import bars
 from handoff_mq.console.charts import charts
-from handoff_mq.console.results import ACTIONS, Results
-from handoff_mq.console.views import form, render, root
-from handoff_mq.errors import ConfigError, HandoffError
+from handoff_mq.console.views import render, root
+from handoff_mq.engine import Engine
+from handoff_mq.model.names import check_id
+from handoff_mq.model.records import RECORD_KINDS
+from handoff_mq.storage import presence
 
 _MOST_LETTERS = 1000
-_AT_ONCE = 32
+_HANDOFFS_PER_PAGE, _WAITS_PER_PAGE = 100, 25
+_MOST_RUNNING = 10
 
 
 class Pages:
-    """Answers each route from `mq.admin`. It keeps nothing between requests."""
+    """It keeps nothing between requests."""
 
-    def __init__(self, admin: Admin, namespace: str) -> None:
+    def __init__(self, admin: Admin, engine: Engine) -> None:
         self._admin = admin
-        self._namespace = namespace
+        self._engine = engine
 
-    def app(self) -> Starlette:
-        style = files("handoff_mq.console").joinpath("templates/style.css").read_text("utf-8")
-        routes = [
+    def routes(self) -> list[Route]:
+        return [
             Route("/", self._overview),
             Route("/search", self._search),
+            Route("/handoffs", self._handoffs),
             Route("/handoffs/{id}", self._handoff),
+            Route("/waits", self._waits),
+            Route("/workers", self._workers),
             Route("/dead-letters", self._dead_letters),
-            Route("/repair", self._repair, methods=["POST"]),
-            Route("/repaired", self._repaired),
-            Route("/style.css", Response(style, media_type="text/css")),
+            _asset("style.css", "text/css"),
+            _asset("refresh.js", "text/javascript"),
         ]
-        return Starlette(routes=routes, exception_handlers={HandoffError: _explain})
 
     async def _overview(self, request: Request) -> Response:
-        found = await self._admin.status()
+        found, namespace = await self._admin.status(), self._engine.settings.namespace
         drawn = charts(found.history)
-        return render(request, "overview", found=found, charts=drawn, namespace=self._namespace)
+        return render(request, "overview", found=found, charts=drawn, namespace=namespace)
 
     async def _search(self, request: Request) -> Response:
         key = request.query_params.get("key", "")
@@ -58,14 +59,71 @@ class Pages:
             return RedirectResponse(f"{root(request)}/handoffs/{found[0].id}", 303)
         return render(request, "search", key=key, found=found)
 
+    async def _handoffs(self, request: Request) -> Response:
+        chosen, after = _given(request, "channel", "status", "older_than"), _given(request, "after")
+        found = await self._admin.handoffs(**chosen, **after, limit=_HANDOFFS_PER_PAGE + 1)
+        queues = (await self._engine.repository().survey()).heads
+        channels = {queue.channel for queue in queues if queue.kind in RECORD_KINDS}
+        return render(
+            request,
+            "handoffs",
+            found=found[:_HANDOFFS_PER_PAGE],
+            next=found[-2].cursor if len(found) > _HANDOFFS_PER_PAGE else None,
+            chosen=chosen,
+            channels=sorted((channels | {chosen.get("channel", "")}) - {""}),
+            statuses=listing.STATUSES,
+        )
+
     async def _handoff(self, request: Request) -> Response:
-        handoff_id = request.path_params["id"]
-        report = await self._admin.show(handoff_id, state="state" in request.query_params)
-        if report is None:
+        handoff_id, repository = check_id(request.path_params["id"]), self._engine.repository()
+        records, state = await repository.read(handoff_id), "state" in request.query_params
+        found = await report(repository, self._engine.payloads, records, state=state, values=True)
+        if found is None:
             problem = "There is no such handoff. It was never sent to this store, or it was pruned."
             return render(request, "problem", 404, problem=problem)
-        chain = await self._admin.chain(handoff_id)
-        return render(request, "handoff", report=report, timeline=timeline(report), chain=chain)
+        return render(
+            request,
+            "handoff",
+            report=found,
+            timeline=timeline(found),
+            spent=time_spent(found),
+            bars=bars(found),
+            chain=await self._admin.chain(handoff_id),
+            longest_chain=family.MOST,
+        )
+
+    async def _waits(self, request: Request) -> Response:
+        repository, chosen = self._engine.repository(), _given(request, "channel")
+        query = listing.Query(chosen.get("channel"), ("suspended", "running"))
+        query = query._replace(keep=lambda record: getattr(record, "waits", ()))
+        after = await listing.parse_cursor(repository, _given(request, "after").get("after"))
+        found = await listing.page(repository, query, after, _WAITS_PER_PAGE + 1)
+        handoffs = await repository.read_all([place[1] for place, _ in found[:_WAITS_PER_PAGE]])
+        reads = {
+            Summary.of(one.decisive): waiting.open_waits(repository, self._engine.payloads, one)
+            for one in handoffs
+            if one.decisive
+        }
+        return render(
+            request,
+            "waits",
+            found=dict(zip(reads, await asyncio.gather(*reads.values()), strict=True)),
+            next=listing.cursor_of(found[-2][0]) if len(found) > _WAITS_PER_PAGE else None,
+            chosen=chosen,
+        )
+
+    async def _workers(self, request: Request) -> Response:
+        repository = self._engine.repository()
+        workers = sorted(await presence.live_workers(repository), key=lambda w: (w.host, w.pid))
+        ids = [one.id for worker in workers for one in worker.running[:_MOST_RUNNING]]
+        found = [records.decisive for records in await repository.read_all(ids)] if ids else []
+        running = {
+            r.envelope.id: Summary.of(r) for r in found if r and r.status in ("running", "sending")
+        }
+        now = await repository.now()
+        return render(
+            request, "workers", workers=workers, running=running, now=now, most=_MOST_RUNNING
+        )
 
     async def _dead_letters(self, request: Request) -> Response:
         channel, groups = request.query_params.get("channel"), defaultdict(list)
@@ -75,61 +133,14 @@ class Pages:
             if channel in (None, letter.channel):
                 groups[letter.reason or "unknown", letter.channel].append(letter)
         cut_at = _MOST_LETTERS if _MOST_LETTERS in (len(dead), len(unknown)) else None
-        return render(request, "dead-letters", groups=groups, cut_at=cut_at)
-
-    async def _repair(self, request: Request) -> Response:
-        fields = await form(request)
-        action, _, scope = fields.get("action", "").partition(":")
-        ids = fields.get("all", "").split() if scope == "all" else fields.getlist("id")
-        act = self._action(action, fields)
-        if not ids:
-            raise ConfigError("Nothing was selected.")
-        seen = _stamps(fields, ids)
-        repairs: list[Repair] = []
-        for at in range(0, len(ids), _AT_ONCE):
-            repairs += await asyncio.gather(*(act(i, seen.get(i)) for i in ids[at : at + _AT_ONCE]))
-        results = Results.of(action, repairs)
-        if not seen:
-            # Our own forms always send stamps, so this is a script, which needs no redirect.
-            return render(request, "repaired", results=results)
-        return RedirectResponse(f"{root(request)}/repaired?{results.to_query()}", 303)
-
-    async def _repaired(self, request: Request) -> Response:
-        return render(request, "repaired", results=Results.from_query(request.query_params))
-
-    def _action(
-        self, action: str, fields: QueryParams
-    ) -> Callable[[str, str | None], Awaitable[Repair]]:
-        admin, extend = self._admin, fields.get("extend", "").strip() or None
-        steps = [step for step in fields.getlist("rerun_step") if step]
-        if action not in ACTIONS:
-            raise ConfigError("That is not something the console can do.")
-        if action == "replay":
-            return lambda one, seen: admin.replay(one, extend=extend, rerun_steps=steps, seen=seen)
-        if action == "signal":
-            name, value = fields.get("name", ""), fields.get("value", "")
-            return lambda one, _: admin.signal(one, name, value)
-        if action == "cancel":
-            reason, chain = fields.get("reason", "").strip(), "chain" in fields
-            return lambda one, _: admin.cancel(one, reason, chain=chain)
-        if action == "resend":
-            return lambda one, seen: admin.resolve(one, delivered=False, extend=extend, seen=seen)
-        if action == "delivered":
-            return lambda one, seen: admin.resolve(one, delivered=True, seen=seen)
-        return lambda one, seen: admin.discard(one, seen=seen)
+        return render(request, "dead-letters", groups=groups, cut_at=cut_at, only=channel)
 
 
-def _stamps(fields: QueryParams, ids: list[str]) -> dict[str, str]:
-    """The stamp that each handoff had when the form was drawn. A script may send none."""
-    if "seen" not in fields:
-        return {}
-    pairs = (pair.partition(":") for value in fields.getlist("seen") for pair in value.split())
-    given = {handoff_id: stamp for handoff_id, _, stamp in pairs}
-    if missing := [handoff_id for handoff_id in ids if handoff_id not in given]:
-        raise ConfigError(f"The field seen has no stamp for {missing[0]}, so nothing was done.")
-    return {handoff_id: stamps.parse(given[handoff_id], "seen") for handoff_id in ids}
+def _given(request: Request, *names: str) -> dict[str, str]:
+    """A form sends its empty fields too."""
+    return {name: text for name in names if (text := request.query_params.get(name, "").strip())}
 
 
-def _explain(request: Request, error: Exception) -> Response:
-    status = 400 if isinstance(error, ConfigError) else 503
-    return render(request, "problem", status, problem=str(error))
+def _asset(name: str, media_type: str) -> Route:
+    content = files("handoff_mq.console").joinpath("templates", name).read_text("utf-8")
+    return Route(f"/{name}", Response(content, media_type=media_type))

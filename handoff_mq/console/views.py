@@ -10,10 +10,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from handoff_mq.admin import stamps, waiting
+from handoff_mq.admin.alerts import reading
 from handoff_mq.admin.overview import MOST_COUNTED
+from handoff_mq.console import wording
+from handoff_mq.console.sessions import Role
+from handoff_mq.errors import ConfigError
 from handoff_mq.execution.failures import headline
 from handoff_mq.model.durations import describe
 
+ROLE = "handoff_mq.role"
+"""The key of a signed-in visitor's role, in a request's scope."""
 _MOST_FORM_BYTES = 1 << 20
 
 
@@ -40,6 +46,9 @@ _templates.filters |= {
     "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
     "headline": headline,
     "wait": waiting.describe,
+    "for_console": wording.for_console,
+    "page_of": wording.page_of,
+    "reading": lambda alert: reading(alert.name, alert.value),
     "stamp": stamps.of_letter,
 }
 
@@ -51,7 +60,19 @@ def root(request: Request) -> str:
 
 def render(request: Request, page: str, status: int = 200, **values: Any) -> HTMLResponse:
     template = _templates.get_template(f"{page}.html")
-    return HTMLResponse(template.render(root=root(request), page=page, **values), status)
+    role = request.scope.get(ROLE)
+    values |= {
+        "root": root(request),
+        "page": page,
+        "role": role,
+        "may_act": role is not Role.READER,
+    }
+    return HTMLResponse(template.render(values), status)
+
+
+def explain(request: Request, error: Exception) -> HTMLResponse:
+    status = 400 if isinstance(error, ConfigError) else 503
+    return render(request, "problem", status, problem=str(error))
 
 
 async def form(request: Request) -> QueryParams:

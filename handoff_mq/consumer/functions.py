@@ -1,8 +1,10 @@
-"""Calls an application's function, `def` or `async def`, with the resources that it names."""
+"""Calls an application's function, `def` or `async def`, in the middleware and its resources."""
 
+import contextvars
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 from handoff_mq.concurrency.spawning import is_aside
@@ -10,6 +12,7 @@ from handoff_mq.concurrency.threads import INLINE, Caller, OwnThread, offload
 from handoff_mq.errors import ConfigError
 
 Resources = Mapping[str, Callable[[], Any]]
+Middleware = Sequence[Callable[[Any], Any]]
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
@@ -27,7 +30,7 @@ async def call(fn: Callable[..., Any], *args: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-def as_resource(fn: Callable[..., Any]) -> Callable[[], Any]:
+def as_resource(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A function that returns a context manager, from that or from a bare generator function."""
     if inspect.isasyncgenfunction(fn):
         return asynccontextmanager(fn)
@@ -37,8 +40,15 @@ def as_resource(fn: Callable[..., Any]) -> Callable[[], Any]:
 class Function:
     """Takes the state first. It may also take a context, and resources by their names."""
 
-    def __init__(self, fn: Callable[..., Any], resources: Resources, context_name: str) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        resources: Resources,
+        context_name: str,
+        middleware: Middleware = (),
+    ) -> None:
         self._fn = fn
+        self._middleware = middleware
         self.is_async = is_async(fn)
         self.awaits = awaits(fn)
         self.name = getattr(fn, "__qualname__", repr(fn))
@@ -72,7 +82,7 @@ class Function:
         `before` comes last before the function, and `returned` before any resource is closed.
         `around` wraps the function's run, with the resources open.
         """
-        if self.is_async and not self._resources:
+        if self.is_async and not (self._resources or self._middleware):
             if before:
                 await before()
             return await around(self._bind(state, context, {})())
@@ -83,8 +93,10 @@ class Function:
         try:
             async with AsyncExitStack() as stack:
                 outside = is_aside.set(True)
+                for layer in self._middleware:
+                    await _enter(stack, caller, "a middleware", partial(layer, context))
                 opened = {
-                    name: await _enter(stack, caller, name, factory)
+                    name: await _enter(stack, caller, f"the resource {name}", factory)
                     for name, factory in self._resources.items()
                 }
                 is_aside.reset(outside)
@@ -98,7 +110,7 @@ class Function:
                 except BaseException as error:
                     failures.append(error)
                     raise
-            # A resource swallowed the exception, but the work is no more done for that.
+            # One of them swallowed the exception, but the work is no more done for that.
             raise failures[0] if failures else RuntimeError("a resource failed to open")
         finally:
             try:
@@ -131,7 +143,7 @@ def _is_context(parameter: inspect.Parameter, usual_name: str) -> bool:
 
 
 async def _enter(
-    stack: AsyncExitStack, caller: Caller, name: str, factory: Callable[[], Any]
+    stack: AsyncExitStack, caller: Caller, what: str, factory: Callable[[], Any]
 ) -> Any:
     manager = await caller.call(factory)
     if inspect.isawaitable(manager) and not hasattr(manager, "__aenter__"):
@@ -139,13 +151,24 @@ async def _enter(
     if hasattr(manager, "__aenter__"):
         return await stack.enter_async_context(manager)
     if not hasattr(manager, "__enter__"):
-        raise ConfigError(f"the resource {name} must be a generator or return a context manager")
+        raise ConfigError(f"{what} must be a generator or return a context manager")
+    if caller is INLINE:
+        return stack.enter_context(manager)
+    return await _enter_in_thread(stack, caller, manager)
+
+
+async def _enter_in_thread(stack: AsyncExitStack, thread: Caller, manager: Any) -> Any:
+    """The context variables that it sets hold for all that runs inside it."""
     entered: list[Any] = []
+    outer, inner = contextvars.copy_context(), contextvars.copy_context()
 
     async def leave(*exception: Any) -> bool:
-        return bool(await caller.call(lambda: entered and manager.__exit__(*exception)))
+        return bool(await thread.call(lambda: entered and inner.run(manager.__exit__, *exception)))
 
     # Pushed first: if we are cancelled while the thread enters it, it must still be left.
     stack.push_async_exit(leave)
-    await caller.call(lambda: entered.append(manager.__enter__()))
+    await thread.call(lambda: entered.append(inner.run(manager.__enter__)))
+    for variable, value in inner.items():
+        if variable not in outer or outer[variable] is not value:
+            stack.callback(variable.reset, variable.set(value))
     return entered[0]

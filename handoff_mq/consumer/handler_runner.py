@@ -25,6 +25,7 @@ from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.results import store_error
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.execution import Execution
+from handoff_mq.model.history import MAX_EVENTS
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.status import ExecutionStatus
 from handoff_mq.outbox.access import Direct
@@ -58,7 +59,7 @@ class HandlerRunner:
         self.concurrency = spec.concurrency
         self.policy = spec.policy._replace(has_refresh=self.name in registry.refreshers)
         self.strict_steps = spec.strict_steps
-        self.function = Function(spec.fn, registry.resources, "ctx")
+        self.function = Function(spec.fn, registry.resources, "ctx", registry.middleware)
         self.shim = shim
         self.outbox = outbox
         self.leases = leases
@@ -75,6 +76,8 @@ class HandlerRunner:
         return queue.is_local(ExecutionStatus.RUNNING)
 
     def begin(self, record: Execution, work: Work, now: int) -> "HandlerCall":
+        if record.started_at:
+            record = record._replace(starts=(*record.starts[1 - MAX_EVENTS :], record.started_at))
         return HandlerCall(self, work.hold(self.leases, record._replace(started_at=now)), work)
 
 

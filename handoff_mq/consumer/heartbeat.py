@@ -4,14 +4,14 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from handoff_mq.concurrency.tasks import uninterrupted, wait_for
 from handoff_mq.errors import HandoffError
 from handoff_mq.model.names import new_id
 from handoff_mq.storage import presence
-from handoff_mq.storage.presence import PRESENCE_MS, Offer, Worker
+from handoff_mq.storage.presence import PRESENCE_MS, Offer, Running, Worker
 from handoff_mq.storage.repository import CurrentRepository
 
 log = logging.getLogger("handoff_mq")
@@ -27,6 +27,7 @@ class Heartbeat:
     _repository: CurrentRepository
     _offers: Callable[[], Mapping[str, Offer]]
     _stuck: Callable[[], Mapping[str, str]]
+    _running: Callable[[], Sequence[Running]]
 
     def __post_init__(self) -> None:
         self.reported: Mapping[str, Offer] = {}
@@ -68,6 +69,6 @@ class Heartbeat:
 
     async def _record(self, offers: Mapping[str, Offer]) -> Worker:
         worker = Worker(self._id, socket.gethostname(), os.getpid(), offers, self._stuck())
-        await presence.record(self._repository(), worker)
+        await presence.record(self._repository(), worker._replace(running=self._running()))
         self.reported = offers
         return worker

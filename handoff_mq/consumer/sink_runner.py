@@ -42,6 +42,8 @@ class SinkDelivery:
     attempt: int
     deadline: datetime | None
     headers: Mapping[str, HeaderValue]
+    channel: str = ""
+    """The sink's name."""
 
 
 class SinkRunner:
@@ -55,7 +57,7 @@ class SinkRunner:
         self.shim = shim
         self.leases = leases
         self.repository = leases.repository()
-        self.send = Function(spec.fn, registry.resources, "delivery")
+        self.send = Function(spec.fn, registry.resources, "delivery", registry.middleware)
         reconcile = registry.reconcilers.get(self.name)
         self.reconcile = reconcile and Function(reconcile, registry.resources, "delivery")
 
@@ -148,7 +150,9 @@ class SinkCall:
             if not has_returned.is_set():
                 raise
             log.warning(
-                "%s: a resource failed after the delivery: %s", self._runner.name, locate(error)
+                "%s: a resource failed after the delivery, or a middleware did: %s",
+                self._runner.name,
+                locate(error),
             )
 
     def _outcome(self, delivery: Delivery, ended: Exit) -> Outcome:
@@ -190,4 +194,5 @@ class SinkCall:
 def _told(delivery: Delivery, attempt: int) -> SinkDelivery:
     envelope = delivery.envelope
     deadline = None if envelope.deadline is None else durations.to_datetime(envelope.deadline)
-    return SinkDelivery(envelope.id, envelope.key, attempt, deadline, dict(envelope.headers))
+    headers = dict(envelope.headers)
+    return SinkDelivery(envelope.id, envelope.key, attempt, deadline, headers, envelope.channel)

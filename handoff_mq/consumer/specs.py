@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from handoff_mq.errors import ConfigError
+from handoff_mq.model.cron import Cron, Missed
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.endings import Policy
 from handoff_mq.outbox.route import Route
@@ -43,6 +44,16 @@ class SinkSpec(NamedTuple):
     policy: Policy
 
 
+class ScheduleSpec(NamedTuple):
+    """A function that makes a state at set times, with the options of `@channel.schedule`."""
+
+    route: Route
+    name: str
+    fn: Callable[..., Any]
+    cron: Cron
+    missed: Missed
+
+
 @dataclass
 class Registry:
     """All that has been declared on one `HandoffMQ`, by name."""
@@ -53,6 +64,10 @@ class Registry:
     refreshers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     reconcilers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     resources: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    middleware: list[Callable[[Any], Any]] = field(default_factory=list)
+    on_dead: dict[str, Route] = field(default_factory=dict)
+    """Where the notices of a channel's or sink's dead letters go."""
+    schedules: dict[str, ScheduleSpec] = field(default_factory=dict)
     pagers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     running: int = 0
     """How many calls of `run`, `drain` or `running` are under way."""

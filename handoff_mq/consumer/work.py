@@ -63,6 +63,8 @@ class Work:
         self._outlasts_stop = False
         self._leaving: asyncio.Future[None] | None = None
         self.lease: Lease[Any] | None = None
+        self.held_at = 0.0
+        """When it took its lease, in `ticks`."""
         self.is_abandoned = False
         """The worker is leaving, and will not wait for the work."""
         self.task: asyncio.Task[None] | None = None
@@ -71,6 +73,7 @@ class Work:
     def hold(self, keeper: LeaseKeeper, record: R) -> Lease[R]:
         """Keep the record's lease alive. Losing it stops the work."""
         lease = self.lease = keeper.hold(record, self.lose_lease)
+        self.held_at = lease.renewed_at
         return lease
 
     @property

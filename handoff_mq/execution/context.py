@@ -47,6 +47,11 @@ class _Base:
         return self._attempt.lease.record.envelope.id
 
     @property
+    def channel(self) -> str:
+        """The channel's name."""
+        return self._attempt.route.name
+
+    @property
     def key(self) -> str:
         return self._attempt.lease.record.envelope.key
 
@@ -87,10 +92,11 @@ class _Base:
         delay: Duration | None = None,
         headers: Headers | None = None,
         keep_first: bool = False,
+        new_chain: bool = False,
     ) -> None:
         """Encode `state` now, and send it if and when this execution completes."""
         route = own_route(self._attempt, channel_or_sink, "send_on_complete")
-        options = Options.parse(ttl, deadline, delay, headers, keep_first)
+        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain)
         checked = None if key is None else check_key(key)
         self._attempt.stage(route, state, checked, options)
 
@@ -165,13 +171,14 @@ class Context(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> R:
         """Send `state` to a channel or sink once, and wait for its result.
 
         Raises `HandoffFailed` if the child is dead or cancelled. `TimeoutError` cancels the child.
         """
         results = await self.ask_all(
-            name, channel, [state], timeout=timeout, ttl=ttl, headers=headers
+            name, channel, [state], timeout=timeout, ttl=ttl, headers=headers, new_chain=new_chain
         )
         return results[0]
 
@@ -186,6 +193,7 @@ class Context(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> list[R]: ...
 
     @overload
@@ -199,6 +207,7 @@ class Context(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> list[R | Exception]: ...
 
     async def ask_all(
@@ -211,13 +220,14 @@ class Context(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> list[Any]:
         """`ask` for each state at once, with the results in order.
 
         The first failure raises, and the other children carry on. With `return_exceptions`, each
         failure or `TimeoutError` takes its child's place in the list.
         """
-        options = Options.parse(ttl, None, None, headers, keep_first=False)
+        options = Options.parse(ttl, None, None, headers, keep_first=False, new_chain=new_chain)
         call = wait_calls.ask(
             self._attempt, name, channel, states, options, timeout, return_exceptions
         )
@@ -297,9 +307,12 @@ class SyncContext(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> R:
         """See `Context.ask`."""
-        results = self.ask_all(name, channel, [state], timeout=timeout, ttl=ttl, headers=headers)
+        results = self.ask_all(
+            name, channel, [state], timeout=timeout, ttl=ttl, headers=headers, new_chain=new_chain
+        )
         return results[0]
 
     @overload
@@ -313,6 +326,7 @@ class SyncContext(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> list[R]: ...
 
     @overload
@@ -326,6 +340,7 @@ class SyncContext(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> list[R | Exception]: ...
 
     def ask_all(
@@ -338,9 +353,10 @@ class SyncContext(_Base):
         timeout: Duration | None = None,
         ttl: Duration | None = None,
         headers: Headers | None = None,
+        new_chain: bool = False,
     ) -> list[Any]:
         """See `Context.ask_all`."""
-        options = Options.parse(ttl, None, None, headers, keep_first=False)
+        options = Options.parse(ttl, None, None, headers, keep_first=False, new_chain=new_chain)
         call = wait_calls.ask(
             self._attempt, name, channel, states, options, timeout, return_exceptions
         )

@@ -44,6 +44,8 @@ class Entry(NamedTuple):
     """The wait as it began. Its end is recorded as the value or error of a step of its name."""
     cut_off_ms: int = 0
     """With an error: the handler cancelled the step after so long, and went on to a wait."""
+    took_ms: int = 0
+    """How long before `at` the step began."""
 
     @property
     def name(self) -> str | None:
@@ -72,6 +74,7 @@ class Entry(NamedTuple):
             stored.ANSWERS_KEY: list(self.answers),
             stored.INSIDE_KEY: list(self.inside),
             stored.CUT_OFF_KEY: self.cut_off_ms,
+            stored.TOOK_KEY: self.took_ms,
             stored.WAIT_KEY: self.wait and WAIT.write(self.wait),
         }
         return {name: value for name, value in details.items() if value}
@@ -112,6 +115,7 @@ def _decode(main: list[Any], details: dict[str, Any]) -> Entry:
         answers=details.get(stored.ANSWERS_KEY, ()),
         inside=details.get(stored.INSIDE_KEY, ()),
         cut_off_ms=details.get(stored.CUT_OFF_KEY, 0),
+        took_ms=details.get(stored.TOOK_KEY, 0),
         wait=WAIT.read(wait) if wait else None,
     )
 

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.spawning import Origin
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import call_soon, offload
@@ -67,6 +68,7 @@ class OpenStep:
     """Waits for the thread that its function is in. Cancelling the step does not stop that."""
     keyless: Counter[tuple[str, bytes]] = field(default_factory=Counter)
     """How many sends with no key it has made, for each channel and state."""
+    began: float = field(default_factory=ticks)
     _awaiting: asyncio.Task[Any] | None = None
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
+from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.spawning import is_aside
 from handoff_mq.errors import HandoffError, LeaseLost, NotDelivered, SerializationError, TooLarge
 from handoff_mq.execution.journal import Entry
@@ -142,6 +143,7 @@ class StepRunner:
             call=step.call.fingerprint,
             answers=step.answers,
             inside=step.inside,
+            took_ms=int(ticks() - step.began),
             **outcome,
         )
 

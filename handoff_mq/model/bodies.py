@@ -52,6 +52,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "waits": lambda waits: tuple(map(WAIT.read, waits)),
     "cancel": _CANCEL.read,
     "stream": _STREAM.read,
+    "starts": tuple,
 }
 _WRITERS: dict[str, Callable[[Any], Any]] = {
     "history": lambda events: list(map(_EVENT.write, events)),

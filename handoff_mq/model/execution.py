@@ -90,6 +90,8 @@ class Execution(NamedTuple):
     cancel: Cancel | None = None
     stream: Stream | None = None
     """A summary of what it has emitted."""
+    starts: Sequence[int] = ()
+    """When its last attempts before the one of `started_at` began. The history has their ends."""
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""
     kept: Kept | None = None

@@ -29,6 +29,9 @@ FOLLOW_UP_LANES = REPORT_LANE, QUESTION_LANE, FORWARD_LANE, NUDGE_LANE
 FOLLOW_UP_STATUS = "pending"
 MAILBOX_STATUS, MAILBOX_LANE = "delivered", "mailbox"
 COUNTS_BOARD, MINIMUMS_BOARD = "counted", "declared"
+SCHEDULES_BOARD, ON_DEAD_BOARD, SIGNED_OUT_BOARD = "scheduled", "on-dead", "signed-out"
+OBITUARY_BOARD = "died-"
+"""A hash of the channel follows."""
 
 WAITS_ABILITY = 1
 ABILITIES = WAITS_ABILITY
@@ -49,7 +52,7 @@ JOURNAL_PART, DETAILS_PART = "-journal:", "-details:"
 # The keys of a journal entry's details.
 
 CALL_KEY, ERROR_KEY, ANSWERS_KEY, INSIDE_KEY = "call", "error", "answers", "inside"
-WAIT_KEY, CUT_OFF_KEY = "wait", "cut_off"
+WAIT_KEY, CUT_OFF_KEY, TOOK_KEY = "wait", "cut_off", "took"
 
 # The maps, each as {stored key: Python field}, in the order of writing.
 
@@ -102,6 +105,7 @@ EXECUTION_TRAILER = {
     "suspended_at": "suspended_at",
     "cancel": "cancel",
     "stream": "stream",
+    "starts": "starts",
 }
 
 MAILBOX = {
@@ -195,3 +199,5 @@ WAIT = (
     *("channel", "prefix", "children", "ended", "fails_fast", "timeout"),
 )
 STREAM = ("batches", "events", "size", "unsettled")
+OBITUARY = ("id", "channel", "key", "reason", "detail", "died_at")
+SCHEDULE = ("channel", "name", "cron", "last", "next")

@@ -39,6 +39,7 @@ class Options(NamedTuple):
     delay_ms: int = 0
     headers: Headers | None = None
     keep_first: bool = False
+    new_chain: bool = False
 
     @staticmethod
     def parse(
@@ -47,13 +48,14 @@ class Options(NamedTuple):
         delay: Duration | None,
         headers: Headers | None,
         keep_first: bool,
+        new_chain: bool,
     ) -> "Options":
         if (
             ttl is None
             and deadline is None
             and delay is None
             and headers is None
-            and not keep_first
+            and not (keep_first or new_chain)
         ):
             return _DEFAULTS
         if ttl is not None and deadline is not None:
@@ -64,6 +66,7 @@ class Options(NamedTuple):
             0 if delay is None else durations.to_ms(delay, "delay"),
             None if headers is None else _checked(headers),
             keep_first,
+            new_chain,
         )
 
 
@@ -174,6 +177,10 @@ def with_options(
         envelope = envelope._replace(deadline=deadline)
         if route.refreshable:
             envelope = envelope._replace(refreshable=True, ttl=max(deadline - now, 0))
+        elif options.delay_ms and now + options.delay_ms + route.margin_ms >= deadline:
+            _warn_of_delay(envelope, options.delay_ms, deadline - now - route.margin_ms)
+    if options.new_chain:
+        envelope = envelope._replace(hops=0, trail=())
     if (trace := tracing.carrier(envelope.trace)) is not envelope.trace:
         envelope = envelope._replace(trace=trace)
     if options.headers:
@@ -194,3 +201,11 @@ def with_options(
     return Outgoing(
         envelope, packed, now + options.delay_ms, route.is_sink, options.keep_first
     ), size
+
+
+def _warn_of_delay(envelope: Envelope, delay_ms: int, left_ms: int) -> None:
+    log.warning(
+        "%s: %s will expire unhandled: its delay is %s, and its TTL, which includes the delay, "
+        "leaves it %s to start",
+        *(envelope.channel, envelope.id, *map(durations.describe, (delay_ms, max(left_ms, 0)))),
+    )

@@ -61,6 +61,8 @@ class Outbox:
         self._consumed: set[str] | None = None
         """The channels that had a worker when we last looked; None if we could not tell."""
         self._workers_read_at = -math.inf
+        self.sent_ids: list[str] | None = None
+        """A `Sandbox` learns from it the order of the sends within one millisecond."""
 
     async def join(self, tx: object, caller: Caller) -> Access:
         return await transactions.join(OwnStore(self._settings, self._repository()), tx, caller)
@@ -157,6 +159,8 @@ class Outbox:
 
     async def count_sent(self, access: Access, deliveries: Sequence[Delivery]) -> None:
         metrics = self._metrics
+        if self.sent_ids is not None:
+            self.sent_ids += [delivery.envelope.id for delivery in deliveries]
         for delivery in deliveries:
             envelope = delivery.envelope
             if delivery.reason:

@@ -13,6 +13,7 @@ from handoff_mq.concurrency.retries import ENDLESS, NONE, supervise
 from handoff_mq.concurrency.tasks import cancel, poll_pauses, race
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.consumer.heartbeat import HEARTBEAT_SECONDS
+from handoff_mq.consumer.notices import Notifier
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError
 from handoff_mq.maintenance.expiry import Expirer
@@ -21,7 +22,7 @@ from handoff_mq.model.nudges import NUDGES
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.status import DeliveryStatus, Kind
 from handoff_mq.processes.relay import Job, Relay
-from handoff_mq.processes.worker import Worker
+from handoff_mq.processes.worker import Worker, make_schedulers
 from handoff_mq.remote.neighbours import Neighbours
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.storage.watcher import Watcher
@@ -53,6 +54,13 @@ class Supervisor:
             engine.repository, engine.counters, self._watcher, engine.registry.pagers
         )
         self._waker = Waker(self._repository, self._watcher, engine.payloads, settings.lease_ms)
+        registry = engine.registry
+        self._schedulers = make_schedulers(engine)
+        self._notifier = None
+        if registry.on_dead:
+            self._notifier = Notifier(
+                registry.on_dead, self._repository, self._watcher, engine.outbox
+            )
         self._receiving = self._received = 0
         self._taking: list[asyncio.Task[None]] = []
         self._others: list[asyncio.Task[None]] = []
@@ -71,7 +79,10 @@ class Supervisor:
         if self._transit:
             self._heartbeat.tell_others = self._neighbours.tell
             others.append(self._neighbours.run)
-        self._taking = [asyncio.create_task(supervise(job)) for job in self.worker.jobs]
+        if self._notifier:
+            others += [self._notifier.keep_declared, self._notifier.run]
+        taking = [*self.worker.jobs, *(scheduler.run for scheduler in self._schedulers)]
+        self._taking = [asyncio.create_task(supervise(job)) for job in taking]
         self._others = [asyncio.create_task(supervise(job)) for job in others]
         self._watching = contextvars.Context().run(bridge.submit, self._watch())
 
@@ -158,6 +169,10 @@ class Supervisor:
     async def until_drained(self) -> None:
         async def drained() -> None:
             pauses = poll_pauses(0.05)
+            for scheduler in self._schedulers:
+                await scheduler.catch_up()
+            if self._notifier:
+                await self._notifier.declare()
             while not await self._is_drained():
                 await asyncio.sleep(next(pauses))
             if self._relay:
@@ -179,7 +194,8 @@ class Supervisor:
         is_still = was_idle and is_idle() and received == self._received
         is_expiring = next_expiry is not None and next_expiry <= now
         has_work = any(self._is_ours(queue, at <= now) for queue, at in heads.items())
-        return is_still and not is_expiring and not has_work
+        has_notices = self._notifier is not None and self._notifier.has_work(heads)
+        return is_still and not (is_expiring or has_work or has_notices)
 
     async def _broker_has_more(self) -> bool:
         """Our store knows nothing of what other services have sent until it arrives."""

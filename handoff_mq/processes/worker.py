@@ -15,6 +15,7 @@ from handoff_mq.consumer.inbox import Inbox
 from handoff_mq.consumer.intake import Intake
 from handoff_mq.consumer.memory import Memory
 from handoff_mq.consumer.runner import Runner
+from handoff_mq.consumer.scheduler import Scheduler
 from handoff_mq.consumer.shim import Shim
 from handoff_mq.consumer.sink_runner import SinkRunner
 from handoff_mq.consumer.specs import ConsumerSpec, SinkSpec
@@ -26,9 +27,10 @@ from handoff_mq.processes.relay import Job, make_quarantine
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.imports import Importer
 from handoff_mq.remote.transit.port import Transit
-from handoff_mq.storage.presence import Offer
+from handoff_mq.storage.presence import Offer, Running
 from handoff_mq.storage.watcher import Watcher
 
+_MOST_REPORTED, _BRIEF_MS = 1000, 500
 _RECONNECT_MS = 3000  # after an outage, the lease keeper may be back a little after the worker
 
 
@@ -39,6 +41,11 @@ def make_inbox(
     copies = Copies(repository, engine.payloads, transit)
     importer = Importer(repository, settings, engine.payloads, quarantine, copies)
     return Inbox(repository, settings, quarantine, importer, dispatcher)
+
+
+def make_schedulers(engine: Engine) -> list[Scheduler]:
+    specs = engine.registry.schedules.values()
+    return [Scheduler(spec, engine.outbox, engine.leases, engine.observer) for spec in specs]
 
 
 def _make_runner(engine: Engine, spec: ConsumerSpec | SinkSpec) -> Runner:
@@ -69,7 +76,9 @@ class Worker:
         specs = handlers | engine.registry.sinks
         self._engine = engine
         self.runners = {name: _make_runner(engine, spec) for name, spec in specs.items()}
-        self.heartbeat = Heartbeat(engine.repository, self._offers, self._hindrances)
+        self.heartbeat = Heartbeat(
+            engine.repository, self._offers, self._hindrances, self._longest_running
+        )
         memory = Memory(settings.max_worker_bytes, settings.max_state_bytes)
         self.admission = Admission(self.runners, memory, leases, watcher, self.heartbeat.poke)
         executor = Executor(
@@ -139,6 +148,21 @@ class Worker:
         if problem and ticks() - self._engine.unreachable_at() > _RECONNECT_MS:
             return dict.fromkeys(self.runners, problem) | self._stuck()
         return self._stuck()
+
+    def _longest_running(self) -> list[Running]:
+        """A claim writes nothing into its record, so only its worker knows who has it."""
+        found, ticked = [], ticks()
+        for work in self.dispatcher.running[:_MOST_REPORTED]:
+            if ticked - work.held_at > _BRIEF_MS and (lease := work.lease) and not work.exit:
+                record, has_timeout = lease.record, self.runners[work.channel].policy.timeout_ms
+                since = getattr(
+                    record, "started_at", lease.clock.now() - int(ticked - work.held_at)
+                )
+                is_waiting = bool(getattr(record, "waits", ()))
+                found.append(
+                    Running(record.envelope.id, work.channel, since, bool(has_timeout), is_waiting)
+                )
+        return found
 
     def _offers(self) -> dict[str, Offer]:
         if not self._engine.leases.is_checked:

@@ -24,6 +24,17 @@ class Offer(NamedTuple):
     slots: int
 
 
+class Running(NamedTuple):
+    """A handoff that a worker has had for more than a moment."""
+
+    id: str
+    channel: str
+    since: int
+    has_timeout: bool
+    is_waiting: bool
+    """It has an open wait, and is kept in memory."""
+
+
 class Worker(NamedTuple):
     """What a worker says about itself."""
 
@@ -33,11 +44,14 @@ class Worker(NamedTuple):
     offers: Mapping[str, Offer]
     stuck: Mapping[str, str] = {}
     """The channels on which it cannot work, each with the cause."""
+    running: Sequence[Running] = ()
+    """It is told only to its own store."""
 
     def to_map(self) -> dict[str, Any]:
         offers = {name: list(offer) for name, offer in self.offers.items()}
         fields = {"id": self.id, "host": self.host, "pid": self.pid, "offers": offers}
-        return fields | {"stuck": dict(self.stuck)} if self.stuck else fields
+        more = {"stuck": dict(self.stuck), "running": list(map(list, self.running))}
+        return fields | {name: value for name, value in more.items() if value}
 
     @classmethod
     def from_map(cls, fields: Any) -> Self:
@@ -46,7 +60,11 @@ class Worker(NamedTuple):
             offers = {str(name): Offer(*map(int, o[:4])) for name, o in fields["offers"].items()}
             stuck = {str(name): str(cause) for name, cause in fields.get("stuck", {}).items()}
             host, pid = str(fields["host"]), int(fields["pid"])
-            return cls(check_id(fields["id"]), host, pid, offers, stuck)
+            running = [
+                Running(check_id(id_), str(channel), int(since), bool(has_timeout), bool(waits))
+                for id_, channel, since, has_timeout, waits, *_ in fields.get("running", ())
+            ]
+            return cls(check_id(fields["id"]), host, pid, offers, stuck, running)
         except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise Refused(Reason.UNDECODABLE, "a worker's report is malformed") from error
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence, Sized
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable, Sequence, Sized
 from contextlib import suppress
 from itertools import accumulate, chain, compress, repeat
 from operator import attrgetter
@@ -12,10 +12,11 @@ from handoff_mq.concurrency.batcher import MAX_ITEMS, Batcher, cuts
 from handoff_mq.concurrency.clock import Clock, ticks
 from handoff_mq.concurrency.retries import BRIEF, NONE, RetryBudget, retry, with_retries
 from handoff_mq.errors import RowLocked, StoreBusy, StoreUnavailable
+from handoff_mq.model import obituaries
 from handoff_mq.model.names import new_token
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import RECORD_KINDS, Record, Records, change, from_row, group, salvage
-from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts, Row
+from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts, Put, Row
 from handoff_mq.model.status import Refused
 from handoff_mq.storage.lookout import Lookout, Watch
 from handoff_mq.storage.port import Store, Take
@@ -55,8 +56,15 @@ class Repository:
     """
 
     def __init__(
-        self, store: Store, clock: Clock, metrics: Metrics, on_open: Callable[[], Awaitable[None]]
+        self,
+        store: Store,
+        clock: Clock,
+        metrics: Metrics,
+        on_open: Callable[[], Awaitable[None]],
+        on_dead: Container[str] = (),
     ) -> None:
+        """`on_dead` has the channels that this process itself has declared with that option."""
+        self._on_dead = on_dead
         self.store = store
         self.clock = clock
         self.metrics = metrics
@@ -290,11 +298,28 @@ class Repository:
 
     async def _write_batch(self, groups: list[Sequence[Change]]) -> list[list[bool]]:
         changes = list(chain.from_iterable(groups))
+        if dying := [put for one in changes for put in one.puts if put.row.queue[:5] == "dead/"]:
+            changes = await self._with_obituaries(changes, dying)
         applied = await self._once(lambda store: store.write(changes))
         self.wakeups.written(
             [put.row for one in compress(changes, applied) if not one.erase for put in one.puts]
         )
         return _regrouped(applied, groups)
+
+    async def _with_obituaries(self, changes: list[Change], dying: list[Put]) -> list[Change]:
+        """Here, so that every way of dying commits one."""
+        channels = {put: name for put in dying if (name := obituaries.channel_of_death(put))}
+        ids = {name: obituaries.declaration_id(name) for name in channels.values()}
+        wanted = {name for name in ids if name in self._on_dead}
+        if unsure := [ids[name] for name in ids.keys() - wanted]:
+            declared = {row.id for row in await self._once(lambda store: store.read(unsure))}
+            wanted |= {name for name in ids if ids[name] in declared}
+
+        def extended(one: Change) -> Change:
+            added = [obituaries.put_for(p.row) for p in one.puts if channels.get(p) in wanted]
+            return one._replace(puts=(*one.puts, *added)) if added else one
+
+        return list(map(extended, changes))
 
     async def _write_again(self, one: Change, error: StoreUnavailable, budget: RetryBudget) -> bool:
         async def attempt() -> bool:

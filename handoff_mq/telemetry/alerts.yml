@@ -91,6 +91,13 @@ groups:
           summary: >-
             Check that a relay runs and reaches the broker; for a sink, that a worker runs it.
 
+      - alert: handoff_unserved_seconds
+        expr: max by (channel) (handoff_unserved_seconds) > 60
+        labels: { severity: high }
+        annotations:
+          summary: >-
+            Work is due, and no worker serves its channel. Start one, or check the channel's name.
+
       - alert: handoff_unknown_deliveries
         expr: max by (channel) (handoff_unknown_deliveries) > 0
         labels: { severity: high }
@@ -164,6 +171,13 @@ groups:
         annotations:
           summary: >-
             States are slow to load. Check the store, or wrap large parts in Lazy.
+
+      - alert: handoff_slow_handlers
+        expr: max by (channel) (handoff_slow_handlers) > 0
+        labels: { severity: medium }
+        annotations:
+          summary: >-
+            Work has run far longer than usual. Cancel it if it has hung, and give it a timeout.
 
       - alert: handoff_inbox_depth
         expr: max by (channel) (handoff_inbox_depth) > 1000

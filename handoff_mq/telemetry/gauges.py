@@ -14,9 +14,11 @@ NAMES = (
     "handoff_dead_letters",
     "handoff_inbox_depth",
     "handoff_outbox_lag_seconds",
+    "handoff_slow_handlers",
     "handoff_stuck_workers",
     "handoff_tightest_ttl_seconds",
     "handoff_unknown_deliveries",
+    "handoff_unserved_seconds",
     "handoff_waiting_for_newer_worker",
     "handoff_workers_below_min_consumers",
 )

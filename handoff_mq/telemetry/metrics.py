@@ -163,7 +163,9 @@ class Metrics:
         """Notes a record that has just entered its status."""
         if record.status == "dead":
             envelope = record.envelope
-            log.warning("%s: %s is a dead letter: %s", envelope.channel, envelope.id, record.reason)
+            # Error trackers group by the template, so it has the channel and the reason.
+            cause = (f"{said}".replace("%", "%%") for said in (envelope.channel, record.reason))
+            log.error("{}: %s is a dead letter: {}".format(*cause), envelope.id)
             self.count(Count.DEAD, envelope.channel)
             if record.reason is Reason.EXPIRED:
                 self.count(Count.STALE, envelope.channel)

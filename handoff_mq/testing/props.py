@@ -1,13 +1,23 @@
-"""The real SQLite store and embedded transport, each with one handle for a test to pull."""
+"""The real stores and embedded transport, each with one handle for a test to pull."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from sqlite3 import Cursor
+from typing import Any, cast
 
 from handoff_mq.brokers.embedded import EmbeddedTransport
 from handoff_mq.brokers.port import Message, Outcome, Receive
+from handoff_mq.errors import RowLocked
+from handoff_mq.model.durations import LAST_MOMENT
+from handoff_mq.model.queues import Phase
+from handoff_mq.model.rows import Change, Put, Row
 from handoff_mq.settings import Settings
+from handoff_mq.storage import make_store
+from handoff_mq.storage.port import Heads, Held, Store, Take
 from handoff_mq.storage.sqlite.store import SqliteStore
+
+_ALL = 1_000_000
 
 
 @dataclass
@@ -29,6 +39,56 @@ class ShiftedStore(SqliteStore):
 
     def _now(self, db: Cursor) -> int:
         return super()._now(db) + self._controls.shift_ms
+
+
+class ShiftedServer:
+    """The same for a server, whose own clock cannot be moved.
+
+    Rows hold the moved time, as a caller's transaction writes it. So whatever the server would
+    decide by its clock is decided here, with scans and guarded writes.
+    """
+
+    def __init__(self, controls: Controls, settings: Settings) -> None:
+        self._real = make_store(settings)
+        self._controls = controls
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    async def now(self) -> int:
+        return await self._real.now() + self._controls.shift_ms
+
+    async def heads(self, prefix: str) -> Heads:
+        heads = await self._real.heads(prefix)
+        return heads._replace(now=heads.now + self._controls.shift_ms)
+
+    async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
+        return await self._real.renew(held, lease_ms + self._controls.shift_ms)
+
+    async def claim(
+        self, takes: Sequence[Take], token: int, lease_ms: int, durable: bool = True
+    ) -> list[Row]:
+        if not self._controls.shift_ms:
+            return await self._real.claim(takes, token, lease_ms, durable)
+        now, claimed = await self.now(), []
+        for source, target, limit in takes:
+            for row in await self._real.scan(source, limit, due_by=now):
+                taken = Row(row.id, row.kind, target, now + lease_ms, None, token, row.body)
+                with suppress(RowLocked):
+                    [applied] = await self._real.write([Change([Put(taken, row.token)])])
+                    claimed += [taken] * applied
+        return claimed
+
+    async def overdue(self, limit: int) -> list[Row]:
+        now, queues, _ = await self.heads(Phase.LIVE)
+        rows = [r for q in queues for r in await self._real.scan(q, _ALL, due_by=LAST_MOMENT)]
+        return [row for row in rows if row.expires_at is not None and row.expires_at <= now][:limit]
+
+
+def shifted_store(controls: Controls, settings: Settings) -> Store:
+    if settings.store_kind == "sqlite":
+        return ShiftedStore(controls, settings)
+    return cast(Store, ShiftedServer(controls, settings))
 
 
 class EchoingTransport(EmbeddedTransport):

@@ -1,7 +1,7 @@
 """`Sandbox`: an application's own `mq`, diverted to a temporary store for the length of a block."""
 
+import asyncio
 import dataclasses
-import sqlite3
 import tempfile
 from contextlib import ExitStack, closing
 from functools import partial
@@ -9,55 +9,67 @@ from typing import Any, Literal, Self, TypeVar
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.destination import Destination
-from handoff_mq.errors import ConfigError
-from handoff_mq.model.durations import Duration, to_ms
+from handoff_mq.errors import ConfigError, TransactionError
+from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.durations import LAST_MOMENT, Duration, to_ms
 from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.names import Key, check_key, shown
+from handoff_mq.model.names import Key, check_key, new_id, shown
 from handoff_mq.model.queues import Phase
-from handoff_mq.model.records import from_row
+from handoff_mq.model.status import Kind
 from handoff_mq.model.waits import is_never
 from handoff_mq.mq import HandoffMQ, engine_of
 from handoff_mq.outbox.route import route_of
-from handoff_mq.processes.worker import make_inbox
-from handoff_mq.settings import EMBEDDED
+from handoff_mq.processes.worker import make_inbox, make_schedulers
+from handoff_mq.settings import EMBEDDED, Settings
+from handoff_mq.storage import make_store
 from handoff_mq.storage.packed import Role
 from handoff_mq.storage.payloads import Loaded
-from handoff_mq.storage.sqlite.tables import as_rows
 from handoff_mq.testing.fresh import FreshProcess
-from handoff_mq.testing.props import Controls, EchoingTransport, ShiftedStore
+from handoff_mq.testing.props import Controls, EchoingTransport, shifted_store
 from handoff_mq.testing.watching import SandboxObserver
 
 T = TypeVar("T")
 Moment = Literal["before", "during", "after"]
 
 _MOST_WAITS = 1000
+_REMOVAL_SECONDS = 10
 
 
 class Sandbox:
     """`with Sandbox(mq) as sandbox`. Handlers and sinks are the real ones, and really run."""
 
-    def __init__(self, mq: HandoffMQ, *, alerts: bool = False) -> None:
-        """`alerts`: also call the `on_alert` functions, which may page someone."""
+    def __init__(self, mq: HandoffMQ, *, store: str | None = None, alerts: bool = False) -> None:
+        """`store`: a URL to use in place of a temporary file, in a namespace that is removed after.
+
+        `alerts`: also call the `on_alert` functions, which may page someone.
+        """
+        self._store = store
         self._alerts = alerts
         self._mq = mq
         self._engine = engine_of(mq)
         self._controls = Controls()
         self._observer = SandboxObserver()
         self._exits = ExitStack()
+        self._is_open = False
+        self._sent_ids: list[str] = []
 
     def __enter__(self) -> Self:
-        folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="handoff-mq-"))
-        self.path = f"{folder}/sandbox.db"
-        """The SQLite file, for a connection to pass as `tx`."""
-        local = {"store": f"sqlite:///{self.path}", "broker": EMBEDDED, "transit": ""}
-        diversion = self._engine.diverted(
-            dataclasses.replace(self._engine.settings, **local),  # type: ignore[arg-type]
-            partial(ShiftedStore, self._controls),
-            partial(EchoingTransport, self._controls),
-            self._observer,
+        with ExitStack() as self._exits:
+            self._divert()
+            self._exits = self._exits.pop_all()
+        return self
+
+    def _divert(self) -> None:
+        settings = self._settings = self._own_settings()
+        self.namespace = settings.namespace
+        """For another process to join in."""
+        stores = partial(shifted_store, self._controls)
+        transports = partial(EchoingTransport, self._controls)
+        self._exits.enter_context(
+            self._engine.diverted(settings, stores, transports, self._observer)
         )
-        self._exits.enter_context(diversion)
-        self._exits.callback(self._mq.close_sync)
+        self._exits.callback(self._close)
+        self._engine.outbox.sent_ids = self._sent_ids
         declarations = self._engine.catalog.declarations
         self._exits.callback(setattr, declarations, "audit", declarations.audit)
         declarations.audit = self._exits.enter_context(
@@ -67,8 +79,45 @@ class Sandbox:
             registry = self._engine.registry
             self._exits.callback(setattr, registry, "pagers", registry.pagers)
             registry.pagers = {}
-        bridge.blocking(lambda _: self._mq.admin.migrate())
-        return self
+        bridge.blocking(lambda _: self._open())
+
+    def _own_settings(self) -> Settings:
+        local = dataclasses.replace(self._engine.settings, broker=EMBEDDED, transit="")
+        if self._store is None:
+            folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="handoff-mq-"))
+            return dataclasses.replace(local, store=f"sqlite:///{folder}/sandbox.db")
+        chosen = Settings.resolve(store=self._store, namespace=f"sandbox_{new_id()[:12]}")
+        return dataclasses.replace(local, store=chosen.store, namespace=chosen.namespace)
+
+    async def _open(self) -> None:
+        await self._mq.admin.migrate()
+        self._is_open = True
+        for scheduler in make_schedulers(self._engine):
+            await scheduler.position()
+
+    def _close(self) -> None:
+        self._mq.close_sync()
+        if self._is_open and self._store is not None:
+            bridge.blocking(lambda _: self._remove_namespace())
+
+    async def _remove_namespace(self) -> None:
+        store = make_store(self._settings)
+        try:
+            await asyncio.wait_for(store.destroy(), _REMOVAL_SECONDS)
+        except TimeoutError:
+            cause = "a transaction that has used it is probably still open"
+            raise TransactionError(
+                f"the namespace {self.namespace} was not removed: {cause}"
+            ) from None
+        finally:
+            await store.close()
+
+    @property
+    def path(self) -> str:
+        """The SQLite file, for a connection to pass as `tx`."""
+        if self._settings.store_kind != "sqlite":
+            raise ConfigError("this sandbox has no file; connect to the store that you gave it")
+        return str(self._settings.sqlite_path)
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._exits.close()
@@ -141,13 +190,19 @@ class Sandbox:
             raise AssertionError(f"{state!r} was sent to {to.name} {count} times; it got {found!r}")
 
     def _envelopes(self, to: Destination[Any, Any]) -> list[Envelope]:
-        table = f'"{self._engine.settings.namespace}_records"'
-        with closing(sqlite3.connect(self.path, timeout=10)) as db:
-            rows = as_rows(
-                db.execute(f"SELECT * FROM {table} WHERE kind = 'delivery' ORDER BY rowid")
-            )
-        sends = [d for d in map(from_row, rows) if not getattr(d, "is_quarantined", False)]
-        return [send.envelope for send in sends if send.envelope.channel == to.name]
+        async def read() -> list[Delivery]:
+            repository, found = self._engine.repository(), []
+            for queue in (await repository.survey()).heads:
+                if (queue.kind, queue.channel) == (Kind.DELIVERY, to.name):
+                    async for rows in repository.pages(queue, 500, LAST_MOMENT):
+                        found += await repository.decode(rows)
+            ids = dict.fromkeys([*self._sent_ids, *(record.envelope.id for record in found)])
+            # By id, since a delivery that moves to another queue meanwhile escapes the scans.
+            return [r.delivery for r in await repository.read_all(list(ids)) if r.delivery]
+
+        sends = [d for d in bridge.blocking(lambda _: read()) if not d.is_quarantined]
+        envelopes = [send.envelope for send in sends if send.envelope.channel == to.name]
+        return sorted(envelopes, key=lambda envelope: envelope.sent_at)
 
     def _state(self, to: Destination[T, Any], envelope: Envelope) -> T:
         async def load() -> Loaded:

@@ -26,7 +26,10 @@ def save_and_stop(state, ctx):
 
 @asynccontextmanager
 async def every_alert(mq, sandbox):
-    """`mq` must allow 10,000 bytes of state. In the block, a worker runs, with no relay."""
+    """`mq` must allow 10,000 bytes of state, and lease for 10 minutes.
+
+    In the block, a worker runs, with no relay.
+    """
 
     def channel(name, handler=lambda state: None, on_corrupt="dead", **options):
         made = mq.channel(name, **options)
@@ -77,10 +80,19 @@ async def every_alert(mq, sandbox):
     await inside.rewrite(mq, from_the_future, envelope=envelope)
     await mq.drain()
     await mq.channel("handoff_outbox_lag_seconds").send(0)
+    await inside.deliver(
+        mq, await inside.envelope(mq, await mq.channel("handoff_unserved_seconds").send(0))
+    )
     hanging, release = mq.channel("handoff_stuck_workers"), threading.Event()
     hanging.consumer(timeout="1s", max_attempts=1, concurrency=1)(lambda _: release.wait(120))
+    dawdling = channel("handoff_slow_handlers", lambda is_slow: is_slow and release.wait(120))
     async with inside.serving(mq, relay=False) as supervisor:
         await supervisor.until_ready()
+        for is_slow, status in ((False, "completed"), (True, "running")):
+            await inside.deliver(
+                mq, await inside.envelope(mq, sent := await dawdling.send(is_slow))
+            )
+            await until_status(sent, execution=status)
         await inside.deliver(mq, await inside.envelope(mq, await hanging.send(0)))
         await until(supervisor.worker.why_stuck)
         for _ in range(2):

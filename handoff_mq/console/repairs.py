@@ -1,0 +1,96 @@
+"""The console's routes that change something, and the page that says what they did."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from handoff_mq.admin import stamps
+from handoff_mq.admin.api import Admin
+from handoff_mq.admin.repairs import Repair
+from handoff_mq.admin.rewind import parse_checkpoint
+from handoff_mq.admin.summaries import Summary
+from handoff_mq.console.results import ACTIONS, Results
+from handoff_mq.console.views import form, render, root
+from handoff_mq.engine import Engine
+from handoff_mq.errors import ConfigError
+
+_AT_ONCE = 32
+
+
+class Repairs:
+    """It keeps nothing between requests."""
+
+    def __init__(self, admin: Admin, engine: Engine) -> None:
+        self._admin = admin
+        self._engine = engine
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/repair", self._repair, methods=["POST"]),
+            Route("/repaired", self._repaired),
+        ]
+
+    async def _repair(self, request: Request) -> Response:
+        fields = await form(request)
+        action, _, scope = fields.get("action", "").partition(":")
+        ids = fields.get("all", "").split() if scope == "all" else fields.getlist("id")
+        act = self._action(action, fields)
+        if not ids:
+            raise ConfigError("Nothing was selected.")
+        seen = _stamps(fields, ids)
+        repairs: list[Repair] = []
+        for at in range(0, len(ids), _AT_ONCE):
+            repairs += await asyncio.gather(*(act(i, seen.get(i)) for i in ids[at : at + _AT_ONCE]))
+        results = Results.of(action, repairs)
+        if not (seen or "redirect" in fields):
+            # Our own forms always send one of those, so this is a script, which needs no redirect.
+            return await self._tell(request, results)
+        return RedirectResponse(f"{root(request)}/repaired?{results.to_query()}", 303)
+
+    async def _repaired(self, request: Request) -> Response:
+        return await self._tell(request, Results.from_query(request.query_params))
+
+    async def _tell(self, request: Request, results: Results) -> Response:
+        """Keys may be confidential, so they are looked up here and stay out of the address."""
+        found = await self._engine.repository().read_all([repair.id for repair in results.listed])
+        handoffs = {r.decisive.envelope.id: Summary.of(r.decisive) for r in found if r.decisive}
+        return render(request, "repaired", results=results, handoffs=handoffs)
+
+    def _action(
+        self, action: str, fields: QueryParams
+    ) -> Callable[[str, str | None], Awaitable[Repair]]:
+        admin, extend = self._admin, fields.get("extend", "").strip() or None
+        steps = [step for step in fields.getlist("rerun_step") if step]
+        if action not in ACTIONS:
+            raise ConfigError("That is not something the console can do.")
+        if action == "replay":
+            start = parse_checkpoint(fields.get("from_checkpoint") or None, "from_checkpoint")
+            return lambda one, seen: admin.replay(
+                one, extend=extend, rerun_steps=steps, from_checkpoint=start, seen=seen
+            )
+        if action == "signal":
+            name, value = fields.get("name", ""), fields.get("value", "")
+            return lambda one, _: admin.signal(one, name, value)
+        if action == "cancel":
+            reason, chain = fields.get("reason", "").strip(), "chain" in fields
+            return lambda one, _: admin.cancel(one, reason, chain=chain)
+        if action == "resend":
+            return lambda one, seen: admin.resolve(one, delivered=False, extend=extend, seen=seen)
+        if action == "delivered":
+            return lambda one, seen: admin.resolve(one, delivered=True, seen=seen)
+        return lambda one, seen: admin.discard(one, seen=seen)
+
+
+def _stamps(fields: QueryParams, ids: list[str]) -> dict[str, str]:
+    """The stamp that each handoff had when the form was drawn. A script may send none."""
+    if "seen" not in fields:
+        return {}
+    pairs = (pair.partition(":") for value in fields.getlist("seen") for pair in value.split())
+    given = {handoff_id: stamp for handoff_id, _, stamp in pairs}
+    if missing := [handoff_id for handoff_id in ids if handoff_id not in given]:
+        raise ConfigError(f"The field seen has no stamp for {missing[0]}, so nothing was done.")
+    return {handoff_id: stamps.parse(given[handoff_id], "seen") for handoff_id in ids}

@@ -1,0 +1,39 @@
+"""Where a message names a command or a flag, the console names its own control, and links to it."""
+
+from urllib.parse import urlencode
+
+from handoff_mq.admin.alerts import Alert
+
+_PHRASES = {
+    '--extend DURATION, extend= in Python, or "New deadline in" in the console': (
+        '"New deadline in"'
+    ),
+    "--from-checkpoint start": '"Start from: the beginning"',
+    "--from-checkpoint": '"Start from" on its page',
+    "add --rerun-step NAME": 'tick "Run it again" for that step on its page',
+    "; for a later wait, add --early": "",
+    "handoff-mq status says why": "the list of workers says why",
+    "then run handoff-mq resolve. handoff-mq unknown lists them": "then mark or resend each one",
+    "Run handoff-mq dlq list, fix": "Look at them, fix",
+}
+_DEAD = (
+    *("handoff_dead_letters", "handoff_unknown_deliveries", "stale_task_rejection_rate"),
+    *("state_checksum_mismatch_count", "truncated_payload_count", "no_readable_checkpoint_count"),
+)
+_WORKERS = ("handoff_stuck_workers", "handoff_workers_below_min_consumers")
+
+
+def for_console(message: str) -> str:
+    for phrase, ours in _PHRASES.items():
+        message = message.replace(phrase, ours)
+    return message
+
+
+def page_of(alert: Alert) -> str:
+    """The list that shows what an alert is about."""
+    query = {"channel": alert.channel}
+    if alert.name in _DEAD:
+        return f"dead-letters?{urlencode(query)}"
+    if alert.name in _WORKERS:
+        return "workers"
+    return f"handoffs?{urlencode(query | {'status': 'unfinished'})}"

@@ -1,0 +1,120 @@
+"""`on_dead`: turns the obituaries of the application's channels into sends."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from handoff_mq.concurrency.retries import ENDLESS
+from handoff_mq.consumer.specs import Registry
+from handoff_mq.errors import ConfigError, SerializationError, TooLarge
+from handoff_mq.execution.failures import locate
+from handoff_mq.model import obituaries
+from handoff_mq.model.durations import LAST_MOMENT
+from handoff_mq.model.obituaries import Obituary
+from handoff_mq.model.queues import Queue
+from handoff_mq.model.records import erasure
+from handoff_mq.model.rows import Row
+from handoff_mq.model.status import Reason, Refused
+from handoff_mq.outbox.access import Direct
+from handoff_mq.outbox.outgoing import Options, address
+from handoff_mq.outbox.route import Addressee, Route, route_of
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.storage import notes
+from handoff_mq.storage.repository import Repository
+from handoff_mq.storage.watcher import Watcher
+
+log = logging.getLogger("handoff_mq")
+
+_BATCH = 100
+_RENEW_SECONDS = 3600
+_FIELDS = ("id", "channel", "key", "reason", "detail")
+
+
+def declare_on_dead(registry: Registry, channel: str, target: object) -> None:
+    if target is None:
+        return
+    route = route_of(target) if isinstance(target, Addressee) else None
+    if route is None or registry.routes.get(route.name) is not route:
+        raise ConfigError("on_dead takes a channel or a sink of the same HandoffMQ")
+    onward: Route | None = route
+    while onward:
+        if onward.name == channel:
+            raise ConfigError(f"on_dead leads back to {channel}, so one failure would never end")
+        onward = registry.on_dead.get(onward.name)
+    try:
+        _notice(route, Obituary("0" * 32, channel, "key", Reason.REJECTED.value, "detail", 0))
+    except (TypeError, ValueError) as error:
+        wanted = f"a dict, or a class whose fields are among {', '.join(_FIELDS)}"
+        raise ConfigError(f"for on_dead, the type of {route.name} must be {wanted}") from error
+    registry.on_dead[channel] = route
+
+
+def _notice(to: Route, obituary: Obituary) -> Any:
+    from pydantic import TypeAdapter
+
+    fields = {name: getattr(obituary, name) for name in _FIELDS}
+    return TypeAdapter(to.state.hint).validate_python(fields)
+
+
+class Notifier:
+    """Any number may run, and crash anywhere, since a notice's key names the death."""
+
+    def __init__(
+        self, targets: Mapping[str, Route], repository: Repository, watcher: Watcher, outbox: Outbox
+    ) -> None:
+        self._channels = list(targets)
+        self._targets = {obituaries.board(channel): to for channel, to in targets.items()}
+        self._repository = repository
+        self._outbox = outbox
+        self._view = watcher.view(self._targets.__contains__)
+        self._unsendable: set[str] = set()
+        self._stuck: set[Queue] = set()
+        """The boards that have such an obituary, and so never empty."""
+
+    async def keep_declared(self) -> None:
+        while True:
+            await self.declare()
+            await asyncio.sleep(_RENEW_SECONDS)
+
+    async def declare(self) -> None:
+        board, ids = obituaries.DECLARATIONS, map(obituaries.declaration_id, self._channels)
+        declarations = [notes.Note(board, one, None, obituaries.KEPT_MS) for one in ids]
+        await notes.post(self._repository, *declarations)
+
+    async def run(self) -> None:
+        while True:
+            while not self._view.heads:  # an obituary is due only when it is to be pruned
+                await self._view.changed([])
+            for board in list(self._view.heads):
+                self._view.take(board)
+                await self._send_all(board)
+
+    def has_work(self, queues: Iterable[Queue]) -> bool:
+        return any(queue in self._targets and queue not in self._stuck for queue in queues)
+
+    async def _send_all(self, board: Queue) -> None:
+        is_stuck = False
+        async for page in self._repository.pages(board, _BATCH, LAST_MOMENT, ENDLESS):
+            rows = [row for row in page if row.id not in self._unsendable]
+            is_stuck |= sum(await asyncio.gather(*(self._send(r, board) for r in rows))) < len(page)
+        if is_stuck:
+            self._stuck.add(board)
+
+    async def _send(self, row: Row, board: Queue) -> bool:
+        to, outbox, access = self._targets[board], self._outbox, Direct(self._repository, ENDLESS)
+        try:
+            obituary = Obituary.from_row(row)
+            packed = await outbox.payloads.pack(to.name, to.state, _notice(to, obituary))
+        except (Refused, SerializationError, TooLarge, TypeError, ValueError) as error:
+            log.error(
+                "%s: a notice cannot be made, and waits for a restart: %s", to.name, locate(error)
+            )
+            self._unsendable.add(row.id)
+            return False
+        key = f"{obituary.id}/{obituary.died_at}"
+        envelope = address(to, key, packed.checkpoint, await access.now(), None)
+        envelope = envelope._replace(parent=obituary.id)
+        await outbox.send(access, outbox.prepare(to, envelope, packed, Options(keep_first=True)))
+        await self._repository.write(erasure(row.id, {row.kind: row.token}), ENDLESS)
+        return True

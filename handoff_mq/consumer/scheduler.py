@@ -1,0 +1,88 @@
+"""Sends each instant of the application's schedules.
+
+An instant is a publisher's call under a key that names it. So one worker makes the state, and a
+crash before the position has moved sends nothing twice.
+"""
+
+import asyncio
+import logging
+from functools import partial
+
+from handoff_mq.consumer.functions import call
+from handoff_mq.consumer.specs import ScheduleSpec
+from handoff_mq.execution.failures import locate
+from handoff_mq.execution.observer import Observer
+from handoff_mq.execution.publisher import PublisherCall
+from handoff_mq.model.durations import to_datetime
+from handoff_mq.model.history import backoff
+from handoff_mq.model.names import derive_id
+from handoff_mq.model.records import has_ended
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.storage import schedules
+from handoff_mq.storage.leases import LeaseKeeper
+from handoff_mq.storage.schedules import Position
+
+log = logging.getLogger("handoff_mq")
+
+_FIRST_RETRY_MS, _LONGEST_RETRY_MS = 1000, 60_000
+_LONGEST_SLEEP_SECONDS = 1
+
+
+class Scheduler:
+    """One schedule, in one worker."""
+
+    def __init__(
+        self, spec: ScheduleSpec, outbox: Outbox, leases: LeaseKeeper, observer: Observer
+    ) -> None:
+        self._spec = spec
+        self._repository = leases.repository()
+        self._observer = observer
+        self._publisher = PublisherCall(spec.route, outbox, leases, observer)
+        self._look_at = self._failures = 0
+        self._looking = asyncio.Lock()
+
+    async def run(self) -> None:
+        while True:
+            await self.catch_up()
+            left = (self._look_at - self._repository.clock.now()) / 1000
+            await asyncio.sleep(min(left + 0.001, _LONGEST_SLEEP_SECONDS))
+
+    async def catch_up(self) -> None:
+        """Until no instant is due, or one has failed and must be tried again later."""
+        spec, repository = self._spec, self._repository
+        async with self._looking:
+            while (now := await repository.now()) >= self._look_at:
+                position, token = await self.position()
+                instant = spec.cron.first_due(position.last, now, spec.missed)
+                if instant is None and position.next > now:
+                    self._look_at = position.next
+                elif instant is None or await self._send(instant):
+                    await schedules.move(repository, self._at(instant or now), token)
+
+    async def position(self) -> tuple[Position, int]:
+        """A schedule begins when this is first called for it."""
+        return await schedules.read(self._repository, self._at(await self._repository.now()))
+
+    def _at(self, last: int) -> Position:
+        spec = self._spec
+        return Position(
+            spec.route.name, spec.name, str(spec.cron), last, next(spec.cron.after(last))
+        )
+
+    async def _send(self, instant: int) -> bool:
+        """Whether the instant is done with. One that an operator has cancelled is."""
+        spec, repository = self._spec, self._repository
+        key = f"{spec.name}@{to_datetime(instant):%Y-%m-%dT%H:%M:%SZ}"
+        try:
+            await self._publisher.run(key, partial(call, spec.fn, spec.cron.local(instant)))
+        except Exception as error:
+            records = await repository.read(derive_id(spec.route.name, key))
+            if not (records.delivery or (records.publisher and has_ended(records.publisher))):
+                self._observer.failed(error)
+                self._failures += 1
+                pause = min(backoff(_FIRST_RETRY_MS, self._failures), _LONGEST_RETRY_MS)
+                self._look_at = repository.clock.now() + pause
+                log.error("%s: the schedule failed for %s: %s", spec.route.name, key, locate(error))
+                return False
+        self._failures = 0
+        return True

@@ -1,0 +1,54 @@
+"""How far each schedule has got. A guarded write moves it on, so no worker has to lead."""
+
+from typing import NamedTuple
+
+import cbor2
+
+from handoff_mq.concurrency.retries import BRIEF
+from handoff_mq.model import cbor, stored
+from handoff_mq.model.arrays import ArrayLayout
+from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.rows import ABSENT, Change, Put, Row
+from handoff_mq.model.status import Kind
+from handoff_mq.storage import notes
+from handoff_mq.storage.repository import Repository
+
+SCHEDULES = notes.board(stored.SCHEDULES_BOARD)
+
+_KEPT_MS = 90 * 86_400_000
+"""Past its next instant. Then it is taken to have been removed from the application."""
+
+
+class Position(NamedTuple):
+    """Every instant up to `last` has been sent or passed over."""
+
+    channel: str
+    name: str
+    cron: str
+    last: int
+    next: int
+
+    @property
+    def id(self) -> str:
+        """Another expression or zone starts afresh, and so has missed nothing."""
+        return derive_id("", stored.SCHEDULES_BOARD, self.channel, self.name, self.cron)
+
+
+_LAYOUT = ArrayLayout(Position, stored.SCHEDULE)
+
+
+async def read(repository: Repository, first: Position) -> tuple[Position, int]:
+    """The stored position and its token. If there is none yet, `first` is stored."""
+    while not (rows := await repository.rows([first.id])):
+        await move(repository, first, ABSENT)
+    return _LAYOUT.read(cbor.loads(rows[0].body)), rows[0].token
+
+
+async def move(repository: Repository, to: Position, expect: int) -> None:
+    body, until = cbor2.dumps(_LAYOUT.write(to)), to.next + _KEPT_MS
+    row = Row(to.id, Kind.PROCESS, SCHEDULES.name, until, None, new_token(), body)
+    await repository.write(Change([Put(row, expect)]), BRIEF)
+
+
+async def read_all(repository: Repository) -> list[Position]:
+    return list(map(_LAYOUT.read, await notes.read(repository, SCHEDULES)))
