@@ -36,7 +36,11 @@ async def fill(mq):
 
     def finished(number):
         handoff_id = hashlib.md5(b"%d" % number).hexdigest()
-        puts = [Put(row._replace(id=handoff_id), ABSENT) for row in rows]
+        bodies = [row.body.replace(b"0" * 32, handoff_id.encode()) for row in rows]
+        puts = [
+            Put(row._replace(id=handoff_id, body=body), ABSENT)
+            for row, body in zip(rows, bodies, strict=True)
+        ]
         return Change(puts, {(handoff_id, "sent:" + "0" * 64): b"\xf6"})
 
     for first in range(0, FINISHED, 10_000):

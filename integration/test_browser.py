@@ -161,7 +161,7 @@ async def test_from_an_alert_to_a_cancel_and_an_approval_at_both_widths(app, mq,
             await expect(page.get_by_label("Key or id")).to_have_value("half a k")
             assert await fits(page)
             await page.get_by_role("link", name="handoff_slow_handlers").click()
-            await expect(page.locator("tr td.wide")).to_contain_text(["running since", "free slot"])
+            await expect(page.locator("tr td.wide")).to_contain_text(["running since"])
             assert await fits(page)
             await page.get_by_role("link", name=f"stuck-{width}").click()
             await expect(page.get_by_label("Time line")).to_contain_text("running")

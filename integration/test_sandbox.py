@@ -39,3 +39,13 @@ def test_a_transaction_that_is_left_open_is_named(mq, store_url, monkeypatch):
         Sandbox(mq, store=store_url),
     ):
         mq.channel("c").send_sync(0, tx=db)
+
+
+def test_that_does_not_hide_the_tests_own_failure(mq, store_url, monkeypatch):
+    monkeypatch.setattr(sandbox, "_REMOVAL_SECONDS", 0.3)
+    with (
+        psycopg.connect(store_url) as db,
+        pytest.raises(ZeroDivisionError, match="still open"),
+        Sandbox(mq, store=store_url),
+    ):
+        mq.channel("c").send_sync(0, tx=db), 1 / 0

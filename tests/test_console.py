@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import dataclass
 
 import httpx
 import pytest
@@ -13,6 +14,11 @@ from handoff_mq.admin.alerts import RULES
 from handoff_mq.console.wording import for_console
 from tests.support import inside
 from tests.support.waiting import failure
+
+
+@dataclass
+class Decision:
+    cents: int
 
 
 def client(site, address="127.0.0.1", host="localhost"):
@@ -165,3 +171,18 @@ async def test_a_rate_is_a_percentage_and_each_link_of_the_overview_opens(mq):
     assert re.search(r"stale_task_rejection_rate.* is 100%", page)
     for link in set(re.findall(r'href="(/[^"]*)"', page)):
         assert (await site.get(link.replace("&amp;", "&"))).status_code == 200
+
+
+async def test_a_refused_answer_keeps_what_was_typed_and_a_taken_one_is_shown(mq):
+    channel, site = mq.channel("c"), client(mq.console())
+    channel.consumer(lambda _, ctx: ctx.wait("approval", Decision) and None)
+    handoff = await channel.send(0)
+    await mq.drain()
+    assert 'placeholder="{&#34;cents&#34;: 0}"' in (await site.get("/waits")).text
+    form = {"action": "signal", "id": handoff.id, "name": "approval", "redirect": "on"}
+    for typed in ("{cents: 4000}", "[4000]"):
+        page = await site.post("/repair", data=form | {"value": typed})
+        assert page.status_code == 400 and f">{typed}</textarea>" in page.text
+    assert (await site.post("/repair", data=form | {"value": '{"cents": 987654321}'})).is_redirect
+    await mq.drain()
+    assert "987654321" in (await site.get(f"/handoffs/{handoff.id}")).text

@@ -33,7 +33,7 @@ async def chain(repository: Repository, handoff_id: str) -> list[Summary]:
             if child.envelope.id in tree:
                 continue
             if len(tree) - len(line) >= MOST:
-                tree[parent.id] = replace(parent, has_more=True)
+                tree[parent.id] = replace(parent, hides_children=True)
                 return
             summary = tree[child.envelope.id] = Summary.of(child, parent.depth + 1)
             await descend(summary)

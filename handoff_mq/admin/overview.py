@@ -136,7 +136,7 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
         suspended = [x.queue for x in lines[channel.name] if x.queue.status == "suspended"]
         channel.waits.extend(await waiting.groups(repository, suspended))
     alerts = [alert for channel in channels for alert in firing(channel.name, channel.signals)]
-    alerts.sort(key=lambda alert: alert.severity != "high")
+    alerts.sort(key=lambda alert: (alert.severity != "high", alert.name == Count.COLD_START))
     return Overview(to_datetime(now), channels, alerts, trends.history(counted, now))
 
 

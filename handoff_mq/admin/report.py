@@ -37,7 +37,7 @@ async def report(
     state: bool,
     values: bool = False,
 ) -> Report | None:
-    """`values` adds those of the steps, and a result that is not large. `state` adds everything."""
+    """`values` adds those of steps and signals, and a small result. `state` adds everything."""
     record = records.decisive
     if record is None:
         return None
@@ -61,7 +61,7 @@ async def report(
         "sender": envelope.sender or None,
         "checkpoint": _reference(envelope.checkpoint),
         "waits": await waiting.open_waits(repository, payloads, records),
-        "signals": await waiting.signals(repository, payloads, records, values=state),
+        "signals": await waiting.signals(repository, payloads, records, values=values),
         "events": await _events(repository, payloads, records.consumer, values=state),
         "publisher": records.publisher
         and await _execution(repository, payloads, records.publisher, values),

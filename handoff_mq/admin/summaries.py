@@ -38,7 +38,7 @@ class Summary:
     """Why it is not done, or what it died of."""
     cursor: str = ""
     """In a list, where the next page starts."""
-    has_more: bool = False
+    hides_children: bool = False
     """In a chain, some of its children are left out."""
 
     @classmethod

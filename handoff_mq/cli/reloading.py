@@ -1,5 +1,6 @@
 """`worker --reload`: runs the worker as a child process, and starts it again when code changes."""
 
+import logging
 import os
 import shlex
 import sys
@@ -21,6 +22,7 @@ def run_reloading(grace_seconds: float) -> None:
     def announce(changes: set[tuple[watchfiles.Change, str]]) -> None:
         note(f"Restarting for {', '.join(sorted({os.path.relpath(path) for _, path in changes}))}")
 
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)  # it reports each stop as a warning
     arguments = [argument for argument in sys.argv[1:] if argument != "--reload"]
     note(f"Watching the Python files in {Path.cwd()}")
     watchfiles.run_process(

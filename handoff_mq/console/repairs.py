@@ -42,14 +42,30 @@ class Repairs:
         if not ids:
             raise ConfigError("Nothing was selected.")
         seen = _stamps(fields, ids)
+        if action == "signal" and "redirect" in fields:
+            return await self._answer(request, fields, act(ids[0], None))
         repairs: list[Repair] = []
         for at in range(0, len(ids), _AT_ONCE):
             repairs += await asyncio.gather(*(act(i, seen.get(i)) for i in ids[at : at + _AT_ONCE]))
         results = Results.of(action, repairs)
-        if not (seen or "redirect" in fields):
-            # Our own forms always send one of those, so this is a script, which needs no redirect.
+        if not seen:
+            # Our own forms always send stamps, so this is a script, which needs no redirect.
             return await self._tell(request, results)
         return RedirectResponse(f"{root(request)}/repaired?{results.to_query()}", 303)
+
+    async def _answer(
+        self, request: Request, fields: QueryParams, signal: Awaitable[Repair]
+    ) -> Response:
+        """From a wait's own form, which comes back with what was typed if that is refused."""
+        try:
+            repair = await signal
+        except ConfigError as error:
+            repair = Repair(fields["id"], "refused", str(error))
+        if repair.outcome == "refused" and (report := await self._admin.show(repair.id)):
+            again = {"name": fields.get("name"), "typed": fields.get("value", "")}
+            return render(request, "answer", 400, report=report, problem=repair.detail, **again)
+        query = Results.of("signal", [repair]).to_query()
+        return RedirectResponse(f"{root(request)}/repaired?{query}", 303)
 
     async def _repaired(self, request: Request) -> Response:
         return await self._tell(request, Results.from_query(request.query_params))

@@ -32,6 +32,18 @@ def _visible(value: object) -> object:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in value)
 
 
+def _example(schema: dict[str, Any] | None) -> str:
+    """The shape of a value that fits a JSON schema, one level deep."""
+    samples = {"boolean": "true", "integer": "0", "number": "0", "string": '"…"', "array": "[…]"}
+
+    def sample(of: object) -> str:
+        return samples.get(str(of.get("type")), "…") if isinstance(of, dict) else "…"
+
+    if not (schema and (fields := schema.get("properties"))):
+        return sample(schema) if schema else "null"
+    return "{" + ", ".join(f'"{name}": {sample(of)}' for name, of in fields.items()) + "}"
+
+
 _templates = Environment(
     loader=PackageLoader("handoff_mq.console"),
     autoescape=True,
@@ -49,6 +61,7 @@ _templates.filters |= {
     "for_console": wording.for_console,
     "page_of": wording.page_of,
     "reading": lambda alert: reading(alert.name, alert.value),
+    "example": _example,
     "stamp": stamps.of_letter,
 }
 

@@ -36,4 +36,5 @@ def page_of(alert: Alert) -> str:
         return f"dead-letters?{urlencode(query)}"
     if alert.name in _WORKERS:
         return "workers"
-    return f"handoffs?{urlencode(query | {'status': 'unfinished'})}"
+    status = "running" if alert.name == "handoff_slow_handlers" else "unfinished"
+    return f"handoffs?{urlencode(query | {'status': status})}"

@@ -15,8 +15,8 @@ from handoff_mq.storage.repository import Repository
 
 SCHEDULES = notes.board(stored.SCHEDULES_BOARD)
 
-_KEPT_MS = 90 * 86_400_000
-"""Past its next instant. Then it is taken to have been removed from the application."""
+_KEPT_MS = 100 * 365 * 86_400_000
+"""Nothing tells a schedule that was removed from one whose workers are away, so none is pruned."""
 
 
 class Position(NamedTuple):

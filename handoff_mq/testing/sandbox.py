@@ -119,8 +119,15 @@ class Sandbox:
             raise ConfigError("this sandbox has no file; connect to the store that you gave it")
         return str(self._settings.sqlite_path)
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._exits.close()
+    def __exit__(
+        self, error_type: type[BaseException] | None, error: BaseException | None = None, *_: object
+    ) -> None:
+        try:
+            self._exits.close()
+        except TransactionError as trouble:
+            if error is None:
+                raise
+            error.add_note(f"Also, {trouble}")  # the test's own failure has left it open
         if error_type is not KeyboardInterrupt:  # any other error may well come of the assertion
             self._observer.raise_failed_assertion()
         if (crashes := self._observer.crashes) and error_type is None:

@@ -17,10 +17,9 @@ async def _lives(app, chosen, settings):
 async def waits_survive_each(app, **settings):
     undisturbed, *lives = await _lives(app, windows.WAITING, settings | {"life": "waiting"})
     named = {effect for effect, _ in (NAMED | windows.WAITING).values()}
-    assert set(undisturbed["effects"]) - named <= {
-        "c delivery pending",
-        "claim kid consumer running",
-    }
+    unnamed = set(undisturbed["effects"]) - named
+    claims = {"claim kid consumer running", "kid consumer running"}  # a picked one is a write
+    assert unnamed <= {"c delivery pending", *claims}, unnamed
     for name, life in zip(windows.WAITING, lives, strict=True):
         assert life["exit codes"] == ["-9", "0"], name
         assert (life["ending"], life["experience"]) == (["cancelled"], ["[[10, 20], true]"]), name

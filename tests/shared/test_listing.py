@@ -150,9 +150,9 @@ async def test_a_chain_says_where_it_is_cut(mq, monkeypatch):
     parents.consumer(lambda _, ctx: [ctx.send_on_complete(kids, n) for n in range(4)])
     handoff = await parents.send(0)
     await mq.drain()
-    assert not any(one.has_more for one in await mq.admin.chain(handoff.id))
+    assert not any(one.hides_children for one in await mq.admin.chain(handoff.id))
     monkeypatch.setattr(family, "MOST", 3)
-    assert [one.has_more for one in await mq.admin.chain(handoff.id)] == [True, *[False] * 3]
+    assert [one.hides_children for one in await mq.admin.chain(handoff.id)] == [True, *[False] * 3]
 
 
 async def test_only_a_whole_id_finds_a_handoff(mq):

@@ -203,6 +203,7 @@ async def test_a_retry_counts_its_checkpoint_and_not_the_sent_state(make_mq):
         sent = [await jobs.send(state(n, 0)) for n in range(3)]
         for handoff in sent:
             await until(lambda: has_failed_once(mq, handoff))  # noqa: B023
+        await until(lambda: work.held)  # a large state loads more slowly than the small work runs
         await pass_small_work(jobs)
         assert len(work.held) == 1
         work.finish_all()

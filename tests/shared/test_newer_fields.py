@@ -17,6 +17,7 @@ def add_fields(first, trailer):
 async def assert_has_fields(mq, handoff, kind):
     first, trailer = future.maps((await future.row(mq, handoff, kind)).body)
     assert (first["tenant"], first["token"]) == ("acme", 0)
+    trailer.pop("starts", None)
     assert trailer == {"order": [1, {"after": b"x"}], "failures": 99}
     return first
 

@@ -33,6 +33,15 @@ async def test_the_instants_that_passed_with_no_worker(mq, store_url, missed, co
         assert schedule.next - on_time == timedelta(hours=1) and not schedule.is_overdue
 
 
+async def test_a_long_absence_loses_no_instant(mq, store_url):
+    (channel := mq.channel("c")).schedule("@monthly", missed="all")(lambda at: at.month)
+    with Sandbox(mq, store=store_url) as sandbox:
+        sandbox.advance("400d")
+        await mq.admin.prune()
+        await sandbox.drain()
+        assert set(sandbox.sent(channel)) == set(range(1, 13))
+
+
 async def test_a_function_that_fails_is_called_again_for_the_same_instant(mq, store_url, caplog):
     calls, channel = [], mq.channel("c")
 
