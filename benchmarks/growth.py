@@ -36,10 +36,10 @@ async def fill(mq):
 
     def finished(number):
         handoff_id = hashlib.md5(b"%d" % number).hexdigest()
-        bodies = [row.body.replace(b"0" * 32, handoff_id.encode()) for row in rows]
+        own = {"id": handoff_id, "due_at": now - (FINISHED - number) // 3}  # 3,000 a second
         puts = [
-            Put(row._replace(id=handoff_id, body=body), ABSENT)
-            for row, body in zip(rows, bodies, strict=True)
+            Put(row._replace(body=row.body.replace(b"0" * 32, handoff_id.encode()), **own), ABSENT)
+            for row in rows
         ]
         return Change(puts, {(handoff_id, "sent:" + "0" * 64): b"\xf6"})
 
