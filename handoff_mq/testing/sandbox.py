@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from functools import partial
@@ -119,9 +120,8 @@ class Sandbox:
             raise ConfigError("this sandbox has no file; connect to the store that you gave it")
         return str(self._settings.sqlite_path)
 
-    def __exit__(
-        self, error_type: type[BaseException] | None, error: BaseException | None = None, *_: object
-    ) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        error = sys.exception() if error_type else None
         try:
             self._exits.close()
         except TransactionError as trouble:
