@@ -113,6 +113,10 @@ class Destination(Answering[T, R], Generic[T, R]):
                 inspect.signature(fn).bind(None)
             except TypeError:
                 raise ConfigError(f"{name} must take one argument, the instant") from None
+            for other in self._registry.schedules.values():
+                if other.route is self._route and other.name == name and other.fn != fn:
+                    clash = "their keys would be the same, so give each a name of its own"
+                    raise ConfigError(f"{self.name} has two schedules called {name}; {clash}")
             spec = ScheduleSpec(self._route, name, fn, times, missed)
             register_once(
                 self._registry.schedules, f"{self.name}.{name} ({times})", spec, fn, "this schedule"

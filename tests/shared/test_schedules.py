@@ -119,3 +119,10 @@ async def test_a_bad_schedule_names_its_fault(mq):
     ]:
         with pytest.raises(ConfigError, match=cause):
             channel.schedule(**arguments)(lambda: 0)
+
+
+async def test_one_function_may_have_two_schedules_but_two_may_not_share_a_name(mq):
+    channel = mq.channel("c")
+    channel.schedule("@daily")(channel.schedule("@weekly")(lambda at: "first"))
+    with pytest.raises(ConfigError, match="two schedules called <lambda>"):
+        channel.schedule("@hourly")(lambda at: "second")
