@@ -81,7 +81,9 @@ def decide(record: R, outcome: Outcome, policy: Policy, now: int) -> R:
     """The claimed record, as the outcome leaves it."""
     if isinstance(record, Execution):
         if record.cancel:  # the canceller was told that it had won, whatever has happened since
-            return record.cancelled(now, record.cancel.reason)
+            cancelled = record.cancelled(now, record.cancel.reason)
+            attempts = record.ended_attempts + outcome.was_called
+            return cancelled._replace(ended_attempts=attempts)
         if outcome.how is How.RETURNED:
             return record.completed(now, **outcome.recorded)
         if record.kind is Kind.PUBLISHER:

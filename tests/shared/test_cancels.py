@@ -216,3 +216,22 @@ async def test_a_descendant_that_is_sent_after_the_cancel_never_starts(mq):
         assert [(await failure(one)).reason for one in (handoff, *sent)] == ["cancelled"] * 3
     assert ran == []
     assert (await until_status(sent[0], execution="cancelled")).attempts == 0
+
+
+async def test_a_cancel_that_comes_between_the_claim_and_the_handler_counts_no_attempt(mq):
+    channel, ran = mq.channel("c"), []
+
+    @mq.resource
+    async def slow():
+        await channel.handoff("k").cancel()
+        await asyncio.sleep(60)
+        yield
+
+    @channel.consumer
+    async def handle(state, slow):
+        ran.append(state)
+
+    async with mq.running():
+        handoff = await channel.send(0, key="k")
+        assert (await until_status(handoff, execution="cancelled")).attempts == 0
+    assert ran == []
