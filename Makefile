@@ -48,6 +48,7 @@ bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.chains
 	$(BIN)/python -m benchmarks.waiters
 	$(BIN)/python -m benchmarks.waiting
+	$(BIN)/python -m benchmarks.turns
 	$(BIN)/python -m benchmarks.tokens
 	$(BIN)/python -m benchmarks.codec
 	$(BIN)/python -m benchmarks.state

@@ -20,6 +20,7 @@ from handoff_mq.errors import (
     TransactionError,
 )
 from handoff_mq.execution.context import Context, SyncContext, current
+from handoff_mq.execution.limits import Limit, RetryAfter
 from handoff_mq.following import Event
 from handoff_mq.handoff import Handoff, Status
 from handoff_mq.mq import HandoffMQ
@@ -41,11 +42,13 @@ __all__ = [
     "KeyConflict",
     "Lazy",
     "LeaseLost",
+    "Limit",
     "NotDelivered",
     "OpenWait",
     "Readiness",
     "ReceiverNotReady",
     "Reject",
+    "RetryAfter",
     "SchemaError",
     "SerializationError",
     "Sink",

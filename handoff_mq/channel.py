@@ -79,6 +79,7 @@ class Channel(Destination[T, R]):
         on_corrupt: Literal["dead", "last_good"] = "dead",
         strict_steps: bool = False,
         on_dead: Destination[Any, Any] | None = None,
+        per_tenant: int | None = None,
     ) -> HandlerDecorator[T, R]: ...
 
     def consumer(
@@ -93,21 +94,24 @@ class Channel(Destination[T, R]):
         on_corrupt: Literal["dead", "last_good"] = "dead",
         strict_steps: bool = False,
         on_dead: Destination[Any, Any] | None = None,
+        per_tenant: int | None = None,
     ) -> Any:
         """Register the channel's handler. It takes the state and, if it wants one, `ctx`.
 
         A `def` runs in a thread. Failures are retried after `backoff`, doubling, with jitter.
         With `strict_steps`, calling a recorded step with other arguments makes a dead letter.
         `on_dead` is a channel or sink that is sent a notice of each dead letter.
+        `per_tenant` is the most handoffs of one tenant that run at once, across all workers.
         """
         if on_corrupt not in ("dead", "last_good"):
             raise ConfigError(f"on_corrupt must be 'dead' or 'last_good', not {shown(on_corrupt)}")
         slots = whole_number(concurrency, "concurrency", least=1)
         policy = parse_policy(max_attempts, backoff, timeout)
+        cap = None if per_tenant is None else whole_number(per_tenant, "per_tenant", least=1)
 
         def register(handler: Any) -> Any:
             falls_back = on_corrupt == "last_good"
-            spec = ConsumerSpec(self._route, handler, slots, policy, falls_back, strict_steps)
+            spec = ConsumerSpec(self._route, handler, slots, policy, falls_back, strict_steps, cap)
             register_once(self._registry.consumers, self.name, spec, handler, "a consumer")
             declare_on_dead(self._registry, self.name, on_dead)
             self._registry.warn_if_late(self.name)

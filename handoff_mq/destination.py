@@ -60,15 +60,19 @@ class Destination(Answering[T, R], Generic[T, R]):
         require_ready: bool | Duration = False,
         keep_first: bool = False,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> Handoff[R]:
         """Hand `state` off. It is durable when this returns or, given `tx`, when that commits.
 
         A known key returns the same handoff if the state is the same, and otherwise raises
         `KeyConflict`, unless `keep_first`. `ttl` starts now, and includes `delay`.
         `new_chain` starts the hop count again, for a job that sends its own next run.
+        A `tenant` takes turns with the channel's others, and is inherited down the chain.
         """
-        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain)
+        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain, tenant)
         packed = await self._engine.payloads.pack(self._route.name, self._route.state, state)
+        if self._route.order_by:
+            options = options.ordered(self._route, state)
         return await self._send(packed, key, tx, options, require_ready, INLINE)
 
     def send_sync(
@@ -84,10 +88,13 @@ class Destination(Answering[T, R], Generic[T, R]):
         require_ready: bool | Duration = False,
         keep_first: bool = False,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> Handoff[R]:
         """`send`, blocking."""
-        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain)
+        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain, tenant)
         packed = self._engine.payloads.pack_here(self.name, self._route.state, state)
+        if self._route.order_by:
+            options = options.ordered(self._route, state)
         return bridge.blocking(
             lambda caller: self._send(packed, key, tx, options, require_ready, caller)
         )

@@ -30,6 +30,7 @@ from handoff_mq.storage.borrowing import BorrowedRepository
 from handoff_mq.storage.counters import Counters
 from handoff_mq.storage.leases import LeaseKeeper
 from handoff_mq.storage.lifeline import Detour, Lifeline
+from handoff_mq.storage.limiter import Limiter
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.port import Store
 from handoff_mq.storage.repository import Repository
@@ -77,6 +78,7 @@ class Engine:
         self.leases: LeaseKeeper = LeaseKeeper(
             self.repository, self.clock, settings.lease_ms, self._lifeline
         )
+        self.limiter: Limiter = Limiter(self.repository, settings)
         self.payloads = Payloads(
             Signer(settings.signing_keys), self.metrics, settings.max_state_bytes
         )
@@ -172,6 +174,7 @@ class Engine:
         return max([self._lifeline.unreachable_at, *times])
 
     async def close(self) -> None:
+        await self.limiter.flush()
         if self.counters.has_news and self.repository() is self._borrowed:
             await bridge.across(
                 bridge.background_loop(), lambda: self.counters.write(self.repository())
@@ -207,7 +210,7 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for engine in _engines:
-        bridge.abandon((engine._repositories, engine.leases, engine.counters))
+        bridge.abandon((engine._repositories, engine.leases, engine.counters, engine.limiter))
         engine._start_afresh()
 
 

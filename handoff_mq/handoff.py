@@ -12,7 +12,7 @@ from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError, HandoffFailed
-from handoff_mq.execution.attempt import current_attempt
+from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.execution.lending import Lender, Wait, current_slot
 from handoff_mq.execution.results import read_result
 from handoff_mq.following import Event, follow, parse_cursor
@@ -21,9 +21,10 @@ from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.names import derive_id
 from handoff_mq.model.newer import explain
+from handoff_mq.model.order import require_no_deadlock
 from handoff_mq.model.queues import Phase
 from handoff_mq.model.records import Record, Records, has_succeeded
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Reason
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Place, Reason
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
 from handoff_mq.state.allowlist import Custom
@@ -116,6 +117,8 @@ class Handoff(Generic[R]):
                     stands = record and f"its {record.kind} is {record.status}"
                     stands = stands or "it is not in the store"
                     raise TimeoutError(f"no result yet for {self!r}: {stands}")
+                if record and record.place is Place.FOLLOWING and (own := current_parent()):
+                    require_no_deadlock(own, record.envelope)
                 wait.lend(record)
                 if (pause := next(pauses)) < POLL_SECONDS:
                     await asyncio.sleep(min(pause, seconds_left))

@@ -8,7 +8,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
 from handoff_mq.channel import Channel
 from handoff_mq.concurrency import bridge
@@ -18,9 +18,12 @@ from handoff_mq.consumer.notices import declare_on_dead
 from handoff_mq.consumer.specs import SinkSpec, parse_policy, register_once
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
+from handoff_mq.execution.limits import Limit
 from handoff_mq.handoff import Handoff, stored_form
 from handoff_mq.model.durations import Duration, to_ms
-from handoff_mq.model.names import check_name
+from handoff_mq.model.names import Key, check_name, shown
+from handoff_mq.model.rates import parse_rate
+from handoff_mq.model.usage import Quota
 from handoff_mq.outbox.route import Route
 from handoff_mq.processes.supervisor import Supervisor
 from handoff_mq.settings import Settings, redact, whole_number
@@ -42,6 +45,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+
+OrderKey = Key | tuple[Key | None, ...] | None
+WhenBusy = Literal["queue", "replace"]
 
 log = logging.getLogger("handoff_mq")
 
@@ -114,6 +120,8 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: Literal[False] = False,
+        order_by: Callable[[T], OrderKey] | None = None,
+        when_busy: WhenBusy = "queue",
     ) -> Channel[T, R]: ...
 
     @overload
@@ -129,6 +137,8 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: Literal[False] = False,
+        order_by: Callable[[T], OrderKey] | None = None,
+        when_busy: WhenBusy = "queue",
     ) -> Channel[T, Any]: ...
 
     @overload
@@ -144,6 +154,8 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: bool = False,
+        order_by: Callable[[Any], OrderKey] | None = None,
+        when_busy: WhenBusy = "queue",
     ) -> Channel[Any, Any]: ...
 
     def channel(
@@ -158,16 +170,21 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: bool = False,
+        order_by: Callable[[Any], OrderKey] | None = None,
+        when_busy: WhenBusy = "queue",
     ) -> Channel[Any, Any]:
         """Declare a route for states of `type`, whose handler returns a `result`.
 
         With `partial`, both may be a dict of only some of their type's keys, as a graph returns.
+        Handoffs with equal `order_by(state)` run one at a time, in the order of sending. With
+        `when_busy="replace"`, a new one cancels those that are unfinished.
         """
         check_name(name, "channel")
         margin_ms = to_ms(margin, "margin")
         least = whole_number(min_consumers, "min_consumers", least=0)
         rest = {"margin_ms": margin_ms, "refreshable": refreshable, "min_consumers": least}
-        route = self._declare(name, type, result, ttl, version, partial=partial, **rest)
+        order = _order_options(order_by, when_busy)
+        route = self._declare(name, type, result, ttl, version, partial=partial, **rest, **order)
         return Channel(self._engine, route)
 
     def sink(
@@ -229,6 +246,28 @@ class HandoffMQ:
             **rest,
         )
         return route
+
+    def limit(
+        self,
+        name: str,
+        *,
+        rate: str | None = None,
+        tokens: str | None = None,
+        concurrency: int | None = None,
+    ) -> Limit:
+        """Declare a limit that all workers share, for `ctx.step(..., uses=limit)`.
+
+        `rate` counts steps and `tokens` what they use, each as text such as `"500/min"`.
+        """
+        quota = Quota(
+            None if rate is None else parse_rate(rate, "rate"),
+            None if tokens is None else parse_rate(tokens, "tokens"),
+            0 if concurrency is None else whole_number(concurrency, "concurrency", least=1),
+        )
+        if self._registry.limits.setdefault(check_name(name, "limit"), quota) != quota:
+            raise ConfigError(f"the limit {name!r} is already declared, with other numbers")
+        engine = self._engine
+        return Limit(name, quota, lambda: engine.limiter)
 
     def resource(self, fn: F) -> F:
         """Register a context manager, opened for each handler that has a parameter of its name."""
@@ -337,6 +376,18 @@ class HandoffMQ:
         finally:
             self._registry.running -= 1
             await supervisor.stop(grace_seconds)
+
+
+def _order_options(order_by: object, when_busy: object) -> dict[str, Any]:
+    if when_busy not in get_args(WhenBusy):
+        raise ConfigError(f"when_busy must be 'queue' or 'replace', not {shown(when_busy)}")
+    if order_by is None and when_busy == "replace":
+        raise ConfigError("when_busy='replace' needs order_by, which says what is replaced")
+    if order_by is not None and (not callable(order_by) or inspect.iscoroutinefunction(order_by)):
+        raise ConfigError(
+            "order_by must be a plain function of the state, such as lambda m: m.chat"
+        )
+    return {"order_by": order_by, "replaces": when_busy == "replace"}
 
 
 def engine_of(mq: HandoffMQ) -> Engine:

@@ -76,6 +76,7 @@ class AsyncStep(Protocol):
 
     So where both are given, only the first two positional arguments are checked. Nor are the
     keywords of a call with `model=`: SDKs overload such methods, and mypy then rejects valid calls.
+    With `uses`, only the value's type is known.
     """
 
     @overload
@@ -117,6 +118,10 @@ class AsyncStep(Protocol):
         self, name: str, *, fn: Callable[..., Awaitable[T]], **kwargs: Any
     ) -> Later[T]: ...
     @overload
+    def __call__(
+        self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, uses: object, **kwargs: Any
+    ) -> Later[T]: ...
+    @overload
     def __call__(self, name: str, fn: Thunk[T], /) -> Later[T]: ...
     @overload
     def __call__(
@@ -152,6 +157,10 @@ class AsyncStep(Protocol):
     ) -> Later[T]: ...
     @overload
     def __call__(self, name: str, *, fn: Callable[..., T], **kwargs: Any) -> Later[T]: ...
+    @overload
+    def __call__(
+        self, name: str, fn: Callable[..., T], /, *args: Any, uses: object, **kwargs: Any
+    ) -> Later[T]: ...
 
 
 class SyncStep(Protocol):
@@ -189,6 +198,10 @@ class SyncStep(Protocol):
     ) -> T: ...
     @overload
     def __call__(self, name: str, *, fn: Callable[..., T], **kwargs: Any) -> T: ...
+    @overload
+    def __call__(
+        self, name: str, fn: Callable[..., T], /, *args: Any, uses: object, **kwargs: Any
+    ) -> T: ...
 
 
 def async_step(method: object) -> AsyncStep:

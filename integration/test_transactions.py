@@ -251,3 +251,31 @@ async def test_a_signal_in_an_open_transaction_holds_off_the_timeout_and_nothing
             assert await other.signal("go", 1)
             assert await result(other) == 1
         assert await result(held) == "in time"
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg", "async_session+asyncpg"])
+@on_postgres
+async def test_open_transactions_on_two_order_keys_in_opposite_orders(mq, store_url, driver):
+    await _in_opposite_orders(mq, driver, store_url)
+
+
+@on_redis
+async def test_pipelines_on_two_order_keys_in_opposite_orders(mq, store_url):
+    await _in_opposite_orders(mq, "async_pipeline", store_url)
+
+
+async def _in_opposite_orders(mq, driver, url):
+    """Neither blocks the other, nor a send or a completion beside them."""
+    channel, got = mq.channel("c", order_by=lambda state: state[0]), []
+    channel.consumer(got.append)
+    async with mq.running(), Kind(driver, url, "").begin() as late:
+        await late.send(channel, "a late")
+        async with Kind(driver, url, "").begin() as early:
+            await early.send(channel, "b early")
+            await late.send(channel, "b late")
+            await early.send(channel, "a early")
+        await result(await channel.send("a alone"))
+        await until(lambda: "b early" in got)
+    await mq.drain()
+    assert [state for state in got if state[0] == "a"] == ["a early", "a alone", "a late"]
+    assert [state for state in got if state[0] == "b"] == ["b early", "b late"]

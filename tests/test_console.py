@@ -186,3 +186,21 @@ async def test_a_refused_answer_keeps_what_was_typed_and_a_taken_one_is_shown(mq
     assert (await site.post("/repair", data=form | {"value": '{"cents": 987654321}'})).is_redirect
     await mq.drain()
     assert "987654321" in (await site.get(f"/handoffs/{handoff.id}")).text
+
+
+async def test_a_channel_is_paused_and_resumed_and_a_follower_links_to_its_head(mq):
+    channel = mq.channel("c", order_by=lambda state: "one key")
+    channel.consumer(lambda state: 1 / 0, max_attempts=1)
+    head, follower = await channel.send(0, tenant="acme"), await channel.send(1)
+    await mq.drain()
+    site = client(mq.console())
+    assert (
+        f'/handoffs/{head.id}">Go to the head' in (await site.get(f"/handoffs/{follower.id}")).text
+    )
+    assert "It holds up 1 more" in (await site.get(f"/handoffs/{head.id}")).text
+    for action, button in (("pause", "Resume c"), ("resume", "Pause c")):
+        form = {"action": action, "channel": "c"}
+        page = (await site.post("/pause", data=form, follow_redirects=True)).text
+        assert f'aria-label="{button}"' in page
+        assert ("has been paused" in page) == (action == "pause")
+        assert "has 1 waiting behind an earlier handoff" in page

@@ -76,6 +76,7 @@ def test_the_bytes_are_those_of_the_first_release():
 
 def test_every_field_has_a_stored_name():
     in_the_row = {"kind", "envelope", "status", "due_at", "token", "needs", "kept", "newer_queue"}
+    in_the_row.add("place")
     for cls, first, second, others in (
         (Delivery, stored.DELIVERY, stored.DELIVERY_TRAILER, in_the_row),
         (Execution, stored.EXECUTION, stored.EXECUTION_TRAILER, in_the_row),
@@ -107,6 +108,14 @@ def test_the_page_lists_the_keys_and_positions():
         stored.OBITUARY,
         stored.SCHEDULE,
     ]
+    arrays += (
+        stored.DEPARTURE,
+        stored.TICKET,
+        stored.USAGE,
+        stored.QUOTA,
+        stored.WINDOW,
+        stored.HOLDER,
+    )
     assert [tuple(names(row[1])) for row in table("| Array |")] == arrays
     for heading, keys in (
         ("| Field | Type | Meaning |\n|---|---|---|\n| `format` |", stored.ENVELOPE_REQUIRED),

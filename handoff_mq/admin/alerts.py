@@ -96,6 +96,10 @@ RULES = (
         "handoff_unknown_deliveries",
         "Ask the provider, then run handoff-mq resolve. handoff-mq unknown lists them.",
     ),
+    _high(
+        "handoff_held_by_dead_letters",
+        "A dead letter holds up its order key. Replay or discard it, and these go on.",
+    ),
     _medium(
         "serialization_error_rate",
         "States are being refused. The senders' errors name the path.",

@@ -1,7 +1,7 @@
 """`mq.admin`."""
 
 from collections.abc import Collection
-from typing import Literal
+from typing import Any, Literal
 
 from handoff_mq.admin import family, letters, listing, repairs, stamps
 from handoff_mq.admin.doctor import Check, examine
@@ -20,7 +20,9 @@ from handoff_mq.maintenance.pruning import prune
 from handoff_mq.model import names
 from handoff_mq.model.durations import Duration, age_to_ms, to_ms
 from handoff_mq.model.names import Key, check_id
+from handoff_mq.outbox.route import Addressee, route_of
 from handoff_mq.settings import whole_number
+from handoff_mq.storage import pauses
 from handoff_mq.storage.port import SCHEMA_VERSION
 from handoff_mq.storage.sources import source
 
@@ -62,7 +64,7 @@ class Admin:
         if names.HANDOFF_ID.fullmatch(pasted := text.strip().lower()):
             ids.append(pasted)
         found = [records.decisive for records in await repository.read_all(ids)]
-        explainer = await Explainer.read(repository)
+        explainer = await Explainer.read(repository, filter(None, found))
         return [Summary.of(record, why=explainer.why(record)) for record in found if record]
 
     async def handoffs(
@@ -84,7 +86,7 @@ class Admin:
         found = await listing.page(
             repository, query, await listing.parse_cursor(repository, cursor), most
         )
-        explainer = await Explainer.read(repository)
+        explainer = await Explainer.read(repository, [record for _, record in found])
         return [
             Summary.of(record, why=explainer.why(record), cursor=listing.cursor_of(place))
             for place, record in found
@@ -172,6 +174,17 @@ class Admin:
         """As `Handoff.cancel`."""
         return await self._operator().cancel(check_id(id), reason, chain=chain)
 
+    async def pause(self, channel: str | Addressee[Any]) -> bool:
+        """Let nothing of a channel or sink start, in any worker. False if it was paused already.
+
+        Sends succeed, deadlines run, and running handlers go on.
+        """
+        return await pauses.set_paused(self._engine.repository(), _name_of(channel), True)
+
+    async def resume(self, channel: str | Addressee[Any]) -> bool:
+        """End a pause. False if there was none."""
+        return await pauses.set_paused(self._engine.repository(), _name_of(channel), False)
+
     def _operator(self) -> Operator:
         return Operator(self._engine.repository(), self._engine.payloads, self._engine.settings)
 
@@ -193,6 +206,12 @@ class Admin:
         overrule = older_than is not None
         batches = prune(self._engine.repository(), retention_ms, BRIEF, overrule=overrule)
         return sum([count async for count in batches])
+
+
+def _name_of(channel: str | Addressee[Any]) -> str:
+    if isinstance(channel, Addressee):
+        return route_of(channel).name
+    return names.check_name(channel.strip() if isinstance(channel, str) else channel, "channel")
 
 
 def _extend_ms(extend: Duration | None) -> int | None:

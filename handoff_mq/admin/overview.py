@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
-from handoff_mq.admin import trends, waiting
+from handoff_mq.admin import holds, trends, waiting
 from handoff_mq.admin.alerts import TIGHTEST_TTL, Alert, firing
 from handoff_mq.admin.trends import Period, Point
 from handoff_mq.admin.waiting import WaitGroup
@@ -14,8 +14,8 @@ from handoff_mq.model.cron import LATE_MS
 from handoff_mq.model.durations import LAST_MOMENT, to_datetime
 from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind
-from handoff_mq.storage import counters, presence, schedules
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Place
+from handoff_mq.storage import counters, pauses, presence, schedules
 from handoff_mq.storage.presence import Offer, Worker
 from handoff_mq.storage.repository import Repository
 from handoff_mq.telemetry.metrics import Count, Level, Timing
@@ -74,6 +74,9 @@ class ChannelStatus:
     waits: list[WaitGroup] = field(default_factory=list)
     """What its suspended handoffs are waiting for."""
     schedules: list[Schedule] = field(default_factory=list)
+    paused_since: datetime | None = None
+    following: int = 0
+    """How many of its handoffs wait behind an earlier one of their order key."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,13 +122,20 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
     positions = await schedules.read_all(repository) if schedules.SCHEDULES in heads else []
     positions = [one for one in positions if one.next > now - _REMOVED_SCHEDULE_MS]
     scheduled = (position.channel for position in positions)
+    paused = pauses.among(heads)
     offered = (name for worker in workers for name in worker.offers)
     channels = [
         _channel(name, lines[name], workers, minimums.get(name, 0), _counted(name, recent, minutes))
-        for name in sorted({*lines, *minimums, *recent.channels, *offered, *scheduled})
+        for name in sorted({*lines, *minimums, *recent.channels, *offered, *scheduled, *paused})
+    ]
+    channels = [
+        _paused(one, paused[one.name], lines[one.name]) if one.name in paused else one
+        for one in channels
     ]
     usual = Period(counted)
     for channel in channels:
+        behind_letters = await holds.count_blocked(repository, channel.name, heads)
+        channel.signals["handoff_held_by_dead_letters"] = min(behind_letters, channel.following)
         channel.signals["handoff_slow_handlers"] = _count_slow(channel.name, workers, usual, now)
         channel.schedules.extend(
             Schedule(one.name, one.cron, to_datetime(one.next), one.next < now - LATE_MS)
@@ -138,6 +148,16 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
     alerts = [alert for channel in channels for alert in firing(channel.name, channel.signals)]
     alerts.sort(key=lambda alert: (alert.severity != "high", alert.name == Count.COLD_START))
     return Overview(to_datetime(now), channels, alerts, trends.history(counted, now))
+
+
+def _paused(channel: ChannelStatus, since: int, lines: list[_Line]) -> ChannelStatus:
+    """Work that waits as it was told to raises no alert. What a relay should ship still does."""
+    unshipped = [x.waited for x in lines if x.queue.is_relayed(DeliveryStatus.PENDING)]
+    signals = {"handoff_unserved_seconds": 0, "handoff_inbox_depth": 0}
+    lag = {"handoff_outbox_lag_seconds": max([0, *unshipped])}
+    return replace(
+        channel, signals=channel.signals | signals | lag, paused_since=to_datetime(since)
+    )
 
 
 def _count_slow(channel: str, workers: list[Worker], usual: Period, now: int) -> int:
@@ -158,6 +178,8 @@ def _needs_a_worker(queue: Queue) -> bool:
 
 def is_backlog(queue: Queue) -> bool:
     """Whether its rows are work to do once they are due. A suspended one is due at its timeout."""
+    if queue.place is Place.FOLLOWING:
+        return False
     return queue.is_inbox or (queue.kind is Kind.DELIVERY and queue.status in ("pending", "sent"))
 
 
@@ -183,12 +205,13 @@ def _channel(
         minimum,
         signals,
         stuck,
+        following=sum(x.length for x in lines if x.queue.place is Place.FOLLOWING),
     )
 
 
 def _standing(lines: list[_Line], offers: list[Offer]) -> dict[str, float]:
     newest = max((offer.version for offer in offers), default=None)
-    pending = [line.waited for line in lines if line.queue.status == "pending"]
+    pending = [x.waited for x in lines if x.queue.status == "pending" and is_backlog(x.queue)]
     unserved = [] if offers else [line.waited for line in lines if _needs_a_worker(line.queue)]
     too_new = [x for x in lines if newest and x.queue.is_inbox and x.queue.version > newest]
     return {

@@ -42,7 +42,8 @@ async def report(
     if record is None:
         return None
     envelope, execution, values = record.envelope, records.consumer, values or state
-    explainer = await Explainer.read(repository)
+    explainer = await Explainer.read(repository, [record])
+    head = explainer.holds.head_of(record)
     found: Report = {
         "id": envelope.id,
         "channel": envelope.channel,
@@ -55,6 +56,9 @@ async def report(
         "sent_at": _time(envelope.sent_at),
         "deadline": _time(envelope.deadline),
         "headers": {name: _json_safe(value) for name, value in envelope.headers.items()},
+        "tenant": envelope.tenant or None,
+        "behind": head and head.envelope.id,
+        "held_behind": explainer.holds.held_behind(record),
         "parent": envelope.parent,
         "children": [child.envelope.id for child in await children(repository, envelope.id)],
         "hops": envelope.hops,

@@ -1,16 +1,18 @@
 """One handoff in a list: how it stands, and why it is not done."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
 
+from handoff_mq.admin.holds import Holds
 from handoff_mq.admin.waiting import moment, what_for
 from handoff_mq.execution.failures import headline
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import LAST_MOMENT, describe, to_datetime
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.newer import explain
+from handoff_mq.model.queues import IN_ORDER
 from handoff_mq.model.records import Record, has_ended
 from handoff_mq.model.status import Kind, Reason
 from handoff_mq.model.waits import Awaited
@@ -57,16 +59,18 @@ class Summary:
 class Explainer:
     """Says why handoffs are not done, from their records and from what the workers report."""
 
-    def __init__(self, workers: Sequence[Worker], now: int) -> None:
+    def __init__(self, workers: Sequence[Worker], holds: Holds, now: int) -> None:
         self.now = now
+        self.holds = holds
         self._workers = workers
         self._running = {
             one.id: (worker, one.since) for worker in workers for one in worker.running
         }
 
     @classmethod
-    async def read(cls, repository: Repository) -> Self:
-        return cls(await presence.live_workers(repository), await repository.now())
+    async def read(cls, repository: Repository, records: Iterable[Record]) -> Self:
+        holds = await Holds.read(repository, records)
+        return cls(await presence.live_workers(repository), holds, await repository.now())
 
     def running_since(self, record: Record) -> int | None:
         found = self._running.get(record.envelope.id)
@@ -76,9 +80,12 @@ class Explainer:
         if record.newer_queue:
             return explain(record.newer_queue)
         if record.status == "dead":
-            return headline(record.detail)
+            held = self.holds.held_behind(record)
+            return headline(record.detail) + f"; it holds up {held:,} more" * bool(held)
         if has_ended(record):
             return ""
+        if record.place in IN_ORDER:
+            return self.holds.of_order(record)
         return self._of_delivery(record) if isinstance(record, Delivery) else self._of_work(record)
 
     def _of_delivery(self, delivery: Delivery) -> str:
@@ -133,11 +140,15 @@ class Explainer:
 
     def _in_line(self, record: Record) -> str:
         ref = record.latest if isinstance(record, Execution) else record.envelope.checkpoint
+        if pause := self.holds.of_pause(record.envelope.channel):
+            return pause
         offers = presence.offers_for(record.envelope.channel, self._workers)
         if not offers:
             return f"waiting, and no worker serves {record.envelope.channel}"
         if all(offer.version < ref.version for offer in offers):
             return f"waiting for a worker that knows version {ref.version} of its state"
+        if turn := self.holds.of_tenant(record, self.now):
+            return turn
         if any(offer.free_slots for offer in offers):
             return "waiting for its turn"
         return f"waiting for a free slot; its workers have {sum(offer.slots for offer in offers)}"
@@ -148,4 +159,4 @@ def _at(ms: int) -> str:
 
 
 def _wait(wait: Awaited) -> str:
-    return what_for(wait.kind, wait.name) + (f" until {_at(wait.until)}" if wait.until else "")
+    return what_for(wait.kind, wait.label) + (f" until {_at(wait.until)}" if wait.until else "")

@@ -56,6 +56,7 @@ def what_for(kind: str, name: str) -> str:
         WaitKind.SIGNAL: "the signal",
         WaitKind.SLEEP: "the end of",
         WaitKind.ASK: "answers to",
+        WaitKind.LIMIT: "the limit",
     }
     return f"{words[WaitKind(kind)] if kind in words else kind} {name!r}"
 
@@ -73,7 +74,7 @@ async def groups(repository: Repository, suspended: Sequence[Queue]) -> list[Wai
         is_partial |= len(rows) > MOST_READ
         for record in await repository.decode(rows[:MOST_READ]):
             for wait in record.waits if isinstance(record, Execution) else ():
-                found.setdefault((wait.name, wait.kind), []).append(wait)
+                found.setdefault((wait.label, wait.kind), []).append(wait)
     largest = sorted(found.values(), key=len, reverse=True)[:_MOST_GROUPS]
     return [_group(waits, is_partial) for waits in largest]
 
@@ -82,7 +83,7 @@ def _group(waits: list[Awaited], is_partial: bool) -> WaitGroup:
     times = list(map(times_of, waits))
     since = min(since for since, _ in times)
     until = min((until for _, until in times if until), default=None)
-    return WaitGroup(waits[0].name, waits[0].kind, len(waits), since, until, is_partial)
+    return WaitGroup(waits[0].label, waits[0].kind, len(waits), since, until, is_partial)
 
 
 async def open_waits(
@@ -100,7 +101,7 @@ async def _open_wait(
 ) -> dict[str, Any]:
     assert records.decisive is not None
     since, until = times_of(wait)
-    found: dict[str, Any] = {"name": wait.name, "kind": wait.kind, "since": since, "until": until}
+    found: dict[str, Any] = {"name": wait.label, "kind": wait.kind, "since": since, "until": until}
     found |= {"prompt": None, "type": None, "schema": None, "problem": wait.problem or None}
     try:
         prompt = await prompts.read(repository.load, payloads, records.decisive.envelope.id, wait)
@@ -109,7 +110,8 @@ async def _open_wait(
         found["schema"] = json.loads(prompt.json_schema) if prompt.json_schema else None
     except (Refused, Fault) as damage:
         found["problem"] = f"its prompt cannot be read: {damage}"
-    found |= {"channel": wait.channel or None, "children": wait.children, "ended": None}
+    channel = wait.channel if wait.kind == WaitKind.ASK else None
+    found |= {"channel": channel, "children": wait.children, "ended": None}
     if wait.kind == WaitKind.ASK and not (records.consumer and records.consumer.remote):
         children = await joins.read_children(repository, wait, BRIEF)
         found["ended"] = sum(has_ended(one.decisive) for one in children if one.decisive)

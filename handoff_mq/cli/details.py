@@ -14,7 +14,18 @@ from handoff_mq.model.names import printable
 from handoff_mq.mq import HandoffMQ
 
 _MACHINES = ("publisher", "delivery", "execution")
-_FACTS = ("id", "channel", "key", "sent_at", "deadline", "headers", "sender", "parent", "reason")
+_FACTS = (
+    "id",
+    "channel",
+    "key",
+    "sent_at",
+    "deadline",
+    "headers",
+    "tenant",
+    "sender",
+    "parent",
+    "reason",
+)
 _TIME_MEANS = {
     **dict.fromkeys(("pending", "waiting"), "due"),
     **dict.fromkeys(("running", "sending"), "lease ends"),
@@ -33,6 +44,10 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     facts = [(name.replace("_", " "), report[name]) for name in _FACTS if report[name]]
     if report["status"] in ("dead", "unknown"):
         facts.append(("stamp", report["stamp"]))
+        if held := report["held_behind"]:
+            facts.append(
+                ("holds up", f"{held:,} more of its order key, until replayed or discarded")
+            )
     elif report["why"] and not report["waits"]:
         facts.append(("not done", report["why"]))
     if spent := time_spent(report):

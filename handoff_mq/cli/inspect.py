@@ -10,6 +10,7 @@ from rich.console import Group, RenderableType
 
 from handoff_mq.admin.listing import STATUSES, parse_status
 from handoff_mq.admin.overview import MOST_COUNTED, Overview
+from handoff_mq.admin.waiting import moment
 from handoff_mq.cli import details, options
 from handoff_mq.cli.dlq import Channel, print_letters
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
@@ -75,7 +76,17 @@ def _render(found: Overview) -> RenderableType:
     ]
     waits = [text(f"{c.name} has {group}.") for c in found.channels for group in c.waits]
     waits += [text(f"{c.name} has {one}.") for c in found.channels for one in c.schedules]
-    return Group(channels, "", *waits, *stuck, *alerts or [text("No alerts.")])
+    waits += [
+        text(f"{c.name} has {c.following:,} waiting behind an earlier handoff of their order key.")
+        for c in found.channels
+        if c.following
+    ]
+    paused = [
+        text(f"{c.name} has been paused since {moment(c.paused_since)}.", "yellow")
+        for c in found.channels
+        if c.paused_since
+    ]
+    return Group(channels, "", *paused, *waits, *stuck, *alerts or [text("No alerts.")])
 
 
 @app.command("list")

@@ -1,4 +1,4 @@
-"""`handoff-mq signal` and `cancel`: the commands that steer a handoff which is under way."""
+"""`handoff-mq signal`, `cancel`, `pause` and `resume`: the commands that steer work under way."""
 
 from typing import Annotated
 
@@ -7,11 +7,13 @@ import typer
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.cli import options
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
-from handoff_mq.cli.output import out, print_json, text
+from handoff_mq.cli.output import note, out, print_json, text
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.names import HANDOFF_ID
 
 app = typer.Typer()
+
+_Channel = Annotated[str, typer.Argument(metavar="CHANNEL")]
 
 
 @app.command(context_settings={"ignore_unknown_options": True})  # a value may be negative
@@ -56,6 +58,39 @@ def cancel(
     handoff_id, mq = options.parse_handoff(words), target.connect()
     outcome = options.run(mq, lambda: mq.admin.cancel(handoff_id, reason, chain=chain))
     _report(outcome, "cancelled", as_json=as_json)
+
+
+@app.command()
+@with_groups
+def pause(channel: _Channel, as_json: Json = False, target: Target = GROUP) -> None:
+    """Let nothing of a channel or sink start. Sends succeed, and running handlers go on."""
+    _set_paused(target, channel.strip(), True, as_json=as_json)
+
+
+@app.command()
+@with_groups
+def resume(channel: _Channel, as_json: Json = False, target: Target = GROUP) -> None:
+    """End a pause."""
+    _set_paused(target, channel.strip(), False, as_json=as_json)
+
+
+def _set_paused(target: Target, channel: str, is_paused: bool, *, as_json: bool) -> None:
+    mq = target.connect()
+
+    async def act() -> tuple[list[str], bool]:
+        known = [one.name for one in (await mq.admin.status()).channels if one.name]
+        return known, await (mq.admin.pause if is_paused else mq.admin.resume)(channel)
+
+    known, is_changed = options.run(mq, act)
+    if as_json:
+        print_json({"channel": channel, "paused": is_paused, "changed": is_changed})
+    elif is_paused:
+        out.print(text(f"{channel} {'is now' if is_changed else 'was already'} paused"))
+    else:
+        out.print(text(f"{channel} {'is resumed' if is_changed else 'was not paused'}"))
+    if channel not in known:
+        others = f" Its channels are {', '.join(known)}." if known else ""
+        note(f"This store has no work or worker for {channel}, so check the name.{others}")
 
 
 def _report(repair: Repair, verb: str, *, as_json: bool) -> None:

@@ -31,6 +31,7 @@ class Repairs:
     def routes(self) -> list[Route]:
         return [
             Route("/repair", self._repair, methods=["POST"]),
+            Route("/pause", self._pause, methods=["POST"]),
             Route("/repaired", self._repaired),
         ]
 
@@ -52,6 +53,14 @@ class Repairs:
             # Our own forms always send stamps, so this is a script, which needs no redirect.
             return await self._tell(request, results)
         return RedirectResponse(f"{root(request)}/repaired?{results.to_query()}", 303)
+
+    async def _pause(self, request: Request) -> Response:
+        fields = await form(request)
+        acts = {"pause": self._admin.pause, "resume": self._admin.resume}
+        if (act := acts.get(fields.get("action", ""))) is None:
+            raise ConfigError("That is not something the console can do.")
+        await act(fields.get("channel", ""))
+        return RedirectResponse(f"{root(request)}/", 303)
 
     async def _answer(
         self, request: Request, fields: QueryParams, signal: Awaitable[Repair]

@@ -19,6 +19,7 @@ _PHRASES = {
 _DEAD = (
     *("handoff_dead_letters", "handoff_unknown_deliveries", "stale_task_rejection_rate"),
     *("state_checksum_mismatch_count", "truncated_payload_count", "no_readable_checkpoint_count"),
+    "handoff_held_by_dead_letters",
 )
 _WORKERS = ("handoff_stuck_workers", "handoff_workers_below_min_consumers")
 

@@ -2,7 +2,8 @@
 
 The dispatcher claims from the head of a queue, the picker claims records that it has read, and
 the inbox starts work as it arrives. A rule that holds back a whole channel belongs in `is_held`,
-one that limits it in `places`, and one about a single record in `admit`.
+one that limits it in `places`, and one about a single record in `admit`. Work that must wait for
+other work, by its order key or its tenant, is kept in queues that have no `target`.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +16,8 @@ from handoff_mq.consumer.slots import Slot, Slots
 from handoff_mq.model.crashes import LAPSES_OF_A_NEW_SUSPECT
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import Record
+from handoff_mq.model.status import Place
+from handoff_mq.storage import pauses
 from handoff_mq.storage.leases import LeaseKeeper
 from handoff_mq.storage.watcher import Watcher
 
@@ -29,7 +32,7 @@ class Admitted(NamedTuple):
 
 
 class Admission:
-    """Weighs the worker's slots, its memory, and the crashes that work has been in."""
+    """Weighs the worker's slots, its memory, pauses, and the crashes that work has been in."""
 
     def __init__(
         self,
@@ -42,11 +45,22 @@ class Admission:
         """`on_change` is called when a runner fills up, or has a free slot again."""
         self.runners = runners
         self.memory = memory
-        self.view = watcher.view(lambda queue: self.target(queue) is not None)
+        self.view = watcher.view(self.wants)
+        self.pauses = watcher.view(
+            lambda queue: pauses.is_pause(queue) and queue.channel in runners
+        )
         concurrency = {name: runner.concurrency for name, runner in runners.items()}
         self.slots = Slots(concurrency, memory, self.view.poke, on_change)
         self._isolation = self.slots.isolation
         self._leases = leases
+        self._watcher = watcher
+
+    def wants(self, queue: Queue) -> bool:
+        """Whether the dispatcher has anything to do with the queue's rows once they are due."""
+        if not queue.is_dealt:
+            return self.target(queue) is not None
+        runner = self.runners.get(queue.channel)
+        return bool(runner and not runner.route.is_sink and queue.place is not Place.QUEUED)
 
     def target(self, queue: Queue) -> Queue | None:
         """The queue that a claim moves this one's rows to; None if they are never ours to take."""
@@ -55,7 +69,12 @@ class Admission:
 
     def is_held(self, channel: str) -> bool:
         """Whether nothing of the channel may start. Work with no way to renew might run twice."""
-        return self._leases.problem is not None
+        if self.pauses.heads and self.is_paused(channel):
+            return True
+        return self._leases.problem is not None or not self._watcher.has_polled
+
+    def is_paused(self, channel: str) -> bool:
+        return pauses.board(channel) in self.pauses.heads
 
     def free_slots(self, channel: str) -> int:
         """What senders and operators are told."""
@@ -69,6 +88,8 @@ class Admission:
 
     def admit(self, record: Record, *, is_awaited: bool = False) -> Slot | None:
         """A slot for a record that has a place, unless it must wait for reasons of its own."""
+        if self.pauses.heads and self.is_paused(record.envelope.channel):
+            return None  # the pause came during the claim
         if record.lapses and self._is_isolated(record, is_awaited):
             return None
         size = self.memory.size_of(record)
@@ -99,6 +120,9 @@ class Admission:
     def plan(self, due: list[Queue]) -> dict[Queue, int]:
         """How many rows to claim unread from the head of each queue: one queue to a channel."""
         firsts = {queue.channel: queue for queue in reversed(due) if not self.must_pick(queue)}
+        for queue in due:
+            if queue.place and not self.must_pick(queue):  # it has had its turn already
+                firsts[queue.channel] = queue
         limits = {q: self.places(q.channel) for q in due if firsts.get(q.channel) == q}
         return {queue: min(limit, _MOST_PER_CLAIM) for queue, limit in limits.items() if limit}
 

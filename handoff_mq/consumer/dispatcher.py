@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import filterfalse
+from operator import attrgetter
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.concurrency.tasks import WIND_DOWN_SECONDS, uninterrupted
 from handoff_mq.consumer.admission import Admission
 from handoff_mq.consumer.arrivals import Arrivals
+from handoff_mq.consumer.dealer import Dealer
 from handoff_mq.consumer.executor import Executor
 from handoff_mq.consumer.picker import LOOK_AGAIN_MS, Picker
 from handoff_mq.consumer.work import Work
@@ -16,6 +19,8 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import Record, change, moved
 from handoff_mq.storage.repository import Claim, Repository
+
+_IS_DEALT = attrgetter("is_dealt")
 
 
 class Dispatcher:
@@ -30,6 +35,7 @@ class Dispatcher:
         self._lease_ms = lease_ms
         self._view, self._slots, self._memory = admission.view, admission.slots, admission.memory
         self._picker = Picker(repository, admission, lease_ms, executor.start)
+        self.dealer = Dealer(repository, admission)
         self._claiming = False
         self._is_running = False
         self._arrivals: set[Arrivals] = set()
@@ -48,11 +54,20 @@ class Dispatcher:
         awaited = (wait.awaited for slot in self.executor.occupied for wait in slot.waits)
         return any(isinstance(one, Delivery) and one.envelope.channel == channel for one in awaited)
 
+    def has_tenants(self, channel: str) -> bool:
+        return channel in self.dealer.channels or bool(self.admission.runners[channel].per_tenant)
+
     async def run(self) -> None:
         self._is_running = True
         try:
             while True:
-                due = self._view.due()
+                due = seen = self._view.due()
+                has_dealt = False
+                if any(map(_IS_DEALT, due)):
+                    self._claiming = True
+                    has_dealt = await uninterrupted(self.dealer.deal(due))
+                    self._claiming = False
+                    due = list(filterfalse(_IS_DEALT, self._view.due()))
                 if self._memory.line:
                     self._memory.keep_in_line(due)
                 to_pick = list(filter(self.admission.must_pick, due))
@@ -64,8 +79,8 @@ class Dispatcher:
                     self._claiming = True
                     self._slots.promise(True)
                     await uninterrupted(self._claim(limits))
-                else:
-                    await self._wait_for_change(due)
+                elif not has_dealt:
+                    await self._wait_for_change(seen)
         finally:
             self._is_running = self._claiming = False
             self._slots.promise(False)

@@ -36,6 +36,9 @@ T = TypeVar("T")
 
 log = logging.getLogger("handoff_mq")
 
+_LONGEST_OVERRUN_SECONDS = 60
+"""For how long the thread of a cancelled handler keeps the next of its order key waiting."""
+
 
 class _Loaded(NamedTuple):
     """What one read finds for a batch that is about to start."""
@@ -201,6 +204,8 @@ class Executor:
         try:
             try:
                 await work.let_clean_up()
+                if work.exit.stop is Stop.CANCELLED and run.call.lease.record.envelope.order:
+                    await work.wait_out(_LONGEST_OVERRUN_SECONDS)
                 await run.call.record(work.exit)
             finally:
                 self._close(run, ticks(), work.exit.error_type)

@@ -22,6 +22,7 @@ from handoff_mq.execution.ending import end_attempt
 from handoff_mq.execution.failures import locate, outcome_of
 from handoff_mq.execution.lending import current_slot
 from handoff_mq.execution.observer import Observer
+from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.execution.results import store_error
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.execution import Execution
@@ -57,6 +58,7 @@ class HandlerRunner:
         self.name = spec.route.name
         self.route = spec.route
         self.concurrency = spec.concurrency
+        self.per_tenant = spec.per_tenant
         self.policy = spec.policy._replace(has_refresh=self.name in registry.refreshers)
         self.strict_steps = spec.strict_steps
         self.function = Function(spec.fn, registry.resources, "ctx", registry.middleware)
@@ -70,7 +72,7 @@ class HandlerRunner:
     def claims(self, queue: Queue) -> Queue | None:
         # A version newer than ours is left waiting for a worker that can read it.
         is_ours = queue.is_inbox and queue.version <= self.route.state.version
-        return queue.at(ExecutionStatus.RUNNING) if is_ours else None
+        return queue.at(ExecutionStatus.RUNNING) if is_ours and not queue.is_dealt else None
 
     def holds(self, queue: Queue) -> bool:
         return queue.is_local(ExecutionStatus.RUNNING)
@@ -246,7 +248,8 @@ class HandlerCall:
             return Outcome(How.FAILED, detail)
         if isinstance(error, Stale):
             return Outcome(How.STALE, str(error))
-        if (outcome := outcome_of(error)).how in (How.REFUSED, How.REJECTED):
+        await hold_limits(error, self.lease.clock.now())
+        if (outcome := outcome_of(error)).how in (How.REFUSED, How.REJECTED, How.POSTPONED):
             return outcome
         if await self._is_outage(error, self._began):
             return outcome._replace(how=How.OUTAGE)

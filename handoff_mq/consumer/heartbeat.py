@@ -28,6 +28,7 @@ class Heartbeat:
     _offers: Callable[[], Mapping[str, Offer]]
     _stuck: Callable[[], Mapping[str, str]]
     _running: Callable[[], Sequence[Running]]
+    _paused: Callable[[], Sequence[str]]
 
     def __post_init__(self) -> None:
         self.reported: Mapping[str, Offer] = {}
@@ -69,6 +70,7 @@ class Heartbeat:
 
     async def _record(self, offers: Mapping[str, Offer]) -> Worker:
         worker = Worker(self._id, socket.gethostname(), os.getpid(), offers, self._stuck())
-        await presence.record(self._repository(), worker._replace(running=self._running()))
+        at_home = worker._replace(running=self._running(), paused=self._paused())
+        await presence.record(self._repository(), at_home)
         self.reported = offers
         return worker

@@ -62,8 +62,9 @@ class Intake:
                 return
 
     async def _has_enough(self, count: int) -> bool:
-        """Never while a handler here waits for a handoff that may be in the broker."""
-        is_needed = self._dispatcher.awaits_delivery(self._address.name)
+        """Never while the broker may hide a quiet tenant, or what a handler here waits for."""
+        dispatcher, channel = self._dispatcher, self._channel
+        is_needed = dispatcher.has_tenants(channel) or dispatcher.awaits_delivery(channel)
         return not is_needed and await self._waiting() >= count
 
     async def _waiting(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.consumer.specs import Registry
-from handoff_mq.errors import ConfigError, SerializationError, TooLarge
+from handoff_mq.errors import ConfigError
 from handoff_mq.execution.failures import locate
 from handoff_mq.model import obituaries
 from handoff_mq.model.durations import LAST_MOMENT
@@ -15,7 +15,7 @@ from handoff_mq.model.obituaries import Obituary
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import erasure
 from handoff_mq.model.rows import Row
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.status import Reason
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
 from handoff_mq.outbox.route import Addressee, Route, route_of
@@ -105,8 +105,9 @@ class Notifier:
         to, outbox, access = self._targets[board], self._outbox, Direct(self._repository, ENDLESS)
         try:
             obituary = Obituary.from_row(row)
-            packed = await outbox.payloads.pack(to.name, to.state, _notice(to, obituary))
-        except (Refused, SerializationError, TooLarge, TypeError, ValueError) as error:
+            packed = await outbox.payloads.pack(to.name, to.state, notice := _notice(to, obituary))
+            options = Options(keep_first=True).ordered(to, notice)
+        except Exception as error:  # the application's validators and `order_by` have run
             log.error(
                 "%s: a notice cannot be made, and waits for a restart: %s", to.name, locate(error)
             )
@@ -115,6 +116,6 @@ class Notifier:
         key = f"{obituary.id}/{obituary.died_at}"
         envelope = address(to, key, packed.checkpoint, await access.now(), None)
         envelope = envelope._replace(parent=obituary.id)
-        await outbox.send(access, outbox.prepare(to, envelope, packed, Options(keep_first=True)))
+        await outbox.send(access, outbox.prepare(to, envelope, packed, options))
         await self._repository.write(erasure(row.id, {row.kind: row.token}), ENDLESS)
         return True

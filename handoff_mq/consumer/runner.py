@@ -36,6 +36,7 @@ class Runner(Protocol):
     name: str
     route: Route
     concurrency: int
+    per_tenant: int | None
     policy: Policy
 
     def claims(self, queue: Queue) -> Queue | None:

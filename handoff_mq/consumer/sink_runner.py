@@ -16,6 +16,8 @@ from handoff_mq.errors import Reject
 from handoff_mq.execution.attempt import current_sink
 from handoff_mq.execution.ending import end_attempt
 from handoff_mq.execution.failures import locate, outcome_of
+from handoff_mq.execution.limits import RetryAfter
+from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.model import durations
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.endings import How, Outcome
@@ -53,6 +55,7 @@ class SinkRunner:
         self.name = spec.route.name
         self.route = spec.route
         self.concurrency = spec.concurrency
+        self.per_tenant: int | None = None
         self.policy = spec.policy
         self.shim = shim
         self.leases = leases
@@ -102,6 +105,8 @@ class SinkCall:
 
     async def record(self, ended: Exit) -> None:
         runner, delivery = self._runner, await self.lease.settled()
+        if ended.error:
+            await hold_limits(ended.error, self.lease.clock.now())
         outcome = (self._answer if self._reconcile else self._outcome)(delivery, ended)
         if lingers := self._work.is_overrunning:
             outcome = outcome._replace(lingers_ms=runner.leases.lease_ms)
@@ -167,7 +172,7 @@ class SinkCall:
             return Outcome(How.RETURNED)
         if isinstance(error, LockTimeout) and not delivery.calling:
             return Outcome(How.OUTAGE)
-        if not isinstance(error, Refused | Reject):
+        if not isinstance(error, Refused | Reject | RetryAfter):
             cause = locate(error)
             log.warning(
                 "%s: the call for %s failed: %s", self._runner.name, delivery.envelope.id, cause

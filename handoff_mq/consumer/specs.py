@@ -10,6 +10,7 @@ from handoff_mq.errors import ConfigError
 from handoff_mq.model.cron import Cron, Missed
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.endings import Policy
+from handoff_mq.model.usage import Quota
 from handoff_mq.outbox.route import Route
 from handoff_mq.settings import whole_number
 
@@ -33,6 +34,7 @@ class ConsumerSpec(NamedTuple):
     policy: Policy
     falls_back: bool
     strict_steps: bool
+    per_tenant: int | None
 
 
 class SinkSpec(NamedTuple):
@@ -68,6 +70,7 @@ class Registry:
     on_dead: dict[str, Route] = field(default_factory=dict)
     """Where the notices of a channel's or sink's dead letters go."""
     schedules: dict[str, ScheduleSpec] = field(default_factory=dict)
+    limits: dict[str, Quota] = field(default_factory=dict)
     pagers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     running: int = 0
     """How many calls of `run`, `drain` or `running` are under way."""

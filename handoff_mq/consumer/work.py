@@ -90,11 +90,12 @@ class Work:
         """Whether the work is past its timeout and has not stopped when told to."""
         return self._outlasts_stop and self.is_overrunning and self.is_overdue
 
-    async def wait_out(self) -> None:
+    async def wait_out(self, seconds: float | None = None) -> None:
         """Until the work has really ended, or the worker leaves."""
         if self.task and self.is_overrunning:
             self._leaving = self._loop.create_future()
-            await asyncio.wait([self.task, self._leaving], return_when=asyncio.FIRST_COMPLETED)
+            ends = self.task, self._leaving
+            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
     def stop(self, why: Stop) -> None:
         self._end(Exit(stop=why))

@@ -14,6 +14,7 @@ from handoff_mq.model.durations import describe
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.joins import TIMED_OUT, Failures
 from handoff_mq.model.names import new_id, printable
+from handoff_mq.model.order import held_by, require_no_deadlock
 from handoff_mq.model.records import Records
 from handoff_mq.model.status import Reason
 from handoff_mq.model.waits import Awaited, WaitKind
@@ -66,9 +67,13 @@ class Children:
     async def _child(self, key: str, state: Any, now: int) -> Outgoing:
         outbox, route = self._outbox, self._route
         packed = await outbox.payloads.pack(route.name, route.state, state)
-        envelope = address(route, key, packed.checkpoint, now, self._lease.record.envelope)
+        parent, options = self._lease.record.envelope, self._options.ordered(route, state)
+        envelope = address(route, key, packed.checkpoint, now, parent)
+        envelope = envelope._replace(is_asked=True, holds=held_by(parent))
         with outbox.tracer.create(route.name, envelope.id):
-            return outbox.prepare(route, envelope._replace(is_asked=True), packed, self._options)
+            child = outbox.prepare(route, envelope, packed, options)
+        require_no_deadlock(parent, child.envelope)
+        return child
 
     async def look(self, awaited: Awaited) -> Look:
         """A failure that ends the wait is the step's error, so that a retry looks again."""

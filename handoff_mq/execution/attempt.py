@@ -217,6 +217,7 @@ class Attempt:
     def stage(self, route: Route, state: Any, key: str | None, options: Options) -> None:
         self.progress.require_active()
         packed = self.outbox.payloads.pack_here(route.name, route.state, state)
+        options = options.ordered(route, state)
         parent, now = self.lease.record.envelope, self.lease.clock.now()
         envelope = address(route, key or new_id(), packed.checkpoint, now, parent)
         with self.outbox.tracer.create(route.name, envelope.id):

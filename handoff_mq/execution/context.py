@@ -15,6 +15,7 @@ from handoff_mq.execution import wait_calls
 from handoff_mq.execution.attempt import Attempt, current_attempt
 from handoff_mq.execution.fingerprint import fingerprint
 from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.execution.permits import Pass
 from handoff_mq.execution.wait_calls import own_route
 from handoff_mq.execution.waits import WaitCall
 from handoff_mq.model import durations
@@ -56,6 +57,10 @@ class _Base:
         return self._attempt.lease.record.envelope.key
 
     @property
+    def tenant(self) -> str | None:
+        return self._attempt.lease.record.envelope.tenant or None
+
+    @property
     def attempt(self) -> int:
         """1 for the first."""
         return self._attempt.lease.record.attempts
@@ -93,15 +98,22 @@ class _Base:
         headers: Headers | None = None,
         keep_first: bool = False,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> None:
         """Encode `state` now, and send it if and when this execution completes."""
         route = own_route(self._attempt, channel_or_sink, "send_on_complete")
-        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain)
+        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain, tenant)
         checked = None if key is None else check_key(key)
         self._attempt.stage(route, state, checked, options)
 
     def _step(
-        self, name: Any, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], repeat: bool
+        self,
+        name: Any,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        repeat: bool,
+        gate: Pass | None,
     ) -> StepCall:
         """Runs in the caller's own thread, which alone knows what error it is handling.
 
@@ -113,8 +125,6 @@ class _Base:
             raise TypeError("step() takes a name, a function, and that function's arguments")
         if not callable(fn):
             raise ConfigError("a step takes a function and its arguments, not the result of a call")
-        if "uses" in kwargs:
-            raise ConfigError("step() reserves `uses`; pass it to the function with a partial")
         return StepCall(
             name=check_key(name, "step name"),
             repeat=bool(repeat),
@@ -123,6 +133,7 @@ class _Base:
             fingerprint=fingerprint(fn, args, kwargs, self.id, self._attempt.steps.walked),
             schema=self._attempt.route.step_schema(fn, (*args, *kwargs.values())),
             origin=origin(),
+            gate=gate,
         )
 
     def _checkpoint(self, state: Any, every: Duration | None) -> Awaitable[None]:
@@ -153,14 +164,17 @@ class Context(_Base):
         /,
         *args: Any,
         repeat: bool = True,
+        uses: object = None,
         **kwargs: Any,
     ) -> Any:
         """Run `fn(*args, **kwargs)` and record its value; later attempts get the record instead.
 
         A step that is cut off runs again. With `repeat=False` it does not, and the execution
         becomes the dead letter `step_unknown`. A plain `def` runs in a thread.
+        With `uses`, it first waits for that limit, and a long wait suspends the handler.
         """
-        return await self._attempt.steps.run(self._step(name, fn, args, kwargs, repeat))
+        gate = None if uses is None else Pass.of(self._attempt, uses)
+        return await self._attempt.steps.run(self._step(name, fn, args, kwargs, repeat, gate))
 
     async def ask(
         self,
@@ -172,13 +186,21 @@ class Context(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> R:
         """Send `state` to a channel or sink once, and wait for its result.
 
         Raises `HandoffFailed` if the child is dead or cancelled. `TimeoutError` cancels the child.
         """
         results = await self.ask_all(
-            name, channel, [state], timeout=timeout, ttl=ttl, headers=headers, new_chain=new_chain
+            name,
+            channel,
+            [state],
+            timeout=timeout,
+            ttl=ttl,
+            headers=headers,
+            new_chain=new_chain,
+            tenant=tenant,
         )
         return results[0]
 
@@ -194,6 +216,7 @@ class Context(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> list[R]: ...
 
     @overload
@@ -208,6 +231,7 @@ class Context(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> list[R | Exception]: ...
 
     async def ask_all(
@@ -221,13 +245,14 @@ class Context(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> list[Any]:
         """`ask` for each state at once, with the results in order.
 
         The first failure raises, and the other children carry on. With `return_exceptions`, each
         failure or `TimeoutError` takes its child's place in the list.
         """
-        options = Options.parse(ttl, None, None, headers, keep_first=False, new_chain=new_chain)
+        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant)
         call = wait_calls.ask(
             self._attempt, name, channel, states, options, timeout, return_exceptions
         )
@@ -284,10 +309,13 @@ class SyncContext(_Base):
         /,
         *args: Any,
         repeat: bool = True,
+        uses: object = None,
         **kwargs: Any,
     ) -> Any:
         """See `Context.step`."""
-        call = self._step(name, fn, args, kwargs, repeat)
+        is_seen = not bridge.running_loop()  # or else the tasks on that are held up too
+        gate = None if uses is None else Pass.of(self._attempt, uses, may_suspend=is_seen)
+        call = self._step(name, fn, args, kwargs, repeat, gate)
 
         def run_here() -> Any:
             value = call.function()
@@ -308,10 +336,18 @@ class SyncContext(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> R:
         """See `Context.ask`."""
         results = self.ask_all(
-            name, channel, [state], timeout=timeout, ttl=ttl, headers=headers, new_chain=new_chain
+            name,
+            channel,
+            [state],
+            timeout=timeout,
+            ttl=ttl,
+            headers=headers,
+            new_chain=new_chain,
+            tenant=tenant,
         )
         return results[0]
 
@@ -327,6 +363,7 @@ class SyncContext(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> list[R]: ...
 
     @overload
@@ -341,6 +378,7 @@ class SyncContext(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> list[R | Exception]: ...
 
     def ask_all(
@@ -354,9 +392,10 @@ class SyncContext(_Base):
         ttl: Duration | None = None,
         headers: Headers | None = None,
         new_chain: bool = False,
+        tenant: Key | None = None,
     ) -> list[Any]:
         """See `Context.ask_all`."""
-        options = Options.parse(ttl, None, None, headers, keep_first=False, new_chain=new_chain)
+        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant)
         call = wait_calls.ask(
             self._attempt, name, channel, states, options, timeout, return_exceptions
         )

@@ -7,6 +7,7 @@ from types import TracebackType
 
 from handoff_mq.concurrency.spawning import TaskExited
 from handoff_mq.errors import NotDelivered, Reject
+from handoff_mq.execution.postponing import delay_ms
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.history import MAX_DETAIL
 from handoff_mq.model.names import printable
@@ -27,6 +28,8 @@ Kinds = dict[str, Errors]
 def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, Refused):
         return Outcome(How.REFUSED, error.detail, error.reason)
+    if (delay := delay_ms(error)) is not None:
+        return Outcome(How.POSTPONED, describe(error), delay_ms=delay)
     how = How.NOT_DELIVERED if isinstance(error, NotDelivered) else How.FAILED
     return Outcome(How.REJECTED if isinstance(error, Reject) else how, describe(error))
 

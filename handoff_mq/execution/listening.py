@@ -12,6 +12,7 @@ from handoff_mq.model.joins import TIMED_OUT
 from handoff_mq.model.mailbox import Signal
 from handoff_mq.model.names import printable
 from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.stored import WAITS_ABILITY
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.state.signal_types import SignalType
@@ -80,7 +81,9 @@ class Listening:
             schema = route.schema_for(self._prompt)
             encoded = await payloads.encode(route.name, schema, self._prompt)
             prompt = prompt._replace(value=encoded.data)
-        if self._progress.lease.record.needs:  # only an earlier wait can have timed out
+        if (
+            self._progress.lease.record.needs & WAITS_ABILITY
+        ):  # only an earlier wait can have timed out
             await self._signals.reopen(self._id, name)
         if prompt == Prompt():
             return Beginning(awaited)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.spawning import Origin
@@ -15,6 +15,22 @@ from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import call_soon, offload
 from handoff_mq.execution.fingerprint import Fingerprint
 from handoff_mq.state.schema import Schema
+
+
+class Gate(Protocol):
+    """What a step that `uses` a limit must pass. `permits.py` has it."""
+
+    @property
+    def exclusive(self) -> str | None:
+        """The limit's name, if it caps concurrency."""
+
+    async def take(self, call: "StepCall") -> None: ...
+
+    def settle(self, value: Any) -> None: ...
+
+    def release(self) -> None: ...
+
+    async def released(self) -> None: ...
 
 
 class StepCall(NamedTuple):
@@ -33,6 +49,7 @@ class StepCall(NamedTuple):
     """Its function is ours, and only waits. Nothing is lost by cutting it off."""
     answers: Sequence[str] = ()
     """Steps whose errors a framework has dealt with on the way here, out of our sight."""
+    gate: Gate | None = None
 
 
 class Result(NamedTuple):

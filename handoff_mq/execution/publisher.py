@@ -124,7 +124,8 @@ class PublisherCall:
             packed = await self._payloads.pack(self._route.name, self._route.state, value)
             envelope = lease.record.envelope._replace(checkpoint=packed.checkpoint, sent_at=now)
             with self._outbox.tracer.create(envelope.channel, envelope.id):
-                send = self._outbox.prepare(self._route, envelope, packed, Options())
+                options = Options().ordered(self._route, value)
+                send = self._outbox.prepare(self._route, envelope, packed, options)
             return Completion.of(send=send, envelope=send.envelope)
 
         attempt = None

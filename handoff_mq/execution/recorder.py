@@ -85,6 +85,16 @@ class Recorder:
 
         await self._lease.advance(build)
 
+    async def set_wait(self, name: str, wait: Awaited | None) -> None:
+        """Show or withdraw a wait that has no entry in the journal."""
+
+        async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
+            others = tuple(one for one in old.waits if one.name != name)
+            new = old.progressed(lease_end, waits=_with(others, wait))
+            return new, change(old, new)
+
+        await self._lease.advance(build)
+
     async def checkpoint(self, encoded: Encoded, sends: Sequence[Outgoing]) -> None:
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             now, packed = repository.clock.now(), await self._pack(repository, old, encoded)

@@ -9,7 +9,9 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.spawning import is_aside
 from handoff_mq.errors import HandoffError, LeaseLost, NotDelivered, SerializationError, TooLarge
 from handoff_mq.execution.journal import Entry
+from handoff_mq.execution.limits import RetryAfter
 from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, current_step
+from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.execution.progress import Progress
 from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.state.exceptions import store_exception
@@ -96,6 +98,9 @@ class StepRunner:
         return result
 
     async def _record(self, step: OpenStep, result: Result, started: Entry | None = None) -> Any:
+        if step.call.gate and result.error is None:
+            step.call.gate.settle(result.value)
+            step.call.gate.release()
         if step.is_given_up:
             result.unwrap()
             raise LeaseLost(f"the step {step.call.name!r} ended too late to be recorded")
@@ -103,7 +108,8 @@ class StepRunner:
             await self._record_value(step, result.value, started)
             return result.value
         self._progress.staging.abandon(step)
-        did_not_act = started if isinstance(result.error, NotDelivered) else None
+        await hold_limits(result.error, self._progress.lease.clock.now())
+        did_not_act = started if isinstance(result.error, NotDelivered | RetryAfter) else None
         if did_not_act or self._is_the_functions_own(result.error):
             # If the attempt ends meanwhile, the step's own error is the one worth raising.
             with suppress(LeaseLost):
@@ -186,3 +192,5 @@ class StepRunner:
         step.is_running = False
         self._progress.staging.abandon(step)  # whatever was not saved with its value
         self._open.remove(step)
+        if step.call.gate:
+            step.call.gate.release()

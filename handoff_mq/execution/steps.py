@@ -17,6 +17,7 @@ from handoff_mq.execution.progress import Progress
 from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.execution.step_runner import StepRunner
 from handoff_mq.execution.walked import WalkedBlocks
+from handoff_mq.model.order import Deadlock
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.state.exceptions import restore_exception
 from handoff_mq.storage.payloads import decode
@@ -93,19 +94,26 @@ class Steps:
         if not call.repeat:
             await self._refuse_a_repeat(call)
         answers |= self._records.tried_before(call.name, call.fingerprint, repeat=call.repeat)
+        if call.gate:
+            await call.gate.take(call)
         outer = self.current()
         step = OpenStep(self, call, sorted(answers), outer.path if outer else ())
         if not self.open.add(step):
+            if call.gate:
+                call.gate.release()
             raise LeaseLost(f"this attempt at {self.progress.lease.record.envelope.id} has ended")
         what = "wait" if call.is_wait else "step"
         with tracing.inner(f"{what} {call.name}", is_wait=call.is_wait):
             began = ticks()
             try:
-                return await self._runner.run(step)
+                value = await self._runner.run(step)
             except asyncio.CancelledError:
                 if not call.is_wait:
                     self._cut_off.append((call, math.ceil(ticks() - began)))
                 raise
+        if call.gate:
+            await call.gate.released()
+        return value
 
     async def record_cut_offs(self) -> None:
         """The handler is waiting, so it has gone on without the steps that it has cancelled.
@@ -220,8 +228,12 @@ class Steps:
         return self._records.errors_to_forget(names, self.progress.checkpoint_position)
 
     def would_only_repeat(self, error: BaseException) -> bool:
-        """Whether it comes of a step's value that cannot be stored, and so will come again."""
-        return any(cause is one for cause in causes(error) for one in self._runner.unrecordable)
+        """Whether it will come again, as when a step's value cannot be stored."""
+        refusals = self._runner.unrecordable
+        return any(
+            isinstance(cause, Deadlock) or any(cause is one for one in refusals)
+            for cause in causes(error)
+        )
 
 
 def _unknown(started: Entry) -> Refused:

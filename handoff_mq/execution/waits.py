@@ -83,6 +83,8 @@ class Waits:
         self, steps: Steps, outbox: Outbox, entries: Sequence[Entry], host: Host | None
     ) -> None:
         self.suspension = Suspension(steps.progress, steps.open, host)
+        self.ranks: dict[str, int] = {}
+        """For each limit, the rank of its first step, so that work that has begun goes first."""
         self._steps = steps
         self._progress = steps.progress
         self._outbox = outbox

@@ -8,6 +8,7 @@ from uuid import UUID
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.errors import ConfigError
+from handoff_mq.execution.limits import Limit, Use
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.runs import Run
 
@@ -21,6 +22,7 @@ with needing("langgraph"):
     from langgraph.pregel import Pregel
     from langgraph.types import Command, Interrupt, StateSnapshot
 
+    from handoff_mq.integrations.graph_models import ModelCalls
     from handoff_mq.integrations.graph_saver import JournalSaver
 
 __all__ = ["run", "tool"]
@@ -37,20 +39,25 @@ async def run(
     config: RunnableConfig | None = None,
     *,
     stream: bool = False,
+    uses: Limit | Use | None = None,
     **options: Any,
 ) -> Any:
     """Like `graph.ainvoke`, with every node and task recorded, and each `interrupt()` a wait.
 
     What nodes write to their stream, and the tokens of models that stream, go to the handoff's
-    events. `stream` has every model stream. Outside a handler this is `graph.ainvoke`.
+    events. `stream` has every model stream. Each call of a chat model `uses` the given limit.
+    Outside a handler this is `graph.ainvoke`.
     """
     is_subgraph = bool(ensure_config(config).get("configurable", {}).get("checkpoint_ns"))
-    if (recorded := None if is_subgraph else await Run.begin(graph.get_name(), input)) is None:
+    if is_subgraph or (recorded := await Run.begin(graph.get_name(), input, uses=uses)) is None:
         return await graph.ainvoke(input, config, **options)
-    outer = _run.set(recorded)
+    outer, calls = _run.set(recorded), ModelCalls(recorded)
     try:
-        return await _GraphRun(recorded, graph, config or {}, stream, options).to_the_end(input)
+        config = merge_configs(config, {"callbacks": [calls]})
+        with recorded.postponing():
+            return await _GraphRun(recorded, graph, config, stream, options).to_the_end(input)
     finally:
+        calls.release_all()
         _run.reset(outer)
 
 

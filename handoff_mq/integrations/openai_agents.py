@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
+from handoff_mq.execution.limits import Limit, Use
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.runs import Run
 
@@ -62,14 +63,19 @@ _scope: ContextVar[_Scope | None] = ContextVar("handoff_mq_agents_scope", defaul
 
 
 async def run(
-    agent: Agent[Any], input: Any, *, stream: bool = False, **options: Any
+    agent: Agent[Any],
+    input: Any,
+    *,
+    stream: bool = False,
+    uses: Limit | Use | None = None,
+    **options: Any,
 ) -> RunResult | RunResultStreaming:
     """Like `Runner.run`, with every model call and tool call recorded, and each approval a wait.
 
-    With `stream`, the models' text goes to the handoff's events. Outside a handler this is
-    `Runner.run`.
+    With `stream`, the models' text goes to the handoff's events. Each model call `uses` the given
+    limit. Outside a handler this is `Runner.run`.
     """
-    if (recorded := await Run.begin(agent.name, input)) is None:
+    if (recorded := await Run.begin(agent.name, input, uses=uses)) is None:
         return await Runner.run(agent, input, **options)
     given = options.get("run_config") or {}
     config = given if isinstance(given, RunConfig) else RunConfig(**given)
@@ -83,15 +89,8 @@ async def run(
     _wrap_model(config.model)
     outer = _scope.set(_Scope(recorded))
     try:
-        result = await _until_a_pause(_wrap_agent(agent), input, stream, options)
-        options.pop("context", None)  # the state has it, with the approvals
-        while result.interruptions:
-            state, asked = result.to_state(), result.interruptions
-            answers = await asyncio.gather(*(_approval(recorded, item) for item in asked))
-            for item, is_approved in zip(asked, answers, strict=True):
-                (state.approve if is_approved else state.reject)(item)
-            result = await _until_a_pause(agent, state, stream, options)
-        return result
+        with recorded.postponing():
+            return await _through_approvals(recorded, _wrap_agent(agent), input, stream, options)
     finally:
         _scope.reset(outer)
 
@@ -101,6 +100,20 @@ def tool(wrapped: FunctionTool, *, repeat: bool = True) -> FunctionTool:
     marked = copy.copy(wrapped)
     setattr(marked, _REPEAT, repeat)
     return marked
+
+
+async def _through_approvals(
+    recorded: Run, agent: Agent[Any], input: Any, stream: bool, options: dict[str, Any]
+) -> RunResult | RunResultStreaming:
+    result = await _until_a_pause(agent, input, stream, options)
+    options.pop("context", None)  # the state has it, with the approvals
+    while result.interruptions:
+        state, asked = result.to_state(), result.interruptions
+        answers = await asyncio.gather(*(_approval(recorded, item) for item in asked))
+        for item, is_approved in zip(asked, answers, strict=True):
+            (state.approve if is_approved else state.reject)(item)
+        result = await _until_a_pause(agent, state, stream, options)
+    return result
 
 
 async def _until_a_pause(
@@ -167,11 +180,12 @@ def _wrap_model(model: object) -> None:
 
     async def get_response(*arguments: Any, **options: Any) -> Any:
         call, is_ours = _unmarked(whole, arguments, options)
-        return await (_turn(call) if is_ours else call())
+        return await (_turn(call, _request(arguments, options)) if is_ours else call())
 
     def stream_response(*arguments: Any, **options: Any) -> AsyncIterator[Any]:
         call, is_ours = _unmarked(in_events, arguments, options)
-        return _recorded_stream(call()) if is_ours and _scope.get() else call()
+        is_recorded = is_ours and _scope.get()
+        return _recorded_stream(call(), _request(arguments, options)) if is_recorded else call()
 
     vars(model).update(get_response=get_response, stream_response=stream_response)
 
@@ -194,7 +208,12 @@ def _unmarked(
     return call, any(map(is_marked, (*arguments, *options.values())))
 
 
-async def _turn(call: Callable[[], Awaitable[Any]]) -> Any:
+def _request(arguments: tuple[Any, ...], options: dict[str, Any]) -> object:
+    """A model call's instructions and input."""
+    return *arguments[:2], options.get("system_instructions"), options.get("input")
+
+
+async def _turn(call: Callable[[], Awaitable[Any]], request: object) -> Any:
     if (scope := _scope.get()) is None:
         return await call()
 
@@ -206,12 +225,12 @@ async def _turn(call: Callable[[], Awaitable[Any]]) -> Any:
             _scope.reset(outer)
 
     name = f"{scope.prefix}turn-{scope.turn + 1}/model"
-    response = await scope.run.step(name, outside_the_scope, is_model=True)
+    response = await scope.run.step(name, outside_the_scope, request=request)
     scope.turn += 1
     return response
 
 
-async def _recorded_stream(events: AsyncIterator[Any]) -> AsyncIterator[Any]:
+async def _recorded_stream(events: AsyncIterator[Any], request: object) -> AsyncIterator[Any]:
     """The last event has the whole reply. We leave out its echo of tools and instructions."""
     scope = _scope.get()
 
@@ -226,7 +245,7 @@ async def _recorded_stream(events: AsyncIterator[Any]) -> AsyncIterator[Any]:
         lean = last.response.model_copy(update={"tools": [], "instructions": None})
         return last.model_copy(update={"response": lean})
 
-    yield await _turn(last_event)
+    yield await _turn(last_event, request)
 
 
 class _Provider(ModelProvider):

@@ -3,13 +3,15 @@
 import asyncio
 import copy
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from handoff_mq.errors import HandoffFailed, LeaseLost
 from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.execution.context import Context
+from handoff_mq.execution.limits import Limit, Use
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.runs import Run
 
@@ -54,7 +56,8 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
 
     A tool with `metadata={"repeat": False}` is never repeated. The text of a streamed run goes to
     the handoff's events, and `stream` streams every run. `models` registers the `Model` instances
-    that a run may name besides the agent's own. Outside a handler this does nothing.
+    that a run may name besides the agent's own. Each model call `uses` the given limit.
+    Outside a handler this does nothing.
     """
 
     engine_spec: ClassVar[DurabilityEngineSpec] = DurabilityEngineSpec(
@@ -66,9 +69,16 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
     )
 
-    def __init__(self, *, stream: bool = False, models: Mapping[str, Model] | None = None) -> None:
+    def __init__(
+        self,
+        uses: Limit | Use | None = None,
+        *,
+        stream: bool = False,
+        models: Mapping[str, Model] | None = None,
+    ) -> None:
         super().__init__(models=models, event_stream_handler=_emit_text)
         self._streams = stream
+        self._uses = None if uses is None else Use.of(uses)
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
         """The framework wants a name, and we tell runs apart without one."""
@@ -89,13 +99,20 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
     async def wrap_run(
         self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        if (run := await Run.begin(self.name, ctx.prompt, len(ctx.messages))) is None:
+        run = await Run.begin(self.name, ctx.prompt, len(ctx.messages), uses=self._uses)
+        if run is None:
             return await handler()
         outer = _run.set(run)
         try:
             return await super().wrap_run(ctx, handler=handler)
         finally:
             _run.reset(outer)
+
+    async def on_run_error(
+        self, ctx: RunContext[AgentDepsT], *, error: BaseException
+    ) -> AgentRunResult[Any]:
+        with _run.get().postponing() if self.in_durable_context else nullcontext():
+            return await super().on_run_error(ctx, error=error)
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
@@ -155,8 +172,20 @@ class _Steps(JournalCallableOperationBackend[Options]):
             what = str(cache_key[0])
         if ctx is not None:
             what = f"turn-{ctx.run_step}/{what}{f'-{ctx.tool_call_id}' * bool(ctx.tool_call_id)}"
-        is_model, repeat = isinstance(operation_id, ModelRequestId), config.get("repeat", True)
-        return await _run.get().step(what, body, repeat=repeat, is_model=is_model)
+        request = _Request(ctx) if isinstance(operation_id, ModelRequestId) else None
+        return await _run.get().step(what, body, repeat=config.get("repeat", True), request=request)
+
+
+class _Request(NamedTuple):
+    """Prints as the conversation's content, without its bookkeeping."""
+
+    ctx: RunContext[Any] | None
+
+    def __str__(self) -> str:
+        parts = (
+            [part for message in self.ctx.messages for part in message.parts] if self.ctx else []
+        )
+        return "".join(str(getattr(p, "content", None) or getattr(p, "args", "")) for p in parts)
 
 
 class _Waiter(ExternalEventWaiter):

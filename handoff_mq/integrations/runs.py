@@ -5,26 +5,36 @@ call of the handler. It is recognised by its input, so that runs may start in an
 the handler's own task starts may also have another input each time, as with a date in its prompt.
 """
 
+import asyncio
 import hashlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from handoff_mq.concurrency.spawning import is_in_a_branch, origin
 from handoff_mq.errors import TooLarge
 from handoff_mq.execution.attempt import Attempt, current_attempt
+from handoff_mq.execution.causes import causes
 from handoff_mq.execution.context import Context, current
 from handoff_mq.execution.fingerprint import Fingerprint, fingerprint
+from handoff_mq.execution.limits import RetryAfter, Use
 from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.execution.permits import Pass
+from handoff_mq.execution.postponing import hold_limits
+from handoff_mq.integrations import providers
 from handoff_mq.model import cbor
+from handoff_mq.model.history import backoff
 from handoff_mq.model.names import printable
 
 log = logging.getLogger("handoff_mq")
 
 _LONGEST_NAME = 200
+_FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 1000, 60_000
+"""After a 429 that does not say when to come back."""
 _RUN = Fingerprint("run", bytes(16), False)
 _CALL = Fingerprint("call", bytes(16), False)
 """A call's arguments hold the whole history, and its name says which call it is."""
@@ -45,16 +55,19 @@ class _Start(NamedTuple):
 class Run:
     """Records the calls of one run, under names that begin with the run's own."""
 
-    def __init__(self, attempt: Attempt, name: str) -> None:
+    def __init__(self, attempt: Attempt, name: str, use: Use | None) -> None:
         self.attempt = attempt
         self.name = name
+        self._use = use
+        self._refusals: list[tuple[BaseException, RetryAfter]] = []
         self._counts: Counter[str] = Counter()
         self._raised: list[str] = []
         self._is_muted = attempt.host is None
 
     @classmethod
-    async def begin(cls, label: str, *inputs: object) -> Self | None:
-        """None outside a handler or publisher."""
+    async def begin(cls, label: str, *inputs: object, uses: object = None) -> Self | None:
+        """None outside a handler or publisher. `uses` is for each of its model calls."""
+        use = None if uses is None else Use.of(uses)
         if (attempt := current_attempt.get()) is None:
             return None
         current(Context)  # from here on, the tasks that are started are followed
@@ -65,7 +78,7 @@ class Run:
         with _taking:
             taken = _taken.setdefault(attempt, set())
             taken.add(name := _name_for(attempt, stem, start, taken))
-        run = cls(attempt, name)
+        run = cls(attempt, name, use)
 
         async def note_start() -> list[Any]:
             return list(start)
@@ -85,19 +98,63 @@ class Run:
         function: Callable[[], Awaitable[Any]],
         *,
         repeat: bool = True,
-        is_model: bool = False,
+        request: object = None,
     ) -> Any:
-        """Once a model has been called after an error, that error stands in every later attempt."""
+        """`request` makes it a model call, and is what its tokens are estimated from.
+
+        Once a model has been called after an error, that error stands in every later attempt.
+        """
         call = self._call(self.name_for(what), function, _CALL)._replace(repeat=repeat)
-        if is_model:
-            call, self._raised = call._replace(answers=self._raised), []
+        if request is not None:
+            call = self._call(call.name, lambda: self._heeding_429(function), _CALL)
+            call, self._raised = call._replace(answers=self._raised, gate=self.gate(request)), []
         try:
             return await self.attempt.steps.run(call)
-        except Exception:
+        except Exception as error:
+            if request is not None:  # it may have come from the record
+                await self.model_failed(error)
             self._raised += [call.name, *call.answers]
             if emitter := self.attempt.progress.emitter:
                 emitter.retract(call.name)  # it may be tried again, under another name
             raise
+
+    def gate(self, request: object, *, may_suspend: bool = True) -> Pass | None:
+        use = self._use and providers.metered(self._use, request)
+        return use and Pass.of(self.attempt, use, may_suspend=may_suspend)
+
+    async def _heeding_429(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            return await function()
+        except Exception as error:
+            await self.model_failed(error)  # before its permit goes to the next call
+            raise
+
+    async def model_failed(self, error: BaseException) -> None:
+        """A 429 holds the limit at once. The framework still sees it, and may fall back."""
+        if not providers.is_rate_limit(error) or any(error is e for e, _ in self._refusals):
+            return
+        if (seconds := providers.seconds_asked(error)) is None:
+            tries = self.attempt.lease.record.postponements + 1
+            seconds = min(backoff(_FIRST_PAUSE_MS, tries), _LONGEST_PAUSE_MS) / 1000
+        later = RetryAfter(seconds, self._use.limit if self._use else None)
+        self._refusals.append((error, later))
+        await hold_limits(later, self.attempt.lease.clock.now())
+
+    @contextmanager
+    def postponing(self) -> Iterator[None]:
+        """Put it around the run. A 429 that ends a handler's run comes out as `RetryAfter`."""
+        try:
+            yield
+        except Exception as error:
+            behind = causes(error) if self.attempt.host else []
+            found = [later for e, later in self._refusals if any(e is cause for cause in behind)]
+            if not found:
+                raise
+            raise max(found, key=lambda later: later.seconds) from error
+
+    def unrecorded(self, what: str) -> StepCall:
+        """Stands for a call that waits for a limit, and that the framework records by itself."""
+        return self._call(f"{self.name}/{what}", lambda: asyncio.sleep(0), _CALL)
 
     def _call(self, name: str, function: Callable[[], Awaitable[Any]], of: Fingerprint) -> StepCall:
         async def call() -> Any:

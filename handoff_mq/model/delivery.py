@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
+from handoff_mq.model.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
 from handoff_mq.model.newer import Kept
 from handoff_mq.model.queues import Queue, lane_for
 from handoff_mq.model.status import DeliveryStatus as S
-from handoff_mq.model.status import Kind, Reason
+from handoff_mq.model.status import Kind, Place, Reason
 from handoff_mq.model.tuples import quick_replace
 
 _MOVES = {
@@ -55,6 +55,9 @@ class Delivery(NamedTuple):
     """Publishes that may have reached another store. Only a receipt can tell how those ended."""
     senders: Sequence[str] = ()
     """The other services that sent it here, and want receipts."""
+    postponements: int = 0
+    """Times that its sink has raised `RetryAfter`."""
+    place: Place | None = None
     needs: int = 0
     """The abilities that a process must have to call its sink. Its lane holds them."""
     kept: Kept | None = None
@@ -73,12 +76,18 @@ class Delivery(NamedTuple):
         if self.sink:
             lapses = self.lapses if self.status in (S.PENDING, S.SENDING) else 0
             lane = lane_for(self.envelope.checkpoint.version, lapses, self.needs)
-        return Queue.of(Kind.DELIVERY, self.status, self.envelope.channel, lane)
+        elif self.place:
+            lane = lane_for(self.envelope.checkpoint.version, 0, 0, self.place)
+        return Queue.of(Kind.DELIVERY, self.status, self.envelope.channel, lane, self.place)
 
     @property
     def expires_at(self) -> int | None:
         is_waiting = self.status in (S.PENDING, S.SENT) and not self.exports
         return self.envelope.expires_at if is_waiting and not self.newer_queue else None
+
+    def placed(self, place: Place | None, due_at: int) -> Self:
+        """Still pending."""
+        return self._replace(place=place, due_at=due_at, token=new_token())
 
     def exported(self) -> Self:
         return self._replace(exports=self.exports + 1) if self.envelope.sender else self
@@ -107,13 +116,15 @@ class Delivery(NamedTuple):
         return self._move(S.DEAD, now, reason=reason, detail=detail, history=history)
 
     def expired(self, now: int) -> Self:
-        place = "broker" if self.status is S.SENT else "outbox"
-        return self.dead(now, Reason.EXPIRED, f"the deadline passed while it was in the {place}")
+        where = "in the broker" if self.status is S.SENT else "in the outbox"
+        where = BEHIND_OTHERS if self.place is Place.FOLLOWING else where
+        return self.dead(now, Reason.EXPIRED, f"the deadline passed while it was {where}")
 
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")
-        cleared = self._replace(reason=None, detail="", failures=0, lapses=0)
-        return cleared._move(S.PENDING, now, envelope=envelope, history=history)
+        cleared = self._replace(reason=None, detail="", failures=0, lapses=0, postponements=0)
+        pending = cleared._move(S.PENDING, now, envelope=envelope, history=history)
+        return pending.placed(Place.JOINING, now) if envelope.order else pending
 
     def discarded(self, now: int) -> Self:
         return self._move(S.DISCARDED, now, history=noted(self.history, now, "discarded"))
@@ -148,4 +159,4 @@ class Delivery(NamedTuple):
         if status not in _MOVES[self.status]:
             raise RuntimeError(f"a delivery cannot go from {self.status} to {status}")
         changes["calling"] = calling
-        return self._replace(status=status, due_at=due_at, token=new_token(), **changes)
+        return self._replace(status=status, due_at=due_at, token=new_token(), place=None, **changes)

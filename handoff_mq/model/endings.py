@@ -21,6 +21,8 @@ R = TypeVar("R", Delivery, Execution, Delivery | Execution)
 
 _CHAIN_CANCELLED = "its parent was cancelled with its chain"
 _OUTAGE_PAUSE_MS = 1000
+_MOST_POSTPONEMENTS = 100
+_TOO_OFTEN = f"it has been put off {_MOST_POSTPONEMENTS} times, and again by "
 _LEAST_QUESTION_PAUSE_MS = 50
 
 
@@ -38,6 +40,8 @@ class How(Enum):
     """It failed in a way that another attempt would only repeat."""
     NOT_DELIVERED = auto()
     """It failed, and the outside system certainly did not act."""
+    POSTPONED = auto()
+    """The outside system did not act, and has said when to come back."""
     TIMED_OUT = auto()
     STOPPED = auto()
     """Its worker is shutting down, or has given the work up."""
@@ -65,6 +69,8 @@ class Outcome(NamedTuple):
     """For how long a sink's call may still go on, in a thread that cannot be stopped."""
     waits: Sequence[Awaited] = ()
     """What a handler that suspends is waiting for."""
+    delay_ms: int = 0
+    """How long a `RetryAfter` asks for."""
 
 
 class Policy(NamedTuple):
@@ -114,6 +120,11 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
         case How.CANCELLED:
             uncounted = running.handed_back(now, "")._replace(history=running.history)
             return uncounted.cancelled(now, _CHAIN_CANCELLED)
+        case How.POSTPONED if running.postponements >= _MOST_POSTPONEMENTS:
+            return running.dead(now, Reason.HANDLER_FAILED, _TOO_OFTEN + detail)
+        case How.POSTPONED:
+            counted = running._replace(postponements=running.postponements + 1, lapses=0)
+            return counted.handed_back(now, detail.partition("\n")[0], outcome.delay_ms)
         case How.STOPPED:
             return running.handed_back(now, "its worker stopped")
         case How.OUTAGE:
@@ -148,6 +159,11 @@ def _after_call(sending: Delivery, outcome: Outcome, policy: Policy, now: int) -
             return sending.dead(now, outcome.reason or Reason.REJECTED, detail)
         case How.OUTAGE:
             return sending.postponed(now, 0)
+        case How.POSTPONED if sending.postponements >= _MOST_POSTPONEMENTS:
+            return sending.dead(now, Reason.HANDLER_FAILED, _TOO_OFTEN + detail)
+        case How.POSTPONED:
+            counted = sending._replace(postponements=sending.postponements + 1)
+            return counted.returned(now, detail.partition("\n")[0], outcome.delay_ms)
         case How.STOPPED | How.LAPSED:
             has_lapsed = outcome.how is How.LAPSED
             why = "its worker died or froze" if has_lapsed else "its worker stopped"

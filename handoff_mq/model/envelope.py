@@ -60,6 +60,13 @@ class _Fields(NamedTuple):
     """The sending service, if it puts a copy of the state in a transit store."""
     is_asked: bool = False
     """Its parent waits for it, and is nudged when it ends."""
+    order: str = ""
+    """A hash of its order key."""
+    replaces: bool = False
+    """It cancels the unfinished handoffs of that key."""
+    holds: Sequence[str] = ()
+    """The lines whose heads have asked it, directly or through others, and wait for it."""
+    tenant: str = ""
     requests: Mapping[str, Any] = NOTHING
     """Signals and a cancel for the receiving service. Such an envelope is no send."""
     signature: bytes = b""
@@ -161,6 +168,10 @@ _TYPES: dict[str, type] = {
     "trace": dict,
     "sender": str,
     "asked": bool,
+    "order": str,
+    "replaces": bool,
+    "holds": list,
+    "tenant": str,
     "requests": dict,
     "signature": bytes,
 }

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.events import Stream
-from handoff_mq.model.history import MAX_DETAIL, Event, backoff, noted
+from handoff_mq.model.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
 from handoff_mq.model.newer import Kept
 from handoff_mq.model.queues import Queue, lane_for
-from handoff_mq.model.status import OPEN, Kind, Reason
+from handoff_mq.model.status import OPEN, Kind, Place, Reason
 from handoff_mq.model.status import ExecutionStatus as S
 from handoff_mq.model.tuples import quick_replace
 from handoff_mq.model.waits import Awaited, wake_time
@@ -92,6 +92,11 @@ class Execution(NamedTuple):
     """A summary of what it has emitted."""
     starts: Sequence[int] = ()
     """When its last attempts before the one of `started_at` began. The history has their ends."""
+    postponements: int = 0
+    """Times that its handler has raised `RetryAfter`."""
+    is_counted: bool = False
+    """While it is called or running, it counts toward its tenant's `per_tenant`."""
+    place: Place | None = None
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""
     kept: Kept | None = None
@@ -101,7 +106,10 @@ class Execution(NamedTuple):
     @classmethod
     def accepted(cls, envelope: Envelope, now: int) -> Self:
         due_at = min(now, envelope.sent_at)  # so that the inbox keeps the order of sending
-        return cls(Kind.CONSUMER, envelope, S.WAITING, due_at, new_token(), created_at=now)
+        needs = stored.TURNS_ABILITY if envelope.tenant else 0
+        return cls(
+            Kind.CONSUMER, envelope, S.WAITING, due_at, new_token(), created_at=now, needs=needs
+        )
 
     @classmethod
     def called(cls, envelope: Envelope, lease_end: int) -> Self:
@@ -129,18 +137,29 @@ class Execution(NamedTuple):
         if self.remote:
             lane = stored.REMOTE_LANE
         elif self.kind is Kind.CONSUMER and self.status in OPEN:
-            lane = lane_for(self.latest.version, self.lapses, self.needs)
+            lane = lane_for(self.latest.version, self.lapses, self.needs, self.place)
         elif self.needs:
             lane = lane_for(self.latest.version, 0, self.needs)
         status = stored.CANCELLING if self.cancel else self.status
-        return Queue.of(self.kind, status, self.envelope.channel, lane)
+        return Queue.of(self.kind, status, self.envelope.channel, lane, self.place)
 
     @property
     def expires_at(self) -> int | None:
         if self.status not in (S.WAITING, S.SUSPENDED) or self.remote or self.newer_queue:
             return None
         # A wait is recorded work, after which a state is never refreshed.
-        return self.envelope.deadline if self.status is S.SUSPENDED else self.envelope.expires_at
+        has_waited = self.status is S.SUSPENDED and self.entries
+        return self.envelope.deadline if has_waited else self.envelope.expires_at
+
+    def placed(self, place: Place | None, due_at: int) -> Self:
+        """Waiting, as it was or as it has just become by falling due."""
+        waiting = self.woken(due_at) if self.status is S.SUSPENDED else self
+        return waiting._replace(place=place, due_at=due_at, token=new_token())
+
+    def in_order(self) -> Self:
+        """For one that has not had its turn in this store: a replay, or another service's send."""
+        is_ordered = self.envelope.order and self.kind is Kind.CONSUMER and not self.remote
+        return self.placed(Place.JOINING, self.due_at) if is_ordered else self
 
     def progressed(self, lease_end: int, **changes: Any) -> Self:
         """Running, with something more recorded."""
@@ -174,13 +193,15 @@ class Execution(NamedTuple):
 
     def expired(self, now: int) -> Self:
         where = "suspended" if self.status is S.SUSPENDED else "in the inbox"
+        where = BEHIND_OTHERS if self.place is Place.FOLLOWING else where
         return self.dead(now, Reason.EXPIRED, f"the deadline passed while it was {where}")
 
     def suspended(self, now: int, waits: Sequence[Awaited]) -> Self:
         """It uses no attempt. Its worker has survived it, so earlier crashes no longer count."""
-        history = noted(self.history, now, "suspended", ", ".join(w.name for w in waits[:10]))
+        history = noted(self.history, now, "suspended", ", ".join(w.label for w in waits[:10]))
         changes = {"waits": tuple(waits), "suspended_at": now, "lapses": 0, "history": history}
-        return self._move(S.SUSPENDED, wake_time(waits, now), **changes)
+        needs = self.needs | stored.WAITS_ABILITY
+        return self._move(S.SUSPENDED, wake_time(waits, now), needs=needs, **changes)
 
     def still_suspended(self, waits: Sequence[Awaited]) -> Self:
         return self._move(S.SUSPENDED, wake_time(waits, self.suspended_at), waits=tuple(waits))
@@ -200,7 +221,8 @@ class Execution(NamedTuple):
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")
         cleared = self._replace(reason=None, detail="", failures=0, lapses=0, refreshes=0)
-        return cleared._move(S.WAITING, now, envelope=envelope, history=history)
+        changes = {"envelope": envelope, "history": history, "postponements": 0}
+        return cleared._move(S.WAITING, now, **changes).in_order()
 
     def discarded(self, now: int) -> Self:
         return self._move(S.DISCARDED, now, history=noted(self.history, now, "discarded"))
@@ -213,4 +235,4 @@ class Execution(NamedTuple):
             raise RuntimeError(f"an execution cannot go from {self.status} to {status}")
         if not self.remote:
             changes["revision"] = self.revision + 1
-        return self._replace(status=status, due_at=due_at, token=new_token(), **changes)
+        return self._replace(status=status, due_at=due_at, token=new_token(), place=None, **changes)

@@ -8,6 +8,7 @@ from handoff_mq.model.names import jitter, printable
 MAX_EVENTS = 20
 MAX_DETAIL = 4000
 MAX_BACKOFF_MS = 3_600_000
+BEHIND_OTHERS = "behind an earlier handoff of its order key"
 
 
 class Event(NamedTuple):

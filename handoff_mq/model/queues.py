@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from handoff_mq.model import stored
 from handoff_mq.model.crashes import is_suspect
-from handoff_mq.model.status import OPEN, DeliveryStatus, ExecutionStatus, Kind
+from handoff_mq.model.status import OPEN, DeliveryStatus, ExecutionStatus, Kind, Place
 
 STATUSES: Mapping[str, type[DeliveryStatus] | type[ExecutionStatus]] = {
     Kind.PUBLISHER: ExecutionStatus,
@@ -21,6 +21,10 @@ _VERSIONED = re.compile(
     rf"v(?:([0-9]{{1,18}})_(?=[0-9]{{10}}))?([0-9]{{1,10}})(?:{stored.ALONE_SUFFIX})?"
 )
 _PAST_ANY_VERSION = 10**10
+_MAY_HAVE_PLACE = {(Kind.DELIVERY, "pending"), (Kind.CONSUMER, "waiting")}
+
+
+IN_ORDER = (Place.JOINING, Place.FOLLOWING)
 
 
 class Phase(StrEnum):
@@ -53,11 +57,16 @@ class Queue(NamedTuple):
     """Whether this release knows all of its name, and so may act on its rows."""
     is_cancelling: bool = False
     """Its executions are running, and have been told to stop."""
+    place: Place | None = None
+    is_dealt: bool = False
+    """Its rows lead to work only by way of a tenant's turn, and are never claimed."""
 
     @staticmethod
     @lru_cache(maxsize=8192)
-    def of(kind: Kind, status: str, channel: str = "", lane: str = "") -> "Queue":
-        return Queue.named("/".join((*_first_segments(kind, status), channel, lane)))
+    def of(
+        kind: Kind, status: str, channel: str = "", lane: str = "", place: Place | None = None
+    ) -> "Queue":
+        return Queue.named("/".join((*_first_segments(kind, status, place), channel, lane)))
 
     @staticmethod
     @lru_cache(maxsize=8192)
@@ -65,17 +74,21 @@ class Queue(NamedTuple):
         segments = name.split("/", 4)
         phase, kind, status, channel, lane = segments + [""] * (5 - len(segments))
         phase, _, added = phase.partition(":")
-        is_well_formed = len(segments) == 5 and segments[:3] == _first_segments(
-            kind, added or status
-        )
+        place = None
+        if added in set(Place) and (kind, status) in _MAY_HAVE_PLACE:
+            place, added = Place(added), ""
+        expected = _first_segments(kind, added or status, place)
+        is_well_formed = len(segments) == 5 and segments[:3] == expected
         if added and added != stored.CANCELLING:
             status = added
         status = _member(STATUSES.get(kind, ()), status)
-        queue = Queue(name, phase, _member(Kind, kind), status, channel, lane)
+        queue = Queue(name, phase, _member(Kind, kind), status, channel, lane, place=place)
         queue = queue._replace(is_cancelling=added == stored.CANCELLING)
         if (match := _VERSIONED.fullmatch(lane)) and not int(match[1] or 0) & ~stored.ABILITIES:
-            queue = queue._replace(version=int(match[2]), needs=int(match[1] or 0))
-        return queue._replace(is_known=is_well_formed and _has_known_lane(queue))
+            needs = int(match[1] or 0) & ~stored.ORDER_ABILITY  # which only goes with the place
+            queue = queue._replace(version=int(match[2]), needs=needs)
+        is_known = is_well_formed and _has_known_lane(queue)
+        return queue._replace(is_known=is_known, is_dealt=is_known and _is_dealt(queue))
 
     def at(self, status: str) -> "Queue":
         return Queue.of(self.kind, status, self.channel, self.lane)
@@ -93,6 +106,8 @@ class Queue(NamedTuple):
     @property
     def is_inbox(self) -> bool:
         """Whether a worker starts its executions once they are due: new, retried or woken."""
+        if self.place in IN_ORDER:
+            return False
         return self.is_local(ExecutionStatus.WAITING) or self.is_local(ExecutionStatus.SUSPENDED)
 
     def is_relayed(self, status: DeliveryStatus) -> bool:
@@ -101,7 +116,8 @@ class Queue(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def lane_for(version: int, lapses: int, abilities: int = 0) -> str:
+def lane_for(version: int, lapses: int, abilities: int = 0, place: Place | None = None) -> str:
+    abilities |= stored.ORDER_ABILITY if place in IN_ORDER else 0
     pattern = stored.ABILITY_LANE if abilities else stored.VERSION_LANE
     name = pattern.format(version=version, abilities=abilities)
     return name + stored.ALONE_SUFFIX if is_suspect(lapses) else name
@@ -112,8 +128,10 @@ def live_prefix(kind: Kind, status: str, channel: str | None = None) -> str:
     return "/".join((*_first_segments(kind, status), *([channel] if channel else []), ""))
 
 
-def _first_segments(kind: str, status: str) -> list[str]:
+def _first_segments(kind: str, status: str, place: Place | None = None) -> list[str]:
     phase = stored.PHASES.get(status, stored.LIVE)
+    if place:
+        return [f"{phase}:{place}", kind, status]
     if stand_in := stored.STAND_IN_STATUSES.get(status):
         return [f"{phase}:{status}", kind, stand_in]
     return [phase, kind, status]
@@ -121,6 +139,13 @@ def _first_segments(kind: str, status: str) -> list[str]:
 
 def _member(members: Any, text: str) -> Any:
     return next((member for member in members if member == text), text)
+
+
+def _is_dealt(queue: Queue) -> bool:
+    if queue.kind is Kind.FOLLOW_UP:
+        return queue.lane in (stored.TENANT_LANE, stored.VACANCY_LANE)
+    takes_turns = bool(queue.needs & stored.TURNS_ABILITY)
+    return takes_turns and queue.is_inbox and queue.place is not Place.CALLED
 
 
 def _has_known_lane(queue: Queue) -> bool:

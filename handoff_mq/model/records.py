@@ -6,17 +6,19 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from handoff_mq.errors import HandoffError
-from handoff_mq.model import bodies, newer, stored
+from handoff_mq.model import bodies, newer, stored, tickets
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.departures import Departure, vacancies
 from handoff_mq.model.durations import LAST_MOMENT
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.follow_ups import QUESTIONS, REPORTS, FollowUp
+from handoff_mq.model.lines import order_line, tenant_line
 from handoff_mq.model.names import new_token
 from handoff_mq.model.nudges import Nudge, Why
 from handoff_mq.model.queues import STATUSES, Phase, Queue
 from handoff_mq.model.rows import ABSENT, NO_PARTS, Change, Parts, Put, Row
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Refused
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Place, Refused
 
 Record = Delivery | Execution
 
@@ -69,7 +71,12 @@ def from_row(row: Row) -> Record:
     queue = Queue.named(row.queue)
     if not queue.is_known:
         return _from_newer_row(row, queue)
-    in_row = {"status": queue.status, "due_at": row.due_at, "token": row.token}
+    in_row = {
+        "status": queue.status,
+        "due_at": row.due_at,
+        "token": row.token,
+        "place": queue.place,
+    }
     if queue.kind is Kind.DELIVERY:
         return Delivery(needs=queue.needs, **in_row, **bodies.DELIVERY.read(row.body))
     return Execution(queue.kind, needs=queue.needs, **in_row, **bodies.EXECUTION.read(row.body))
@@ -105,7 +112,7 @@ def change(
 ) -> Change:
     """Replace `old`, as it was read, with `new`."""
     puts = put(old, new), *_follow_ups(old, new)
-    if new.needs or new.envelope.is_asked:
+    if new.needs or new.envelope.is_asked or new.envelope.order:
         puts += nudges(old, new)
     return Change(puts, parts, drops)
 
@@ -122,19 +129,41 @@ def has_succeeded(record: Record) -> bool:
 
 
 def nudges(old: Record | None, new: Record) -> tuple[Put, ...]:
-    """Written with the change itself, so that no crash leaves a parent asleep."""
+    """Written with the change itself, so that no crash leaves a parent or a follower asleep."""
     envelope, found = new.envelope, []
     execution = new if isinstance(new, Execution) else None
     is_parent_here = not (execution and execution.reports)
     if envelope.is_asked and envelope.parent and is_parent_here and has_ended(new):
         why = Why.NEWS if has_succeeded(new) else Why.FAILURE
         found.append(Nudge(envelope.parent, new.due_at, why))
-    if execution and execution.needs and old and old.status != new.status:
+    has_waited = new.needs & stored.WAITS_ABILITY
+    if execution and has_waited and old and old.status != new.status:
         if new.status is ExecutionStatus.SUSPENDED:
             found.append(Nudge(envelope.id, execution.suspended_at, Why.SUSPENDED))
         elif new.status is ExecutionStatus.CANCELLED:
             found.append(Nudge(envelope.id, new.due_at, Why.CANCELLED))
-    return tuple(nudge.put() for nudge in found)
+    return *map(Nudge.put, found), *_for_those_in_line(old, new)
+
+
+def _for_those_in_line(old: Record | None, new: Record) -> list[Put]:
+    if new.kind is Kind.PUBLISHER:
+        return []
+    envelope, puts, is_over = new.envelope, [], has_ended(new)
+    if envelope.order and (is_over or (old and old.status == "dead" and not new.place)):
+        is_final = is_over and new.status != "dead"
+        puts.append(Departure(order_line(envelope), envelope.id, is_final).put(new.due_at))
+    if new.needs and isinstance(new, Execution) and isinstance(old, Execution):
+        if old.is_counted and is_in_turn(old) and not is_in_turn(new):
+            left = Departure(tenant_line(envelope), envelope.id, False)
+            puts.append(left.put(0, vacancies(envelope.channel)))
+        if new.status is ExecutionStatus.SUSPENDED and old.status is ExecutionStatus.RUNNING:
+            puts += tickets.puts_for(envelope.id, new.waits)
+    return puts
+
+
+def is_in_turn(execution: Execution) -> bool:
+    """Whether it is using one of its tenant's turns."""
+    return execution.status is ExecutionStatus.RUNNING or execution.place is Place.CALLED
 
 
 def _follow_ups(old: Record | None, new: Record) -> Sequence[Put]:
@@ -161,7 +190,7 @@ def erasure(handoff_id: str, tokens: Mapping[str, int]) -> Change:
 
 def moved(record: Record, queue: Queue, due_at: int) -> Record:
     """The record as a store's own claim would leave it in `queue`."""
-    return record._replace(status=queue.status, due_at=due_at, token=new_token())
+    return record._replace(status=queue.status, due_at=due_at, token=new_token(), place=queue.place)
 
 
 def group(records: Iterable[Record]) -> dict[str, Records]:

@@ -45,6 +45,19 @@ class DeliveryStatus(StrEnum):
     CANCELLED = "cancelled"
 
 
+class Place(StrEnum):
+    """Where a pending delivery or a waiting execution stands among those that it must wait for."""
+
+    JOINING = "joining"
+    """It has an order key, and has yet to be put in that key's line."""
+    FOLLOWING = "following"
+    """It is in that line, behind the head."""
+    QUEUED = "queued"
+    """It is in its tenant's line."""
+    CALLED = "called"
+    """Its tenant has had a turn, and any worker may claim it."""
+
+
 class Reason(StrEnum):
     """Why a handoff is a dead letter. `endings.py` decides which one an attempt dies of."""
 

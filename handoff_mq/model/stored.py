@@ -5,8 +5,6 @@ Python field is renamed, only its Python name changes here. Kinds, statuses and 
 values of the enums in `status.py`. `docs/formats.md` lists all of them, and says how to add one.
 """
 
-from collections.abc import Mapping
-
 # A queue's name is <phase>/<kind>/<status>/<channel>/<lane>.
 
 LIVE, DEAD, DONE = "live", "dead", "done"
@@ -19,22 +17,30 @@ STAND_IN_STATUSES = {"suspended": "waiting", CANCELLING: "running", "cancelled":
 """The first release stops at a status that it does not know, but ignores how a phase ends. So
 these are stored as <phase>:<status>/<kind>/<stand-in>/<channel>/<lane>."""
 
+# A record that has a `Place` is stored as live:<place>/<kind>/<status>/<channel>/<lane>.
+
 VERSION_LANE = "v{version}"
 ABILITY_LANE = "v{abilities}_{version:010}"
 """The first release gives all that follows the `v` to `int`, and so sees a huge version."""
 ALONE_SUFFIX = "-alone"
 REMOTE_LANE = "remote"
 REPORT_LANE, QUESTION_LANE, FORWARD_LANE, NUDGE_LANE = "report", "ask", "forward", "nudge"
-FOLLOW_UP_LANES = REPORT_LANE, QUESTION_LANE, FORWARD_LANE, NUDGE_LANE
+LINE_LANE, BLOCKED_LANE, DEPARTURE_LANE = "line", "blocked", "departure"
+TENANT_LANE, VACANCY_LANE, TICKET_LANE = "tenant", "vacancy", "ticket"
+FOLLOW_UP_LANES = (
+    *(REPORT_LANE, QUESTION_LANE, FORWARD_LANE, NUDGE_LANE),
+    *(LINE_LANE, BLOCKED_LANE, TENANT_LANE, DEPARTURE_LANE, VACANCY_LANE, TICKET_LANE),
+)
 FOLLOW_UP_STATUS = "pending"
 MAILBOX_STATUS, MAILBOX_LANE = "delivered", "mailbox"
 COUNTS_BOARD, MINIMUMS_BOARD = "counted", "declared"
 SCHEDULES_BOARD, ON_DEAD_BOARD, SIGNED_OUT_BOARD = "scheduled", "on-dead", "signed-out"
+PAUSES_BOARD, LIMITS_BOARD = "paused", "limited"
 OBITUARY_BOARD = "died-"
 """A hash of the channel follows."""
 
-WAITS_ABILITY = 1
-ABILITIES = WAITS_ABILITY
+WAITS_ABILITY, TURNS_ABILITY, ORDER_ABILITY = 1, 2, 4
+ABILITIES = WAITS_ABILITY | TURNS_ABILITY | ORDER_ABILITY
 """The abilities that this release has, one bit each."""
 
 # The names of parts, or how they begin.
@@ -46,6 +52,7 @@ DAMAGED_PART = "damaged:"
 SIGNAL_PART, SET_ASIDE_PART, PROMPT_PART = "signal:", "aside:", "prompt:"
 STOP_PART = "stop"
 EVENTS_PART = "events:"
+PAGE_PART = "page:"
 JOURNAL_PART, DETAILS_PART = "-journal:", "-details:"
 """These two follow the execution's kind."""
 
@@ -99,13 +106,15 @@ EXECUTION = {
 
 # The first release takes any other key in those two maps for damage, and overwrites the record.
 # It ignores what follows the map, so a new field goes in a second map, the trailer.
-DELIVERY_TRAILER: Mapping[str, str] = {}
+DELIVERY_TRAILER = {"postponements": "postponements"}
 EXECUTION_TRAILER = {
     "waits": "waits",
     "suspended_at": "suspended_at",
     "cancel": "cancel",
     "stream": "stream",
     "starts": "starts",
+    "postponements": "postponements",
+    "counted": "is_counted",
 }
 
 MAILBOX = {
@@ -113,6 +122,16 @@ MAILBOX = {
     "cancel": "cancel",
     "cancel_won": "has_cancel_won",
     "stops": "stops_chain",
+}
+
+LINE = {
+    "front": "front",
+    "first_page": "first_page",
+    "end_page": "end_page",
+    "back": "back",
+    "moved_at": "moved_at",
+    "replaced": "replaced",
+    "running": "running",
 }
 
 FIRST_REASONS = frozenset(
@@ -157,6 +176,10 @@ ENVELOPE_OPTIONAL = {
     "trace": "trace",
     "sender": "sender",
     "asked": "is_asked",
+    "order": "order",
+    "replaces": "replaces",
+    "holds": "holds",
+    "tenant": "tenant",
     "requests": "requests",
     "signature": "signature",
 }
@@ -197,7 +220,14 @@ PROMPT = ("value", "type_name", "json_schema")
 WAIT = (
     *("name", "kind", "since", "until", "prompt", "set_aside", "problem"),
     *("channel", "prefix", "children", "ended", "fails_fast", "timeout"),
+    *("tokens", "rank"),
 )
 STREAM = ("batches", "events", "size", "unsettled")
 OBITUARY = ("id", "channel", "key", "reason", "detail", "died_at")
 SCHEDULE = ("channel", "name", "cron", "last", "next")
+DEPARTURE = ("line", "handoff", "is_final")
+TICKET = ("handoff", "tokens")
+QUOTA = ("calls", "tokens", "concurrency")
+USAGE = ("quota", "calls", "tokens", "recent", "holders", "held_until", "served")
+WINDOW = ("log", "debt", "debt_at")
+HOLDER = ("permits", "waiting", "until")

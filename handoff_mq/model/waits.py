@@ -19,6 +19,8 @@ class WaitKind(StrEnum):
     SIGNAL = "signal"
     SLEEP = "sleep"
     ASK = "ask"
+    LIMIT = "limit"
+    """A step waits for a permit. It has no entry in the journal."""
 
 
 class Awaited(NamedTuple):
@@ -35,7 +37,7 @@ class Awaited(NamedTuple):
     problem: str = ""
     """What was wrong with that signal."""
     channel: str = ""
-    """Of the children that it asked."""
+    """Of the children that it asked; or the name of the limit."""
     prefix: str = ""
     """How their keys begin."""
     children: int = 0
@@ -45,6 +47,18 @@ class Awaited(NamedTuple):
     """Whether one child's failure ends the wait."""
     timeout: int = 0
     """How long the children were given, which starts again for one that is replayed."""
+    tokens: int = 0
+    """The step's estimate."""
+    rank: int = 0
+    """Its place among all that wait for the limit. The lowest goes first."""
+
+    @property
+    def label(self) -> str:
+        """What people know it by."""
+        return self.channel if self.kind == WaitKind.LIMIT else self.name
+
+    def is_for_limit(self, limit: str) -> bool:
+        return self.kind == WaitKind.LIMIT and self.channel == limit
 
     def child_key(self, index: int) -> str:
         return f"{self.prefix}/{index}"

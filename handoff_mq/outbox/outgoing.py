@@ -11,12 +11,12 @@ from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.envelope import TRAIL_LENGTH, Envelope, HeaderValue, PayloadRef
-from handoff_mq.model.names import derive_id, is_huge_int, new_token, shown
+from handoff_mq.model.names import Key, check_key, derive_id, is_huge_int, new_token, shown
 from handoff_mq.model.quarantine import quarantined
 from handoff_mq.model.records import CHILD, to_row
 from handoff_mq.model.rows import ABSENT, Change, Put
 from handoff_mq.model.signing import Signer
-from handoff_mq.model.status import DeliveryStatus, Reason
+from handoff_mq.model.status import DeliveryStatus, Place, Reason
 from handoff_mq.outbox.route import Route
 from handoff_mq.settings import DEFAULT_RETENTION_MS, Settings
 from handoff_mq.state.forms import SCALARS
@@ -40,6 +40,9 @@ class Options(NamedTuple):
     headers: Headers | None = None
     keep_first: bool = False
     new_chain: bool = False
+    tenant: str = ""
+    order: str = ""
+    """Set by `ordered`."""
 
     @staticmethod
     def parse(
@@ -49,12 +52,14 @@ class Options(NamedTuple):
         headers: Headers | None,
         keep_first: bool,
         new_chain: bool,
+        tenant: Key | None,
     ) -> "Options":
         if (
             ttl is None
             and deadline is None
             and delay is None
             and headers is None
+            and tenant is None
             and not (keep_first or new_chain)
         ):
             return _DEFAULTS
@@ -67,7 +72,16 @@ class Options(NamedTuple):
             None if headers is None else _checked(headers),
             keep_first,
             new_chain,
+            "" if tenant is None else check_key(tenant, "tenant"),
         )
+
+    def ordered(self, route: Route, state: object) -> "Options":
+        """With the state's order key, of which only a hash is kept. None stands for no key."""
+        if route.order_by is None or (key := route.order_by(state)) is None:
+            return self
+        parts: tuple[Any, ...] = key if isinstance(key, tuple) else (key,)
+        texts = ["" if part in ("", None) else check_key(part, "key of order_by") for part in parts]
+        return self._replace(order=derive_id("", *texts))
 
 
 _DEFAULTS = Options()
@@ -110,7 +124,7 @@ class Outgoing(NamedTuple):
         if settings.retention_ms > DEFAULT_RETENTION_MS:
             delivery = delivery._replace(retention=settings.retention_ms)
         if envelope.hops <= max_hops:
-            return delivery
+            return delivery.placed(Place.JOINING, now) if envelope.order else delivery
         chain = " -> ".join([*envelope.trail, envelope.channel])
         detail = f"hop {envelope.hops} is past max_hops={max_hops}; the chain ends: {chain}"
         return delivery.dead(now, Reason.HOP_LIMIT, detail)
@@ -156,7 +170,11 @@ def address(
         return envelope
     trail = (*parent.trail, parent.channel)[-TRAIL_LENGTH:]
     return envelope._replace(
-        parent=parent.id, hops=parent.hops + 1, trail=trail, trace=parent.trace
+        parent=parent.id,
+        hops=parent.hops + 1,
+        trail=trail,
+        trace=parent.trace,
+        tenant=parent.tenant,
     )
 
 
@@ -185,6 +203,10 @@ def with_options(
         envelope = envelope._replace(trace=trace)
     if options.headers:
         envelope = envelope._replace(headers=options.headers)
+    if options.tenant:
+        envelope = envelope._replace(tenant=options.tenant)
+    if options.order:
+        envelope = envelope._replace(order=options.order, replaces=route.replaces)
     if settings.transit and not route.is_sink:
         envelope = envelope._replace(sender=settings.service)
     try:

@@ -31,6 +31,9 @@ class Route:
     refreshable: bool = False
     min_consumers: int = 0
     is_sink: bool = False
+    order_by: Callable[[Any], object] | None = None
+    replaces: bool = False
+    """`when_busy` is `replace`."""
 
     def schema_for(self, value: object) -> Schema:
         """For a signal, prompt or event, whose reader may have no annotation to go by."""

@@ -23,7 +23,7 @@ from handoff_mq.outbox.access import Access, Direct, Insert, OwnStore, merged
 from handoff_mq.outbox.outgoing import Options, Outgoing, with_options
 from handoff_mq.outbox.route import Route
 from handoff_mq.settings import Settings
-from handoff_mq.storage import presence
+from handoff_mq.storage import heads, presence
 from handoff_mq.storage.counters import Counters
 from handoff_mq.storage.packed import Packed, Role
 from handoff_mq.storage.payloads import Payloads
@@ -69,8 +69,11 @@ class Outbox:
 
     def serves(self, route: Route) -> bool:
         """Whether the route was declared on this store, so that one write can hold its sends."""
-        ours, theirs = self._settings, route.settings()
-        return (ours.store, ours.namespace) == (theirs.store, theirs.namespace)
+        return self.has_settings(route.settings())
+
+    def has_settings(self, theirs: Settings) -> bool:
+        """Whether they name the same store and namespace."""
+        return (self._settings.store, self._settings.namespace) == (theirs.store, theirs.namespace)
 
     def prepare(
         self, route: Route, envelope: Envelope, packed: Packed, options: Options
@@ -117,11 +120,19 @@ class Outbox:
         repository, signer = self._repository(), self.payloads.signer
         changes = [change(one.running, one.completed, one.parts) for one in batch]
         sent: dict[int, list[Delivery]] = {}
+        ordered: dict[int, Execution] = {}
         for at, one in enumerate(batch):
+            if one.completed.envelope.order:
+                ordered[at] = one.completed
             if sends := one.sends:
                 sent[at] = [s.delivery(one.completed.due_at, self._settings, signer) for s in sends]
                 changes[at] = merged(changes[at], list(map(Insert.of, sends, sent[at])))
-        applied = await repository.write_together(changes)
+        if ordered:
+            async with repository.moving_lines:
+                await heads.move_on(repository, changes, ordered)
+                applied = await repository.write_together(changes)
+        else:
+            applied = await repository.write_together(changes)
         deliveries = [delivery for at in sent if applied[at] for delivery in sent[at]]
         await self.count_sent(Direct(repository, NONE), deliveries)
         return applied

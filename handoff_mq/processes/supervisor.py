@@ -16,11 +16,15 @@ from handoff_mq.consumer.heartbeat import HEARTBEAT_SECONDS
 from handoff_mq.consumer.notices import Notifier
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError
+from handoff_mq.maintenance import sequencer
 from handoff_mq.maintenance.expiry import Expirer
+from handoff_mq.maintenance.sequencer import Sequencer
+from handoff_mq.maintenance.ticket_caller import TicketCaller
 from handoff_mq.maintenance.waking import Waker
+from handoff_mq.model.follow_ups import FORWARDS, QUESTIONS, REPORTS
 from handoff_mq.model.nudges import NUDGES
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.status import DeliveryStatus, Kind
+from handoff_mq.model.status import DeliveryStatus
 from handoff_mq.processes.relay import Job, Relay
 from handoff_mq.processes.worker import Worker, make_schedulers
 from handoff_mq.remote.neighbours import Neighbours
@@ -30,6 +34,7 @@ from handoff_mq.storage.watcher import Watcher
 log = logging.getLogger("handoff_mq")
 
 _IN_FLIGHT_SECONDS = 0.1  # a message that has left its queue may still be on the wire
+_SKEW_MS = 2  # a row is stamped by its writer's reading of the store's clock, which may be ahead
 
 
 class Supervisor:
@@ -54,6 +59,8 @@ class Supervisor:
             engine.repository, engine.counters, self._watcher, engine.registry.pagers
         )
         self._waker = Waker(self._repository, self._watcher, engine.payloads, settings.lease_ms)
+        self._sequencer = Sequencer(self._repository, self._watcher, bool(settings.transit))
+        self._caller = TicketCaller(self._repository, self._watcher)
         registry = engine.registry
         self._schedulers = make_schedulers(engine)
         self._notifier = None
@@ -70,7 +77,7 @@ class Supervisor:
         watcher = self._watcher
         expirer = Expirer(self._repository, watcher)
         others: list[Job] = [watcher.run, watcher.listen, expirer.run, self._monitor.run]
-        others.append(self._waker.run)
+        others += [self._waker.run, self._sequencer.run, self._caller.run]
         if self.worker.runners:
             others.append(self.worker.cancellations.run)
             others.append(partial(self._engine.leases.stand_by, self.worker.reconsider))
@@ -114,6 +121,7 @@ class Supervisor:
             if self._watching:
                 self._watching.cancel()
             await cancel([*self._taking, *self._others])
+            await self._engine.limiter.flush()
             await self._engine.counters.write(self._repository)
             await self._transport.close()
             if self._transit:
@@ -185,7 +193,7 @@ class Supervisor:
         def is_idle() -> bool:
             is_relaying = self._relay is not None and self._relay.is_busy
             is_busy = self._receiving or is_relaying or self._waker.is_busy
-            return self.worker.dispatcher.is_idle and not is_busy
+            return self.worker.dispatcher.is_idle and not (is_busy or self._sequencer.is_busy)
 
         received, was_idle = self._received, is_idle()
         if self._transit and await self._broker_has_more():
@@ -193,9 +201,11 @@ class Supervisor:
         now, heads, next_expiry = await self._watcher.poll()
         is_still = was_idle and is_idle() and received == self._received
         is_expiring = next_expiry is not None and next_expiry <= now
-        has_work = any(self._is_ours(queue, at <= now) for queue, at in heads.items())
+        has_work = any(self._is_ours(queue, at <= now + _SKEW_MS) for queue, at in heads.items())
         has_notices = self._notifier is not None and self._notifier.has_work(heads)
-        return is_still and not (is_expiring or has_work or has_notices)
+        if not is_still or is_expiring or has_work or has_notices:
+            return False
+        return not await self._caller.has_work_soon(heads)
 
     async def _broker_has_more(self) -> bool:
         """Our store knows nothing of what other services have sent until it arrives."""
@@ -208,14 +218,17 @@ class Supervisor:
 
     def _is_ours(self, queue: Queue, is_due: bool) -> bool:
         """Whether the queue has work that is due here, or on its way here or through here."""
-        if self.worker.admission.target(queue) or queue.is_relayed(DeliveryStatus.PENDING):
+        is_paused = self.worker.admission.is_paused(queue.channel)
+        if self.worker.admission.wants(queue):
+            return is_due and not is_paused
+        if queue == NUDGES or queue.is_relayed(DeliveryStatus.PENDING):
             return is_due
-        if queue == NUDGES:
-            return is_due
-        if queue.kind is Kind.FOLLOW_UP:
+        if sequencer.has_work(queue, is_due):
+            return True
+        if queue in (REPORTS, QUESTIONS, FORWARDS):
             return is_due and self._relay is not None and self._relay.sends_receipts
         if queue.is_relayed(DeliveryStatus.SENT):
-            return queue.channel in self.worker.intakes
+            return queue.channel in self.worker.intakes and not is_paused
         return self.worker.holds(queue) or queue.is_relayed(DeliveryStatus.SENDING)
 
     async def _receive(self, address: Address, body: bytes) -> None:

@@ -75,9 +75,10 @@ class Worker:
         handlers = engine.registry.consumers if consumers else {}
         specs = handlers | engine.registry.sinks
         self._engine = engine
+        self._watcher = watcher
         self.runners = {name: _make_runner(engine, spec) for name, spec in specs.items()}
         self.heartbeat = Heartbeat(
-            engine.repository, self._offers, self._hindrances, self._longest_running
+            engine.repository, self._offers, self._hindrances, self._longest_running, self._paused
         )
         memory = Memory(settings.max_worker_bytes, settings.max_state_bytes)
         self.admission = Admission(self.runners, memory, leases, watcher, self.heartbeat.poke)
@@ -94,7 +95,7 @@ class Worker:
         }
         self._inbox = make_inbox(engine, transit, dispatcher)
         rescuer = Rescuer(leases, watcher.view(self.holds), lambda name: self.runners[name].policy)
-        self.jobs: list[Job] = [dispatcher.run, rescuer.run, self.heartbeat.run]
+        self.jobs: list[Job] = [dispatcher.run, rescuer.run, self.heartbeat.run, self._heed_pauses]
         """Those that take work on, and so stop before the grace period."""
         self.cancellations = Cancellations(repository, watcher, lambda: dispatcher.running)
         self.jobs += [intake.run for intake in self.intakes.values()]
@@ -111,9 +112,18 @@ class Worker:
         return queue.channel in self.runners and self.runners[queue.channel].holds(queue)
 
     def reconsider(self) -> None:
-        """It has become able to renew leases, or unable."""
+        """It has become able to renew leases, or unable; or a pause has come or gone."""
         self.admission.view.poke()
         self.heartbeat.poke()
+
+    async def _heed_pauses(self) -> None:
+        pauses = self.admission.pauses
+        while True:
+            await pauses.changed(since=list(pauses.heads))
+            self.reconsider()
+
+    def _paused(self) -> list[str]:
+        return [queue.channel for queue in self.admission.pauses.heads.copy()]
 
     @property
     def is_ready(self) -> bool:
@@ -165,7 +175,7 @@ class Worker:
         return found
 
     def _offers(self) -> dict[str, Offer]:
-        if not self._engine.leases.is_checked:
+        if not (self._engine.leases.is_checked and self._watcher.has_polled):
             return {}
         return {
             name: Offer(

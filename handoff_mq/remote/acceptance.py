@@ -30,7 +30,7 @@ def require_admissible(envelope: Envelope, now: int, retention: int, max_state_b
     """Raises `Refused` unless the state of an envelope that is new here is worth fetching."""
     is_sound = (
         envelope.id == derive_id(envelope.channel, envelope.key)
-        and all(type(text) is str for text in (*envelope.trail, *envelope.headers))
+        and all(type(text) is str for text in (*envelope.trail, *envelope.headers, *envelope.holds))
         and all(type(text) is str for pair in envelope.trace.items() for text in pair)
         and all(isinstance(value, HeaderValue) for value in envelope.headers.values())
     )
@@ -49,7 +49,7 @@ def accept_new(envelope: Envelope, parts: Parts, now: int, retention: int) -> Ch
     """It gets a delivery here too, which holds its key against this store's own senders."""
     delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
     delivery = delivery._replace(senders=[envelope.sender], retention=retention)
-    execution = Execution.accepted(envelope, now)._replace(reports=True)
+    execution = Execution.accepted(envelope, now)._replace(reports=True).in_order()
     report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
     return Change([put(None, delivery), put(None, execution), report], parts)
 
@@ -84,7 +84,7 @@ def accept_known(envelope: Envelope, records: Records, now: int, retention: int)
         )
         puts.append(put(delivery, joined))
     if execution is None:
-        puts.append(put(None, Execution.accepted(envelope, now)._replace(reports=True)))
+        puts.append(put(None, Execution.accepted(envelope, now)._replace(reports=True).in_order()))
     elif revives(envelope, execution):
         puts.append(put(execution, execution.replayed(now, envelope)))
     return Change(puts)

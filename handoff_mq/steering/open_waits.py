@@ -25,7 +25,7 @@ class OpenWait:
 
     name: str
     kind: str
-    """`signal`, `sleep` or `ask`."""
+    """`signal`, `sleep` or `ask`; or `limit`, for a step that waits for the limit of that name."""
     prompt: Any
     """Plain data, if this process does not have its classes."""
     since: datetime
@@ -54,7 +54,7 @@ async def open_waits(
         for wait in await unanswered(repository, payloads, records):
             data = (await prompts.read(repository.load, payloads, handoff_id, wait)).value
             prompt = None if data is None else decode_or_outline(schema, data)
-            found.append(OpenWait(wait.name, wait.kind, prompt, *times_of(wait)))
+            found.append(OpenWait(wait.label, wait.kind, prompt, *times_of(wait)))
     except Refused as damage:
         raise HandoffFailed(damage.reason, damage.detail) from damage
     return found

@@ -46,11 +46,14 @@ class Worker(NamedTuple):
     """The channels on which it cannot work, each with the cause."""
     running: Sequence[Running] = ()
     """It is told only to its own store."""
+    paused: Sequence[str] = ()
+    """The channels that it knows to be paused."""
 
     def to_map(self) -> dict[str, Any]:
         offers = {name: list(offer) for name, offer in self.offers.items()}
         fields = {"id": self.id, "host": self.host, "pid": self.pid, "offers": offers}
         more = {"stuck": dict(self.stuck), "running": list(map(list, self.running))}
+        more["paused"] = list(self.paused)
         return fields | {name: value for name, value in more.items() if value}
 
     @classmethod
@@ -60,11 +63,12 @@ class Worker(NamedTuple):
             offers = {str(name): Offer(*map(int, o[:4])) for name, o in fields["offers"].items()}
             stuck = {str(name): str(cause) for name, cause in fields.get("stuck", {}).items()}
             host, pid = str(fields["host"]), int(fields["pid"])
+            paused = list(map(str, fields.get("paused", ())))
             running = [
                 Running(check_id(id_), str(channel), int(since), bool(has_timeout), bool(waits))
                 for id_, channel, since, has_timeout, waits, *_ in fields.get("running", ())
             ]
-            return cls(check_id(fields["id"]), host, pid, offers, stuck, running)
+            return cls(check_id(fields["id"]), host, pid, offers, stuck, running, paused)
         except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise Refused(Reason.UNDECODABLE, "a worker's report is malformed") from error
 

@@ -14,12 +14,13 @@ from handoff_mq.concurrency.retries import BRIEF, NONE, RetryBudget, retry, with
 from handoff_mq.errors import RowLocked, StoreBusy, StoreUnavailable
 from handoff_mq.model import obituaries
 from handoff_mq.model.names import new_token
-from handoff_mq.model.queues import Queue
+from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.records import RECORD_KINDS, Record, Records, change, from_row, group, salvage
 from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts, Put, Row
 from handoff_mq.model.status import Refused
 from handoff_mq.storage.lookout import Lookout, Watch
 from handoff_mq.storage.port import Store, Take
+from handoff_mq.storage.stamps import Stamps
 from handoff_mq.storage.wakeups import Wakeups
 from handoff_mq.telemetry.metrics import Metrics
 
@@ -27,6 +28,8 @@ T = TypeVar("T")
 
 _NO_RECORDS = Records()
 _PARTS = attrgetter("parts")
+_RARE = frozenset({"dead/p", "dead/d", "dead/c", "live:j"})
+"""How the names of the queues of dead letters and of new ordered sends begin."""
 _ROW_BYTES = 2048
 """What a row counts for in the size of a batch."""
 
@@ -69,6 +72,9 @@ class Repository:
         self.clock = clock
         self.metrics = metrics
         self.wakeups = Wakeups(store, clock)
+        self.stamps = Stamps()
+        self.moving_lines = asyncio.Lock()
+        """Keeps this loop's writers of order keys' lines from failing each other's guards."""
         self.troubled_at = -math.inf
         """When the store last failed us, in `ticks`."""
         self.unreachable_at = -math.inf
@@ -118,7 +124,11 @@ class Repository:
         """Each change stands alone, so one that meets a lock or an error holds up no other."""
         if not changes:
             return []
-        if len(changes) <= MAX_ITEMS and not any(map(_PARTS, changes)):
+        if len(changes) > MAX_ITEMS:
+            starts = range(0, len(changes), MAX_ITEMS)
+            writes = (self.write_all(changes[at : at + MAX_ITEMS], budget) for at in starts)
+            return list(chain.from_iterable(await _all(writes)))
+        if not any(map(_PARTS, changes)):
             try:
                 return await self.write_together(changes)
             except Exception as error:
@@ -151,6 +161,15 @@ class Repository:
 
     async def read_all(self, ids: Sequence[str], budget: RetryBudget = BRIEF) -> list[Records]:
         return await with_retries(lambda: self._reads.submit(ids, len(ids) * _ROW_BYTES), budget)
+
+    async def read_decisive(
+        self, ids: Sequence[str], budget: RetryBudget
+    ) -> dict[str, Record | None]:
+        """Decodes only the record that says how each handoff stands."""
+        rows = await self.rows(ids, budget)
+        decisive = {row.id: row for kind in RECORD_KINDS for row in rows if row.kind == kind}
+        records = await self._decode(list(decisive.values()))
+        return dict.fromkeys(ids) | dict(zip(decisive, records, strict=True))
 
     async def rows(self, ids: Sequence[str], budget: RetryBudget = BRIEF) -> list[Row]:
         """Every row of these handoffs, their mailboxes included."""
@@ -298,13 +317,21 @@ class Repository:
 
     async def _write_batch(self, groups: list[Sequence[Change]]) -> list[list[bool]]:
         changes = list(chain.from_iterable(groups))
-        if dying := [put for one in changes for put in one.puts if put.row.queue[:5] == "dead/"]:
-            changes = await self._with_obituaries(changes, dying)
+        if rare := [put for one in changes for put in one.puts if put.row.queue[:6] in _RARE]:
+            changes = await self._completed(changes, rare)
         applied = await self._once(lambda store: store.write(changes))
         self.wakeups.written(
-            [put.row for one in compress(changes, applied) if not one.erase for put in one.puts]
+            [p.row for one in compress(changes, applied) for p in one.puts if p.row.id != one.erase]
         )
         return _regrouped(applied, groups)
+
+    async def _completed(self, changes: list[Change], rare: list[Put]) -> list[Change]:
+        """Adds what only some writes need, and what none of their callers may forget."""
+        if dying := [put for put in rare if put.row.queue.startswith(Phase.DEAD)]:
+            changes = await self._with_obituaries(changes, dying)
+        return await self.stamps.stamped(
+            changes, lambda queue: self._once(lambda store: store.newest(queue, 1))
+        )
 
     async def _with_obituaries(self, changes: list[Change], dying: list[Put]) -> list[Change]:
         """Here, so that every way of dying commits one."""

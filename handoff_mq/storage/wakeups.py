@@ -9,6 +9,7 @@ from typing import Protocol
 
 from handoff_mq.concurrency.clock import Clock
 from handoff_mq.errors import HandoffError
+from handoff_mq.model import stored
 from handoff_mq.model.names import new_id
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.rows import Row
@@ -22,7 +23,7 @@ _FLOOD_ROWS, _FLOOD_GAP_SECONDS = 12, 0.05
 _MOST_QUEUES = 40  # PostgreSQL takes 8,000 bytes
 _NAP_MS = 2000
 _DUE_AT = attrgetter("due_at")
-_CLAIMABLE = frozenset({"pending", "waiting", "unknown"})
+_CLAIMABLE = frozenset({"pending", "waiting", "unknown", stored.PAUSES_BOARD})
 
 
 class Listener(Protocol):
@@ -50,7 +51,8 @@ class Wakeups:
         self._rows += len(rows)
         earliest = {row.queue: row.due_at for row in sorted(rows, key=_DUE_AT, reverse=True)}
         for name, due_at in earliest.items():
-            queue = Queue.named(name)
+            if (queue := Queue.named(name)).lane == stored.LINE_LANE:
+                continue  # a check is never urgent
             if queue.status in _CLAIMABLE or queue.is_cancelling or self._is_nap(queue, due_at):
                 self._tell(queue, due_at, early=not committed)
                 self._queues.add(name)

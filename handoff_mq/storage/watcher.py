@@ -62,6 +62,7 @@ class Watcher:
     """Shares out the due queues among the jobs. No job hears of a newer release's queues."""
 
     def __init__(self, repository: Repository) -> None:
+        self.has_polled = False
         self._repository = repository
         self._views: list[View] = []
         self._routes: dict[Queue, list[View]] = {}
@@ -159,6 +160,7 @@ class Watcher:
             for view in self._views_of(queue):
                 shares[view][queue] = min(at, shares[view].get(queue, at))
         for view, heads in shares.items():
-            if heads != view.heads:
+            if heads != view.heads or not self.has_polled:
                 view.heads = heads
                 view.poke()
+        self.has_polled = True

@@ -105,6 +105,13 @@ groups:
           summary: >-
             Ask the provider, then run handoff-mq resolve. handoff-mq unknown lists them.
 
+      - alert: handoff_held_by_dead_letters
+        expr: max by (channel) (handoff_held_by_dead_letters) > 0
+        labels: { severity: high }
+        annotations:
+          summary: >-
+            A dead letter holds up its order key. Replay or discard it, and these go on.
+
       - alert: serialization_error_rate
         expr: max by (channel) (serialization_error_rate) > 0.005
         labels: { severity: medium }

@@ -12,6 +12,7 @@ NAMES = (
     "serialization_error_rate",
     "stale_task_rejection_rate",
     "handoff_dead_letters",
+    "handoff_held_by_dead_letters",
     "handoff_inbox_depth",
     "handoff_outbox_lag_seconds",
     "handoff_slow_handlers",

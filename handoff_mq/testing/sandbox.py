@@ -11,18 +11,20 @@ from typing import Any, Literal, Self, TypeVar
 from handoff_mq.concurrency import bridge
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError, TransactionError
+from handoff_mq.maintenance.ticket_caller import room_times
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import LAST_MOMENT, Duration, to_ms
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.names import Key, check_key, new_id, shown
 from handoff_mq.model.queues import Phase
+from handoff_mq.model.records import RECORD_KINDS
 from handoff_mq.model.status import Kind
 from handoff_mq.model.waits import is_never
 from handoff_mq.mq import HandoffMQ, engine_of
 from handoff_mq.outbox.route import route_of
 from handoff_mq.processes.worker import make_inbox, make_schedulers
 from handoff_mq.settings import EMBEDDED, Settings
-from handoff_mq.storage import make_store
+from handoff_mq.storage import make_store, pauses
 from handoff_mq.storage.packed import Role
 from handoff_mq.storage.payloads import Loaded
 from handoff_mq.testing.fresh import FreshProcess
@@ -154,14 +156,16 @@ class Sandbox:
 
     async def _skip_a_wait(self) -> bool:
         now, heads, _ = await self._engine.repository().survey(Phase.LIVE)
-        registry = self._engine.registry
+        registry, paused = self._engine.registry, pauses.among(heads)
         times = [
             at
             for queue, at in heads.items()
+            if queue.kind in RECORD_KINDS and not (queue.place or queue.channel in paused)
             if queue.status == "pending" or (queue.is_inbox and not is_never(at))
             if queue.channel in registry.consumers or queue.channel in registry.sinks
             if at > now - 50  # it may have come due since the drain ended
         ]
+        times += await room_times(self._engine.repository(), heads)
         if times:
             self.advance(max(min(times) - now, 0) / 1000)
         return bool(times)

@@ -5,6 +5,7 @@ from tests.support.docs import ROOT
 from tests.support.waiting import until
 
 NAMED = windows.SHARED_STORE | windows.THROUGH_A_BROKER | windows.SEPARATE_STORES
+_RELAY = ("publish channel", "stored channel")
 
 
 async def _lives(app, chosen, settings):
@@ -24,6 +25,16 @@ async def waits_survive_each(app, **settings):
         assert life["exit codes"] == ["-9", "0"], name
         assert (life["ending"], life["experience"]) == (["cancelled"], ["[[10, 20], true]"]), name
         assert life["effects"].count("run pay") == 1 + name.endswith("has run"), name
+
+
+async def order_survives_each(app, **settings):
+    undisturbed, *lives = await _lives(app, windows.ORDERED, settings | {"life": "ordered"})
+    named = {effect for effect, _ in (windows.WAITING | windows.ORDERED).values()}
+    assert set(undisturbed["effects"]) - named <= {"run 1", "run 2", "c consumer running", *_RELAY}
+    for (name, (fatal, _)), life in zip(windows.ORDERED.items(), lives, strict=True):
+        assert (life["exit codes"], life["ending"]) == (["-9", "0"], ["done"]), name
+        runs = [effect for effect in life["effects"] if effect.startswith("run")]
+        assert runs == ["run 0"] * (1 + (fatal == "run 0")) + ["run 1", "run 2"], name
 
 
 async def survives_each(app, chosen, **settings):

@@ -55,7 +55,7 @@ def _write(change):
     first = change.puts[0].row
     if first.kind == "process":
         return None
-    if change.erase:
+    if change.erase and first.id == change.erase:
         return "erase errand" if first.kind == "errand" else "erase handoff"
     parts = {name.partition(":")[0].rpartition("-")[2] for _, name in change.parts}
     return " + ".join([_row(first), *sorted(parts & {"journal", "saved", "signal", "stop"})])

@@ -77,3 +77,21 @@ WAITING = {
     "cancel: its running child is told": ("errand mailbox + stop", 4),
     "cancel: the child has stopped": ("kid consumer cancelled", 1),
 }
+ORDERED = {
+    "order: the first is sent": ("c delivery pending", 1),
+    "order: all are in line": ("errand line", 1),
+    "turn: the head is accepted": ("c delivery delivered", 1),
+    "turn: it is in its tenant's line": ("errand tenant", 1),
+    "turn: it is called": ("errand tenant", 2),
+    "turn: it is claimed": ("claim c consumer running", 1),
+    "limit: its step has run, with a permit": ("run 0", 1),
+    "limit: its step is recorded, with a permit": ("c consumer running + journal", 1),
+    "order: the head has completed, and let the next go on": ("c consumer completed", 1),
+    "turn: a vacancy or a tenant's line is erased": ("erase errand", 1),
+    "limit: suspended, with its ticket": ("c consumer suspended", 1),
+    "limit: woken, as its ticket is erased": ("c consumer waiting", 1),
+    "order: a head has died, with a departure": ("c consumer dead", 1),
+    "order: its line is blocked": ("errand blocked", 1),
+    "order: it is discarded, with a departure": ("c consumer discarded", 1),
+    "order: the next is let go on": ("errand line", 2),
+}

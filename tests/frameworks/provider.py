@@ -24,6 +24,8 @@ class World:
 
     def __init__(self, scripts=SUPPORT, on_call=None):
         self.scripts, self.calls, self.requests = scripts, [], []
+        self.refusals = {}
+        """The response that a model gives, once, at a turn."""
         self._on_call = on_call
 
     async def call(self, name):
@@ -51,6 +53,8 @@ class World:
         self.requests.append(asked := json.loads(request.content))
         model = asked["model"]
         turn = sum(message["role"] == "assistant" for message in asked["messages"])
+        if refusal := self.refusals.pop((model, turn), None):
+            return refusal
         said = self.scripts[model][turn]
         message = {"role": "assistant", "content": said if isinstance(said, str) else None}
         if not isinstance(said, str):

@@ -15,7 +15,7 @@ def model(world, name):
     )
 
 
-def support(world, stream=False, repeat=False):
+def support(world, stream=False, repeat=False, uses=None):
     @tool
     async def lookup(what: str) -> str:
         """Look something up."""
@@ -38,7 +38,9 @@ def support(world, stream=False, repeat=False):
     )
 
     async def ask(question):
-        state = await langgraph.run(boss, {"messages": [("user", question)]}, stream=stream)
+        state = await langgraph.run(
+            boss, {"messages": [("user", question)]}, stream=stream, uses=uses
+        )
         return state["messages"][-1].text, len(json.dumps(messages_to_dict(state["messages"])))
 
     return ask

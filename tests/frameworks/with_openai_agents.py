@@ -11,7 +11,7 @@ def model(world, name):
     return OpenAIChatCompletionsModel(name, world.client())
 
 
-def support(world, stream=False, repeat=False):
+def support(world, stream=False, repeat=False, uses=None):
     @function_tool
     async def lookup(what: str) -> str:
         return await world.lookup(what)
@@ -25,7 +25,7 @@ def support(world, stream=False, repeat=False):
     boss = Agent("boss", model=model(world, "boss"), tools=tools)
 
     async def ask(question):
-        run = await openai_agents.run(boss, question, stream=stream, max_turns=200)
+        run = await openai_agents.run(boss, question, stream=stream, uses=uses, max_turns=200)
         return run.final_output, len(json.dumps(run.to_input_list()))
 
     return ask

@@ -9,7 +9,7 @@ def model(world, name):
     return OpenAIChatModel(name, provider=OpenAIProvider(openai_client=world.client()))
 
 
-def support(world, stream=False, repeat=False):
+def support(world, stream=False, repeat=False, uses=None):
     """Returns a function from a question to the answer and the conversation's size."""
 
     async def lookup(what: str) -> str:
@@ -21,9 +21,9 @@ def support(world, stream=False, repeat=False):
     async def expert(input: str) -> str:
         return (await inner.run(input)).output
 
-    inner = Agent(model(world, "expert"), tools=[lookup], capabilities=[Durable()])
+    inner = Agent(model(world, "expert"), tools=[lookup], capabilities=[Durable(uses)])
     tools = [lookup, expert, Tool(refund, requires_approval=True, metadata={"repeat": repeat})]
-    boss = Agent(model(world, "boss"), tools=tools, capabilities=[Durable(stream=stream)])
+    boss = Agent(model(world, "boss"), tools=tools, capabilities=[Durable(uses, stream=stream)])
 
     async def ask(question):
         run = await boss.run(question, usage_limits=UsageLimits(request_limit=200))

@@ -81,7 +81,7 @@ def _exported_class(label, cls):
         about = signature(cls)
     if issubclass(cls, BaseException):
         # Its attributes exist only on an instance.
-        examples = {"size": 2, "limit": 1, "state": "busy"}
+        examples = {"size": 2, "limit": 1, "state": "busy", "duration": 1}
         required = [name for name, _, default in about.get("parameters", ()) if default is None]
         instance = cls(*(examples.get(name, "text") for name in required))
         about["bases"] = bases

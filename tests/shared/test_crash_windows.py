@@ -1,5 +1,5 @@
 from tests.crashes import windows
-from tests.crashes.check import survives_each, waits_survive_each
+from tests.crashes.check import order_survives_each, survives_each, waits_survive_each
 
 
 async def test_a_kill_in_every_window(app, store_url, namespace):
@@ -10,3 +10,7 @@ async def test_a_kill_in_every_window(app, store_url, namespace):
 
 async def test_a_kill_between_any_two_writes_of_waiting(app, store_url, namespace):
     await waits_survive_each(app, store=store_url, broker="embedded", namespace=namespace)
+
+
+async def test_a_kill_between_any_two_writes_of_order_turns_and_limits(app, store_url, namespace):
+    await order_survives_each(app, store=store_url, broker="embedded", namespace=namespace)

@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from handoff_mq import HandoffMQ, KeyConflict, Reject
 from handoff_mq.brokers.port import DEAD, Outcome
 from handoff_mq.consumer.work import Work
+from handoff_mq.maintenance import sequencer
 from handoff_mq.maintenance.lapsed_leases import Rescuer
 from handoff_mq.maintenance.waking import Waker
 from handoff_mq.model.envelope import Envelope
@@ -23,7 +25,7 @@ from tests.support import inside, machines
 from tests.support.time_machine import TimeMachine
 
 TICK = 3600
-KEYS = "ab"
+KEYS = "abc"
 keys, choices = st.sampled_from(KEYS), st.integers(0, 5)
 outcomes = st.sampled_from(["return", "raise", "raise", "reject", "wait", "wait"])
 SINGLE_MOVES = st.one_of(
@@ -36,14 +38,16 @@ SINGLE_MOVES = st.one_of(
     st.tuples(st.just("signal"), keys, st.integers(0, 1)),
     st.tuples(st.just("cancel"), keys),
     st.tuples(st.just("advance"), st.integers(1, 3)),
-    st.tuples(st.sampled_from(["ship", "claim", "rescue", "prune", "nudge"])),
+    st.tuples(st.sampled_from(["ship", "claim", "rescue", "prune", "nudge", "sequence"])),
 )
+ONWARD = [("sequence",), ("ship",), ("deliver", 0), ("claim",)]
 # Runs of moves, so that short examples get far into the machines.
 RUNS = st.one_of(
     SINGLE_MOVES.map(lambda move: [move]),
-    st.tuples(keys, st.booleans()).map(
-        lambda a: [("send", a[0], 0, a[1]), ("ship",), ("deliver", 0), ("claim",)]
-    ),
+    st.tuples(keys, st.booleans()).map(lambda a: [("send", a[0], 0, a[1]), *ONWARD]),
+    outcomes.map(lambda outcome: [("finish", 0, outcome), *ONWARD]),
+    keys.map(lambda key: [("cancel", key), ("finish", 0, "return"), *ONWARD]),
+    keys.map(lambda key: [("send", key, 0, False), *ONWARD, ("finish", 0, "reject")]),
     st.just([("advance", 2), ("rescue",), ("claim",)]),
     st.just([("claim",), ("finish", 0, "wait"), ("nudge",)]),
     keys.map(lambda key: [("signal", key, 2), ("claim",), ("finish", 0, "wait")]),
@@ -51,10 +55,16 @@ RUNS = st.one_of(
 
 
 class Run:
-    def __init__(self, mq, clock, name, seen):
+    def __init__(self, mq, clock, name, seen, is_ordered):
         self.seen = seen
-        self.mq, self.clock, self.model, self.engine = mq, clock, machines.Model(), mq._engine
-        self.channel, self.onward = mq.channel(name), mq.channel(f"{name}.onward")
+        self.mq, self.clock, self.model, self.engine = (
+            mq,
+            clock,
+            machines.Model(is_ordered),
+            mq._engine,
+        )
+        self.channel = mq.channel(name, order_by=(lambda state: "one key") if is_ordered else None)
+        self.onward = mq.channel(f"{name}.onward")
         self.channel.consumer(max_attempts=machines.MAX_ATTEMPTS, backoff=0)(self.handle)
         self.runner = _make_runner(self.engine, self.engine.registry.consumers[name])
         self.repository, self.messages, self.claims, self.published = (
@@ -80,7 +90,18 @@ class Run:
 
     async def queues(self, kind, *statuses, channel=None):
         heads, channel = (await self.repository.survey("live")).heads, channel or self.channel.name
-        return [q for q in heads if (q.kind, q.channel) == (kind, channel) and q.status in statuses]
+        free = [q for q in heads if not q.place]
+        return [q for q in free if (q.kind, q.channel) == (kind, channel) and q.status in statuses]
+
+    async def sequence(self):
+        heads = (await self.repository.survey("live")).heads
+        ours = [q for q in heads if q.channel in ("", self.channel.name)]
+        queues = [q for q in ours if sequencer.has_work(q, is_due=False)]
+        assert await sequencer.Sequencer(self.repository, Watcher(self.repository), False)._round(
+            queues
+        )
+        self.model.sequence()
+        self.seen.update(["a follower"] * (len(self.model.line) > 1))
 
     async def send(self, key, state, has_ttl):
         await asyncio.sleep(0.002)  # a key that is used again is told apart by its time
@@ -158,15 +179,18 @@ class Run:
         self.model.now += ticks
 
     async def replay(self, key, extends):
+        await self.sequence()  # a replay and a send that join together may do so in either order
         extend = machines.TTL * TICK if extends else None
         repair = await self.mq.admin.replay(self.channel.handoff(key).id, extend=extend)
         assert (repair.outcome == "done") == self.model.replay(key, extends)
+        await self.sequence()
 
     async def discard(self, key):
         repair = await self.mq.admin.discard(self.channel.handoff(key).id)
         assert (repair.outcome == "done") == self.model.discard(key)
 
     async def prune(self):
+        await self.sequence()
         await self._move_clock(10)
         await self.mq.admin.prune(older_than=0)
         self.model.prune()
@@ -181,19 +205,22 @@ class Run:
                 self.seen.add(real.execution)
                 for field in ("delivery", "execution", "reason"):
                     assert getattr(real, field) == getattr(ideal, field, None), (name, key, field)
+            under_way = [h for h in self.model.line if not (h.is_held or h.has_ended)]
+            assert len(under_way) <= 1
         names = [q.name for q in await self.queues("delivery", "pending", channel=self.onward.name)]
         sends = await self.repository.ask(lambda s: s.count(names, due_by=2**50, most=999))
         assert sum(sends) == self.model.completions
 
 
-def test_the_machines_agree_with_their_model(store_url, namespace):
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_the_machines_agree_with_their_model(store_url, namespace, is_ordered):
     mq = HandoffMQ(store_url, namespace=namespace, lease=machines.LEASE * TICK)
     clock, numbers = TimeMachine(mq), itertools.count()
     seen = set()
 
     async def play(moves):
         await mq.admin.migrate()
-        await Run(mq, clock, f"c{next(numbers)}", seen).play(moves)
+        await Run(mq, clock, f"c{next(numbers)}", seen, is_ordered).play(moves)
 
     @settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
     @given(st.lists(RUNS, min_size=8, max_size=25))
@@ -204,3 +231,4 @@ def test_the_machines_agree_with_their_model(store_url, namespace):
         agree()
         runner.run(mq.close())
     assert {"suspended", "cancelled", "completed", "dead"} <= seen
+    assert ("a follower" in seen) == is_ordered

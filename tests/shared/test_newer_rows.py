@@ -12,7 +12,7 @@ from tests.support import future, inside
 from tests.support.waiting import PATIENCE, result, until, until_status
 from tests.test_console import client
 
-NEEDS_AN_ABILITY = "v4_0000000001"
+NEEDS_AN_ABILITY = "v64_0000000001"
 RECORD_QUEUES = [
     "live/consumer/suspended/c/v1",
     "done/consumer/cancelled/c/",
@@ -130,7 +130,7 @@ async def test_a_record_waits_for_a_worker_with_the_ability_that_it_needs(make_m
     handoff = await serve(mq).send("ran")
     await drain(mq)
     await mq.admin.replay(handoff.id)
-    await inside.rewrite(mq, (await inside.records(mq, handoff)).consumer, needs=4)
+    await inside.rewrite(mq, (await inside.records(mq, handoff)).consumer, needs=64)
     queue = (await future.row(mq, handoff, "consumer")).queue
     assert queue == f"live/consumer/waiting/c/{NEEDS_AN_ABILITY}"
 
@@ -138,13 +138,13 @@ async def test_a_record_waits_for_a_worker_with_the_ability_that_it_needs(make_m
         [status] = (await mq.admin.status()).channels
         return status.signals["handoff_waiting_for_newer_worker"] == 1
 
-    with future.abilities(3):
+    with future.abilities(63):
         async with mq.running():
             await until(is_counted)
         await drain(mq)
         assert calls == ["ran"]
 
-    with future.abilities(7):
+    with future.abilities(127):
         serve(newer := make_mq())
         await drain(newer)
         await until_status(handoff, execution="dead")

@@ -275,7 +275,7 @@ async def test_keywords_pass_to_the_function(mq):
 
     @awaiting.consumer(max_attempts=1)
     async def handle(state, ctx):
-        with pytest.raises(ConfigError, match="reserves `uses`"):
+        with pytest.raises(ConfigError, match="uses takes one limit"):
             await ctx.step("reserved", greet, uses=1)
         with pytest.raises(TypeError, match="takes a name, a function"):
             await ctx.step("nothing to call")

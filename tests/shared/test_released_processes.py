@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from handoff_mq.maintenance import waking
+from handoff_mq.model import order
 from tests.released.checks import assert_undamaged, each_release, finish
 from tests.released.shop import SCENARIOS, SIGNING_KEY, Bill, Shop
 from tests.released.upgrade import DIRECTIONS, old_and_new, payers, take_half_way
@@ -132,3 +133,35 @@ async def test_waits_and_cancels_beside_the_released_processes(release, app, mq,
             assert await result(approved) == [21, True]
         assert worker.poll() is None and "Traceback" not in old.output(worker)
         assert await mq.admin.dead_letters() == []
+
+
+@each_release
+async def test_order_holds_though_a_released_worker_runs_the_handoffs(
+    release, app, mq, monkeypatch
+):
+    """It leaves no departures, and its relay must not ship what waits behind a head."""
+    monkeypatch.setattr(order, "_FIRST_CHECK_MS", 200)
+    channel = mq.channel("chat", order_by=lambda number: "one key")
+    tenants = mq.channel("tenants")
+    tenants.consumer(per_tenant=1)(lambda number: number)
+    with old_and_new(release, app) as apps:
+        old = apps["old"]
+        old.write("""
+            @mq.channel("chat").consumer
+            def handle(number):
+                time.sleep(0.2 * (3 - number)), note(number)
+        """)
+        worker = await old.worker()
+        await mq.admin.pause("tenants")
+        sent = [await channel.send(n) for n in range(3)]
+        sent += [await tenants.send(n, tenant="t") for n in range(3)]
+        async with mq.running():
+            await result(sent[2])
+            seen = {
+                one["name"]: one["executions"] for one in (await old.json("status"))["channels"]
+            }
+            assert (old.notes(), seen["tenants"]) == ([0, 1, 2], {"waiting": 3})
+            await old.json("prune", "--older-than", "0")
+            assert await mq.admin.resume("tenants")
+            assert [await result(one) for one in sent[3:]] == [0, 1, 2]
+        assert worker.poll() is None and "Traceback" not in old.output(worker)

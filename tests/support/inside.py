@@ -88,3 +88,9 @@ async def store_is_free(mq):
     except StoreUnavailable:
         return False
     return True
+
+
+async def leftovers(mq):
+    """The queues of lines, tickets and other follow-ups that still have rows."""
+    heads = (await repository(mq).survey()).heads
+    return sorted(queue.name for queue in heads if queue.kind == "errand" and queue.phase == "live")

@@ -20,6 +20,7 @@ class Handoff:
     lease_end: int = 0
     waits_until: int | None = None
     is_cancelling: bool = False
+    is_held: bool = False
 
     @property
     def has_ended(self):
@@ -40,18 +41,41 @@ class Handoff:
 
 
 class Model:
-    def __init__(self):
+    def __init__(self, is_ordered=False):
+        self.is_ordered, self.line = is_ordered, []
         self.now, self.handoffs, self.completions = 0, {}, 0
         self.signals = {}
 
     def send(self, key, state, has_ttl):
         """Whether the key is free, or names this state."""
         new = Handoff(state, self.now + TTL if has_ttl else None)
+        if key not in self.handoffs:
+            self._join(new)
         return self.handoffs.setdefault(key, new).state in (state, None)
+
+    def _join(self, handoff):
+        """A dead head that is replayed keeps its place."""
+        handoff.is_held = self.is_ordered
+        if self.is_ordered and handoff not in self.line:
+            self.line.append(handoff)
+
+    def sequence(self):
+        def is_in_line(handoff):
+            is_dead = (handoff.execution or handoff.delivery) == "dead"
+            return not handoff.has_ended or (is_dead and handoff.reason != "expired")
+
+        self.line = list(filter(is_in_line, self.line))
+        for head in self.line[:1]:
+            head.is_held = False
+        for follower in self.line[1:]:
+            if follower.execution is None:
+                follower.delivery, follower.execution = "delivered", "waiting"
 
     def ship(self):
         """What each message in the broker stands for."""
-        pending = {k: h for k, h in self.handoffs.items() if h.delivery == "pending"}
+        pending = {
+            k: h for k, h in self.handoffs.items() if h.delivery == "pending" and not h.is_held
+        }
         for handoff in pending.values():
             handoff.delivery = "sent"
         return {key: (handoff, handoff.generation) for key, handoff in pending.items()}
@@ -76,7 +100,7 @@ class Model:
         claimed = {
             k: h
             for k, h in self.handoffs.items()
-            if h.execution == "waiting"
+            if (h.execution == "waiting" and not h.is_held)
             or (h.execution == "suspended" and h.has_timed_out(self.now))
         }
         for handoff in claimed.values():
@@ -165,6 +189,7 @@ class Model:
         else:
             handoff.delivery, handoff.generation = "pending", handoff.generation + 1
         handoff.reason, handoff.failures, handoff.lapses = None, 0, 0
+        self._join(handoff)
         return True
 
     def discard(self, key):

@@ -41,6 +41,20 @@ class TransactionContract:
             await mq.drain()
         assert (got, kind.rows(), (await channel.handoff("k").status()).delivery) == ([], [], None)
 
+    async def test_ordered_sends_keep_their_order_and_a_rollback_leaves_no_gap(self, mq, kind):
+        channel, got = mq.channel("c", order_by=lambda number: "one key"), []
+        channel.consumer(got.append)
+        for start in (0, 5, 10):
+            with suppress(Rollback):
+                async with kind.begin() as t:
+                    for number in range(start, start + 4):
+                        await t.send(channel, number)
+                    if start == 5:
+                        raise Rollback
+            await channel.send(start + 4)
+        await mq.drain()
+        assert got == [*range(5), *range(9, 15)]
+
     async def test_a_signal_and_a_cancel_commit_or_vanish_with_the_rest(self, mq, kind):
         channel = mq.channel("c")
         channel.consumer(lambda key, ctx: ctx.ask("help", channel, 0) if key else ctx.wait("go"))

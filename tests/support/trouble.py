@@ -49,6 +49,8 @@ async def every_alert(mq, sandbox):
         await channel("no_readable_checkpoint_count", save_and_stop).send(0),
     ]
     await channel("handoff_dead_letters", save_and_stop).send(0)
+    blocked = channel("handoff_held_by_dead_letters", save_and_stop, order_by=lambda state: "one")
+    await blocked.send(0), await blocked.send(1)
     await channel("handoff_payload_size_near_limit").send("x" * 9500)
     await channel("stale_task_rejection_rate").send(0, ttl=0)
     await channel("handoff_within_margin_count", margin="1h").send(0, ttl="10m")

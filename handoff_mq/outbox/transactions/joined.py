@@ -25,11 +25,18 @@ class Joined(ABC):
     @abstractmethod
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]: ...
 
+    @abstractmethod
+    async def _newest(self, queue: str) -> list[Row]: ...
+
     async def now(self) -> int:
         return await self._repository.now()
 
     async def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> bool:
         whole = merged(change, inserts)
+        for insert in inserts:
+            if insert.delivery.place:
+                [whole] = await self._repository.stamps.stamped([whole], self._newest)
+                break
         if applied := await self._apply(whole):
             self._repository.wakeups.written([put.row for put in whole.puts], committed=False)
         return applied

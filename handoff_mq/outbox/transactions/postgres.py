@@ -46,7 +46,13 @@ class JoinedPostgres(Joined):
         return not refused
 
     async def rows(self, ids: Sequence[str]) -> list[Row]:
-        rows = await self._fetch(self._sql["read"], [array(ids)])
+        return await self._rows("read", array(ids))
+
+    async def _newest(self, queue: str) -> list[Row]:
+        return await self._rows("newest", queue, 1)
+
+    async def _rows(self, query: str, *arguments: object) -> list[Row]:
+        rows = await self._fetch(self._sql[query], arguments)
         return [Row._make((*tuple(row)[:-1], bytes(row[-1]))) for row in rows]
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]:
@@ -71,7 +77,7 @@ async def join_postgres(own: OwnStore, driver: object, fetch: Fetch, *, dollars:
 def _statements(namespace: str, schema: str, dollars: bool) -> dict[str, str]:
     """With our schema spelt out, as the caller's search path may be another."""
     statements = {}
-    for name in ("now", "write", "write_send", "read", "load"):
+    for name in ("now", "write", "write_send", "read", "newest", "load"):
         sql = named_queries("postgres", namespace)[name].replace(
             f'"{namespace}_', f'{schema}."{namespace}_'
         )

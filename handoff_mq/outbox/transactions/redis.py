@@ -12,7 +12,8 @@ import redis.asyncio
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.errors import TransactionError
-from handoff_mq.model.rows import ABSENT, Change, Put
+from handoff_mq.model.queues import Queue
+from handoff_mq.model.rows import ABSENT, Change, Put, Row
 from handoff_mq.model.status import Kind
 from handoff_mq.outbox.access import Direct, Insert, OwnStore, merged
 from handoff_mq.outbox.transactions import refusals
@@ -43,6 +44,8 @@ class JoinedRedis(Direct):
 
         arguments = change_arguments([change or Change([])])
         for send, delivery, new in inserts:
+            if delivery.place:
+                [new] = await self._repository.stamps.stamped([new], self._newest)
             # What the script does if the key turns out to be taken: nothing if this part is
             # there, since the state is then the same, and otherwise it keeps a dead letter.
             envelope = delivery.envelope
@@ -80,6 +83,9 @@ class JoinedRedis(Direct):
         pipeline.eval(script("offer"), 1, self._prefix, *change_arguments([change]))
         self._repository.wakeups.written([put.row for put in change.puts], committed=False)
         return True
+
+    async def _newest(self, queue: str) -> list[Row]:
+        return await self._repository.newest(Queue.named(queue), 1)
 
     def _require_position(self, completes: bool) -> None:
         pipeline = self._pipeline

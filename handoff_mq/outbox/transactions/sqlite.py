@@ -10,7 +10,7 @@ from handoff_mq.model.rows import Change, PartKey, Row
 from handoff_mq.outbox.access import OwnStore
 from handoff_mq.outbox.transactions import refusals
 from handoff_mq.outbox.transactions.joined import Joined
-from handoff_mq.storage.sqlite.tables import Execute, Tables
+from handoff_mq.storage.sqlite.tables import Execute, Tables, as_rows
 
 Run = Callable[[Callable[[Execute], Any]], Awaitable[Any]]
 """Calls a function with a way to execute statements, wherever the connection can be used."""
@@ -46,6 +46,13 @@ class JoinedSqlite(Joined):
         def read(execute: Execute) -> list[Row]:
             self._lock(execute)  # what is read here is written next
             return self._tables.read(execute, ids)
+
+        return list(await self._run(read))
+
+    async def _newest(self, queue: str) -> list[Row]:
+        def read(execute: Execute) -> list[Row]:
+            self._lock(execute)
+            return as_rows(execute(self._tables.sql["newest"], (queue, 1)))
 
         return list(await self._run(read))
 

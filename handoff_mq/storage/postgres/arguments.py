@@ -8,6 +8,8 @@ from typing import Any
 from handoff_mq.model.rows import ABSENT, Change
 
 _PARTS_PER_SLICE = 256
+_BYTES_AT = (7, 12)
+"""The write function's arguments that hold bodies and parts."""
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -21,7 +23,8 @@ def write_arguments(changes: Sequence[Change], lock_wait: str | None) -> list[An
         parts += [(number, *key, None) for key in change.drops]
         if change.erase:
             erasures.append((number, change.erase))
-    return [*_columns(puts, 9), *_columns(parts, 4), *_columns(erasures, 2), lock_wait]
+    columns = *_columns(puts, 9), *_columns(parts, 4), *_columns(erasures, 2)
+    return [*(c if at in _BYTES_AT else array(c) for at, c in enumerate(columns)), lock_wait]
 
 
 def array(values: Sequence[str | int | None]) -> str:

@@ -95,9 +95,10 @@ SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = '"{namespace}_
 
 -- name: write
 SELECT "{namespace}_write"(
-    $1::integer[], $2::text[], $3::text[], $4::text[], $5::bigint[], $6::bigint[], $7::bigint[],
-    $8::bytea[], $9::bigint[], $10::integer[], $11::text[], $12::text[], $13::bytea[],
-    $14::integer[], $15::text[], $16::text
+    $1::text::integer[], $2::text::text[], $3::text::text[], $4::text::text[], $5::text::bigint[],
+    $6::text::bigint[], $7::text::bigint[], $8::bytea[], $9::text::bigint[], $10::text::integer[],
+    $11::text::text[], $12::text::text[], $13::bytea[], $14::text::integer[], $15::text::text[],
+    $16::text
 )
 
 -- name: write_plain

@@ -30,10 +30,10 @@ ON CONFLICT (id, name) DO UPDATE SET data = excluded.data
 DELETE FROM "{namespace}_parts" WHERE id = ? AND name = ?
 
 -- name: erase_records
-DELETE FROM "{namespace}_records" WHERE id = ?
+DELETE FROM "{namespace}_records" WHERE id IN (SELECT value FROM json_each(?))
 
 -- name: erase_parts
-DELETE FROM "{namespace}_parts" WHERE id = ?
+DELETE FROM "{namespace}_parts" WHERE id IN (SELECT value FROM json_each(?))
 
 -- name: claim
 UPDATE "{namespace}_records"

@@ -51,8 +51,8 @@ class SqliteStore:
         return await self._writer.write(work)
 
     def _apply_together(self, db: Cursor, changes: Sequence[Change]) -> bool:
-        """Nearly always every guard holds, and three statements do. If not, this writes nothing."""
-        if len(changes) < 2 or [change for change in changes if change.drops or change.erase]:
+        """Nearly always every guard holds, and a few statements do. If not, this writes nothing."""
+        if len(changes) < 2:
             return False
         puts = [put for change in changes for put in change.puts]
         updates = [(*row, expect) for row, expect in puts if expect != ABSENT]
@@ -63,7 +63,11 @@ class SqliteStore:
             db.execute("ROLLBACK TO together")
             return False
         parts = [(*key, change.parts[key]) for change in changes for key in change.parts]
+        if removals := [change for change in changes if change.drops or change.erase]:
+            db.executemany(self._sql["drop_part"], [key for one in removals for key in one.drops])
         db.executemany(self._sql["put_part"], parts)
+        if removals and (erased := [one.erase for one in removals if one.erase]):
+            self._tables.erase(db.execute, erased)
         return True
 
     async def claim(

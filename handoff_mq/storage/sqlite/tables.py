@@ -52,9 +52,12 @@ class Tables:
         for key, data in change.parts.items():
             execute(self.sql["put_part"], (*key, data))
         if change.erase:
-            execute(self.sql["erase_records"], (change.erase,))
-            execute(self.sql["erase_parts"], (change.erase,))
+            self.erase(execute, [change.erase])
         return True
+
+    def erase(self, execute: Execute, ids: Sequence[str]) -> None:
+        for statement in ("erase_records", "erase_parts"):
+            execute(self.sql[statement], (json.dumps(ids),))
 
     def _holds(self, execute: Execute, put: Put) -> bool:
         found = execute(self.sql["token"], (put.row.id, put.row.kind)).fetchall()

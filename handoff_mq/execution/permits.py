@@ -1,0 +1,132 @@
+"""A step's wait for a limit. It is a wait like any other, except that nothing is recorded."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from handoff_mq.concurrency.clock import ticks
+from handoff_mq.errors import ConfigError, LeaseLost
+from handoff_mq.execution.attempt import Attempt
+from handoff_mq.execution.failures import locate
+from handoff_mq.execution.limits import Use, token_count
+from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.execution.suspension import Tasks, Waiter, visible_tasks
+from handoff_mq.model.waits import Awaited, WaitKind
+from handoff_mq.storage.limiter import Done, Permit
+
+log = logging.getLogger("handoff_mq")
+
+_LOOK_SECONDS = 0.05
+_TELL_AFTER_MS = 1000
+
+
+@dataclass(eq=False)
+class Pass:
+    """One call's way through a limit: `take`, then `settle` with its value, then `release`."""
+
+    _attempt: Attempt
+    _use: Use
+    _tasks: Tasks | None
+    """None where the handler must stay in memory."""
+
+    def __post_init__(self) -> None:
+        self._permit = Permit(self._use.estimate, self._attempt.lease.record.envelope.tenant)
+        self._used: int | None = None
+        self._is_released = False
+        self._released: Done | None = None
+
+    @staticmethod
+    def of(attempt: Attempt, uses: object, *, may_suspend: bool = True) -> "Pass":
+        """Call it in the thread that calls the step."""
+        use = Use.of(uses)
+        if not attempt.outbox.has_settings(use.limiter.settings):
+            raise ConfigError("uses needs a limit on this execution's store")
+        return Pass(attempt, use, visible_tasks(attempt.host) if may_suspend else None)
+
+    @property
+    def exclusive(self) -> str | None:
+        return self._use.limit.name if self._use.quota.concurrency else None
+
+    async def take(self, call: StepCall) -> None:
+        steps, limit = self._attempt.steps, self._use.limit.name
+        around = outer.path if (outer := steps.current()) else ()
+        for step in steps.open.all() if self.exclusive else ():
+            if step.call.name in around and step.call.gate and step.call.gate.exclusive == limit:
+                raise ConfigError(
+                    f"the step {call.name!r} is inside {step.call.name!r}, which holds a permit of "
+                    f"{limit!r}, so it could wait for ever; give uses= to only one of them"
+                )
+
+        async def wait() -> None:
+            await self._wait(call.name)
+
+        waiting = OpenStep(steps, call._replace(function=wait, is_wait=True), inside=around)
+        if not steps.open.add(waiting):
+            raise LeaseLost(f"this attempt at {self._attempt.lease.record.envelope.id} has ended")
+        try:
+            await waiting.call_function()
+        finally:
+            steps.open.remove(waiting)
+
+    async def _wait(self, name: str) -> None:
+        attempt, permit, limit = self._attempt, self._permit, self._use.limit.name
+        earlier = [wait for wait in attempt.lease.record.waits if wait.is_for_limit(limit)]
+        permit.rank = attempt.waits.ranks.get(limit) or min((w.rank for w in earlier), default=0)
+        since = min([attempt.lease.clock.now(), *(w.since for w in earlier if w.name == name)])
+        awaited = Awaited(name, WaitKind.LIMIT.value, since, channel=limit, tokens=permit.tokens)
+        waiter = Waiter(awaited, asyncio.current_task(), self._tasks)
+        permit.granted.set_running_or_notify_cancel()
+        granted = asyncio.wrap_future(permit.granted)
+        self._use.request(permit)
+        attempt.waits.suspension.add(waiter)
+        try:
+            while not (await asyncio.wait([granted], timeout=_LOOK_SECONDS))[0]:
+                attempt.progress.require_active()
+                waiter.is_idle = permit.is_long
+                if permit.is_long:
+                    await self._suspend_or_tell(waiter)
+            granted.result()
+            waiter.is_idle = False
+            if self._is_stored(name):
+                await attempt.progress.recorder.set_wait(name, None)
+            attempt.progress.require_active()
+        except BaseException:
+            granted.cancel()
+            self._used = 0
+            self.release()
+            raise
+        finally:
+            attempt.waits.suspension.remove(waiter)
+        attempt.waits.ranks[limit] = permit.rank
+
+    async def _suspend_or_tell(self, waiter: Waiter) -> None:
+        """A handler that must stay in memory says in its record what it is waiting for."""
+        attempt = self._attempt
+        awaited = waiter.awaited = waiter.awaited._replace(rank=self._permit.rank)
+        await attempt.steps.record_cut_offs()
+        if await attempt.waits.suspension.consider(waiter):
+            await asyncio.Future()  # until the worker cancels it, as it does every branch
+        if ticks() - self._permit.asked_at > _TELL_AFTER_MS and not self._is_stored(awaited.name):
+            await attempt.progress.recorder.set_wait(awaited.name, awaited)
+
+    def _is_stored(self, name: str) -> bool:
+        return any(wait.name == name for wait in self._attempt.lease.record.waits)
+
+    def settle(self, value: Any) -> None:
+        """The call has been paid for, so a mistake in `actual` must not lose its value."""
+        try:
+            if self._use.actual and (used := self._use.actual(value)) is not None:
+                self._used = token_count(used, "what actual returns")
+        except Exception as error:
+            limit = self._use.limit.name
+            log.error("the limit %s keeps an estimate, as actual failed: %s", limit, locate(error))
+
+    def release(self) -> None:
+        """From any thread. Only the first call counts."""
+        if not self._is_released:
+            self._is_released, self._released = True, self._use.release(self._permit, self._used)
+
+    async def released(self) -> None:
+        if self._released:
+            await asyncio.wrap_future(self._released)

@@ -1,0 +1,142 @@
+"""Keeps the lines of order keys: puts new sends in them, and lets each new head go on."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+
+from handoff_mq.concurrency.retries import ENDLESS, HANDLER, LockTimeout, RetryBudget
+from handoff_mq.concurrency.tasks import uninterrupted
+from handoff_mq.model.departures import DEPARTURES, Departure
+from handoff_mq.model.lines import order_line
+from handoff_mq.model.order import Advance, has_left, holds_lines
+from handoff_mq.model.queues import Queue
+from handoff_mq.model.records import has_ended
+from handoff_mq.model.rows import Change, Row
+from handoff_mq.model.status import Place
+from handoff_mq.outbox.access import Direct
+from handoff_mq.steering import cancels
+from handoff_mq.storage import lines
+from handoff_mq.storage.heads import Known, find_heads, learn
+from handoff_mq.storage.repository import Repository
+from handoff_mq.storage.watcher import Watcher
+
+_BATCH = 500
+_MOST_JOINERS = 2000
+"""The more join at once, the more of them share a write of their line."""
+_YIELD_SECONDS = 0.05
+"""After a lost race, so that the process that won goes on alone for a while."""
+_UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
+_REPLACED = "a newer handoff of its order key has replaced it"
+
+
+def has_work(queue: Queue, is_due: bool) -> bool:
+    """A joiner's due time only says where it stands, and may lie ahead of the clock."""
+    if holds_lines(queue):
+        return is_due
+    return queue.place is Place.JOINING or queue == DEPARTURES
+
+
+class Sequencer:
+    """Runs in every worker and relay. Each line's row guards its writes, so any number may run."""
+
+    def __init__(self, repository: Repository, watcher: Watcher, has_transit: bool) -> None:
+        self.is_busy = False
+        self._has_transit = has_transit
+        self._repository = repository
+        self._view = watcher.view(lambda queue: has_work(queue, is_due=True))
+
+    async def run(self) -> None:
+        while True:
+            while not (queues := self._due()):
+                await self._view.changed([])
+            self.is_busy = True
+            try:
+                has_won = await uninterrupted(self._round(queues))
+            finally:
+                self.is_busy = False
+            if not has_won:
+                await asyncio.sleep(_YIELD_SECONDS)
+                for queue in queues:
+                    self._view.offer(queue, 0)
+
+    def _due(self) -> list[Queue]:
+        heads, clock = self._view.heads, self._repository.clock
+        return [queue for queue, at in heads.items() if has_work(queue, at <= clock.now())]
+
+    async def _round(self, queues: Sequence[Queue]) -> bool:
+        """False if some of it must be done again."""
+        repository = self._repository
+        joining = await self._first_rows([queue for queue in queues if queue.place], _MOST_JOINERS)
+        checked = await self._first_rows(list(filter(holds_lines, queues)))
+        left = await self._first_rows([DEPARTURES] if DEPARTURES in queues else [])
+        joiners = [(order_line(r.envelope), r) for r in await repository.decode(joining)]
+        departures = {row: lines.departure_of(row) for row in left}
+        ids = {line for line, _ in joiners} | {one.line for one in departures.values()}
+        spent = {row.id: one.line for row, one in departures.items()}
+        async with repository.moving_lines:
+            found = await lines.read(repository, ids | {row.id for row in checked}, ENDLESS)
+            now, is_for_this_store = await repository.now(ENDLESS), not self._has_transit
+            advances = {i: Advance(line, now, is_for_this_store) for i, line in found.items()}
+            for row in checked:
+                advances[row.id].needs_look = True
+            for line_id, record in joiners:
+                advances[line_id].join(record)
+            known: Known = {record.envelope.id: record for _, record in joiners}
+            await self._take_leave(departures.values(), advances, known)
+            unsettled = await find_heads(repository, advances.values(), known)
+            settled = [advance for advance in advances.values() if advance.line.id not in unsettled]
+            unsettled |= await self._write(settled, spent)
+        await self._replace([a for a in advances.values() if a.line.id not in unsettled])
+        await lines.erase(
+            repository, [r for r in left if r.id in spent and spent[r.id] not in unsettled]
+        )
+        return not unsettled
+
+    async def _first_rows(self, queues: Sequence[Queue], most: int = _BATCH) -> list[Row]:
+        repository, found = self._repository, []
+        for queue in queues:
+            self._view.take(queue)
+            due_by = repository.clock.now() if holds_lines(queue) else lines.ANY_TIME
+            found += (rows := await repository.oldest(queue, most, due_by, ENDLESS))
+            if len(rows) == most:
+                self._view.offer(queue, 0)
+        return found
+
+    async def _take_leave(
+        self, departures: Collection[Departure], advances: dict[str, Advance], known: Known
+    ) -> None:
+        await learn(self._repository, [d.handoff for d in departures if not d.is_final], known)
+        for line_id, handoff_id, is_final in departures:
+            advances[line_id].needs_look = True
+            if is_final or has_left(known[handoff_id], line_id):
+                advances[line_id].leave(handoff_id)
+
+    async def _write(self, advances: Sequence[Advance], spent: dict[str, str]) -> set[str]:
+        """Returns the lines that may not have been written.
+
+        `spent` has the line of each departure. A write erases one of them if it can.
+        """
+        changes = {a.line.id: change for a in advances if (change := a.change())}
+        for departure, line_id in list(spent.items()):
+            if (change := changes.get(line_id)) and not change.erase:
+                changes[line_id] = Change(change.puts, change.parts, change.drops, departure)
+                del spent[departure]
+        try:
+            applied = await self._repository.write_all(list(changes.values()), _UNLESS_LOCKED)
+        except LockTimeout:  # an open transaction is cancelling one of them
+            return set(changes)
+        return {line_id for line_id, done in zip(changes, applied, strict=True) if not done}
+
+    async def _replace(self, advances: Sequence[Advance]) -> None:
+        """Each cancel leaves a departure, and that brings us back for those further down."""
+        marked = [a.line for a in advances if a.line.replaced and a.needs_look]
+        ids = [handoff_id for line in marked for handoff_id in line.front[: line.replaced]]
+        known: Known = {}
+        await learn(self._repository, ids, known)
+        access = Direct(self._repository, ENDLESS)
+        await asyncio.gather(
+            *(
+                cancels.cancel(access, record.envelope, _REPLACED, chain=False)
+                for record in known.values()
+                if record and not (has_ended(record) or record.newer_queue)
+            )
+        )

@@ -1,0 +1,47 @@
+"""A suspended execution's place among those that wait for a limit. Its due time is its rank."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import cbor2
+
+from handoff_mq.model import cbor, stored
+from handoff_mq.model.arrays import ArrayLayout
+from handoff_mq.model.names import new_id, new_token
+from handoff_mq.model.queues import Queue
+from handoff_mq.model.rows import ABSENT, Put, Row
+from handoff_mq.model.status import Kind
+from handoff_mq.model.waits import Awaited, WaitKind
+
+
+class Ticket(NamedTuple):
+    """It is written with the suspension, and removed with the waking."""
+
+    handoff: str
+    tokens: int
+
+    @staticmethod
+    def from_row(row: Row) -> "Ticket":
+        return _LAYOUT.read(cbor.loads(row.body))
+
+
+_LAYOUT = ArrayLayout(Ticket, stored.TICKET)
+
+
+def queue_of(limit: str) -> Queue:
+    return Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, limit, stored.TICKET_LANE)
+
+
+def is_ticket_queue(queue: Queue) -> bool:
+    return queue.kind is Kind.FOLLOW_UP and queue.lane == stored.TICKET_LANE
+
+
+def puts_for(handoff_id: str, waits: Iterable[Awaited]) -> list[Put]:
+    """One for each limit, since waking for the first step wakes the others too."""
+    firsts = {wait.channel: wait for wait in reversed([*waits]) if wait.kind == WaitKind.LIMIT}
+    puts = []
+    for limit, wait in firsts.items():
+        body, queue = cbor2.dumps(_LAYOUT.write(Ticket(handoff_id, wait.tokens))), queue_of(limit)
+        row = Row(new_id(), Kind.FOLLOW_UP, queue.name, wait.rank, None, new_token(), body)
+        puts.append(Put(row, ABSENT))
+    return puts

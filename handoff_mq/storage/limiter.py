@@ -1,0 +1,270 @@
+"""A process's dealings with the shared limits. They take place on the background loop.
+
+All that its steps ask of one limit at the same time is decided in one guarded write of that limit's
+row. Steps go by rank, which is how tenants take turns and how suspended steps keep their places.
+"""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.retries import HANDLER, RetryBudget, log_failure
+from handoff_mq.concurrency.tasks import wait_for
+from handoff_mq.model import tickets
+from handoff_mq.model.names import new_id
+from handoff_mq.model.rows import ABSENT
+from handoff_mq.model.status import Refused
+from handoff_mq.model.usage import Holder, Quota, Usage, usage_id
+from handoff_mq.settings import Settings
+from handoff_mq.storage.lines import ANY_TIME
+from handoff_mq.storage.repository import CurrentRepository, Repository
+
+log = logging.getLogger("handoff_mq")
+
+LONG_WAIT_MS = 5000
+"""A step that must wait longer than this is worth suspending."""
+_POLL_MS, _LONGEST_PAUSE_MS = 25, 250
+_QUICK_POLL_MS, _MANY_A_SECOND = 5, 20
+"""Where steps are short, a permit that another process gives back must be noticed sooner."""
+_FLUSH_SECONDS = 3
+
+Done = concurrent.futures.Future[None]
+
+
+async def read_usage(
+    repository: Repository, limit: str, budget: RetryBudget
+) -> tuple[Usage | None, int]:
+    """With its row's token. A limit that has been idle for its whole period may have no row."""
+    if not (rows := await repository.rows([usage_id(limit)], budget)):
+        return None, ABSENT
+    try:
+        return Usage.from_row(rows[0]), rows[0].token
+    except Refused as damage:
+        log.error("the limit %s counts anew: %s", limit, damage.detail)
+        return None, rows[0].token
+
+
+@dataclass(eq=False)
+class Permit:
+    """One step's request, which becomes its permit."""
+
+    tokens: int
+    tenant: str
+    rank: int = 0
+    """Given when the request is first looked at, unless its handler has one already."""
+    granted: Done = field(default_factory=Done)
+    is_long: bool = False
+    """It has waited for long, or is going to."""
+    asked_at: float = field(default_factory=ticks)
+    taken_at: int | None = None
+
+
+class _Release(NamedTuple):
+    """A step has ended, or no longer waits."""
+
+    permit: Permit
+    used: int | None
+    """Its tokens, if they are not its estimate."""
+
+
+class _Hold(NamedTuple):
+    """A `RetryAfter` that names the limit."""
+
+    until: int
+
+
+class _Ranks:
+    """A tenant's next step comes one round after its last, or after the round being served."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, int] = {}
+        self._tidy_at = 0
+
+    def next(self, tenant: str, served: int) -> int:
+        if len(self._last) > self._tidy_at:
+            self._last = {name: rank for name, rank in self._last.items() if rank > served}
+            self._tidy_at = 2 * len(self._last) + 16
+        self._last[tenant] = max(self._last.get(tenant, 0), served) + 1
+        return self._last[tenant]
+
+
+class Limiter:
+    """Any thread may call it."""
+
+    def __init__(self, repository: CurrentRepository, settings: Settings) -> None:
+        self.settings = settings
+        self._repository = repository
+        self._gates: dict[str, _Gate] = {}
+        self._ranks: defaultdict[str, _Ranks] = defaultdict(_Ranks)
+        self._unwritten: set[Done] = set()
+
+    def request(self, limit: str, quota: Quota, permit: Permit) -> None:
+        """Follow it with `release`, whether or not it is granted."""
+        self._tell(limit, quota, lambda gate: gate.waiting.append(permit))
+
+    def release(self, limit: str, quota: Quota, permit: Permit, used: int | None) -> Done | None:
+        """None if there is nothing to write."""
+        if permit.taken_at is not None and not quota.concurrency and used in (None, permit.tokens):
+            return None
+        return self._submit(limit, quota, _Release(permit, used))
+
+    def hold(self, limit: str, quota: Quota, until: int) -> Done:
+        return self._submit(limit, quota, _Hold(until))
+
+    async def flush(self) -> None:
+        """Give the releases and holds a moment to be written, before the connections close."""
+        if unwritten := [asyncio.wrap_future(done) for done in self._unwritten.copy()]:
+            await asyncio.wait(unwritten, timeout=_FLUSH_SECONDS)
+
+    def _submit(self, limit: str, quota: Quota, news: _Release | _Hold) -> Done:
+        done = Done()
+        done.set_running_or_notify_cancel()  # so that a cancelled caller does not cancel it
+        self._unwritten.add(done)
+        done.add_done_callback(self._unwritten.discard)
+        self._tell(limit, quota, lambda gate: gate.news.append((news, done)))
+        return done
+
+    def _tell(self, limit: str, quota: Quota, what: Callable[["_Gate"], None]) -> None:
+        def tell() -> None:
+            if (gate := self._gates.get(limit)) is None:
+                lease_ms, ranks = self.settings.lease_ms, self._ranks[limit]
+                gate = self._gates[limit] = _Gate(self._repository, limit, quota, lease_ms, ranks)
+                gate.task = asyncio.create_task(gate.run(lambda: self._gates.pop(limit)))
+            what(gate)
+            gate.changed.set()
+
+        bridge.background_loop().call_soon_threadsafe(tell, context=contextvars.Context())
+
+
+class _Gate:
+    """One limit, for as long as this process has steps that wait for it or hold its permits."""
+
+    def __init__(
+        self, repository: CurrentRepository, limit: str, quota: Quota, lease_ms: int, ranks: _Ranks
+    ) -> None:
+        self.task: asyncio.Task[None] | None = None
+        self.waiting: list[Permit] = []
+        self.news: list[tuple[_Release | _Hold, Done]] = []
+        self.changed = asyncio.Event()
+        self._repository = repository
+        self._limit = limit
+        self._quota = quota
+        self._lease_ms = lease_ms
+        self._id = new_id()[:12]
+        self._held: set[Permit] = set()
+        self._ranks = ranks
+
+    async def run(self, on_end: Callable[[], object]) -> None:
+        while self.waiting or self.news or self._held:
+            self.changed.clear()
+            try:
+                pause_ms = await self._round(self._repository())
+            except Exception as error:
+                self._fail(error)
+                pause_ms = _LONGEST_PAUSE_MS
+            if pause_ms and (self.waiting or self._held):
+                await wait_for(self.changed, pause_ms / 1000)
+        on_end()
+
+    def _fail(self, error: Exception) -> None:
+        """Waiting steps get the error. What was to be given back comes back with time."""
+        log_failure(error)
+        for permit in self.waiting:
+            permit.granted.set_exception(error)
+        for news, done in self.news:
+            if isinstance(news, _Release):
+                self._held.discard(news.permit)
+            done.set_result(None)
+        self.waiting, self.news = [], []
+
+    async def _round(self, repository: Repository) -> int:
+        """Returns the ms until the next one is needed, unless something happens sooner."""
+        queue = tickets.queue_of(self._limit)
+        (usage, token), suspended = await asyncio.gather(
+            read_usage(repository, self._limit, HANDLER),
+            repository.oldest(queue, 1, ANY_TIME, HANDLER),
+        )
+        usage, now = usage or Usage(self._quota), await repository.now(HANDLER)
+        usage.quota, news = self._quota, self.news.copy()
+        usage.move_to(now)
+        is_changed = [self._apply(one, usage, now) for one, _ in news]
+        for permit in self.waiting:
+            permit.rank = permit.rank or self._ranks.next(permit.tenant, usage.served)
+        self.waiting.sort(key=lambda permit: permit.rank)
+        first_suspended = suspended[0].due_at if suspended else ANY_TIME
+        granted, next_at = self._choose(usage, first_suspended, now)
+        staying = sum(permit.rank <= first_suspended for permit in self.waiting) - len(granted)
+        is_changed.append(self._keep_share(usage, len(granted), staying, now) or bool(granted))
+        if any(is_changed) and not await repository.write(
+            usage.change(self._limit, token, now=now), HANDLER
+        ):
+            return 0
+        for permit in granted:
+            self.waiting.remove(permit)
+            if self._quota.concurrency:
+                self._held.add(permit)
+            permit.taken_at = now
+            permit.granted.set_result(None)
+        for _, done in news:
+            done.set_result(None)
+        del self.news[: len(news)]
+        if not self.waiting:
+            return self._lease_ms // 5
+        return min(max(next_at - repository.clock.now(), 1), _LONGEST_PAUSE_MS, self._lease_ms // 5)
+
+    def _apply(self, news: _Release | _Hold, usage: Usage, now: int) -> bool:
+        """Returns whether it has changed the rates or the hold."""
+        if isinstance(news, _Hold):
+            usage.held_until = max(usage.held_until, news.until)
+            return True
+        permit, used = news
+        self._held.discard(permit)
+        if permit in self.waiting:
+            self.waiting.remove(permit)
+        rate = self._quota.tokens
+        if rate is None or permit.taken_at is None or used in (None, permit.tokens):
+            return False
+        usage.tokens.correct(permit.taken_at, (used or 0) - permit.tokens, rate, now)
+        return True
+
+    def _choose(self, usage: Usage, first_suspended: int, now: int) -> tuple[list[Permit], int]:
+        """Those that may start now, and when to look again for the others."""
+        others = sum(share.permits for name, share in usage.holders.items() if name != self._id)
+        most = self._quota.concurrency - others - len(self._held)
+        granted: list[Permit] = []
+        for permit in self.waiting:
+            room_at = usage.room_at(permit.tokens, now)
+            is_full = self._quota.concurrency and len(granted) >= most
+            if room_at > now or is_full or permit.rank > first_suspended:
+                self._mark_long(len(granted), usage, first_suspended, room_at - now)
+                poll_ms = _QUICK_POLL_MS if usage.recent.used > _MANY_A_SECOND else _POLL_MS
+                return granted, room_at if room_at > now else now + poll_ms
+            usage.take(permit.tokens, now)
+            usage.served = max(usage.served, permit.rank)
+            granted.append(permit)
+        return granted, now
+
+    def _mark_long(self, start: int, usage: Usage, first_suspended: int, wait_ms: int) -> None:
+        """Those whose turn comes within seconds stay, so that no permit waits for a waking."""
+        soon = 2 * usage.recent.used * (wait_ms <= 0)
+        for place, permit in enumerate(self.waiting[start:]):
+            is_slow = place >= soon and max(ticks() - permit.asked_at, wait_ms) > LONG_WAIT_MS
+            permit.is_long = is_slow or permit.rank > first_suspended
+
+    def _keep_share(self, usage: Usage, granted: int, staying: int, now: int) -> bool:
+        """Returns whether our share of the concurrency must be written."""
+        if not self._quota.concurrency:
+            return False
+        old = usage.holders.pop(self._id, Holder(0, 0, ANY_TIME))
+        new = Holder(len(self._held) + granted, staying, now + self._lease_ms)
+        if new.permits or new.waiting:
+            usage.holders[self._id] = new
+        is_stale = new.until - old.until >= self._lease_ms // 6
+        return is_stale or (old.permits, old.waiting) != (new.permits, new.waiting)

@@ -1,0 +1,94 @@
+"""Reads lines and their pages, and builds a damaged one again from the records that are in it."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+
+from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
+from handoff_mq.model import stored
+from handoff_mq.model.departures import Departure
+from handoff_mq.model.lines import Line, order_line, tenant_line
+from handoff_mq.model.order import has_left
+from handoff_mq.model.queues import IN_ORDER, Phase, Queue
+from handoff_mq.model.records import RECORD_KINDS, Record, erasure
+from handoff_mq.model.rows import Row
+from handoff_mq.model.status import Kind, Place, Refused
+from handoff_mq.storage.repository import Repository
+
+log = logging.getLogger("handoff_mq")
+
+ANY_TIME = 2**53
+_SCAN = 2000
+
+
+async def read(
+    repository: Repository, ids: Collection[str], budget: RetryBudget
+) -> dict[str, Line]:
+    """A line that has no row is empty."""
+    rows = await repository.rows(list(ids), budget) if ids else []
+    found = {line.id: line for line in await decode(repository, rows)}
+    return {line_id: found.get(line_id) or Line(line_id) for line_id in ids}
+
+
+async def decode(repository: Repository, rows: Sequence[Row]) -> list[Line]:
+    lines = []
+    for row in rows:
+        try:
+            lines.append(Line.from_row(row))
+        except Refused as damage:
+            lines.append(await _rebuilt(repository, row, damage))
+    return lines
+
+
+async def fill(repository: Repository, wanted: Mapping[Line, int]) -> set[Line]:
+    """Brings so many ids to the front of each. Returns those that must be read again."""
+    stale: set[Line] = set()
+    while keys := [
+        (line, key) for line, count in wanted.items() if line not in stale
+        for key in line.pages_for(count)
+    ]:  # fmt: skip
+        pages = await repository.load([key for _, key in keys], 0, ENDLESS)
+        for (line, _), data in zip(keys, pages, strict=True):
+            try:
+                if line not in stale:
+                    line.turn_page(data)
+            except Refused as damage:
+                stale.add(line)
+                for row in await repository.rows([line.id], ENDLESS):
+                    if row.token == line.token:  # or else another process has turned the page
+                        await _rebuilt(repository, row, damage)
+    return stale
+
+
+def departure_of(row: Row) -> Departure:
+    try:
+        return Departure.from_row(row)
+    except (Refused, TypeError) as damage:
+        log.error("dropping the damaged departure %s: %s", row.id, damage)
+        return Departure("", "", False)  # which names no line
+
+
+async def erase(repository: Repository, rows: Sequence[Row]) -> None:
+    await repository.write_all([erasure(row.id, {row.kind: row.token}) for row in rows], ENDLESS)
+
+
+async def _rebuilt(repository: Repository, row: Row, damage: Refused) -> Line:
+    """It reads all unfinished work, and can order a line only by the times of sending."""
+    log.error("the line %s is damaged, and is built again: %s", row.id, damage.detail)
+    queue, (now, heads, _) = Queue.named(row.queue), await repository.survey("", ENDLESS)
+    members: list[Record] = []
+    for source in heads:
+        if source.kind in RECORD_KINDS and source.phase != Phase.DONE:
+            async for rows in repository.pages(source, _SCAN, ANY_TIME, ENDLESS):
+                members += [r for r in await repository.decode(rows) if _is_in(r, row.id, queue)]
+    line = Line(row.id, row.token)
+    for record in sorted(members, key=lambda one: (one.place in IN_ORDER, one.envelope.sent_at)):
+        line.append(record.envelope.id)
+    await repository.write(line.change(queue, now), ENDLESS)
+    return (await read(repository, [row.id], ENDLESS))[row.id]
+
+
+def _is_in(record: Record, line_id: str, queue: Queue) -> bool:
+    if queue.lane == stored.TENANT_LANE:
+        return record.place is Place.QUEUED and tenant_line(record.envelope) == line_id
+    is_ours = record.kind is not Kind.PUBLISHER and order_line(record.envelope) == line_id
+    return is_ours and record.place is not Place.JOINING and not has_left(record, line_id)

@@ -1,0 +1,102 @@
+"""Each framework's model calls go through a limit, and a provider's 429 postpones the handoff."""
+
+import importlib
+from collections import Counter
+
+import httpx2
+import pytest
+
+from handoff_mq.concurrency.retries import BRIEF
+from handoff_mq.integrations.providers import seconds_asked
+from handoff_mq.storage.limiter import read_usage
+from handoff_mq.testing import Sandbox
+from tests.frameworks.provider import ANSWER, World
+from tests.frameworks.test_each import NAMES
+from tests.support import inside
+from tests.support.waiting import failure, result
+
+SCRIPTS = {
+    "boss": [[("lookup", {"what": "order"})], [("expert", {"input": "Fair?"})], ANSWER],
+    "expert": ["It is fair."],
+}
+ONCE = Counter(["boss 0", "lookup order", "boss 1", "expert 0", "boss 2"])
+
+
+@pytest.fixture(params=NAMES)
+def framework(request):
+    return importlib.import_module(f"tests.frameworks.with_{request.param}")
+
+
+def refusal(code="rate_limit_exceeded", **headers):
+    error = {"message": "Slow down.", "type": code, "code": code}
+    return httpx2.Response(429, headers=headers, json={"error": error})
+
+
+async def usage_of(mq):
+    return (await read_usage(inside.repository(mq), "llm", BRIEF))[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_each_model_call_takes_a_permit_and_settles_from_its_reply(mq, framework, stream):
+    world, channel = World(SCRIPTS), mq.channel("c")
+    limit = mq.limit("llm", rate="100/h", tokens="5000/h", concurrency=1)
+    channel.consumer(max_attempts=1)(framework.support(world, stream, uses=limit))
+    handoff = await channel.send("Refund me. " * 100)
+    await mq.drain()
+    assert ((await result(handoff))[0], Counter(world.calls)) == (ANSWER, ONCE)
+    usage = await usage_of(mq)
+    assert (usage.calls.used, usage.tokens.used, usage.holders) == (4, 4 * 12, {})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("headers", [{"retry-after": "600"}, {}])
+async def test_a_429_uses_no_attempt_and_repeats_no_call(mq, framework, stream, headers):
+    world, channel, limit = World(SCRIPTS), mq.channel("c"), mq.limit("llm")
+    world.refusals["boss", 2] = refusal(**headers)
+    channel.consumer(max_attempts=1)(framework.support(world, stream, uses=limit))
+    with Sandbox(mq) as sandbox:
+        handoff = await channel.send("Refund me.")
+        await sandbox.drain()
+        if headers:
+            assert "RetryAfter: try again in 10m" in (await mq.admin.show(handoff.id))["why"]
+            assert (await usage_of(mq)).held_until > inside.repository(mq).clock.now() + 500_000
+        await sandbox.drain(through_waits=True)
+        assert ((await result(handoff))[0], Counter(world.calls)) == (ANSWER, ONCE)
+
+
+@pytest.mark.parametrize("name", ["pydantic_ai", "openai_agents"])
+async def test_a_long_wait_suspends_the_agent(mq, name):
+    framework = importlib.import_module(f"tests.frameworks.with_{name}")
+    scripts = {"boss": [[("lookup", {"what": "order"})], ANSWER]}
+    world, channel = World(scripts), mq.channel("c")
+    channel.consumer(max_attempts=1)(framework.support(world, uses=mq.limit("llm", rate="1/h")))
+    with Sandbox(mq) as sandbox:
+        handoff = await channel.send("Refund me.")
+        await sandbox.drain()
+        assert (await handoff.status()).execution == "suspended"
+        await sandbox.drain(through_waits=True)
+        assert (await result(handoff))[0] == ANSWER
+    assert world.calls == ["boss 0", "lookup order", "boss 1"]
+
+
+async def test_an_account_without_credit_is_a_failure(mq, framework):
+    world, channel = World(SCRIPTS), mq.channel("c")
+    world.refusals["boss", 0] = refusal("insufficient_quota")
+    channel.consumer(max_attempts=1)(framework.support(world))
+    handoff = await channel.send("Refund me.")
+    await mq.drain()
+    assert (await failure(handoff)).reason == "handler_failed"
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "1.5"}, 1.5),
+        ({"retry-after-ms": "250", "retry-after": "1"}, 0.25),
+        ({"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0),
+        *[({"Retry-After": text}, None) for text in ("soon", "", "1e999")],
+    ],
+)
+def test_the_header_is_read_in_each_of_its_forms(headers, seconds):
+    response = httpx2.Response(429, headers=headers)
+    assert seconds_asked(httpx2.HTTPStatusError("", request=None, response=response)) == seconds
