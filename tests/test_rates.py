@@ -17,6 +17,7 @@ from handoff_mq.model.usage import Window
         ("1.5M/day", 1_500_000, 86_400_000),
         ("5/10s", 5, 10_000),
         ("0.5/sec", 1, 2000),
+        ("8.33/s", 8, 961),
     ],
 )
 def test_a_rate_is_read_as_people_write_it(text, most, period_ms):

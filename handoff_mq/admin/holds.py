@@ -52,7 +52,8 @@ class Holds:
             return "waiting for a worker or a relay to look at its order key"
         stands = f"a dead letter ({head.reason})" if head.status == "dead" else head.status
         named = f"{head.envelope.key!r} ({head.envelope.id})"
-        return f"waiting behind {named}, the head of its order key, which is {stands}"
+        paused = f"; {head.envelope.channel} is paused" * (head.envelope.channel in self.paused)
+        return f"waiting behind {named}, the head of its order key, which is {stands}{paused}"
 
     def of_pause(self, channel: str) -> str:
         if (since := self.paused.get(channel)) is None:

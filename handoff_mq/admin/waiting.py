@@ -45,10 +45,10 @@ class WaitGroup:
 
     def __str__(self) -> str:
         count, what = f"{self.count:,}{'+' * self.is_partial}", what_for(self.kind, self.name)
-        timeout = (
-            f"the next timeout is at {moment(self.until)}" if self.until else "none has a timeout"
-        )
-        return f"{count} waiting for {what}, the oldest since {moment(self.since)}; {timeout}"
+        said = f"{count} waiting for {what}, the oldest since {moment(self.since)}"
+        if self.until:
+            return f"{said}; the next timeout is at {moment(self.until)}"
+        return said if self.kind == WaitKind.LIMIT else f"{said}; none has a timeout"
 
 
 def what_for(kind: str, name: str) -> str:

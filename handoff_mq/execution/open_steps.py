@@ -86,6 +86,8 @@ class OpenStep:
     keyless: Counter[tuple[str, bytes]] = field(default_factory=Counter)
     """How many sends with no key it has made, for each channel and state."""
     began: float = field(default_factory=ticks)
+    outer: "OpenStep | None" = field(default_factory=lambda: current_step.get())
+    """The step whose function called it, also across a publisher."""
     _awaiting: asyncio.Task[Any] | None = None
 
     @property

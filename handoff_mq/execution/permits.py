@@ -10,7 +10,7 @@ from handoff_mq.errors import ConfigError, LeaseLost
 from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.failures import locate
 from handoff_mq.execution.limits import Use, token_count
-from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.execution.open_steps import OpenStep, StepCall, current_step
 from handoff_mq.execution.suspension import Tasks, Waiter, visible_tasks
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.storage.limiter import Done, Permit
@@ -48,15 +48,21 @@ class Pass:
     def exclusive(self) -> str | None:
         return self._use.limit.name if self._use.quota.concurrency else None
 
+    @property
+    def places(self) -> int | None:
+        return self._use.quota.concurrency
+
     async def take(self, call: StepCall) -> None:
         steps, limit = self._attempt.steps, self._use.limit.name
         around = outer.path if (outer := steps.current()) else ()
-        for step in steps.open.all() if self.exclusive else ():
-            if step.call.name in around and step.call.gate and step.call.gate.exclusive == limit:
+        step = current_step.get() if self.exclusive else None
+        while step and step.is_running:
+            if step.call.gate and step.call.gate.exclusive == limit:
                 raise ConfigError(
                     f"the step {call.name!r} is inside {step.call.name!r}, which holds a permit of "
                     f"{limit!r}, so it could wait for ever; give uses= to only one of them"
                 )
+            step = step.outer
 
         async def wait() -> None:
             await self._wait(call.name)

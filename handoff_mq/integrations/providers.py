@@ -1,5 +1,6 @@
 """What the integrations read from a model provider: the tokens of a call, and a 429."""
 
+import logging
 import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -7,6 +8,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from handoff_mq.execution.limits import Use
+
+log = logging.getLogger("handoff_mq")
 
 _CHARACTERS_PER_TOKEN = 4
 _LONGEST_SECONDS = 86_400
@@ -16,8 +19,16 @@ def metered(use: Use, request: object) -> Use:
     """Fills in what the application has left open: an estimate, and how to read the reply."""
     if (rate := use.quota.tokens) is None:
         return use
-    guess = min(len(str(request)) // _CHARACTERS_PER_TOKEN, rate.most)
-    return Use(use.limit, use.estimate or guess, use.actual or tokens_of)
+    guess = use.estimate or len(str(request)) // _CHARACTERS_PER_TOKEN
+    if guess > rate.most:  # an image counts far too high, so this is no ground to refuse the call
+        log.warning(
+            "a model call seems to need %s tokens, and the limit %s allows %s; it waits for the "
+            "whole allowance, unless you give an estimate with limit.tokens(n)",
+            f"{guess:,}",
+            use.limit.name,
+            rate,
+        )
+    return Use(use.limit, min(guess, rate.most), use.actual or tokens_of)
 
 
 def tokens_of(reply: object) -> int | None:

@@ -29,6 +29,7 @@ from handoff_mq.integrations import providers
 from handoff_mq.model import cbor
 from handoff_mq.model.history import backoff
 from handoff_mq.model.names import printable
+from handoff_mq.state.exception_parts.reading import walk_group
 
 log = logging.getLogger("handoff_mq")
 
@@ -131,8 +132,11 @@ class Run:
 
     async def model_failed(self, error: BaseException) -> None:
         """A 429 holds the limit at once. The framework still sees it, and may fall back."""
-        if not providers.is_rate_limit(error) or any(error is e for e, _ in self._refusals):
-            return
+        for one in filter(providers.is_rate_limit, walk_group(error)):
+            if not any(one is known for known, _ in self._refusals):
+                await self._hold(one)
+
+    async def _hold(self, error: BaseException) -> None:
         if (seconds := providers.seconds_asked(error)) is None:
             tries = self.attempt.lease.record.postponements + 1
             seconds = min(backoff(_FIRST_PAUSE_MS, tries), _LONGEST_PAUSE_MS) / 1000

@@ -1,5 +1,6 @@
 """Rates as people write them: `500/min`, `90k per minute`, `5/10s`."""
 
+import math
 import re
 from fractions import Fraction
 from typing import NamedTuple
@@ -25,7 +26,7 @@ class Rate(NamedTuple):
 
 
 def parse_rate(text: object, name: str) -> Rate:
-    """A fraction lengthens the period, so `0.5/s` is one in two seconds."""
+    """A fraction moves the period, so `0.5/s` is one in 2 s, and `2.5/s` is two in 0.8 s."""
     mistake = ConfigError(
         f"{name} must be a count and a period, such as '500/min', '90k/min' or '5/10s', "
         f"not {shown(text)}"
@@ -41,4 +42,5 @@ def parse_rate(text: object, name: str) -> Rate:
         raise mistake from None
     if not (count := Fraction(re.sub("[, _]", "", number)) * _MULTIPLES[multiple]):
         raise ConfigError(f"{name} must allow more than nothing; admin.pause stops a channel")
-    return Rate(count.numerator, period_ms * count.denominator)
+    most = max(math.floor(count), 1)
+    return Rate(most, math.ceil(period_ms * most / count))

@@ -5,11 +5,17 @@ from collections import Counter
 
 import httpx2
 import pytest
+from langgraph.graph import START, MessagesState, StateGraph
+from pydantic_ai import Agent
+from pydantic_ai.models.fallback import FallbackModel
 
 from handoff_mq.concurrency.retries import BRIEF
+from handoff_mq.integrations.langgraph import run
 from handoff_mq.integrations.providers import seconds_asked
+from handoff_mq.integrations.pydantic_ai import Durable
 from handoff_mq.storage.limiter import read_usage
 from handoff_mq.testing import Sandbox
+from tests.frameworks import with_langgraph, with_pydantic_ai
 from tests.frameworks.provider import ANSWER, World
 from tests.frameworks.test_each import NAMES
 from tests.support import inside
@@ -100,3 +106,56 @@ async def test_an_account_without_credit_is_a_failure(mq, framework):
 def test_the_header_is_read_in_each_of_its_forms(headers, seconds):
     response = httpx2.Response(429, headers=headers)
     assert seconds_asked(httpx2.HTTPStatusError("", request=None, response=response)) == seconds
+
+
+async def test_a_429_from_every_model_of_a_fallback_postpones(mq):
+    world, channel = World({"a": ["A"], "b": ["B"]}), mq.channel("c")
+    world.refusals = {(name, 0): refusal(**{"retry-after": "600"}) for name in "ab"}
+    model = FallbackModel(*(with_pydantic_ai.model(world, name) for name in "ab"))
+    agent = Agent(model, capabilities=[Durable(mq.limit("llm"))])
+
+    @channel.consumer(max_attempts=1)
+    async def handle(question):
+        return (await agent.run(question)).output
+
+    with Sandbox(mq) as sandbox:
+        handoff = await channel.send("Hello")
+        await sandbox.drain()
+        assert (await usage_of(mq)).held_until > inside.repository(mq).clock.now() + 500_000
+        await sandbox.drain(through_waits=True)
+        assert await result(handoff) == "A"
+
+
+async def through_a_node(mq, node, limit):
+    graph = StateGraph(MessagesState).add_node("n", node).add_edge(START, "n").compile()
+
+    async def handle(question):
+        return (await run(graph, {"messages": [question]}, uses=limit))["messages"][-1].text
+
+    channel = mq.channel("c")
+    channel.consumer(max_attempts=1)(handle)
+    handoff = await channel.send("Hello")
+    await mq.drain()
+    return handoff
+
+
+async def test_a_hold_does_not_keep_a_node_from_its_fallback(mq):
+    world = World({"a": ["A"], "b": ["B"]})
+    world.refusals["a", 0] = refusal(**{"retry-after": "600"})
+    first, second = (with_langgraph.model(world, name) for name in "ab")
+
+    async def node(state):
+        return {"messages": [await first.with_fallbacks([second]).ainvoke(state["messages"])]}
+
+    assert await result(await through_a_node(mq, node, mq.limit("llm"))) == "B"
+    assert (await usage_of(mq)).held_until > inside.repository(mq).clock.now() + 500_000
+
+
+async def test_a_node_may_not_wait_for_its_own_permits(mq):
+    model = with_langgraph.model(World({"a": ["A"]}), "a")
+
+    async def node(state, config):
+        await model.agenerate([state["messages"]] * 3, callbacks=config["callbacks"])
+
+    handoff = await through_a_node(mq, node, mq.limit("llm", concurrency=2))
+    assert "use abatch" in (await failure(handoff)).detail

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from handoff_mq import ConfigError, RetryAfter
+from handoff_mq import ConfigError, Context, RetryAfter, current
 from handoff_mq.testing import Sandbox
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status
@@ -245,3 +245,19 @@ async def test_retry_after_ends_after_100_times_and_a_replay_starts_again(mq, ki
     await mq.admin.replay(handoff.id)
     await mq.drain()
     assert await result(handoff) is None
+
+
+async def test_a_publisher_inside_a_step_may_not_wait_for_that_step(mq):
+    limit, channel = mq.limit("gpu", concurrency=1), mq.channel("c")
+
+    @mq.channel("d").publisher(key=lambda: "k")
+    async def publish():
+        return await current(Context).step("inner", lambda: 1, uses=limit)
+
+    @channel.consumer(max_attempts=1)
+    async def handle(state, ctx):
+        await ctx.step("outer", publish, uses=limit)
+
+    handoff = await channel.send(1)
+    await mq.drain()
+    assert "could wait for ever" in (await failure(handoff)).detail
