@@ -15,6 +15,7 @@ from handoff_mq.errors import ConfigError
 from handoff_mq.execution.publisher import PublisherCall
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.names import Key, check_key, shown
+from handoff_mq.outbox.outgoing import Options
 from handoff_mq.settings import whole_number
 from handoff_mq.signatures import Gives, Handler, HandlerDecorator, P, Publisher, T, Takes
 from handoff_mq.storage.presence import Readiness
@@ -27,29 +28,42 @@ class Channel(Destination[T, R]):
     """Get one from `HandoffMQ.channel`."""
 
     def publisher(
-        self, *, key: Callable[..., Key]
+        self,
+        *,
+        key: Callable[..., Key],
+        tenant: Callable[..., Key | None] | None = None,
+        subject: Callable[..., Key | None] | None = None,
     ) -> Callable[[Publisher[T, P, X]], Callable[P, X]]:
         """Hand off what the decorated function returns, and run it only once per key.
 
         `key` is called with the function's arguments. A call whose key has completed returns
         the recorded value, and one whose key is running elsewhere waits for it.
+        `tenant` and `subject` are called in the same way, and mean what they do for `send`.
         """
-        if not callable(key):
-            raise ConfigError("a publisher's key must be a function of the publisher's arguments")
+        for name, given in ("key", key), ("tenant", tenant or key), ("subject", subject or key):
+            if not callable(given):
+                what = "a function of the publisher's arguments"
+                raise ConfigError(f"a publisher's {name} must be {what}")
 
         def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
-            key_of = _key_function(fn, key)
+            key_of = _of_arguments(fn, key)
+            labels = [label and _of_arguments(fn, label) for label in (tenant, subject)]
+
+            def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Options]:
+                values = [label and label(args, kwargs) for label in labels]
+                options = Options.parse(None, None, None, None, False, False, *values)
+                return check_key(key_of(args, kwargs)), options
 
             @functools.wraps(fn)
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
                 call = self._publisher_call(None)
-                return await call.run(key_of(args, kwargs), lambda: fn(*args, **kwargs))
+                return await call.run(*describe(args, kwargs), lambda: fn(*args, **kwargs))
 
             @functools.wraps(fn)
             def blocking(*args: Any, **kwargs: Any) -> Any:
                 call = self._publisher_call(bridge.running_loop())
-                named, bound = key_of(args, kwargs), functools.partial(fn, *args, **kwargs)
-                return bridge.blocking(lambda caller: call.run(named, lambda: caller.call(bound)))
+                named, bound = describe(args, kwargs), functools.partial(fn, *args, **kwargs)
+                return bridge.blocking(lambda caller: call.run(*named, lambda: caller.call(bound)))
 
             return awaiting if awaits(fn) else blocking
 
@@ -140,9 +154,9 @@ class Channel(Destination[T, R]):
         return bridge.blocking(lambda _: self._readiness())
 
 
-def _key_function(
-    fn: Callable[..., Any], key: Callable[..., Key]
-) -> Callable[[tuple[Any, ...], dict[str, Any]], str]:
+def _of_arguments(
+    fn: Callable[..., Any], key: Callable[..., Any]
+) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
     """Calls `key` the same way however the arguments were passed, and with their defaults."""
     signature = inspect.signature(fn)
     try:
@@ -151,11 +165,11 @@ def _key_function(
         wanted = signature.parameters
     by_name = wanted.keys() < signature.parameters.keys()
 
-    def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def key_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         if by_name:
-            return check_key(key(**{name: bound.arguments[name] for name in wanted}))
-        return check_key(key(*bound.args, **bound.kwargs))
+            return key(**{name: bound.arguments[name] for name in wanted})
+        return key(*bound.args, **bound.kwargs)
 
     return key_of

@@ -22,9 +22,11 @@ from handoff_mq.model.names import Key, check_key, new_id, shown
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.outgoing import Headers, Options, address
 from handoff_mq.outbox.route import Answering, Route
+from handoff_mq.outbox.sharing import Sending
 from handoff_mq.settings import whole_number
+from handoff_mq.state.schema import Encoded
 from handoff_mq.storage import presence
-from handoff_mq.storage.packed import Packed
+from handoff_mq.storage.chunks import CHUNKED_FROM
 from handoff_mq.storage.presence import Readiness
 
 T = TypeVar("T")
@@ -61,6 +63,7 @@ class Destination(Answering[T, R], Generic[T, R]):
         keep_first: bool = False,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> Handoff[R]:
         """Hand `state` off. It is durable when this returns or, given `tx`, when that commits.
 
@@ -68,12 +71,15 @@ class Destination(Answering[T, R], Generic[T, R]):
         `KeyConflict`, unless `keep_first`. `ttl` starts now, and includes `delay`.
         `new_chain` starts the hop count again, for a job that sends its own next run.
         A `tenant` takes turns with the channel's others, and is inherited down the chain.
+        So is a `subject`, the person whose data it is, for `admin.erase`.
         """
-        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain, tenant)
-        packed = await self._engine.payloads.pack(self._route.name, self._route.state, state)
+        options = Options.parse(
+            ttl, deadline, delay, headers, keep_first, new_chain, tenant, subject
+        )
+        encoded = await self._engine.payloads.encode(self._route.name, self._route.state, state)
         if self._route.order_by:
             options = options.ordered(self._route, state)
-        return await self._send(packed, key, tx, options, require_ready, INLINE)
+        return await self._send(encoded, key, tx, options, require_ready, INLINE)
 
     def send_sync(
         self,
@@ -89,14 +95,17 @@ class Destination(Answering[T, R], Generic[T, R]):
         keep_first: bool = False,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> Handoff[R]:
         """`send`, blocking."""
-        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain, tenant)
-        packed = self._engine.payloads.pack_here(self.name, self._route.state, state)
+        options = Options.parse(
+            ttl, deadline, delay, headers, keep_first, new_chain, tenant, subject
+        )
+        encoded = self._engine.payloads.encode_here(self.name, self._route.state, state)
         if self._route.order_by:
             options = options.ordered(self._route, state)
         return bridge.blocking(
-            lambda caller: self._send(packed, key, tx, options, require_ready, caller)
+            lambda caller: self._send(encoded, key, tx, options, require_ready, caller)
         )
 
     def handoff(self, key: Key) -> Handoff[R]:
@@ -156,7 +165,7 @@ class Destination(Answering[T, R], Generic[T, R]):
 
     async def _send(
         self,
-        packed: Packed,
+        encoded: Encoded,
         key: Key | None,
         tx: object,
         options: Options,
@@ -166,22 +175,31 @@ class Destination(Answering[T, R], Generic[T, R]):
         engine, route, attempt = self._engine, self._route, current_attempt.get()
         if key is None:
             key = (
-                attempt.key_for_send(route.name, packed.checkpoint.sha256) if attempt else new_id()
+                attempt.key_for_send(route.name, encoded.checkpoint.sha256) if attempt else new_id()
             )
         else:
             key = check_key(key)
         handoff: Handoff[R] = Handoff(engine, route, key)
         if require_ready is not False:
             await self._wait_until_ready(0 if require_ready is True else require_ready)
-        access: Access = Direct(engine.repository(), HANDLER if attempt else BRIEF)
+        outbox, parent, budget = engine.outbox, current_parent(), HANDLER if attempt else BRIEF
+        access: Access = Direct(engine.repository(), budget)
+        is_large = encoded.checkpoint.size >= CHUNKED_FROM
+        may_share = is_large and (options.order or attempt)
+        if not may_share:  # before joining, which may take a lock
+            payloads = engine.payloads
+            packed = await payloads.pack(encoded) if is_large else payloads.pack_here(encoded)
         if tx is not None:
-            access = await engine.outbox.join(tx, caller)
-        now = await access.now()
-        envelope = address(route, key, packed.checkpoint, now, current_parent(), handoff.id)
+            access = await outbox.join(tx, caller)
+        if may_share:
+            subject = options.subject or (parent.subject if parent else "")
+            chain = attempt.shelf_for(route, options) if attempt else None
+            joined = None if tx is None else access
+            to = Sending(route, handoff.id, subject, options.order, budget, chain, joined)
+            packed = await outbox.sharing.pack(encoded, to)
+        envelope = address(route, key, packed.checkpoint, await access.now(), parent, handoff.id)
         with engine.tracer.create(route.name, handoff.id):
-            await engine.outbox.send(
-                access, engine.outbox.prepare(route, envelope, packed, options)
-            )
+            await outbox.send(access, outbox.prepare(route, envelope, packed, options), encoded)
         return handoff
 
     async def _readiness(self) -> Readiness:

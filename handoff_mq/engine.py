@@ -21,13 +21,15 @@ from handoff_mq.concurrency.clock import Clock
 from handoff_mq.concurrency.threads import at_fork
 from handoff_mq.consumer.specs import Registry
 from handoff_mq.execution.observer import Observer
+from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.signing import Signer
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.settings import EMBEDDED, Settings
 from handoff_mq.state.catalog import Catalog
-from handoff_mq.storage import make_store
+from handoff_mq.storage import keyring, make_store
 from handoff_mq.storage.borrowing import BorrowedRepository
 from handoff_mq.storage.counters import Counters
+from handoff_mq.storage.error_text import EncryptingStore
 from handoff_mq.storage.leases import LeaseKeeper
 from handoff_mq.storage.lifeline import Detour, Lifeline
 from handoff_mq.storage.limiter import Limiter
@@ -70,7 +72,8 @@ class Engine:
         self.metrics = self.counters.metrics
         self._services: Counter[asyncio.AbstractEventLoop] = Counter()
         self._run_by_hand: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
-        self._lifeline = Lifeline(lambda: self._make_store(self.settings), self._find_detour)
+        self._cipher = Cipher(settings.encryption_keys)
+        self._lifeline = Lifeline(self._new_store, self._find_detour)
         shared = self._shared_store = cast(Store, self._lifeline)
         self._borrowed: Repository = BorrowedRepository(
             shared, self.clock, self.metrics, self.repository
@@ -80,7 +83,7 @@ class Engine:
         )
         self.limiter: Limiter = Limiter(self.repository, settings)
         self.payloads = Payloads(
-            Signer(settings.signing_keys), self.metrics, settings.max_state_bytes
+            Signer(settings.signing_keys), self._cipher, self.metrics, settings.max_state_bytes
         )
         self.outbox: Outbox = Outbox(
             settings, self.repository, self.payloads, self.counters, self.tracer
@@ -113,7 +116,7 @@ class Engine:
             return self._add_repository(loop, self._shared_store)
         if loop not in self._run_by_hand:
             if bridge.is_under_a_runner():
-                return self._add_repository(loop, self._make_store(self.settings))
+                return self._add_repository(loop, self._new_store())
             self._run_by_hand.add(loop)
         return self._borrowed
 
@@ -121,7 +124,7 @@ class Engine:
         """Give the running loop a repository of its own, however it is run, until `end_service`."""
         loop = asyncio.get_running_loop()
         if self.repository() is self._borrowed:
-            self._add_repository(loop, self._make_store(self.settings))
+            self._add_repository(loop, self._new_store())
         self._services[loop] += 1
         return self.repository()
 
@@ -133,13 +136,21 @@ class Engine:
             if loop in self._run_by_hand:
                 await self._close_here()
 
+    def _new_store(self) -> Store:
+        store = self._make_store(self.settings)
+        return cast(Store, EncryptingStore(store, self._cipher)) if self._cipher.key_id else store
+
     def _add_repository(self, loop: asyncio.AbstractEventLoop, store: Store) -> Repository:
         for closed in [other for other in list(self._repositories) if other.is_closed()]:
             self._repositories.pop(closed, None)
             self._services.pop(closed, None)
 
+        cipher = self._cipher
+
         async def open_store() -> None:
             await store.open()
+            if cipher.key_id:
+                await keyring.register(store, cipher)
             if not self.inspected:
                 for finding in await store.inspect():
                     if finding.is_fault:

@@ -17,6 +17,16 @@ class ConfigError(HandoffError, ValueError):
     """A setting, an argument or a declaration is wrong. Waiting will not help."""
 
 
+class MissingKey(ConfigError):
+    """Something is encrypted with a key that this process has not been given."""
+
+    def __init__(self, key_id: bytes, *, has_keys: bool) -> None:
+        lack = "is not among encryption_keys" if has_keys else "is needed as encryption_keys"
+        super().__init__(
+            f"this is encrypted, and its key ({key_id.hex()}) {lack} (HANDOFF_MQ_ENCRYPTION_KEYS)"
+        )
+
+
 class StoreUnavailable(HandoffError):
     """The store cannot be reached, or cannot take writes right now."""
 

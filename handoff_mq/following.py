@@ -57,10 +57,15 @@ async def follow(
     number, most = max((after + 1) // CURSORS_PER_BATCH, 1), 1
     record: Record | None = None
     idle_beats, heard_at = 0, ticks()
+    key_id = None if engine.payloads.cipher.key_id else b""
     while True:
+        if key_id is None and (sent := await _decisive(engine, handoff_id)):
+            key_id = sent.envelope.key_id
         load = Direct(engine.repository(), HANDLER).load
         try:
-            batches = await read_batches(load, engine.payloads, handoff_id, number, most)
+            batches = await read_batches(
+                load, engine.payloads, handoff_id, number, most, is_encrypted=key_id
+            )
         except Refused as damage:
             raise HandoffFailed(damage.reason, f"its events cannot be read: {damage}") from damage
         for batch in batches:

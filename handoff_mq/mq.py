@@ -52,6 +52,7 @@ WhenBusy = Literal["queue", "replace"]
 log = logging.getLogger("handoff_mq")
 
 _START_SECONDS = 5
+_SHORTEST_KEY = 16
 
 
 class HandoffMQ:
@@ -79,6 +80,7 @@ class HandoffMQ:
         service: str | None = None,
         transit: str | None = None,
         signing_keys: Sequence[str | bytes] | None = None,
+        encryption_keys: Sequence[str | bytes] | None = None,
     ) -> None:
         settings = Settings.resolve(
             store=store,
@@ -94,7 +96,12 @@ class HandoffMQ:
             service=service,
             transit=transit,
             signing_keys=signing_keys,
+            encryption_keys=encryption_keys,
         )
+        if settings.encryption_keys and len(settings.encryption_keys[0]) < _SHORTEST_KEY:
+            log.warning(
+                "the first of encryption_keys is short enough to guess; use 32 random bytes"
+            )
         if isinstance(types, type):
             raise ConfigError("types takes a list of classes, not one class")
         self._engine = Engine(settings, Catalog(types))

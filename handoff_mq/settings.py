@@ -47,6 +47,7 @@ class Settings:
     service: str
     transit: str = field(repr=False)
     signing_keys: tuple[bytes, ...] = field(repr=False)
+    encryption_keys: tuple[bytes, ...] = field(repr=False, default=())
 
     def __post_init__(self) -> None:
         if self.transit and not self.service:
@@ -62,7 +63,7 @@ class Settings:
                 return passed[name], name
             variable = f"HANDOFF_MQ_{name.upper()}"
             value = os.environ.get(variable, "").strip()
-            if name != "signing_keys":  # A quote may be part of a key.
+            if not name.endswith("_keys"):  # A quote may be part of a key.
                 value = unwrapped(value)
             return (value, variable) if value else (default, name)
 
@@ -82,7 +83,8 @@ class Settings:
             max_hops=whole_number(*pick("max_hops", 100), least=1),
             service=_service(*pick("service", "")),
             transit=_transit(*pick("transit", "")),
-            signing_keys=_signing_keys(*pick("signing_keys", ())),
+            signing_keys=_keys(*pick("signing_keys", ())),
+            encryption_keys=_keys(*pick("encryption_keys", ())),
         )
 
     @property
@@ -222,7 +224,7 @@ def _transit(value: object, name: str) -> str:
     return _lower_scheme(url)
 
 
-def _signing_keys(keys: object, name: str) -> tuple[bytes, ...]:
+def _keys(keys: object, name: str) -> tuple[bytes, ...]:
     if isinstance(keys, str | bytes):
         keys = [key.strip() for key in keys.split(",")] if isinstance(keys, str) else [keys]
     if not (isinstance(keys, list | tuple) and all(k and isinstance(k, str | bytes) for k in keys)):

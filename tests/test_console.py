@@ -204,3 +204,13 @@ async def test_a_channel_is_paused_and_resumed_and_a_follower_links_to_its_head(
         assert f'aria-label="{button}"' in page
         assert ("has been paused" in page) == (action == "pause")
         assert "has 1 waiting behind an earlier handoff" in page
+
+
+async def test_an_erase_shows_what_would_go_and_then_asks_once_more(mq):
+    handoff, console = await mq.channel("c").send(0, subject="Ada"), client(mq.console())
+    assert "See what would go" in (await console.get("/erase")).text
+    page = await console.post("/erase", data={"subject": " Ada ", "action": "look"})
+    assert "Would erase 1 handoff: 1 on c." in page.text and 'value="Ada"' in page.text
+    assert (await handoff.status()).delivery == "pending"
+    page = await console.post("/erase", data={"subject": "Ada", "action": "erase"})
+    assert "Erased 1 handoff" in page.text and (await failure(handoff)).reason == "cancelled"

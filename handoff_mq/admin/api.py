@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from handoff_mq.admin import family, letters, listing, repairs, stamps
 from handoff_mq.admin.doctor import Check, examine
+from handoff_mq.admin.erasing import Eraser, Erasure
 from handoff_mq.admin.letters import Age, DeadLetter, Filters
 from handoff_mq.admin.overview import Overview, overview
 from handoff_mq.admin.repairs import Plan, Repair
@@ -20,6 +21,7 @@ from handoff_mq.maintenance.pruning import prune
 from handoff_mq.model import names
 from handoff_mq.model.durations import Duration, age_to_ms, to_ms
 from handoff_mq.model.names import Key, check_id
+from handoff_mq.model.subjects import hash_of
 from handoff_mq.outbox.route import Addressee, route_of
 from handoff_mq.settings import whole_number
 from handoff_mq.storage import pauses
@@ -184,6 +186,14 @@ class Admin:
     async def resume(self, channel: str | Addressee[Any]) -> bool:
         """End a pause. False if there was none."""
         return await pauses.set_paused(self._engine.repository(), _name_of(channel), False)
+
+    async def erase(self, subject: Key, *, dry_run: bool = False) -> Erasure:
+        """Cancel a subject's live work, and delete the content of all its handoffs.
+
+        It is safe to repeat and to interrupt. It cannot reach backups or other services' stores.
+        """
+        engine = self._engine
+        return await Eraser(engine.repository(), engine.settings, hash_of(subject), dry_run).run()
 
     def _operator(self) -> Operator:
         return Operator(self._engine.repository(), self._engine.payloads, self._engine.settings)

@@ -3,6 +3,7 @@
 import base64
 from typing import Any
 
+from handoff_mq.errors import MissingKey
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.execution import Execution
@@ -10,7 +11,8 @@ from handoff_mq.model.records import Record
 from handoff_mq.model.status import Kind, Reason, Refused
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.outline import outline
-from handoff_mq.storage.packed import Role, role_of
+from handoff_mq.storage.fetching import Fetcher
+from handoff_mq.storage.packed import Role, head_name, role_of
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
@@ -61,9 +63,12 @@ async def _read(
             payloads.signer.verify_ref(record.envelope.id, role, ref)
         elif not (isinstance(record, Delivery) and record.is_quarantined):
             payloads.signer.verify(record.envelope)
-        data = (await payloads.fetch(repository.load, record.envelope.id, role, ref)).data
+        data = (await payloads.fetch(repository.load, record.envelope, role, ref)).data
+    except MissingKey as lack:
+        return {"state_error": str(lack), "bytes_base64": ""}
     except Refused as damage:
-        data = await payloads.fetch_remains(repository.load, record.envelope.id, role, ref)
+        key = record.envelope.id, head_name(role, ref)
+        data = await Fetcher(repository.load, payloads.cipher).remains(key, ref)
         return {"state_error": damage.detail, "bytes_base64": _base64(data)}
     if record.reason is Reason.BAD_SIGNATURE:
         return {"state_error": record.detail, "bytes_base64": _base64(data)}

@@ -7,6 +7,7 @@ from typing import Literal
 from handoff_mq.admin import deadlines, stamps
 from handoff_mq.admin.rewind import CannotRewind, ReplayOptions, rewind
 from handoff_mq.consumer.specs import Registry
+from handoff_mq.errors import MissingKey
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import NO_STATE, Envelope, PayloadRef
 from handoff_mq.model.execution import Execution
@@ -64,7 +65,7 @@ async def repair(
             return Repair(handoff_id, "skipped", f"{changed}; {stands}")
         try:
             write = await plan(records, await repository.now())
-        except (_Cannot, CannotRewind) as refusal:
+        except (_Cannot, CannotRewind, MissingKey) as refusal:
             return Repair(handoff_id, "refused", str(refusal))
         except _NoNeed as why:
             return Repair(handoff_id, "skipped", str(why))
@@ -194,7 +195,7 @@ async def _verify(
     repository: Repository, payloads: Payloads, record: Record, role: Role, checkpoint: PayloadRef
 ) -> None:
     try:
-        await payloads.fetch(repository.load, record.envelope.id, role, checkpoint)
+        await payloads.fetch(repository.load, record.envelope, role, checkpoint)
     except Refused as damage:
         fix = "send the same key and state again"
         if role is not Role.SENT:

@@ -8,6 +8,7 @@ from handoff_mq.admin import contents, stamps, waiting
 from handoff_mq.admin.family import children
 from handoff_mq.admin.spans import spans
 from handoff_mq.admin.summaries import Explainer
+from handoff_mq.errors import MissingKey
 from handoff_mq.execution.journal import Entry, salvage_journal
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import to_datetime
@@ -57,6 +58,8 @@ async def report(
         "deadline": _time(envelope.deadline),
         "headers": {name: _json_safe(value) for name, value in envelope.headers.items()},
         "tenant": envelope.tenant or None,
+        "subject": envelope.subject or None,
+        "encrypted": envelope.key_id.hex() or None,
         "behind": head and head.envelope.id,
         "held_behind": explainer.holds.held_behind(record),
         "parent": envelope.parent,
@@ -107,8 +110,8 @@ async def _events(
     try:
         load = repository.load
         batches = await read_batches(load, payloads, handoff_id, first, _LAST_EVENTS, trusting=True)
-    except Refused as damage:
-        return found | {"last": [{"step": None, "damage": damage.detail}]}
+    except (Refused, MissingKey) as damage:
+        return found | {"last": [{"step": None, "damage": waiting.said(damage)}]}
     last = [event for batch in batches for event in batch][-_LAST_EVENTS:]
     return found | {"last": [_event(event) for event in last]}
 
@@ -135,7 +138,11 @@ def _delivery(delivery: Delivery) -> Report:
 async def _execution(
     repository: Repository, payloads: Payloads, execution: Execution, values: bool
 ) -> Report:
-    entries, damage = await salvage_journal(repository.load, execution, payloads, trusting=True)
+    damage: Refused | MissingKey | None
+    try:
+        entries, damage = await salvage_journal(repository.load, execution, payloads, trusting=True)
+    except MissingKey as lack:
+        entries, damage = [], lack
     is_suspended = execution.status is ExecutionStatus.SUSPENDED
     waits = {entry.wait.name: entry.wait for entry in entries if entry.wait}
     return _common(execution) | {
@@ -150,7 +157,7 @@ async def _execution(
             {"name": w.name, "kind": w.kind, "at": _time(w.since)} for w in waits.values()
         ],
         "remote": execution.remote,
-        "journal_damage": damage and damage.detail,
+        "journal_damage": damage and waiting.said(damage),
         "checkpoints": [
             {"number": saved.number, "at": _time(saved.at), **(_reference(saved.checkpoint) or {})}
             for saved in execution.checkpoints

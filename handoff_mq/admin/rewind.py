@@ -11,7 +11,8 @@ from handoff_mq.model.execution import Execution, Saved
 from handoff_mq.model.joins import TIMED_OUT
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason
-from handoff_mq.storage.payloads import Load, Payloads
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.pools import Load
 
 
 class ReplayOptions(NamedTuple):

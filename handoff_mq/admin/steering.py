@@ -47,15 +47,15 @@ class Operator:
     async def _misfit(self, records: Records, name: str, value: Any, early: bool) -> str | None:
         """The handler checks it again, with the validators that a JSON schema cannot hold."""
         assert records.decisive is not None
-        handoff_id = records.decisive.envelope.id
+        envelope = records.decisive.envelope
         if (wait := open_wait(records, name)) is None:
             waits = records.consumer.waits if records.consumer else ()
             names = [repr(one.name) for one in waits if one.kind == WaitKind.SIGNAL]
-            if early or not names or await self._steering.has_signal(handoff_id, name):
+            if early or not names or await self._steering.has_signal(envelope.id, name):
                 return None
             return f"it waits for {', '.join(names)}, not {name!r}; for a later wait, add --early"
         try:
-            prompt = await prompts.read(self._repository.load, self._payloads, handoff_id, wait)
+            prompt = await prompts.read(self._repository.load, self._payloads, envelope, wait)
         except Refused as damage:
             raise HandoffFailed(damage.reason, damage.detail) from damage
         problem = prompt.json_schema and _violation(prompt.json_schema, value)

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from handoff_mq.concurrency.retries import BRIEF
+from handoff_mq.errors import MissingKey
 from handoff_mq.model import stored
 from handoff_mq.model.durations import LAST_MOMENT, to_datetime
 from handoff_mq.model.execution import Execution
@@ -104,11 +105,11 @@ async def _open_wait(
     found: dict[str, Any] = {"name": wait.label, "kind": wait.kind, "since": since, "until": until}
     found |= {"prompt": None, "type": None, "schema": None, "problem": wait.problem or None}
     try:
-        prompt = await prompts.read(repository.load, payloads, records.decisive.envelope.id, wait)
+        prompt = await prompts.read(repository.load, payloads, records.decisive.envelope, wait)
         found["prompt"] = None if prompt.value is None else outline(prompt.value)
         found["type"] = prompt.type_name or None
         found["schema"] = json.loads(prompt.json_schema) if prompt.json_schema else None
-    except (Refused, Fault) as damage:
+    except (Refused, Fault, MissingKey) as damage:
         found["problem"] = f"its prompt cannot be read: {damage}"
     channel = wait.channel if wait.kind == WaitKind.ASK else None
     found |= {"channel": channel, "children": wait.children, "ended": None}
@@ -145,13 +146,24 @@ async def signals(
                 continue
             if signal:
                 is_aside = prefix == stored.SET_ASIDE_PART or signal.token in set_aside
-                found.append(_signal(signal, is_aside=is_aside, values=values))
+                found.append(_signal(signal, is_aside=is_aside))
+                if values and signal.data is not None:
+                    found[-1]["value"] = _value(reader, handoff_id, signal)
     return found
 
 
-def _signal(signal: Signal, *, is_aside: bool, values: bool) -> dict[str, Any]:
+def _signal(signal: Signal, *, is_aside: bool) -> dict[str, Any]:
     outcome = "timed out" if signal.data is None else "set aside" if is_aside else "signalled"
-    found: dict[str, Any] = {"name": signal.name, "at": to_datetime(signal.at), "outcome": outcome}
-    if values and signal.data is not None:
-        found["value"] = json.loads(signal.data) if signal.is_json else outline(signal.data)
-    return found
+    return {"name": signal.name, "at": to_datetime(signal.at), "outcome": outcome}
+
+
+def _value(reader: Signals, handoff_id: str, signal: Signal) -> Any:
+    try:
+        data = reader.value(handoff_id, signal)
+    except (Refused, MissingKey) as problem:
+        return f"(unreadable: {said(problem)})"
+    return json.loads(data) if signal.is_json else outline(data)
+
+
+def said(problem: Refused | MissingKey) -> str:
+    return problem.detail if isinstance(problem, Refused) else str(problem)

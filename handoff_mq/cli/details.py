@@ -22,6 +22,8 @@ _FACTS = (
     "deadline",
     "headers",
     "tenant",
+    "subject",
+    "encrypted",
     "sender",
     "parent",
     "reason",

@@ -1,4 +1,4 @@
-"""`handoff-mq migrate`, `prune` and `resolve`."""
+"""`handoff-mq migrate`, `prune`, `erase` and `resolve`."""
 
 from typing import Annotated
 
@@ -8,7 +8,7 @@ from handoff_mq.admin.letters import Filters
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.cli import options
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
-from handoff_mq.cli.output import out, print_json
+from handoff_mq.cli.output import out, print_json, text
 from handoff_mq.cli.repairing import Extend, Seen, Selection, report
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import to_ms
@@ -44,6 +44,25 @@ def prune(older_than: Retention = None, as_json: Json = False, target: Target = 
         print_json({"pruned": count})
     else:
         out.print(f"{count} pruned")
+
+
+@app.command()
+@with_groups
+def erase(
+    subject: Annotated[str, typer.Argument(metavar="SUBJECT")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: Json = False,
+    target: Target = GROUP,
+) -> None:
+    """Cancel one person's live work, and delete their content. Exits 1 if something is left."""
+    mq = target.connect()
+    erased = options.run(mq, lambda: mq.admin.erase(subject, dry_run=dry_run))
+    if as_json:
+        print_json(erased)
+    else:
+        out.print(text("\n".join(erased.sentences())), soft_wrap=True)
+    if erased.unfinished:
+        raise SystemExit(1)
 
 
 @app.command()

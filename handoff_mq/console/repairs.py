@@ -32,6 +32,7 @@ class Repairs:
         return [
             Route("/repair", self._repair, methods=["POST"]),
             Route("/pause", self._pause, methods=["POST"]),
+            Route("/erase", self._erase, methods=["GET", "POST"]),
             Route("/repaired", self._repaired),
         ]
 
@@ -61,6 +62,17 @@ class Repairs:
             raise ConfigError("That is not something the console can do.")
         await act(fields.get("channel", ""))
         return RedirectResponse(f"{root(request)}/", 303)
+
+    async def _erase(self, request: Request) -> Response:
+        """A subject names a person, so it is posted even for the dry run, and is in no address."""
+        if request.method != "POST":
+            return render(request, "erase", person="", erased=None)
+        fields = await form(request)
+        subject, dry_run = fields.get("subject", ""), fields.get("action") != "erase"
+        erased = await self._admin.erase(subject, dry_run=dry_run)
+        if dry_run and not erased.handoffs and subject.strip() not in ("", subject):
+            erased = await self._admin.erase(subject := subject.strip(), dry_run=True)
+        return render(request, "erase", person=subject, erased=erased)
 
     async def _answer(
         self, request: Request, fields: QueryParams, signal: Awaitable[Repair]

@@ -33,6 +33,7 @@ from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.writer import Completing, Outbox
 from handoff_mq.storage.leases import Lease, LeaseKeeper
 from handoff_mq.storage.packed import Packed, Role
+from handoff_mq.storage.shelf import Placer, privately
 from handoff_mq.telemetry import tracing
 from handoff_mq.telemetry.metrics import Count, Timing
 
@@ -113,7 +114,7 @@ class HandlerCall:
     async def run(self, preloaded: bytes | None) -> Any:
         runner = self._runner
         with tracing.inner("verify"):
-            state, entries, sound_chunks = await runner.shim.verify(self.lease, preloaded)
+            state, entries, listing = await runner.shim.verify(self.lease, preloaded)
         self._metrics.time(Timing.REHYDRATION, runner.name, ticks() - self._began)
         self._work.start_timer(runner.policy.timeout_ms)
         attempt = self.attempt = Attempt(
@@ -123,11 +124,13 @@ class HandlerCall:
             entries,
             self._end_with,
             runner.observer,
-            sound_chunks=sound_chunks,
+            listing=listing,
             strict_steps=runner.strict_steps,
             host=self._work,
             slot=current_slot.get(),
         )
+        if entries or listing.entries:
+            await attempt.open_shelf()
         state = await runner.shim.freshen(attempt, state)
         current_attempt.set(attempt)
         context = (Context if runner.function.awaits else SyncContext)(attempt)
@@ -172,7 +175,9 @@ class HandlerCall:
             self._completion = _NO_RESULT
         else:
             try:
-                packed = self._runner.outbox.payloads.pack_small(route.name, route.result, value)
+                payloads = self._runner.outbox.payloads
+                encoded = payloads.encode_small(route.name, route.result, value)
+                packed = encoded and payloads.pack_here(encoded, self._place_of_result())
                 self._completion = packed and self._with_result(packed)
             except (SerializationError, TooLarge) as error:
                 self._completion = self._with_unstorable_result(error)
@@ -183,11 +188,18 @@ class HandlerCall:
         if self._completion or (value is None and route.result.hint is Any):
             return self._completion or _NO_RESULT
         try:
-            return self._with_result(
-                await self._runner.outbox.payloads.pack(route.name, route.result, value)
-            )
+            payloads = self._runner.outbox.payloads
+            encoded = await payloads.encode(route.name, route.result, value)
+            return self._with_result(await payloads.pack(encoded, self._place_of_result()))
         except (SerializationError, TooLarge) as error:
             return self._with_unstorable_result(error)
+
+    def _place_of_result(self) -> Placer:
+        """Only a fenced envelope shows that its sender, who reads the result, knows of pools."""
+        running, attempt = self.lease.record, self.attempt
+        if running.envelope.is_fenced and attempt and attempt.has_progress and not running.reports:
+            return attempt.progress.shelf.borrowing
+        return privately
 
     def _with_result(self, packed: Packed) -> Completion:
         signer, handoff_id = self._runner.outbox.payloads.signer, self.lease.record.envelope.id
@@ -248,6 +260,8 @@ class HandlerCall:
             return Outcome(How.FAILED, detail)
         if isinstance(error, Stale):
             return Outcome(How.STALE, str(error))
+        if lack := self._runner.shim.lacking_key(self.lease.record.envelope, error):
+            return lack
         await hold_limits(error, self.lease.clock.now())
         if (outcome := outcome_of(error)).how in (How.REFUSED, How.REJECTED, How.POSTPONED):
             return outcome

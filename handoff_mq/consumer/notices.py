@@ -16,6 +16,7 @@ from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import erasure
 from handoff_mq.model.rows import Row
 from handoff_mq.model.status import Reason
+from handoff_mq.model.subjects import member
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
 from handoff_mq.outbox.route import Addressee, Route, route_of
@@ -105,17 +106,21 @@ class Notifier:
         to, outbox, access = self._targets[board], self._outbox, Direct(self._repository, ENDLESS)
         try:
             obituary = Obituary.from_row(row)
-            packed = await outbox.payloads.pack(to.name, to.state, notice := _notice(to, obituary))
-            options = Options(keep_first=True).ordered(to, notice)
+            encoded = await outbox.payloads.encode(
+                to.name, to.state, notice := _notice(to, obituary)
+            )
+            options = Options(keep_first=True, subject=obituary.subject).ordered(to, notice)
         except Exception as error:  # the application's validators and `order_by` have run
             log.error(
                 "%s: a notice cannot be made, and waits for a restart: %s", to.name, locate(error)
             )
             self._unsendable.add(row.id)
             return False
-        key = f"{obituary.id}/{obituary.died_at}"
+        key, packed = f"{obituary.id}/{obituary.died_at}", await outbox.payloads.pack(encoded)
         envelope = address(to, key, packed.checkpoint, await access.now(), None)
         envelope = envelope._replace(parent=obituary.id)
-        await outbox.send(access, outbox.prepare(to, envelope, packed, options))
-        await self._repository.write(erasure(row.id, {row.kind: row.token}), ENDLESS)
+        await outbox.send(access, outbox.prepare(to, envelope, packed, options), encoded)
+        done = erasure(row.id, {row.kind: row.token})
+        index = list(member(obituary.subject, row.id))
+        await self._repository.write(done._replace(drops=index), ENDLESS)
         return True

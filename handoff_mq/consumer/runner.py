@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from handoff_mq.consumer.shim import Shim
 from handoff_mq.consumer.work import Exit, Work
 from handoff_mq.model.endings import Policy
 from handoff_mq.model.queues import Queue
@@ -38,6 +39,7 @@ class Runner(Protocol):
     concurrency: int
     per_tenant: int | None
     policy: Policy
+    shim: Shim
 
     def claims(self, queue: Queue) -> Queue | None:
         """The queue that a claim moves this one's rows to; None if they are not ours to take."""

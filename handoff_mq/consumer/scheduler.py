@@ -17,6 +17,7 @@ from handoff_mq.model.durations import to_datetime
 from handoff_mq.model.history import backoff
 from handoff_mq.model.names import derive_id
 from handoff_mq.model.records import has_ended
+from handoff_mq.outbox.outgoing import Options
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.storage import schedules
 from handoff_mq.storage.leases import LeaseKeeper
@@ -74,7 +75,9 @@ class Scheduler:
         spec, repository = self._spec, self._repository
         key = f"{spec.name}@{to_datetime(instant):%Y-%m-%dT%H:%M:%SZ}"
         try:
-            await self._publisher.run(key, partial(call, spec.fn, spec.cron.local(instant)))
+            await self._publisher.run(
+                key, Options(), partial(call, spec.fn, spec.cron.local(instant))
+            )
         except Exception as error:
             records = await repository.read(derive_id(spec.route.name, key))
             if not (records.delivery or (records.publisher and has_ended(records.publisher))):

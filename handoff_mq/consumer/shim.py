@@ -1,38 +1,46 @@
 """Everything that must hold before a handler is called. A failed check raises `Refused`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.consumer import functions
+from handoff_mq.errors import MissingKey
 from handoff_mq.execution.attempt import Attempt
+from handoff_mq.execution.causes import causes
 from handoff_mq.execution.journal import Entry, read_journal
 from handoff_mq.execution.recorder import Recorder
+from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness, why_no_refresh
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.route import Route
+from handoff_mq.storage import keyring
 from handoff_mq.storage.event_log import summarize
+from handoff_mq.storage.fetching import Loaded
 from handoff_mq.storage.leases import Lease
+from handoff_mq.storage.listings import Listing
 from handoff_mq.storage.packed import Role, role_of
-from handoff_mq.storage.payloads import Loaded, Payloads, decode
+from handoff_mq.storage.payloads import Payloads, decode
 from handoff_mq.storage.repository import Repository
 from handoff_mq.telemetry.metrics import Count
 
 log = logging.getLogger("handoff_mq")
 
+MISSING_KEY_PAUSE_MS = 10_000
 _DAMAGE = (Reason.CHECKSUM_MISMATCH, Reason.CHECKPOINT_MISSING)
 
 
 class Verified(NamedTuple):
-    """What a handler may be called with: its state, its journal, and the chunks that are sound."""
+    """What a handler may be called with: its state, its journal, and its state's chunks."""
 
     state: Any
     entries: list[Entry]
-    sound_chunks: Sequence[str]
+    listing: Listing
 
 
 class Shim:
@@ -48,7 +56,10 @@ class Shim:
         falls_back: bool = False,
     ) -> None:
         self._route = route
-        self._load = Direct(repository, ENDLESS).load
+        self._access = Direct(repository, ENDLESS)
+        self._load = self._access.load
+        self.missing_key: tuple[MissingKey, float] | None = None
+        """The last time that work was handed back for that, in `ticks`."""
         self._clock = repository.clock
         self._metrics = repository.metrics
         self._payloads = payloads
@@ -59,6 +70,7 @@ class Shim:
     async def sent_state(self, envelope: Envelope, preloaded: bytes | None) -> Any:
         """For a sink, which has no checkpoints, steps or refresh."""
         self._check_envelope(envelope)
+        await keyring.require(self._access.rows, self._payloads.cipher, envelope.key_id)
         ref, schema = envelope.checkpoint, self._route.state
         return await self._payloads.read(self._load, envelope, Role.SENT, ref, schema, preloaded)
 
@@ -66,6 +78,8 @@ class Shim:
         execution = lease.record
         self._check_envelope(execution.envelope)
         self._staleness_to_mend(execution)
+        if key_id := execution.envelope.key_id:
+            await keyring.require(self._access.rows, self._payloads.cipher, key_id)
         entries = (
             await read_journal(self._load, execution, self._payloads) if execution.entries else []
         )
@@ -73,7 +87,16 @@ class Shim:
             await self._recover_stream(lease)
         loaded, entries = await self._latest_sound(lease, entries, preloaded)
         state = await decode(self._route.state, loaded.data, lease.record.latest.version)
-        return Verified(state, entries, loaded.chunks)
+        return Verified(state, entries, loaded.listing)
+
+    def lacking_key(self, envelope: Envelope, error: BaseException) -> Outcome | None:
+        """The work waits for a worker that has the key, if that is what the error says."""
+        lack = next((cause for cause in causes(error) if isinstance(cause, MissingKey)), None)
+        if lack is None:
+            return None
+        log.error("%s: %s must wait: %s", envelope.channel, envelope.id, lack)
+        self.missing_key = lack.with_traceback(None), ticks()
+        return Outcome(How.OUTAGE, str(lack), delay_ms=MISSING_KEY_PAUSE_MS)
 
     async def _recover_stream(self, lease: Lease[Execution]) -> None:
         """A rollback drops the summary of the events, as does a rewrite by the first release."""

@@ -170,6 +170,10 @@ class SinkCall:
         if not (error := ended.error):
             self._runner.repository.metrics.count(Count.COMPLETED, self._runner.name)
             return Outcome(How.RETURNED)
+        if not delivery.calling and (
+            lack := self._runner.shim.lacking_key(delivery.envelope, error)
+        ):
+            return lack
         if isinstance(error, LockTimeout) and not delivery.calling:
             return Outcome(How.OUTAGE)
         if not isinstance(error, Refused | Reject | RetryAfter):

@@ -1,7 +1,7 @@
 """`ctx.ask` and `ctx.ask_all`: sends children, and waits for their results."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from handoff_mq.execution.waits import Beginning, Look
 from handoff_mq.model.durations import describe
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.joins import TIMED_OUT, Failures
-from handoff_mq.model.names import new_id, printable
+from handoff_mq.model.names import derive_id, new_id, printable
 from handoff_mq.model.order import held_by, require_no_deadlock
 from handoff_mq.model.records import Records
 from handoff_mq.model.status import Reason
@@ -22,8 +22,10 @@ from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, Outgoing, address
 from handoff_mq.outbox.route import Route
 from handoff_mq.outbox.writer import Outbox
+from handoff_mq.state.schema import Encoded
 from handoff_mq.steering import joins
 from handoff_mq.storage.leases import Lease
+from handoff_mq.storage.packed import Packed
 
 _AT_ONCE = 200
 _MS_PER_CHILD = 2
@@ -39,6 +41,7 @@ class Children:
 
     _outbox: Outbox
     _lease: Lease[Execution]
+    _pack: Callable[[Route, str, Encoded, Options], Awaitable[Packed]]
     _route: Route
     _states: Sequence[Any]
     _options: Options
@@ -66,8 +69,9 @@ class Children:
 
     async def _child(self, key: str, state: Any, now: int) -> Outgoing:
         outbox, route = self._outbox, self._route
-        packed = await outbox.payloads.pack(route.name, route.state, state)
+        encoded = await outbox.payloads.encode(route.name, route.state, state)
         parent, options = self._lease.record.envelope, self._options.ordered(route, state)
+        packed = await self._pack(route, derive_id(route.name, key), encoded, options)
         envelope = address(route, key, packed.checkpoint, now, parent)
         envelope = envelope._replace(is_asked=True, holds=held_by(parent))
         with outbox.tracer.create(route.name, envelope.id):

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
@@ -26,11 +26,19 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
 from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.model.rows import NO_PARTS, Parts
+from handoff_mq.model.stored import WAITS_ABILITY
 from handoff_mq.outbox.access import Access
 from handoff_mq.outbox.outgoing import Options, Outgoing, address
 from handoff_mq.outbox.route import Route
+from handoff_mq.outbox.sharing import Sending
 from handoff_mq.outbox.writer import Completing, Outbox
+from handoff_mq.state.schema import Encoded
+from handoff_mq.storage.chunks import CHUNKED_FROM
 from handoff_mq.storage.leases import Lease
+from handoff_mq.storage.listings import NO_LISTING, Listing
+from handoff_mq.storage.packed import Packed
+from handoff_mq.storage.pools import pool_id
+from handoff_mq.storage.shelf import Shelf, privately
 
 
 class Completion(NamedTuple):
@@ -73,12 +81,12 @@ class Attempt:
         end_with: Callable[[Any, int], Awaitable[Completion]],
         observer: Observer,
         *,
-        sound_chunks: Collection[str] = (),
+        listing: Listing = NO_LISTING,
         strict_steps: bool = False,
         host: Host | None = None,
         slot: Lender | None = None,
     ) -> None:
-        """With no `host`, as in a publisher, its waits stay in memory."""
+        """With no `host`, as in a publisher, its waits stay in memory. `listing` is its state's."""
         self.host = host
         self.slot = slot
         self.outbox = outbox
@@ -92,9 +100,10 @@ class Attempt:
         self._end_with = end_with
         self._observer = observer
         self.entries = entries
-        self._sound_chunks = sound_chunks
+        self._listing = listing
         self._strict_steps = strict_steps
         self._tried_tokens: tuple[int, ...] = ()
+        self._stocked_at = 0
         self._lock = threading.Lock()
         self._has_ended = self._has_returned = self._is_stopped = False
         self._waits: Waits | None = None
@@ -151,9 +160,15 @@ class Attempt:
 
     def _make_steps(self) -> Steps:
         payloads, entries = self.outbox.payloads, self.entries
-        recorder = Recorder(self.lease, payloads, self._sound_chunks)
+        envelope = self.lease.record.envelope
+        shelf = Shelf(pool_id(envelope.subject, envelope.id), self.outbox.audience.may_share)
+        for listing in (self._listing, *(entry.listing for entry in entries)):
+            if listing.entries:
+                shelf.keep(listing)
+        recorder = Recorder(self.lease, payloads, self._listing.own_names, shelf)
         staging = Staging(send for entry in entries for send in entry.sends)
-        progress = Progress(self.route, self.lease, recorder, payloads, staging, self._observer)
+        lease, observer = self.lease, self._observer
+        progress = Progress(self.route, lease, recorder, payloads, shelf, staging, observer)
         steps = Steps(progress, entries, is_strict=self._strict_steps)
         if self._has_ended:
             steps.open.close()
@@ -216,7 +231,9 @@ class Attempt:
 
     def stage(self, route: Route, state: Any, key: str | None, options: Options) -> None:
         self.progress.require_active()
-        packed = self.outbox.payloads.pack_here(route.name, route.state, state)
+        payloads, shelf = self.outbox.payloads, self.shelf_for(route, options)
+        encoded = payloads.encode_here(route.name, route.state, state)
+        packed = payloads.pack_here(encoded, shelf.adding_if_met if shelf else privately)
         options = options.ordered(route, state)
         parent, now = self.lease.record.envelope, self.lease.clock.now()
         envelope = address(route, key or new_id(), packed.checkpoint, now, parent)
@@ -224,6 +241,36 @@ class Attempt:
             self.progress.staging.add(
                 self.outbox.prepare(route, envelope, packed, options), self._owners()
             )
+
+    async def open_shelf(self) -> None:
+        """Sends are staged with no I/O, so whether they may share is found out beforehand."""
+        if self._listing.entries or any(entry.listing.entries for entry in self.entries):
+            await self.progress.shelf.open()
+
+    def shelf_for(self, route: Route, options: Options) -> Shelf | None:
+        """None if a send must not share chunks with this handoff."""
+        is_same_subject = options.subject in ("", self.lease.record.envelope.subject)
+        is_local = self.outbox.serves(route) and self.outbox.sharing.stays_here(route)
+        return self.progress.shelf if is_same_subject and is_local else None
+
+    async def pack(self, route: Route, id_: str, encoded: Encoded, options: Options) -> Packed:
+        """For a send that is written under this attempt's lease."""
+        payloads = self.outbox.payloads
+        if encoded.checkpoint.size < CHUNKED_FROM:
+            return payloads.pack_here(encoded)
+        if options.order:
+            subject = options.subject or self.lease.record.envelope.subject
+            to = Sending(route, id_, subject, options.order, HANDLER)
+            return await self.outbox.sharing.pack(encoded, to)
+        if not ((shelf := self.shelf_for(route, options)) and await shelf.open()):
+            return await payloads.pack(encoded)
+        running = self.lease.record
+        if not running.needs & WAITS_ABILITY:
+            return await payloads.pack(encoded, shelf.adding_if_met)
+        if self._stocked_at != running.position:  # it may have asked before it was suspended
+            self._stocked_at = running.position
+            await self.outbox.sharing.restock(shelf, running.envelope.id, HANDLER)
+        return await payloads.pack(encoded, shelf.adding)
 
     def _owners(self) -> list[object]:
         if current_attempt.get() is not self:  # a pool's thread, which any open step may have used
@@ -242,7 +289,8 @@ class Attempt:
         step.keyless[channel, sha256] += 1
         execution, count = self.lease.record, step.keyless[channel, sha256]
         origin = f"{execution.envelope.id}/{execution.kind}/{execution.created_at}"
-        return derive_id("", origin, step.call.name, sha256.hex(), str(count))
+        digest = self.outbox.payloads.cipher.keyed(sha256, execution.envelope.key_id)
+        return derive_id("", origin, step.call.name, digest.hex(), str(count))
 
     async def complete(self, value: Any, access: Access) -> None:
         await self.steps.finish_unrepeatable()

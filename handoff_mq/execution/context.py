@@ -99,10 +99,13 @@ class _Base:
         keep_first: bool = False,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> None:
         """Encode `state` now, and send it if and when this execution completes."""
         route = own_route(self._attempt, channel_or_sink, "send_on_complete")
-        options = Options.parse(ttl, deadline, delay, headers, keep_first, new_chain, tenant)
+        options = Options.parse(
+            ttl, deadline, delay, headers, keep_first, new_chain, tenant, subject
+        )
         checked = None if key is None else check_key(key)
         self._attempt.stage(route, state, checked, options)
 
@@ -187,6 +190,7 @@ class Context(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> R:
         """Send `state` to a channel or sink once, and wait for its result.
 
@@ -201,6 +205,7 @@ class Context(_Base):
             headers=headers,
             new_chain=new_chain,
             tenant=tenant,
+            subject=subject,
         )
         return results[0]
 
@@ -217,6 +222,7 @@ class Context(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> list[R]: ...
 
     @overload
@@ -232,6 +238,7 @@ class Context(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> list[R | Exception]: ...
 
     async def ask_all(
@@ -246,13 +253,14 @@ class Context(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> list[Any]:
         """`ask` for each state at once, with the results in order.
 
         The first failure raises, and the other children carry on. With `return_exceptions`, each
         failure or `TimeoutError` takes its child's place in the list.
         """
-        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant)
+        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
         call = wait_calls.ask(
             self._attempt, name, channel, states, options, timeout, return_exceptions
         )
@@ -337,6 +345,7 @@ class SyncContext(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> R:
         """See `Context.ask`."""
         results = self.ask_all(
@@ -348,6 +357,7 @@ class SyncContext(_Base):
             headers=headers,
             new_chain=new_chain,
             tenant=tenant,
+            subject=subject,
         )
         return results[0]
 
@@ -364,6 +374,7 @@ class SyncContext(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> list[R]: ...
 
     @overload
@@ -379,6 +390,7 @@ class SyncContext(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> list[R | Exception]: ...
 
     def ask_all(
@@ -393,9 +405,10 @@ class SyncContext(_Base):
         headers: Headers | None = None,
         new_chain: bool = False,
         tenant: Key | None = None,
+        subject: Key | None = None,
     ) -> list[Any]:
         """See `Context.ask_all`."""
-        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant)
+        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
         call = wait_calls.ask(
             self._attempt, name, channel, states, options, timeout, return_exceptions
         )

@@ -10,15 +10,22 @@ from typing import Any, NamedTuple
 
 from handoff_mq.execution.fingerprint import Fingerprint
 from handoff_mq.model import stored
+from handoff_mq.model.encryption import Cipher
+from handoff_mq.model.envelope import REFERENCE, PayloadRef
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.model.waits import WAIT, Awaited
 from handoff_mq.outbox.outgoing import Outgoing
-from handoff_mq.storage.payloads import Load, Payloads
+from handoff_mq.storage.fetching import Fetcher
+from handoff_mq.storage.listings import NO_LISTING, Listing
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.pools import Load
 
 _ENTRIES_PER_READ = 200
 _MISSING = "a recorded step is not in the store"
+_ELSEWHERE = b"\xff"
+"""Stands for a large value. It is no CBOR, so the first release refuses it."""
 
 
 class Entry(NamedTuple):
@@ -46,6 +53,9 @@ class Entry(NamedTuple):
     """With an error: the handler cancelled the step after so long, and went on to a wait."""
     took_ms: int = 0
     """How long before `at` the step began."""
+    stored_as: PayloadRef | None = None
+    """A large value is a payload of its own, whose chunks it shares."""
+    listing: Listing = NO_LISTING
 
     @property
     def name(self) -> str | None:
@@ -61,7 +71,8 @@ class Entry(NamedTuple):
         # To format 1, an error must look like an empty list of sends, and not like an open step.
         step = None if self.error else self.step
         sends = [send.to_list() for send in self.sends]
-        main = [self.position, step, self.at, self.repeat, self.value, self.version, sends]
+        value = _ELSEWHERE if self.stored_as else self.value
+        main = [self.position, step, self.at, self.repeat, value, self.version, sends]
         parts = {main_key: payloads.seal(main_key, main)}
         if self.call:
             parts[details_key] = payloads.seal(details_key, self._details(self.call))
@@ -75,6 +86,7 @@ class Entry(NamedTuple):
             stored.INSIDE_KEY: list(self.inside),
             stored.CUT_OFF_KEY: self.cut_off_ms,
             stored.TOOK_KEY: self.took_ms,
+            stored.VALUE_KEY: self.stored_as and REFERENCE.write(self.stored_as),
             stored.WAIT_KEY: self.wait and WAIT.write(self.wait),
         }
         return {name: value for name, value in details.items() if value}
@@ -86,6 +98,11 @@ def _keys(execution: Execution, position: int) -> tuple[PartKey, PartKey]:
     return (handoff_id, f"{kind}{main}{position}"), (handoff_id, f"{kind}{details}{position}")
 
 
+def value_key(execution: Execution, position: int) -> PartKey:
+    """It outlives its entry, since a saved send may build on its chunks."""
+    return execution.envelope.id, f"{execution.kind}{stored.VALUE_PART}{position}"
+
+
 def keys_of(execution: Execution, entries: Iterable[Entry]) -> list[PartKey]:
     return [key for entry in entries for key in _keys(execution, entry.position)]
 
@@ -95,13 +112,15 @@ def possible_keys(execution: Execution) -> list[PartKey]:
     return [key for n in range(execution.position) for key in _keys(execution, n + 1)]
 
 
-def _decode(main: list[Any], details: dict[str, Any]) -> Entry:
+def _decode(main: list[Any], details: dict[str, Any], cipher: Cipher) -> Entry:
     position, step, at, repeat, value, version, sends, *_added_later = main
     step, error, *_added_later = details.get(stored.ERROR_KEY) or (step, None)
     wait = details.get(stored.WAIT_KEY)
     if step is None and not (sends or wait):  # an error or a wait, whose details are lost
         raise Refused(Reason.CHECKPOINT_MISSING, _MISSING)
-    call = details.get(stored.CALL_KEY)
+    call, stored_as = details.get(stored.CALL_KEY), details.get(stored.VALUE_KEY)
+    if value == _ELSEWHERE and not stored_as:
+        raise Refused(Reason.CHECKPOINT_MISSING, _MISSING)
     return Entry(
         position,
         step,
@@ -109,7 +128,7 @@ def _decode(main: list[Any], details: dict[str, Any]) -> Entry:
         repeat,
         value,
         version,
-        sends=[Outgoing.from_list(send) for send in sends],
+        sends=[Outgoing.from_list(send, cipher) for send in sends],
         error=error,
         call=Fingerprint(*call[: len(Fingerprint._fields)]) if call else None,
         answers=details.get(stored.ANSWERS_KEY, ()),
@@ -117,6 +136,7 @@ def _decode(main: list[Any], details: dict[str, Any]) -> Entry:
         cut_off_ms=details.get(stored.CUT_OFF_KEY, 0),
         took_ms=details.get(stored.TOOK_KEY, 0),
         wait=WAIT.read(wait) if wait else None,
+        stored_as=REFERENCE.read(stored_as) if stored_as else None,
     )
 
 
@@ -133,7 +153,9 @@ async def salvage_journal(
 ) -> tuple[list[Entry], Refused | None]:
     """The entries that can be read, and what is wrong if that is not all of them."""
     keys = possible_keys(execution) if execution.entries else []
-    entries, damage, unseal = [], None, partial(payloads.unseal, trusting=trusting)
+    entries, damage, key_id = [], None, execution.envelope.key_id
+    unseal = partial(payloads.unseal, trusting=trusting, is_encrypted=key_id)
+    fetcher = Fetcher(load, payloads.cipher, bool(key_id), expanded={})
     for at in range(0, len(keys), 2 * _ENTRIES_PER_READ):
         some = keys[at : at + 2 * _ENTRIES_PER_READ]
         found = list(zip(some, await load(some, 1 << 20), strict=True))
@@ -142,7 +164,13 @@ async def salvage_journal(
                 continue
             try:
                 added = {} if details is None else unseal(details_key, details)
-                entries.append(_decode(unseal(key, main), added))
+                entry = _decode(unseal(key, main), added, payloads.cipher)
+                if entry.stored_as:
+                    loaded = await fetcher.fetch(
+                        value_key(execution, entry.position), entry.stored_as
+                    )
+                    entry = entry._replace(value=loaded.data, listing=loaded.listing)
+                entries.append(entry)
             except Refused as refusal:
                 damage = refusal
     if damage is None and len(entries) != execution.entries:

@@ -88,8 +88,8 @@ class Listening:
         if prompt == Prompt():
             return Beginning(awaited)
         data = prompt.encode()
-        awaited = awaited._replace(prompt=prompts.reference(data))
-        return Beginning(awaited, prompts.parts(payloads, self._id, data))
+        awaited = awaited._replace(prompt=prompts.reference(payloads, data))
+        return Beginning(awaited, prompts.parts(payloads, self._id, awaited.prompt, data))
 
     async def look(self, awaited: Awaited) -> Look:
         try:
@@ -114,7 +114,9 @@ class Listening:
             signal = await self._signals.read(self._id, awaited.name, trusting=False)
         if signal is None or signal.data is None:
             raise Refused(Reason.CHECKPOINT_MISSING, "it is not in the store")
-        return self._type.read(signal.data, is_json=signal.is_json)
+        key_id = self._progress.lease.record.envelope.key_id
+        data = self._signals.value(self._id, signal, is_encrypted=key_id)
+        return self._type.read(data, is_json=signal.is_json)
 
     async def _set_aside(self, awaited: Awaited, signal: Signal, misfit: Refused) -> Awaited:
         """The log has no detail, which may quote the value."""

@@ -14,6 +14,7 @@ from handoff_mq.model.status import Refused
 from handoff_mq.outbox.route import Route
 from handoff_mq.storage.leases import Lease
 from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.shelf import Shelf
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +25,7 @@ class Progress:
     lease: Lease[Execution]
     recorder: Recorder
     payloads: Payloads
+    shelf: Shelf
     staging: Staging
     observer: Observer
     completing: set[int] = field(default_factory=set)

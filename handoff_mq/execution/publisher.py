@@ -29,6 +29,7 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
 from handoff_mq.model.joins import failure_of
 from handoff_mq.model.status import ExecutionStatus, Kind, Refused
+from handoff_mq.model.subjects import member
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
 from handoff_mq.outbox.route import Route
@@ -53,12 +54,18 @@ class PublisherCall:
     def __post_init__(self) -> None:
         self._payloads = self._outbox.payloads
 
-    async def run(self, key: str, invoke: Callable[[], Awaitable[Any]]) -> Any:
+    async def run(self, key: str, options: Options, invoke: Callable[[], Awaitable[Any]]) -> Any:
         repository, outer = self._leases.repository(), current_attempt.get()
         parent = outer.lease.record if outer else None
         while True:
             now = await repository.now()
             envelope = address(self._route, key, NO_STATE, now, current_parent())
+            if options.tenant or options.subject or self._payloads.cipher.key_id:
+                envelope = envelope._replace(
+                    tenant=options.tenant or envelope.tenant,
+                    subject=options.subject or envelope.subject,
+                    key_id=self._payloads.cipher.key_id,
+                )
             if parent and (parent.kind, parent.envelope.id) == (Kind.PUBLISHER, envelope.id):
                 raise ConfigError(f"the publisher for key {key!r} calls itself with the same key")
             records = await repository.read(envelope.id)
@@ -66,10 +73,14 @@ class PublisherCall:
                 raise HandoffFailed(*failure_of(records.delivery))
             if records.delivery:
                 return await self._recorded(records.delivery.envelope)
+            if records.publisher and (key_id := records.publisher.envelope.key_id):
+                self._payloads.cipher.require(key_id)
             running = self._take(records.publisher, envelope)
             if running is None:
                 await self._wait_for_other_call(envelope.id)
-            elif await repository.move(records.publisher, running, BRIEF):
+            elif await repository.move(
+                records.publisher, running, BRIEF, member(running.envelope.subject, envelope.id)
+            ):
                 lease = self._leases.hold(running)
                 try:
                     with tracing.inner(f"publisher {self._route.name}"):
@@ -121,14 +132,16 @@ class PublisherCall:
         access = Direct(self._leases.repository(), HANDLER)
 
         async def end_with(value: Any, now: int) -> Completion:
-            packed = await self._payloads.pack(self._route.name, self._route.state, value)
+            assert attempt is not None
+            encoded = await self._payloads.encode(self._route.name, self._route.state, value)
+            options = Options().ordered(self._route, value)
+            packed = await attempt.pack(self._route, lease.record.envelope.id, encoded, options)
             envelope = lease.record.envelope._replace(checkpoint=packed.checkpoint, sent_at=now)
             with self._outbox.tracer.create(envelope.channel, envelope.id):
-                options = Options().ordered(self._route, value)
                 send = self._outbox.prepare(self._route, envelope, packed, options)
             return Completion.of(send=send, envelope=send.envelope)
 
-        attempt = None
+        attempt: Attempt | None = None
         try:
             entries = await read_journal(access.load, lease.record, self._payloads)
             attempt = Attempt(self._outbox, self._route, lease, entries, end_with, self._observer)

@@ -1,10 +1,12 @@
 """Writes an execution's progress under its lease: journal entries, checkpoints and refreshes."""
 
+import hashlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from handoff_mq.concurrency.retries import HANDLER
-from handoff_mq.execution.journal import Entry, keys_of
+from handoff_mq.concurrency.threads import offload
+from handoff_mq.execution.journal import Entry, keys_of, value_key
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.events import OWN_CODE
@@ -16,11 +18,13 @@ from handoff_mq.model.waits import Awaited
 from handoff_mq.outbox.access import Direct, Insert, merged
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.state.schema import Encoded
-from handoff_mq.storage.chunks import chunk_names
+from handoff_mq.storage.chunks import CHUNKED_FROM
 from handoff_mq.storage.leases import Lease
+from handoff_mq.storage.listings import Listing
 from handoff_mq.storage.packed import Packed, Role, head_name
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
+from handoff_mq.storage.shelf import Shelf, privately
 
 _Write = tuple[Execution, Change]
 
@@ -29,8 +33,13 @@ class Recorder:
     """Each method is one write, which also renews the lease, and fails if the lease is lost."""
 
     def __init__(
-        self, lease: Lease[Execution], payloads: Payloads, sound_chunks: Collection[str] = ()
+        self,
+        lease: Lease[Execution],
+        payloads: Payloads,
+        sound_chunks: Collection[str] = (),
+        shelf: Shelf | None = None,
     ) -> None:
+        self._shelf = shelf
         self._lease = lease
         self._payloads = payloads
         # Only what this attempt has verified or written, so a damaged chunk is never built on.
@@ -40,9 +49,11 @@ class Recorder:
     async def add(self, entry: Entry | None, replacing: Entry | None = None) -> Entry | None:
         """Append an entry, remove one, or both. Returns the entry with its position."""
 
-        async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
+        async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             nonlocal entry
-            entry = entry and entry._replace(position=old.position + 1)
+            entry, value = entry and entry._replace(position=old.position + 1), None
+            if entry and entry.value and len(entry.value) >= CHUNKED_FROM:
+                entry, value = await self._pooled(entry, old, repository.clock.now())
             new = old.progressed(
                 lease_end,
                 position=old.position + bool(entry),
@@ -52,11 +63,27 @@ class Recorder:
                 new = new._replace(waits=tuple(w for w in old.waits if w.name != entry.step))
             if old.stream and entry and entry.step and entry.value is not None:
                 new = new._replace(stream=old.stream.settled(entry.step))
+            if entry and (value or entry.sends):
+                new = _needing(new, entry.listing, entry.sends)
             parts = entry.parts(old, self._payloads) if entry else {}
-            return new, change(old, new, parts, keys_of(old, [replacing] if replacing else []))
+            own = change(old, new, parts, keys_of(old, [replacing] if replacing else []))
+            return new, own.plus(value) if value else own
 
         await self._lease.advance(build)
+        if self._shelf and entry and entry.stored_as:
+            self._shelf.keep(entry.listing)
         return entry
+
+    async def _pooled(self, entry: Entry, old: Execution, now: int) -> tuple[Entry, Change | None]:
+        """The entry with its value in the pool, and the write of that value."""
+        if not (self._shelf and await self._shelf.open()):
+            return entry, None
+        data = entry.value or b""
+        ref = PayloadRef(await offload(lambda: hashlib.sha256(data).digest()), len(data), 0)
+        packed = await self._payloads.pack(Encoded(ref, data), self._shelf.adding)
+        value = Change((), packed.parts_under(value_key(old, entry.position)))
+        entry = entry._replace(stored_as=packed.checkpoint, listing=packed.listing)
+        return entry, value.plus(packed.pool_upkeep(old.envelope.subject, now))
 
     async def begin_wait(self, entry: Entry, parts: Parts, children: Sequence[Insert]) -> None:
         """The children that it asks commit with it."""
@@ -111,6 +138,7 @@ class Recorder:
                 entries=old.entries + bool(sends),
                 stream=old.stream and old.stream.settled(OWN_CODE),
             )
+            new = _needing(new, packed.listing, sends)
             return new, change(old, new, parts, await self._unneeded(repository, old, new))
 
         await self._lease.advance(build)
@@ -126,7 +154,7 @@ class Recorder:
                 needs_refresh=False,
                 history=noted(old.history, now, "refreshed", why),
             )
-            parts = packed.parts(old.envelope.id, Role.SAVED)
+            new, parts = _needing(new, packed.listing), packed.parts(old.envelope.id, Role.SAVED)
             return new, change(old, new, parts, await self._unneeded(repository, old, new))
 
         await self._lease.advance(build)
@@ -146,9 +174,10 @@ class Recorder:
     async def _pack(self, repository: Repository, current: Execution, encoded: Encoded) -> Packed:
         # Skip only chunks that the stored record refers to. Those of a failed write are not there.
         there = await self._parts(repository, current) if self._sound else set()
-        packed = await self._payloads.split(encoded, self._sound & there)
+        place = self._shelf.borrowing if self._shelf else privately
+        packed = await self._payloads.pack(encoded, place, self._sound & there)
         head = head_name(Role.SAVED, packed.checkpoint)
-        self._parts_of[head] = {head, *chunk_names(packed.checkpoint, packed.head)}
+        self._parts_of[head] = {head, *packed.listing.own_names}
         self._sound = (self._sound & there) | packed.chunks.keys()
         signed = self._payloads.signer.sign_ref(current.envelope.id, Role.SAVED, packed.checkpoint)
         return packed._replace(checkpoint=signed)
@@ -169,6 +198,13 @@ class Recorder:
             load = Direct(repository, HANDLER).load
             self._parts_of |= await self._payloads.part_names(load, execution.envelope.id, unread)
         return set().union(*(self._parts_of[head] for head in heads))
+
+
+def _needing(new: Execution, listing: Listing, sends: Sequence[Outgoing] = ()) -> Execution:
+    """Keeps it from the first release's workers, if they could not read what is being written."""
+    if listing.pool or any(send.envelope.is_fenced for send in sends):
+        return new._replace(needs=new.needs | stored.PAYLOADS_ABILITY)
+    return new
 
 
 def _with(waits: Sequence[Awaited], wait: Awaited | None) -> Sequence[Awaited]:

@@ -10,7 +10,8 @@ from handoff_mq.model.records import Record
 from handoff_mq.model.status import Refused
 from handoff_mq.outbox.route import Route
 from handoff_mq.storage.packed import Role
-from handoff_mq.storage.payloads import Load, Payloads
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.pools import Load
 
 
 def store_error(error: SerializationError | TooLarge) -> Sequence[Any]:

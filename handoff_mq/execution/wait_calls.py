@@ -41,7 +41,14 @@ def ask(
         raise ConfigError(f"ask_all takes a list of states, not one {type(states).__name__}")
     listed, timeout_ms = list(states), _timeout_ms(timeout)
     children = Children(
-        attempt.outbox, attempt.lease, route, listed, options, timeout_ms, not return_exceptions
+        attempt.outbox,
+        attempt.lease,
+        attempt.pack,
+        route,
+        listed,
+        options,
+        timeout_ms,
+        not return_exceptions,
     )
     return _call(attempt, name, children, "ctx.ask", route.name, listed)
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
+from handoff_mq.maintenance.pool_sweeps import sweep_pools
 from handoff_mq.maintenance.waking import read_nudge
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.mailbox import MAILBOXES
@@ -12,6 +13,8 @@ from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.records import CHILD, RECORD_KINDS, Records, erasure
 from handoff_mq.model.rows import ABSENT, Change, PartKey, Row
 from handoff_mq.model.status import Kind
+from handoff_mq.model.subjects import member
+from handoff_mq.storage.pools import SWEEPS
 from handoff_mq.storage.repository import Repository
 
 _BATCH = 200
@@ -61,7 +64,7 @@ async def prune(
         at_rest = queue.phase == Phase.DONE or (
             queue.kind is Kind.PUBLISHER and queue.status != "dead"
         )
-        if oldest > before or not (at_rest or is_process) or not queue.is_known:
+        if oldest > before or not (at_rest or is_process) or not queue.is_known or queue == SWEEPS:
             continue
         if shared is None:
             shared = await _ids_with_newer_kinds(repository, heads, budget)
@@ -88,6 +91,8 @@ async def prune(
             )
             if rows[-1].due_at > before:
                 break
+    if SWEEPS in heads:
+        await sweep_pools(repository, now, retention_ms, budget)
     if overrule and NUDGES in heads:
         await _drop_idle_nudges(repository, budget)
 
@@ -130,15 +135,16 @@ async def _erasures(
     unfinished = {parent for parent, records in parents if _may_run_again(records)}
     # A missing record is guarded too, since a transaction may be about to commit it.
     return [
-        erasure(envelope.id, _tokens(records))._replace(drops=_link_from_parent(envelope))
+        erasure(envelope.id, _tokens(records))._replace(drops=_links_to(envelope))
         for envelope, records in old
         if envelope.parent not in unfinished or envelope.parent == envelope.id
     ]
 
 
-def _link_from_parent(child: Envelope) -> list[PartKey]:
+def _links_to(child: Envelope) -> list[PartKey]:
     """Its parent may have been pruned before the link was written, or be in another store."""
-    return [(child.parent, CHILD + child.id)] if child.parent and child.parent != child.id else []
+    links = [(child.parent, CHILD + child.id)] if child.parent and child.parent != child.id else []
+    return [*links, *member(child.subject, child.id)]
 
 
 def _tokens(records: Records) -> dict[str, int]:

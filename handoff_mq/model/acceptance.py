@@ -8,6 +8,7 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import Records, put
 from handoff_mq.model.rows import Change
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Reason, Refused
+from handoff_mq.model.subjects import is_erased
 
 
 def accept(
@@ -28,6 +29,8 @@ def accept(
     if is_newer(records):
         return _accept_beside_newer(envelope, records, now)
     if delivery is None or delivery.sink or not same_send(envelope, delivery.envelope):
+        if delivery and is_erased(delivery):
+            return None
         if now - envelope.sent_at > retention:
             return None  # a late copy of a handoff that finished and was pruned
         raise Refused(

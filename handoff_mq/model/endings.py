@@ -46,7 +46,7 @@ class How(Enum):
     STOPPED = auto()
     """Its worker is shutting down, or has given the work up."""
     OUTAGE = auto()
-    """Our store failed it, which is no fault of the application's code."""
+    """Our store failed it, or a key is missing. That is no fault of the application's code."""
     LAPSED = auto()
     """Its lease ran out, so its process has died or frozen."""
     SUSPENDED = auto()
@@ -70,7 +70,7 @@ class Outcome(NamedTuple):
     waits: Sequence[Awaited] = ()
     """What a handler that suspends is waiting for."""
     delay_ms: int = 0
-    """How long a `RetryAfter` asks for."""
+    """How long a `RetryAfter` or a missing key asks for."""
 
 
 class Policy(NamedTuple):
@@ -128,7 +128,7 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
         case How.STOPPED:
             return running.handed_back(now, "its worker stopped")
         case How.OUTAGE:
-            return running.handed_back(now, detail, _OUTAGE_PAUSE_MS)
+            return running.handed_back(now, detail, outcome.delay_ms or _OUTAGE_PAUSE_MS)
         case How.LAPSED:
             lapsed = running._replace(lapses=running.lapses + 1)
             if is_crash_loop(lapsed.lapses):
@@ -158,7 +158,7 @@ def _after_call(sending: Delivery, outcome: Outcome, policy: Policy, now: int) -
         case How.REFUSED | How.REJECTED:
             return sending.dead(now, outcome.reason or Reason.REJECTED, detail)
         case How.OUTAGE:
-            return sending.postponed(now, 0)
+            return sending.postponed(now, outcome.delay_ms)
         case How.POSTPONED if sending.postponements >= _MOST_POSTPONEMENTS:
             return sending.dead(now, Reason.HANDLER_FAILED, _TOO_OFTEN + detail)
         case How.POSTPONED:

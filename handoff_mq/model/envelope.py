@@ -33,6 +33,7 @@ NO_STATE = PayloadRef(b"", 0, 0)
 """What a publisher's envelope refers to until the function has returned."""
 
 REFERENCE = ArrayLayout(PayloadRef, stored.REFERENCE)
+_VERSION = stored.REFERENCE.index("version")
 
 
 class _Fields(NamedTuple):
@@ -67,6 +68,12 @@ class _Fields(NamedTuple):
     holds: Sequence[str] = ()
     """The lines whose heads have asked it, directly or through others, and wait for it."""
     tenant: str = ""
+    subject: str = ""
+    """A hash of the person whose data it is."""
+    key_id: bytes = b""
+    """Names the data key of its state. Everything else of the handoff must be encrypted too."""
+    is_fenced: bool = False
+    """The first release cannot handle it, and is shown a schema version that it does not know."""
     requests: Mapping[str, Any] = NOTHING
     """Signals and a cancel for the receiving service. Such an envelope is no send."""
     signature: bytes = b""
@@ -99,6 +106,7 @@ class Envelope(_Fields):
         if self.deadline is not None:  # 0 is a deadline too
             fields["deadline"] = self.deadline
         if any(optional := _optional_values(self)):
+            fields["checkpoint"][_VERSION] += stored.FENCE * self.is_fenced
             fields.update(compress(zip(stored.ENVELOPE_OPTIONAL, optional, strict=True), optional))
         if self.unknown:
             fields.update(self.unknown)
@@ -109,7 +117,11 @@ class Envelope(_Fields):
         """Read what `to_map` wrote."""
         if lacking := _REQUIRED.difference(fields):
             raise KeyError(*lacking)
-        fields = {**fields, "checkpoint": REFERENCE.read(fields["checkpoint"])}
+        reference = fields["checkpoint"]
+        if fields.get("fenced"):
+            reference = [*reference]
+            reference[_VERSION] -= stored.FENCE
+        fields = {**fields, "checkpoint": REFERENCE.read(reference)}
         unknown = NOTHING
         if not _KNOWN.issuperset(fields):
             unknown = {key: value for key, value in fields.items() if key not in _KNOWN}
@@ -127,6 +139,10 @@ class Envelope(_Fields):
             and (not envelope.sender or SERVICE_NAME.fullmatch(envelope.sender)),
             "the envelope's id, channel or sender is malformed",
         )
+        if envelope.subject or envelope.is_fenced:
+            is_sound = not envelope.subject or HANDOFF_ID.fullmatch(envelope.subject)
+            problem = "the envelope's subject or version is malformed"
+            wire.require(is_sound and envelope.checkpoint.version >= 0, problem)
         return envelope
 
     def encode(self) -> bytes:
@@ -172,6 +188,9 @@ _TYPES: dict[str, type] = {
     "replaces": bool,
     "holds": list,
     "tenant": str,
+    "subject": str,
+    "encrypted": bytes,
+    "fenced": bool,
     "requests": dict,
     "signature": bytes,
 }

@@ -107,6 +107,7 @@ class Execution(NamedTuple):
     def accepted(cls, envelope: Envelope, now: int) -> Self:
         due_at = min(now, envelope.sent_at)  # so that the inbox keeps the order of sending
         needs = stored.TURNS_ABILITY if envelope.tenant else 0
+        needs |= stored.PAYLOADS_ABILITY if envelope.is_fenced else 0
         return cls(
             Kind.CONSUMER, envelope, S.WAITING, due_at, new_token(), created_at=now, needs=needs
         )

@@ -13,8 +13,9 @@ from handoff_mq.model.arrays import ArrayLayout
 from handoff_mq.model.names import derive_id, new_id, new_token
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import from_row
-from handoff_mq.model.rows import ABSENT, Put, Row
+from handoff_mq.model.rows import ABSENT, Change, Put, Row
 from handoff_mq.model.status import Kind
+from handoff_mq.model.subjects import member
 
 KEPT_MS = 30 * 86_400_000
 """For an obituary that no worker takes, and for a declaration that none renews."""
@@ -30,6 +31,7 @@ class Obituary(NamedTuple):
     reason: str
     detail: str
     died_at: int
+    subject: str = ""
 
     @staticmethod
     def from_row(row: Row) -> "Obituary":
@@ -55,9 +57,11 @@ def channel_of_death(put: Put) -> str | None:
     return queue.channel if is_death else None
 
 
-def put_for(dead: Row) -> Put:
-    record = from_row(dead)
-    facts = record.envelope.channel, record.envelope.key, str(record.reason), record.detail
-    body = cbor2.dumps(_LAYOUT.write(Obituary(dead.id, *facts, dead.due_at)))
-    queue, until = board(record.envelope.channel).name, dead.due_at + KEPT_MS
-    return Put(Row(new_id(), Kind.PROCESS, queue, until, None, new_token(), body), ABSENT)
+def change_for(dead: Row) -> Change:
+    record, row_id = from_row(dead), new_id()
+    envelope = record.envelope
+    facts = envelope.channel, envelope.key, str(record.reason), record.detail, dead.due_at
+    body = cbor2.dumps(_LAYOUT.write(Obituary(dead.id, *facts, envelope.subject)))
+    queue, until = board(envelope.channel).name, dead.due_at + KEPT_MS
+    row = Row(row_id, Kind.PROCESS, queue, until, None, new_token(), body)
+    return Change([Put(row, ABSENT)], member(envelope.subject, row_id))

@@ -86,7 +86,9 @@ class Queue(NamedTuple):
         queue = queue._replace(is_cancelling=added == stored.CANCELLING)
         if (match := _VERSIONED.fullmatch(lane)) and not int(match[1] or 0) & ~stored.ABILITIES:
             needs = int(match[1] or 0) & ~stored.ORDER_ABILITY  # which only goes with the place
-            queue = queue._replace(version=int(match[2]), needs=needs)
+            if 0 <= (version := int(match[2])) - stored.FENCE < stored.FENCEABLE_VERSIONS:
+                version, needs = version - stored.FENCE, needs | stored.PAYLOADS_ABILITY
+            queue = queue._replace(version=version, needs=needs)
         is_known = is_well_formed and _has_known_lane(queue)
         return queue._replace(is_known=is_known, is_dealt=is_known and _is_dealt(queue))
 
@@ -154,8 +156,9 @@ def _has_known_lane(queue: Queue) -> bool:
     if kind is Kind.PROCESS:
         return not lane  # any board will do, as all notes are just removed when due (`notes.py`)
     if kind is Kind.FOLLOW_UP:
-        is_mailbox = (status, lane) == (stored.MAILBOX_STATUS, stored.MAILBOX_LANE)
-        return is_mailbox or (status == stored.FOLLOW_UP_STATUS and lane in stored.FOLLOW_UP_LANES)
+        if status == stored.MAILBOX_STATUS:
+            return lane in (stored.MAILBOX_LANE, stored.SWEEP_LANE)
+        return bool(status == stored.FOLLOW_UP_STATUS and lane in stored.FOLLOW_UP_LANES)
     if not isinstance(status, DeliveryStatus | ExecutionStatus):
         return False
     if lane == stored.REMOTE_LANE:

@@ -56,3 +56,7 @@ class Change(NamedTuple):
     @property
     def size(self) -> int:
         return sum(map(len, self.parts.values())) if self.parts else 0
+
+    def plus(self, other: "Change") -> "Change":
+        puts, parts = (*self.puts, *other.puts), {**self.parts, **other.parts}
+        return Change(puts, parts, (*self.drops, *other.drops), self.erase or other.erase)

@@ -32,34 +32,39 @@ FOLLOW_UP_LANES = (
     *(LINE_LANE, BLOCKED_LANE, TENANT_LANE, DEPARTURE_LANE, VACANCY_LANE, TICKET_LANE),
 )
 FOLLOW_UP_STATUS = "pending"
-MAILBOX_STATUS, MAILBOX_LANE = "delivered", "mailbox"
+MAILBOX_STATUS, MAILBOX_LANE, SWEEP_LANE = "delivered", "mailbox", "sweep"
 COUNTS_BOARD, MINIMUMS_BOARD = "counted", "declared"
 SCHEDULES_BOARD, ON_DEAD_BOARD, SIGNED_OUT_BOARD = "scheduled", "on-dead", "signed-out"
-PAUSES_BOARD, LIMITS_BOARD = "paused", "limited"
+PAUSES_BOARD, LIMITS_BOARD, KEYS_BOARD = "paused", "limited", "keys"
 OBITUARY_BOARD = "died-"
 """A hash of the channel follows."""
 
-WAITS_ABILITY, TURNS_ABILITY, ORDER_ABILITY = 1, 2, 4
-ABILITIES = WAITS_ABILITY | TURNS_ABILITY | ORDER_ABILITY
+WAITS_ABILITY, TURNS_ABILITY, ORDER_ABILITY, PAYLOADS_ABILITY = 1, 2, 4, 8
+ABILITIES = WAITS_ABILITY | TURNS_ABILITY | ORDER_ABILITY | PAYLOADS_ABILITY
 """The abilities that this release has, one bit each."""
+FENCE, FENCEABLE_VERSIONS = 10**9, 10**8
+"""What is added to the schema version in a fenced envelope, and which versions leave room for it.
+The first release then accepts the handoff, and leaves it waiting for a newer worker."""
 
 # The names of parts, or how they begin.
 
 SENT_PART, SAVED_PART, RESULT_PART = "sent", "saved", "result"
 CHUNK_PART = "chunk:"
+POOLED_PART, USER_PART, PIN_PART = "shared:", "user:", "pin:"
+MEMBER_PART, POOL_PART = "member:", "pool:"
 CHILD_PART = "child:"
 DAMAGED_PART = "damaged:"
 SIGNAL_PART, SET_ASIDE_PART, PROMPT_PART = "signal:", "aside:", "prompt:"
 STOP_PART = "stop"
 EVENTS_PART = "events:"
 PAGE_PART = "page:"
-JOURNAL_PART, DETAILS_PART = "-journal:", "-details:"
-"""These two follow the execution's kind."""
+JOURNAL_PART, DETAILS_PART, VALUE_PART = "-journal:", "-details:", "-value:"
+"""These three follow the execution's kind."""
 
 # The keys of a journal entry's details.
 
 CALL_KEY, ERROR_KEY, ANSWERS_KEY, INSIDE_KEY = "call", "error", "answers", "inside"
-WAIT_KEY, CUT_OFF_KEY, TOOK_KEY = "wait", "cut_off", "took"
+WAIT_KEY, CUT_OFF_KEY, TOOK_KEY, VALUE_KEY = "wait", "cut_off", "took", "value"
 
 # The maps, each as {stored key: Python field}, in the order of writing.
 
@@ -180,6 +185,9 @@ ENVELOPE_OPTIONAL = {
     "replaces": "replaces",
     "holds": "holds",
     "tenant": "tenant",
+    "subject": "subject",
+    "encrypted": "key_id",
+    "fenced": "is_fenced",
     "requests": "requests",
     "signature": "signature",
 }
@@ -223,7 +231,8 @@ WAIT = (
     *("tokens", "rank"),
 )
 STREAM = ("batches", "events", "size", "unsettled")
-OBITUARY = ("id", "channel", "key", "reason", "detail", "died_at")
+OBITUARY = ("id", "channel", "key", "reason", "detail", "died_at", "subject")
+SWEEP = ("pool", "subject")
 SCHEDULE = ("channel", "name", "cron", "last", "next")
 DEPARTURE = ("line", "handoff", "is_final")
 TICKET = ("handoff", "tokens")

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol, Self
 
 from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.records import Records
 from handoff_mq.model.rows import Change, PartKey, Row
 from handoff_mq.outbox.outgoing import Outgoing
@@ -29,7 +30,8 @@ def merged(change: Change | None, inserts: Sequence[Insert]) -> Change:
         return change or inserts[0].change
     changes = [*([change] if change else []), *(insert.change for insert in inserts)]
     parts = {key: data for one in changes for key, data in one.parts.items()}
-    return Change([put for one in changes for put in one.puts], parts)
+    drops = [key for one in changes for key in one.drops]
+    return Change([put for one in changes for put in one.puts], parts, drops)
 
 
 class OwnStore(NamedTuple):
@@ -37,6 +39,7 @@ class OwnStore(NamedTuple):
 
     settings: Settings
     repository: Repository
+    cipher: Cipher
 
 
 class Access(Protocol):

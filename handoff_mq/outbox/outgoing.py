@@ -6,10 +6,11 @@ from datetime import datetime
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.errors import ConfigError, TooLarge
-from handoff_mq.model import durations
+from handoff_mq.model import durations, stored, subjects
 from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import Duration
+from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.envelope import TRAIL_LENGTH, Envelope, HeaderValue, PayloadRef
 from handoff_mq.model.names import Key, check_key, derive_id, is_huge_int, new_token, shown
 from handoff_mq.model.quarantine import quarantined
@@ -20,6 +21,8 @@ from handoff_mq.model.status import DeliveryStatus, Place, Reason
 from handoff_mq.outbox.route import Route
 from handoff_mq.settings import DEFAULT_RETENTION_MS, Settings
 from handoff_mq.state.forms import SCALARS
+from handoff_mq.storage.chunks import CHUNKED_FROM
+from handoff_mq.storage.listings import NO_LISTING, Listing
 from handoff_mq.storage.packed import Packed, Role
 from handoff_mq.telemetry import tracing
 from handoff_mq.telemetry.metrics import NEAR_LIMIT
@@ -41,6 +44,8 @@ class Options(NamedTuple):
     keep_first: bool = False
     new_chain: bool = False
     tenant: str = ""
+    subject: str = ""
+    """Its hash."""
     order: str = ""
     """Set by `ordered`."""
 
@@ -53,6 +58,7 @@ class Options(NamedTuple):
         keep_first: bool,
         new_chain: bool,
         tenant: Key | None,
+        subject: Key | None,
     ) -> "Options":
         if (
             ttl is None
@@ -60,6 +66,7 @@ class Options(NamedTuple):
             and delay is None
             and headers is None
             and tenant is None
+            and subject is None
             and not (keep_first or new_chain)
         ):
             return _DEFAULTS
@@ -73,6 +80,7 @@ class Options(NamedTuple):
             keep_first,
             new_chain,
             "" if tenant is None else check_key(tenant, "tenant"),
+            "" if subject is None else subjects.hash_of(subject),
         )
 
     def ordered(self, route: Route, state: object) -> "Options":
@@ -123,6 +131,8 @@ class Outgoing(NamedTuple):
         delivery = Delivery(envelope, DeliveryStatus.PENDING, due_at, new_token(), self.sink)
         if settings.retention_ms > DEFAULT_RETENTION_MS:
             delivery = delivery._replace(retention=settings.retention_ms)
+        if self.sink and envelope.is_fenced:
+            delivery = delivery._replace(needs=stored.PAYLOADS_ABILITY)
         if envelope.hops <= max_hops:
             return delivery.placed(Place.JOINING, now) if envelope.order else delivery
         chain = " -> ".join([*envelope.trail, envelope.channel])
@@ -140,10 +150,19 @@ class Outgoing(NamedTuple):
         parts = self.packed.parts(envelope.id, Role.SENT)
         if envelope.parent:
             parts[envelope.parent, CHILD + envelope.id] = b""
-        return Change((Put(to_row(delivery), ABSENT),), parts)
+        if envelope.subject:
+            parts |= subjects.member(envelope.subject, envelope.id)
+        change = Change((Put(to_row(delivery), ABSENT),), parts)
+        if self.packed.listing.pool:
+            return change.plus(self.packed.pool_upkeep(envelope.subject, envelope.sent_at))
+        return change
 
     def is_same_state(self, other: Envelope) -> bool:
-        return other.checkpoint.sha256 == self.envelope.checkpoint.sha256
+        """The other may be from before a change of keys."""
+        stored_hash, packed = other.checkpoint.sha256, self.packed
+        if stored_hash == self.envelope.checkpoint.sha256:
+            return True
+        return bool(packed.digest) and packed.cipher.is_hash_of(stored_hash, packed.digest)
 
     def conflicts_with(self, first: Delivery) -> bool:
         """Whether its key names another state. A key that was cancelled beforehand names none."""
@@ -155,10 +174,11 @@ class Outgoing(NamedTuple):
         return [envelope, head, chunks, self.due_at, self.sink, self.keep_first, *self.added]
 
     @classmethod
-    def from_list(cls, fields: list[Any]) -> Self:
+    def from_list(cls, fields: list[Any], cipher: Cipher) -> Self:
         envelope_map, head, chunks, due_at, sink, keep_first, *added = fields
         envelope = Envelope.from_map(envelope_map)
-        packed = Packed(envelope.checkpoint, head, chunks)
+        listing = Listing.read(head) if envelope.checkpoint.size >= CHUNKED_FROM else NO_LISTING
+        packed = Packed(envelope.checkpoint, head, chunks, cipher, listing=listing)
         return cls(envelope, packed, due_at, sink, keep_first, tuple(added))
 
 
@@ -175,6 +195,7 @@ def address(
         trail=trail,
         trace=parent.trace,
         tenant=parent.tenant,
+        subject=parent.subject,
     )
 
 
@@ -207,6 +228,12 @@ def with_options(
         envelope = envelope._replace(tenant=options.tenant)
     if options.order:
         envelope = envelope._replace(order=options.order, replaces=route.replaces)
+    if options.subject or envelope.subject or packed.cipher.key_id or packed.listing.pool:
+        envelope = envelope._replace(
+            subject=options.subject or envelope.subject,
+            key_id=packed.cipher.key_id,
+            is_fenced=envelope.checkpoint.version < stored.FENCEABLE_VERSIONS,
+        )
     if settings.transit and not route.is_sink:
         envelope = envelope._replace(sender=settings.service)
     try:

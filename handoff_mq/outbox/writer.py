@@ -1,8 +1,6 @@
 """The two writes that put deliveries in the outbox: a send, and a completion with its sends."""
 
-import asyncio
 import logging
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,10 +18,13 @@ from handoff_mq.model.rows import Change, Parts
 from handoff_mq.model.status import Refused
 from handoff_mq.outbox import transactions
 from handoff_mq.outbox.access import Access, Direct, Insert, OwnStore, merged
+from handoff_mq.outbox.audience import Audience
 from handoff_mq.outbox.outgoing import Options, Outgoing, with_options
 from handoff_mq.outbox.route import Route
+from handoff_mq.outbox.sharing import Sharing
 from handoff_mq.settings import Settings
-from handoff_mq.storage import heads, presence
+from handoff_mq.state.schema import Encoded
+from handoff_mq.storage import heads, keyring
 from handoff_mq.storage.counters import Counters
 from handoff_mq.storage.packed import Packed, Role
 from handoff_mq.storage.payloads import Payloads
@@ -32,9 +33,6 @@ from handoff_mq.telemetry.metrics import Count
 from handoff_mq.telemetry.tracing import Tracer
 
 log = logging.getLogger("handoff_mq")
-
-_PRESENCE_CACHE_MS = 1000
-_SECOND_CONNECTION_SECONDS, _SECOND_CONNECTION_PAUSE_MS = 1, 30_000
 
 
 class Completing(NamedTuple):
@@ -58,14 +56,14 @@ class Outbox:
 
     def __post_init__(self) -> None:
         self._metrics = self._counters.metrics
-        self._consumed: set[str] | None = None
-        """The channels that had a worker when we last looked; None if we could not tell."""
-        self._workers_read_at = -math.inf
+        self.audience = Audience(self._settings, self._repository)
+        self.sharing = Sharing(self._settings, self._repository, self.payloads, self.audience)
         self.sent_ids: list[str] | None = None
         """A `Sandbox` learns from it the order of the sends within one millisecond."""
 
     async def join(self, tx: object, caller: Caller) -> Access:
-        return await transactions.join(OwnStore(self._settings, self._repository()), tx, caller)
+        own = OwnStore(self._settings, self._repository(), self.payloads.cipher)
+        return await transactions.join(own, tx, caller)
 
     def serves(self, route: Route) -> bool:
         """Whether the route was declared on this store, so that one write can hold its sends."""
@@ -88,17 +86,20 @@ class Outbox:
         signer = self.payloads.signer
         return [Insert.of(send, send.delivery(now, self._settings, signer)) for send in sends]
 
-    async def send(self, access: Access, outgoing: Outgoing) -> None:
+    async def send(self, access: Access, outgoing: Outgoing, encoded: Encoded) -> None:
         envelope = outgoing.envelope
         delivery = outgoing.delivery(envelope.sent_at, self._settings, self.payloads.signer)
         while not await access.write(None, [Insert(outgoing, delivery, outgoing.change(delivery))]):
             [records] = await access.read([envelope.id])
             if records.delivery is not None:  # else it was pruned just now, and the key is free
-                return await self._send_again(access, outgoing, records.delivery)
+                return await self._send_again(access, outgoing, encoded, records.delivery)
         await self.count_sent(access, [delivery])
 
-    async def _send_again(self, access: Access, outgoing: Outgoing, first: Delivery) -> None:
+    async def _send_again(
+        self, access: Access, outgoing: Outgoing, encoded: Encoded, first: Delivery
+    ) -> None:
         envelope = outgoing.envelope
+        await keyring.require(access.rows, self.payloads.cipher, first.envelope.key_id)
         if not outgoing.is_same_state(first.envelope):
             if not outgoing.conflicts_with(first):
                 return
@@ -108,12 +109,14 @@ class Outbox:
         if first.newer_queue:
             return  # its parts may be stored in a new way, so this release must not mend them
         try:
-            await self.payloads.fetch(access.load, envelope.id, Role.SENT, envelope.checkpoint)
+            await self.payloads.fetch(
+                access.load, first.envelope, Role.SENT, first.envelope.checkpoint
+            )
         except Refused as damage:
             log.warning("%s: rewriting the state of %s: %s", envelope.channel, envelope.id, damage)
-            repair = Change([put(first, first)], outgoing.packed.parts(envelope.id, Role.SENT))
-            if not await access.write(repair):
-                await self.send(access, outgoing)
+            parts = await self.payloads.mend(access.load, first.envelope, encoded)
+            if not await access.write(Change([put(first, first)], parts)):
+                await self.send(access, outgoing, encoded)
 
     async def complete_together(self, batch: Sequence[Completing]) -> list[bool]:
         """One try for them all. Take one that did not apply to `complete`, which finds out why."""
@@ -183,23 +186,8 @@ class Outbox:
                 metrics.ttl_in_use(envelope)
             if delivery.sink or delivery.due_at > envelope.sent_at:
                 continue
-            if ticks() - self._workers_read_at > _PRESENCE_CACHE_MS:
-                await self._read_workers(access)
-            if self._consumed is not None and envelope.channel not in self._consumed:
+            if ticks() > self.audience.next_look:
+                await self.audience.look(in_transaction=type(access) is not Direct)
+            consumed = self.audience.consumed
+            if consumed is not None and envelope.channel not in consumed:
                 metrics.count(Count.COLD_START, envelope.channel)
-
-    async def _read_workers(self, access: Access) -> None:
-        self._workers_read_at = ticks()
-        # Callers' open transactions may hold all of a pooler's connections, and leave us none.
-        may_starve = self._settings.store_kind == "postgres" and type(access) is not Direct
-        try:
-            async with asyncio.timeout(_SECOND_CONNECTION_SECONDS if may_starve else None):
-                workers = await presence.live_workers(self._repository(), NONE)
-            self._consumed = {channel for worker in workers for channel in worker.offers}
-        except TimeoutError:
-            log.debug("cannot tell whether anyone is listening: no connection is free")
-            self._consumed, self._workers_read_at = None, ticks() + _SECOND_CONNECTION_PAUSE_MS
-        except HandoffError as error:
-            # The send has been written, and must not be reported as failed.
-            log.debug("cannot tell whether anyone is listening: %s", error)
-            self._consumed = None

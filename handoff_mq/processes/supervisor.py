@@ -188,6 +188,8 @@ class Supervisor:
             await self._monitor.check()
 
         await race(supervise(drained), self.until_failure())
+        for lack in self.worker.missing_keys().values():
+            raise lack
 
     async def _is_drained(self) -> bool:
         def is_idle() -> bool:

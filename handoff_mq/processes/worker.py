@@ -16,11 +16,12 @@ from handoff_mq.consumer.intake import Intake
 from handoff_mq.consumer.memory import Memory
 from handoff_mq.consumer.runner import Runner
 from handoff_mq.consumer.scheduler import Scheduler
-from handoff_mq.consumer.shim import Shim
+from handoff_mq.consumer.shim import MISSING_KEY_PAUSE_MS, Shim
 from handoff_mq.consumer.sink_runner import SinkRunner
 from handoff_mq.consumer.specs import ConsumerSpec, SinkSpec
 from handoff_mq.consumer.watchdog import Watchdog
 from handoff_mq.engine import Engine
+from handoff_mq.errors import MissingKey
 from handoff_mq.maintenance.lapsed_leases import Rescuer
 from handoff_mq.model.queues import Queue
 from handoff_mq.processes.relay import Job, make_quarantine
@@ -153,11 +154,17 @@ class Worker:
         return self._engine.leases.problem if self.runners else None
 
     def _hindrances(self) -> dict[str, str]:
-        """What operators are told: where it is stuck, or that it cannot renew leases."""
+        """What operators are told: where it is stuck or lacks a key, or that it cannot renew."""
         problem = self._lease_problem()
         if problem and ticks() - self._engine.unreachable_at() > _RECONNECT_MS:
             return dict.fromkeys(self.runners, problem) | self._stuck()
-        return self._stuck()
+        return {name: str(error) for name, error in self.missing_keys().items()} | self._stuck()
+
+    def missing_keys(self) -> dict[str, MissingKey]:
+        """The channels on which it has lately handed work back for the lack of a key."""
+        since = ticks() - 2 * MISSING_KEY_PAUSE_MS
+        lacks = {name: runner.shim.missing_key for name, runner in self.runners.items()}
+        return {name: lack[0] for name, lack in lacks.items() if lack and lack[1] > since}
 
     def _longest_running(self) -> list[Running]:
         """A claim writes nothing into its record, so only its worker knows who has it."""

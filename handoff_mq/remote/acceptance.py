@@ -11,6 +11,8 @@ from handoff_mq.model.names import derive_id, new_token
 from handoff_mq.model.records import Records, put
 from handoff_mq.model.rows import Change, Parts
 from handoff_mq.model.status import DeliveryStatus, Reason, Refused
+from handoff_mq.model.subjects import is_erased, member
+from handoff_mq.remote.receipt import Receipt
 
 
 def is_foreign(envelope: Envelope, records: Records, service: str) -> bool:
@@ -51,6 +53,7 @@ def accept_new(envelope: Envelope, parts: Parts, now: int, retention: int) -> Ch
     delivery = delivery._replace(senders=[envelope.sender], retention=retention)
     execution = Execution.accepted(envelope, now)._replace(reports=True).in_order()
     report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
+    parts = {**parts, **member(envelope.subject, envelope.id)}
     return Change([put(None, delivery), put(None, execution), report], parts)
 
 
@@ -62,13 +65,17 @@ def accept_cancelled(
     delivery = delivery._replace(senders=[envelope.sender], retention=retention)
     execution = Execution.accepted(envelope, now)._replace(reports=True).cancelled(now, reason)
     report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
-    return Change([put(records.delivery, delivery), put(None, execution), report])
+    puts = [put(records.delivery, delivery), put(None, execution), report]
+    return Change(puts, member(envelope.subject, envelope.id))
 
 
 def accept_known(envelope: Envelope, records: Records, now: int, retention: int) -> Change:
     """Another store's envelope for a key that we hold. It always gets the current receipt."""
     delivery, execution = records.delivery, records.consumer
     assert delivery is not None
+    if is_erased(delivery):
+        receipt = Receipt.of_erased(envelope).to_map()
+        return Change([FollowUp(envelope.id, now, envelope.sender, receipt).put(REPORTS)])
     if is_placeholder(delivery):
         return accept_cancelled(envelope, records, now, retention, delivery.detail)
     if delivery.sink or delivery.envelope.checkpoint.sha256 != envelope.checkpoint.sha256:

@@ -1,11 +1,14 @@
 """Copies states between our store and the transit, checking them on the way."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 
 from handoff_mq.concurrency.retries import ENDLESS, with_retries
-from handoff_mq.errors import ConfigError
+from handoff_mq.concurrency.threads import offload
+from handoff_mq.errors import ConfigError, MissingKey
+from handoff_mq.model.encryption import OVERHEAD
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.rows import Parts
 from handoff_mq.model.status import Refused
@@ -16,6 +19,8 @@ from handoff_mq.storage.packed import Role
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 from handoff_mq.telemetry.metrics import Count
+
+log = logging.getLogger("handoff_mq")
 
 Wanted = Sequence[tuple[Envelope, PayloadRef]]
 """Each envelope names the handoff and its sender."""
@@ -41,28 +46,26 @@ class Copies:
         loaded = await asyncio.gather(*(self._load(one, role, ref) for one, ref in wanted))
         places = [_place(envelope, role, ref) for envelope, ref in wanted]
         sound = {p: data for p, data in zip(places, loaded, strict=True) if type(data) is bytes}
-        await self._transit.put(sound)
+        await self._transit.put(await self._encrypted(sound))
         return [data if isinstance(data, Refused) else None for data in loaded]
 
     async def bring_home(self, role: Role, wanted: Wanted) -> list[Parts | None]:
         """The parts to store for each; None for a lost or damaged copy. Waits out an outage."""
         if (transit := self._transit) is None:
             return [None] * len(wanted)
-        places = [(_place(envelope, role, ref), ref.size) for envelope, ref in wanted]
+        places = [(_place(envelope, role, ref), ref.size + OVERHEAD) for envelope, ref in wanted]
         copies = await with_retries(lambda: transit.get(places), ENDLESS)
         return [
-            None if data is None else await self._unpack(envelope, role, Encoded(ref, data))
+            None if data is None else await self._unpack(envelope, role, ref, data)
             for (envelope, ref), data in zip(wanted, copies, strict=True)
         ]
 
-    async def put_bytes(self, envelope: Envelope, what: str, values: Sequence[bytes]) -> None:
-        """For signals and prompts, which are not cut into chunks."""
+    async def put_bytes(self, envelope: Envelope, what: str, values: Mapping[bytes, bytes]) -> None:
+        """For signals and prompts, which are not cut into chunks. Each is given by its hash."""
         if self._transit is None:
             raise ConfigError(f"a {what} must go to another service, and transit is not set")
-        sender, handoff_id = envelope.sender, envelope.id
-        await self._transit.put(
-            {Place.of(sender, handoff_id, what, sha256(data).digest()): data for data in values}
-        )
+        copies = {Place.of(envelope.sender, envelope.id, what, one): values[one] for one in values}
+        await self._transit.put(await self._encrypted(copies))
 
     async def get_bytes(
         self, envelope: Envelope, what: str, digest: bytes, size: int
@@ -70,9 +73,11 @@ class Copies:
         """None for a lost or damaged copy. Waits out an outage."""
         if (transit := self._transit) is None:
             return None
-        wanted = [(Place.of(envelope.sender, envelope.id, what, digest), size)]
-        [data] = await with_retries(lambda: transit.get(wanted), ENDLESS)
-        return data if data is not None and sha256(data).digest() == digest else None
+        place = Place.of(envelope.sender, envelope.id, what, digest)
+        [copy] = await with_retries(lambda: transit.get([(place, size + OVERHEAD)]), ENDLESS)
+        if copy is None or (data := self._decrypted(envelope, place, copy)) is None:
+            return None
+        return data if self._payloads.cipher.is_hash_of(digest, sha256(data).digest()) else None
 
     async def withdraw_state(self, envelope: Envelope) -> None:
         """Without its copy, a receiver cannot accept an envelope that is still in the broker."""
@@ -84,15 +89,35 @@ class Copies:
         try:
             if role is Role.RESULT:
                 self._payloads.signer.verify_ref(envelope.id, role, ref)
-            return (await self._payloads.fetch(self._repository.load, envelope.id, role, ref)).data
+            return (await self._payloads.fetch(self._repository.load, envelope, role, ref)).data
         except Refused as damage:
             self._payloads.count_damage(envelope.channel, damage)
             return damage
 
-    async def _unpack(self, envelope: Envelope, role: Role, copy: Encoded) -> Parts | None:
+    async def _unpack(
+        self, envelope: Envelope, role: Role, ref: PayloadRef, copy: bytes
+    ) -> Parts | None:
+        if (data := self._decrypted(envelope, _place(envelope, role, ref), copy)) is None:
+            return None
         try:
-            chunks.verify(copy.checkpoint, copy.data)
+            chunks.verify(ref, data, self._payloads.cipher)
         except Refused:
             self._repository.metrics.count(Count.CHECKSUM_MISMATCH, envelope.channel)
             return None
-        return (await self._payloads.split(copy)).parts(envelope.id, role)
+        return (await self._payloads.pack_copy(Encoded(ref, data))).parts(envelope.id, role)
+
+    async def _encrypted(self, copies: dict[Place, bytes]) -> dict[Place, bytes]:
+        cipher = self._payloads.cipher
+        if not cipher.key_id:
+            return copies
+        return await offload(lambda: {at: cipher.encrypt(at, data) for at, data in copies.items()})
+
+    def _decrypted(self, envelope: Envelope, place: Place, copy: bytes) -> bytes | None:
+        """A copy that cannot be read counts as lost, so that it is sent again."""
+        try:
+            return self._payloads.cipher.decrypt(place, copy, envelope.key_id)
+        except MissingKey as lack:
+            log.error("%s: the copy of %s cannot be read: %s", envelope.channel, envelope.id, lack)
+        except Refused:
+            self._repository.metrics.count(Count.CHECKSUM_MISMATCH, envelope.channel)
+        return None

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
-from handoff_mq.errors import ConfigError, StoreUnavailable
+from handoff_mq.errors import ConfigError, MissingKey, StoreUnavailable
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.endings import How, Outcome, Policy, decide
 from handoff_mq.model.records import Record
@@ -47,6 +47,9 @@ class Exporter:
                 log_failure(outage)
                 await self._postpone(left, _RETRY_MS)
                 return
+            except MissingKey:
+                await self._postpone(left, 0)
+                raise
             yield ready
             left = left[len(batch) :]
             if left and self._repository.clock.now() >= left[0].due_at:

@@ -66,17 +66,19 @@ class Forwarder:
         return self._payloads.signer.sign(envelope), mirror.next_question(records, since, now)
 
     async def _copy_signals(self, envelope: Envelope, mailbox: Mailbox) -> list[SignalRef]:
-        refs, values = [], []
+        refs, values = [], {}
         for name in islice(mailbox.unanswered, _MOST_SIGNALS):
             try:
                 signal = await self._signals.read(envelope.id, name, trusting=False)
+                if signal is None or signal.data is None:
+                    continue
+                data = self._signals.value(envelope.id, signal, is_encrypted=envelope.key_id)
             except Refused as damage:
                 log.error("a signal for %s cannot be forwarded: %s", envelope.id, damage)
                 continue
-            if signal and (data := signal.data) is not None:
-                digest = sha256(data).digest()
-                refs.append(SignalRef(name, signal.token, digest, len(data), signal.is_json))
-                values.append(data)
+            digest = self._payloads.cipher.keyed(sha256(data).digest())
+            refs.append(SignalRef(name, signal.token, digest, len(data), signal.is_json))
+            values[digest] = data
         if values:
             await self._copies.put_bytes(envelope, SIGNAL_COPY, values)
         return refs

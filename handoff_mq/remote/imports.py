@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from handoff_mq.concurrency.retries import ENDLESS
+from handoff_mq.errors import MissingKey
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.follow_ups import REPORTS, FollowUp
 from handoff_mq.model.quarantine import id_for_bytes
 from handoff_mq.model.records import Records, erasure
 from handoff_mq.model.rows import Change
 from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.subjects import member
+from handoff_mq.outbox.access import Direct
 from handoff_mq.remote.acceptance import accept_known, accept_new, require_admissible
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.receipt import MISSING, REFUSED, Receipt
 from handoff_mq.remote.requested import RequestTaker
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import Settings, redact
+from handoff_mq.storage import keyring
 from handoff_mq.storage.packed import Role
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.quarantine import Quarantine
@@ -44,6 +48,7 @@ class Importer:
         self._requests = RequestTaker(
             self._repository, self._payloads, self._copies, self._settings.retention_ms
         )
+        self._rows = Direct(self._repository, ENDLESS).rows
         self._memory = asyncio.Semaphore(2)
         self._misses: dict[str, tuple[int, int]] = {}
 
@@ -61,7 +66,12 @@ class Importer:
                     known.append((envelope, accept_known(envelope, records, now, retention)))
                 else:
                     require_admissible(envelope, now, retention, max_bytes)
+                    await keyring.require(self._rows, self._payloads.cipher, envelope.key_id)
                     new.append(envelope)
+            except MissingKey as lack:  # its sender tries again, until that has been mended
+                log.error("%s: %s cannot be accepted: %s", envelope.channel, envelope.id, lack)
+                waiting = Refused(Reason.CHECKPOINT_MISSING, f"at its receiver, {lack}")
+                known.append((envelope, _declined(envelope, MISSING, waiting, now)))
             except Refused as refusal:
                 if refusal.reason is not Reason.EXPIRED:  # an expiry is kept by the sender alone
                     await self._quarantine.keep_envelope(envelope, refusal)
@@ -117,7 +127,13 @@ class Importer:
         repository = self._repository
         ids = [id_for_bytes(e.channel, e.key, e.encode()) for e in arrived]
         found = zip(ids, await repository.read_all(ids, ENDLESS), strict=True)
-        erasures = [erasure(i, {r.delivery.kind: r.delivery.token}) for i, r in found if r.delivery]
+        erasures = [
+            erasure(i, {letter.kind: letter.token})._replace(
+                drops=list(member(letter.envelope.subject, i))
+            )
+            for i, records in found
+            if (letter := records.delivery)
+        ]
         await repository.write_all(erasures, ENDLESS)
 
 

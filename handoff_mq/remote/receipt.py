@@ -1,6 +1,6 @@
 """The receipt: what a service tells a sender that does not share its store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.model import requests, stored, wire
@@ -9,6 +9,7 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import HANDOFF_ID, printable
 from handoff_mq.model.signing import digest
 from handoff_mq.model.status import OPEN, ExecutionStatus, Reason, Refused
+from handoff_mq.model.subjects import ERASED
 from handoff_mq.model.waits import WAIT, Awaited, WaitKind, is_well_formed
 
 REFUSED, MISSING = "refused", "missing"
@@ -59,6 +60,21 @@ class Receipt(NamedTuple):
             execution.result_error,
             suspended_at=execution.suspended_at * is_suspended,
             waits=list(map(WAIT.write, waits[:_MOST_WAITS])) if execution.status in OPEN else (),
+        )
+
+    @classmethod
+    def of_erased(cls, envelope: Envelope) -> Self:
+        """Its record's revision has gone with the rest, so this one is above any."""
+        status, reason = ExecutionStatus.DISCARDED.value, Reason.CANCELLED.value
+        found = envelope.id, envelope.checkpoint.sha256, status, envelope.generation
+        return cls(*found, revision=2**31 - 1, reason=reason, detail=ERASED)
+
+    def with_text(self, convert: Callable[[Any], Any]) -> Self:
+        """With each text that may quote an error or a value converted."""
+        kind, problems = self.result_error[:1], map(convert, self.result_error[1:])
+        waits = [WAIT.write(w._replace(problem=convert(w.problem))) for w in self.open_waits]
+        return self._replace(
+            detail=convert(self.detail), result_error=[*kind, *problems], waits=waits
         )
 
     @classmethod

@@ -96,7 +96,7 @@ class ReceiptReceiver:
             most = min(size, 2 * self._payloads.max_state_bytes)
             if (data := await self._copies.get_bytes(envelope, PROMPT_COPY, sha256, most)) is None:
                 return _just_before(receipt), NO_PARTS
-            parts |= prompts.parts(self._payloads, receipt.id, data)
+            parts |= prompts.parts(self._payloads, receipt.id, (sha256, size), data)
         return receipt, parts
 
 

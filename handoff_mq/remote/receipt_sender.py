@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import cbor2
 
@@ -26,6 +27,7 @@ from handoff_mq.remote.receipt import Receipt
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import Settings
 from handoff_mq.steering import prompts
+from handoff_mq.storage.error_text import encrypt_text
 from handoff_mq.storage.packed import Role
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Claim, Repository
@@ -122,6 +124,8 @@ class ReceiptSender:
                 for to in [follow_up.to] if follow_up.to else delivery.senders:
                     addressed = execution.envelope._replace(sender=to)
                     receipt = await self._with_prompts(Receipt.of(execution), addressed)
+                    if (cipher := self._payloads.cipher).key_id:
+                        receipt = receipt.with_text(partial(encrypt_text, cipher, receipt.id))
                     current[to, follow_up.handoff] = receipt
                     if execution.result:
                         results[to, follow_up.handoff] = addressed, execution.result
@@ -137,11 +141,13 @@ class ReceiptSender:
 
     async def _with_prompts(self, receipt: Receipt, addressed: Envelope) -> Receipt:
         """Copies them to the transit. A wait whose prompt is damaged says so in its place."""
-        values, waits, load = [], [], self._repository.load
+        values, waits, load = {}, [], self._repository.load
         for wait in receipt.open_waits:
             try:
                 if wait.prompt:
-                    values.append(await prompts.fetch(load, self._payloads, receipt.id, wait))
+                    values[wait.prompt[0]] = await prompts.fetch(
+                        load, self._payloads, addressed, wait
+                    )
                 waits.append(wait)
             except Refused as damage:
                 waits.append(wait._replace(prompt=(), problem=damage.detail))

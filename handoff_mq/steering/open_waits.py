@@ -49,10 +49,12 @@ async def unanswered(repository: Repository, payloads: Payloads, records: Record
 async def open_waits(
     repository: Repository, payloads: Payloads, records: Records, schema: Schema
 ) -> list[OpenWait]:
-    found, handoff_id = [], records.decisive.envelope.id if records.decisive else ""
+    if records.decisive is None:
+        return []
+    found, envelope = [], records.decisive.envelope
     try:
         for wait in await unanswered(repository, payloads, records):
-            data = (await prompts.read(repository.load, payloads, handoff_id, wait)).value
+            data = (await prompts.read(repository.load, payloads, envelope, wait)).value
             prompt = None if data is None else decode_or_outline(schema, data)
             found.append(OpenWait(wait.label, wait.kind, prompt, *times_of(wait)))
     except Refused as damage:

@@ -8,10 +8,12 @@ import cbor2
 
 from handoff_mq.model import cbor, stored
 from handoff_mq.model.arrays import ArrayLayout
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.rows import PartKey, Parts
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.model.waits import Awaited
-from handoff_mq.storage.payloads import Load, Payloads
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.pools import Load
 
 
 class Prompt(NamedTuple):
@@ -28,29 +30,29 @@ class Prompt(NamedTuple):
 _LAYOUT = ArrayLayout(Prompt, stored.PROMPT)
 
 
-def reference(encoded: bytes) -> Sequence[Any]:
-    return [hashlib.sha256(encoded).digest(), len(encoded)]
+def reference(payloads: Payloads, encoded: bytes) -> Sequence[Any]:
+    return [payloads.cipher.keyed(hashlib.sha256(encoded).digest()), len(encoded)]
 
 
-def parts(payloads: Payloads, handoff_id: str, encoded: bytes) -> Parts:
-    key = _key(handoff_id, reference(encoded))
+def parts(payloads: Payloads, handoff_id: str, ref: Sequence[Any], encoded: bytes) -> Parts:
+    key = _key(handoff_id, ref)
     return {key: payloads.seal(key, encoded)}
 
 
-async def fetch(load: Load, payloads: Payloads, handoff_id: str, awaited: Awaited) -> bytes:
+async def fetch(load: Load, payloads: Payloads, envelope: Envelope, awaited: Awaited) -> bytes:
     """Raises `Refused`."""
-    key = _key(handoff_id, awaited.prompt)
+    key = _key(envelope.id, awaited.prompt)
     [part] = await load([key], int(awaited.prompt[1]))
     if part is None:
         raise Refused(Reason.CHECKPOINT_MISSING, f"the prompt of {awaited.name!r} is not stored")
-    return bytes(payloads.unseal(key, part, trusting=True))
+    return bytes(payloads.unseal(key, part, trusting=True, is_encrypted=envelope.key_id))
 
 
-async def read(load: Load, payloads: Payloads, handoff_id: str, awaited: Awaited) -> Prompt:
+async def read(load: Load, payloads: Payloads, envelope: Envelope, awaited: Awaited) -> Prompt:
     """Raises `Refused`."""
     if not awaited.prompt:
         return Prompt()
-    return _LAYOUT.read(cbor.loads(await fetch(load, payloads, handoff_id, awaited)))
+    return _LAYOUT.read(cbor.loads(await fetch(load, payloads, envelope, awaited)))
 
 
 def _key(handoff_id: str, ref: Sequence[Any]) -> PartKey:

@@ -17,6 +17,7 @@ from handoff_mq.model.status import ExecutionStatus
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.steering.standing import Standing, read_standing
+from handoff_mq.storage import keyring
 from handoff_mq.storage.payloads import Payloads
 
 _SIGNAL = ArrayLayout(Signal, stored.SIGNAL)
@@ -50,12 +51,21 @@ class Signals:
             return None
         return _SIGNAL.read(self._payloads.unseal(key, part, trusting=trusting))
 
+    def value(self, handoff_id: str, signal: Signal, *, is_encrypted: object = False) -> bytes:
+        """Of a signal that has been read. Only this is encrypted, as relays need the rest."""
+        place = signal_key(handoff_id, signal.name)
+        return self._payloads.cipher.decrypt(place, signal.data or b"", is_encrypted)
+
     async def give(self, handoff_id: str, signal: Signal) -> Verdict:
+        cipher, place = self._payloads.cipher, signal_key(handoff_id, signal.name)
+        signal = signal._replace(data=cipher.encrypt(place, signal.data or b""))
         while True:
             standing, first = await self._look(handoff_id, signal.name)
             now = await self._access.now()
             if verdict := _verdict(standing.records, signal.name, signal.token, first, now):
                 return verdict
+            if record := standing.records.decisive:
+                await keyring.require(self._access.rows, cipher, record.envelope.key_id)
             write = self._write(handoff_id, standing, signal._replace(at=now), first)
             if await self._access.amend(write):
                 return Verdict(True, is_forwarded=_is_remote(standing.records))
@@ -119,7 +129,8 @@ class Signals:
         signals = {signal_key(handoff_id, signal.name): signal}
         if replaced:
             signals[handoff_id, f"{stored.SET_ASIDE_PART}{replaced.token}"] = replaced
-        return {key: self._payloads.seal(key, _SIGNAL.write(one)) for key, one in signals.items()}
+        seal = self._payloads.seal
+        return {key: seal(key, _SIGNAL.write(one), encrypt=False) for key, one in signals.items()}
 
 
 def open_wait(records: Records, name: str) -> Awaited | None:

@@ -1,57 +1,59 @@
-"""An encoded state as stored parts: whole if small, else content-defined chunks and their list.
+"""Cuts a large encoded state into content-defined chunks, and checks what is put together again.
 
-A growing state shares most of its chunks with its last checkpoint, so only the rest is written.
+A growing state shares most of its chunks with its last version, so only the rest is written.
 """
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.status import Reason, Refused
-from handoff_mq.model.stored import CHUNK_PART
 
 CHUNKED_FROM = 32 << 10
 _AVERAGE, _SMALLEST, _LARGEST = 6 << 10, 2 << 10, 64 << 10
 """The sizes that FastCDC is given. Its chunks really average `_AVERAGE + _SMALLEST` bytes."""
-_NAME_BYTES = 16
+_LEAD = 256
+"""A list's length is at its start, and changes as it grows. So the start is a chunk of its own."""
+DIGEST_BYTES = 16
 
 
-def split(data: bytes, have: Collection[str] = ()) -> tuple[bytes, dict[str, bytes]]:
-    """Split a state into its head and the compressed chunks that are not among `have`, by name.
+class Piece(NamedTuple):
+    """A chunk before it is compressed."""
 
-    The head of a small state is the state itself. That of a large one is the list of its chunks.
-    """
-    if len(data) < CHUNKED_FROM:
-        return data, {}
+    digest: bytes
+    data: memoryview
+
+
+def most_chunks(size: int) -> int:
+    return size // _SMALLEST + 1
+
+
+def digest_of(data: bytes | memoryview, cipher: Cipher, key_id: bytes | None = None) -> bytes:
+    return cipher.keyed(hashlib.sha256(data).digest(), key_id)[:DIGEST_BYTES]
+
+
+def cut(data: bytes, cipher: Cipher, key_id: bytes | None = None) -> list[Piece]:
     from pyfastcdc import FastCDC
+
+    found = FastCDC(_AVERAGE, min_size=_SMALLEST, max_size=_LARGEST).cut_buf(data)
+    starts = [chunk.offset for chunk in found]
+    if len(starts) < most_chunks(len(data)):
+        starts.insert(1, _LEAD)
+    whole = memoryview(data)
+    slices = (whole[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True))
+    return [Piece(digest_of(one, cipher, key_id), one) for one in slices]
+
+
+def compress(pieces: dict[str, Piece]) -> dict[str, bytes]:
     from zstandard import ZstdCompressor
 
-    compressor, digests, chunks = ZstdCompressor(level=3), [], {}
-    for chunk in FastCDC(_AVERAGE, min_size=_SMALLEST, max_size=_LARGEST).cut_buf(data):
-        digests.append(hashlib.sha256(chunk.data).digest()[:_NAME_BYTES])
-        name = _chunk_name(digests[-1])
-        if name not in have and name not in chunks:
-            chunks[name] = compressor.compress(chunk.data)
-    return b"".join(digests), chunks
+    compressor = ZstdCompressor(level=3)
+    return {name: compressor.compress(piece.data) for name, piece in pieces.items()}
 
 
-def chunk_names(checkpoint: PayloadRef, head: bytes) -> list[str]:
-    if checkpoint.size < CHUNKED_FROM:
-        return []
-    if len(head) // _NAME_BYTES > checkpoint.size // _SMALLEST + 1:
-        raise Refused(Reason.CHECKSUM_MISMATCH, "the list of chunks is too long for the state")
-    return [_chunk_name(head[at : at + _NAME_BYTES]) for at in range(0, len(head), _NAME_BYTES)]
-
-
-def listed(checkpoint: PayloadRef, head: bytes | None) -> list[str]:
-    """Like `chunk_names`, but a list that is lost or damaged counts as empty."""
-    try:
-        return chunk_names(checkpoint, head) if head else []
-    except Refused:
-        return []
-
-
-def expand(chunks: Sequence[bytes | None]) -> Iterator[bytes]:
+def expand(chunks: Iterable[bytes | None]) -> Iterator[bytes]:
     """Decompress stored chunks. Raises `Refused` for one that is missing or damaged."""
     from zstandard import ZstdDecompressor, ZstdError, frame_content_size
 
@@ -76,14 +78,12 @@ class Truncated(Refused):
         super().__init__(Reason.CHECKSUM_MISMATCH, detail)
 
 
-def verify(checkpoint: PayloadRef, data: bytes) -> bytes:
+def verify(checkpoint: PayloadRef, data: bytes, cipher: Cipher) -> bytes:
     """Return `data` if it has the expected size and SHA-256, and otherwise raise `Refused`."""
-    if len(data) < checkpoint.size:
-        raise Truncated(len(data), checkpoint.size)
-    if len(data) != checkpoint.size or hashlib.sha256(data).digest() != checkpoint.sha256:
+    if (size := len(data)) < checkpoint.size:
+        raise Truncated(size, checkpoint.size)
+    digest = hashlib.sha256(data).digest()
+    is_same = digest == checkpoint.sha256 or cipher.is_hash_of(checkpoint.sha256, digest)
+    if size != checkpoint.size or not is_same:
         raise Refused(Reason.CHECKSUM_MISMATCH, "the stored bytes do not match their SHA-256")
     return data
-
-
-def _chunk_name(digest: bytes) -> str:
-    return CHUNK_PART + digest.hex()

@@ -2,7 +2,8 @@
 
 from handoff_mq.model import events
 from handoff_mq.model.events import Emitted, Stream
-from handoff_mq.storage.payloads import Load, Payloads
+from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.pools import Load
 
 _USUAL_BYTES = 512
 _MOST_PER_READ = 256
@@ -16,6 +17,7 @@ async def read_batches(
     most: int,
     *,
     trusting: bool = False,
+    is_encrypted: object = False,
 ) -> list[list[Emitted]]:
     """From the number `first`, as far as they go. Raises `Refused` for a damaged one."""
     keys = [events.batch_key(handoff_id, first + at) for at in range(min(most, _MOST_PER_READ))]
@@ -23,7 +25,7 @@ async def read_batches(
     for key, part in zip(keys, await load(keys, len(keys) * _USUAL_BYTES), strict=True):
         if part is None:
             break
-        stored = payloads.unseal(key, part, trusting=trusting)
+        stored = payloads.unseal(key, part, trusting=trusting, is_encrypted=is_encrypted)
         batches.append([Emitted(step, data) for step, data, *_added_later in stored])
     return batches
 

@@ -1,13 +1,18 @@
 """An encoded state, cut into the parts that a store keeps."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from handoff_mq.model import stored
+from handoff_mq.model.encryption import PLAIN, Cipher
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import Record
-from handoff_mq.model.rows import PartKey
+from handoff_mq.model.rows import Change, PartKey
+from handoff_mq.storage import pools
+from handoff_mq.storage.chunks import CHUNKED_FROM
+from handoff_mq.storage.listings import NO_LISTING, Listing, name_of
 
 
 class Role(StrEnum):
@@ -36,15 +41,38 @@ def role_of(execution: Execution) -> Role:
 
 
 class Packed(NamedTuple):
-    """A payload as the parts to store: a head, and the chunks that the head lists, if any."""
+    """A payload as the parts to store: a head, and the chunks that the head lists, if any.
+
+    They are encrypted only once their place is known, since they are bound to it.
+    """
 
     checkpoint: PayloadRef
     head: bytes
     chunks: dict[str, bytes]
+    """Without those that are stored already."""
+    cipher: Cipher = PLAIN
+    digest: bytes = b""
+    """The plain SHA-256, which is never stored."""
+    listing: Listing = NO_LISTING
+    pins: Sequence[PartKey] = ()
+    """They keep the chunks that it builds on until it is written."""
 
     def parts(self, handoff_id: str, role: Role) -> dict[PartKey, bytes]:
-        parts = (
-            {(handoff_id, name): self.chunks[name] for name in self.chunks} if self.chunks else {}
-        )
-        parts[handoff_id, head_name(role, self.checkpoint)] = self.head
+        return self.parts_under((handoff_id, head_name(role, self.checkpoint)))
+
+    def parts_under(self, head: PartKey) -> dict[PartKey, bytes]:
+        cipher, pool = self.cipher, self.listing.pool
+        if self.checkpoint.size < CHUNKED_FROM:
+            return {head: cipher.encrypt(head, self.head) if cipher.key_id else self.head}
+        parts = {head: self.head} | ({pools.link(pool, head): b""} if pool else {})
+        for name, chunk in self.chunks.items():
+            key = pool if name.startswith(stored.POOLED_PART) else head[0], name
+            parts[key] = cipher.encrypt(key, chunk)
         return parts
+
+    def pool_upkeep(self, subject: str, now: int) -> Change:
+        """What else must be written with a payload that adds to a pool."""
+        upkeep = Change((), drops=self.pins)
+        if any(name_of(entry) not in self.chunks for entry in self.listing.pooled):
+            return upkeep  # it builds on a chunk that is there, so the pool has its sweep
+        return upkeep.plus(pools.Sweep(self.listing.pool, subject).change(now))

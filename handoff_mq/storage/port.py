@@ -123,6 +123,9 @@ class Store(Protocol):
     async def examine(self) -> list[Finding]:
         """What else `doctor` should say. It creates nothing, and may come before `open`."""
 
+    async def purge(self) -> None:
+        """Remove what has been deleted from the store's own files, where a client can do that."""
+
     async def destroy(self) -> None:
         """Remove the whole namespace."""
 

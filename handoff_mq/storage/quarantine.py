@@ -9,6 +9,7 @@ from handoff_mq.model.quarantine import quarantined, raw_envelope
 from handoff_mq.model.records import Records
 from handoff_mq.model.signing import digest
 from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.subjects import member
 from handoff_mq.model.wire import decode_message
 from handoff_mq.state.schema import Encoded
 from handoff_mq.storage.packed import Role
@@ -35,16 +36,20 @@ class Quarantine:
             await self.keep(channel, "", body, fault)
         return items
 
-    async def keep(self, channel: str, key: str, data: bytes, refusal: Refused) -> None:
+    async def keep(
+        self, channel: str, key: str, data: bytes, refusal: Refused, subject: str = ""
+    ) -> None:
         now = await self._repository.now(ENDLESS)
-        envelope = raw_envelope(channel, key, data, now)
+        envelope = raw_envelope(channel, key, data, now)._replace(subject=subject)
         letter = quarantined(envelope, now, refusal.reason, refusal.detail)
-        packed = await self._payloads.split(Encoded(envelope.checkpoint, data))
-        parts = packed.parts(letter.envelope.id, Role.SENT)
+        packed = await self._payloads.pack_copy(Encoded(envelope.checkpoint, data))
+        parts = packed.parts(letter.envelope.id, Role.SENT) | member(subject, letter.envelope.id)
         await self._repository.move(None, letter, ENDLESS, parts)
 
     async def keep_envelope(self, envelope: Envelope, refusal: Refused) -> None:
-        await self.keep(envelope.channel, envelope.key, envelope.encode(), refusal)
+        await self.keep(
+            envelope.channel, envelope.key, envelope.encode(), refusal, envelope.subject
+        )
 
     def require_genuine(self, envelope: Envelope, records: Records) -> None:
         """A forgery must not end the real handoff, so it is refused before it touches any record.

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterable, Sequence, Sized
 from contextlib import suppress
+from functools import reduce
 from itertools import accumulate, chain, compress, repeat
 from operator import attrgetter
 from typing import NamedTuple, TypeVar, cast
@@ -185,8 +186,10 @@ class Repository:
         """`size` is about how many bytes to expect."""
         return await with_retries(lambda: self._loads.submit(keys, size), budget)
 
-    async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
-        return await self.ask(lambda store: store.part_names(handoff_id, prefix))
+    async def part_names(
+        self, handoff_id: str, prefix: str, budget: RetryBudget = BRIEF
+    ) -> list[str]:
+        return await self.ask(lambda store: store.part_names(handoff_id, prefix), budget)
 
     async def claim(
         self, claims: Sequence[Claim], lease_ms: int, *, durable: bool = True
@@ -343,8 +346,8 @@ class Repository:
             wanted |= {name for name in ids if ids[name] in declared}
 
         def extended(one: Change) -> Change:
-            added = [obituaries.put_for(p.row) for p in one.puts if channels.get(p) in wanted]
-            return one._replace(puts=(*one.puts, *added)) if added else one
+            added = [obituaries.change_for(p.row) for p in one.puts if channels.get(p) in wanted]
+            return reduce(Change.plus, added, one)
 
         return list(map(extended, changes))
 

@@ -12,6 +12,7 @@ from handoff_mq.concurrency import bridge
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError, TransactionError
 from handoff_mq.maintenance.ticket_caller import room_times
+from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import LAST_MOMENT, Duration, to_ms
 from handoff_mq.model.envelope import Envelope
@@ -25,8 +26,8 @@ from handoff_mq.outbox.route import route_of
 from handoff_mq.processes.worker import make_inbox, make_schedulers
 from handoff_mq.settings import EMBEDDED, Settings
 from handoff_mq.storage import make_store, pauses
+from handoff_mq.storage.fetching import Loaded
 from handoff_mq.storage.packed import Role
-from handoff_mq.storage.payloads import Loaded
 from handoff_mq.testing.fresh import FreshProcess
 from handoff_mq.testing.props import Controls, EchoingTransport, shifted_store
 from handoff_mq.testing.watching import SandboxObserver
@@ -211,16 +212,18 @@ class Sandbox:
             # By id, since a delivery that moves to another queue meanwhile escapes the scans.
             return [r.delivery for r in await repository.read_all(list(ids)) if r.delivery]
 
-        sends = [d for d in bridge.blocking(lambda _: read()) if not d.is_quarantined]
+        sends = [
+            d
+            for d in bridge.blocking(lambda _: read())
+            if not (d.is_quarantined or is_placeholder(d))
+        ]
         envelopes = [send.envelope for send in sends if send.envelope.channel == to.name]
         return sorted(envelopes, key=lambda envelope: envelope.sent_at)
 
     def _state(self, to: Destination[T, Any], envelope: Envelope) -> T:
         async def load() -> Loaded:
             load = self._engine.repository().load
-            return await self._engine.payloads.fetch(
-                load, envelope.id, Role.SENT, envelope.checkpoint
-            )
+            return await self._engine.payloads.fetch(load, envelope, Role.SENT, envelope.checkpoint)
 
         data = bridge.blocking(lambda _: load()).data
         state: T = route_of(to).state.decode(data, envelope.checkpoint.version)

@@ -37,6 +37,19 @@ async def order_survives_each(app, **settings):
         assert runs == ["run 0"] * (1 + (fatal == "run 0")) + ["run 1", "run 2"], name
 
 
+async def erasing_survives_each(app, **settings):
+    undisturbed, *lives = await _lives(app, windows.ERASING, settings | {"life": "erasing"})
+    named = {effect for effect, _ in (NAMED | windows.ORDERED | windows.ERASING).values()}
+    assert {one for one in undisturbed["effects"] if not one.startswith(("onward", "claim"))} <= {
+        "c consumer running",
+        *named,
+    }
+    for (name, (fatal, _)), life in zip(windows.ERASING.items(), lives, strict=True):
+        assert (life["exit codes"], life["ending"]) == (["-9", "0"], ["done"]), name
+        # Two conversations run side by side, so a kill may cut off a step of each.
+        assert 3 + (fatal == "run think") <= life["effects"].count("run think") <= 5, name
+
+
 async def survives_each(app, chosen, **settings):
     undisturbed, *lives = await _lives(app, chosen, settings)
     assert undisturbed["ending"] == ["done"]

@@ -52,10 +52,14 @@ def _row(row):
 
 
 def _write(change):
+    if not change.puts:
+        return "erase pool" if change.erase else "unlist"
     first = change.puts[0].row
     if first.kind == "process":
         return None
     if change.erase and first.id == change.erase:
         return "erase errand" if first.kind == "errand" else "erase handoff"
     parts = {name.partition(":")[0].rpartition("-")[2] for _, name in change.parts}
-    return " + ".join([_row(first), *sorted(parts & {"journal", "saved", "signal", "stop"})])
+    return " + ".join(
+        [_row(first), *sorted(parts & {"journal", "saved", "signal", "stop", "pin", "user"})]
+    )

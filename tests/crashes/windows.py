@@ -95,3 +95,16 @@ ORDERED = {
     "order: it is discarded, with a departure": ("c consumer discarded", 1),
     "order: the next is let go on": ("errand line", 2),
 }
+ERASING = {
+    "share: a pool is opened": ("c delivery pending + user", 1),
+    "share: its chunks are pinned": ("errand sweep + pin", 1),
+    "share: a send builds on them": ("c delivery pending + user", 2),
+    "share: a step has run": ("run think", 1),
+    "share: its value is recorded": ("c consumer running + journal + user", 1),
+    "share: a completion passes the chunks on": ("c consumer completed + user", 1),
+    "prune: a user is erased": ("erase handoff", 1),
+    "sweep: unneeded parts are dropped": ("errand sweep", 1),
+    "erase: one of two is a tombstone": ("onward delivery cancelled", 1),
+    "erase: one of two is out of the index": ("unlist", 1),
+    "erase: a pool is emptied": ("erase pool", 1),
+}

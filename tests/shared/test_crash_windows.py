@@ -1,5 +1,10 @@
 from tests.crashes import windows
-from tests.crashes.check import order_survives_each, survives_each, waits_survive_each
+from tests.crashes.check import (
+    erasing_survives_each,
+    order_survives_each,
+    survives_each,
+    waits_survive_each,
+)
 
 
 async def test_a_kill_in_every_window(app, store_url, namespace):
@@ -14,3 +19,7 @@ async def test_a_kill_between_any_two_writes_of_waiting(app, store_url, namespac
 
 async def test_a_kill_between_any_two_writes_of_order_turns_and_limits(app, store_url, namespace):
     await order_survives_each(app, store=store_url, broker="embedded", namespace=namespace)
+
+
+async def test_a_kill_between_any_two_writes_of_sharing_and_erasing(app, store_url, namespace):
+    await erasing_survives_each(app, store=store_url, broker="embedded", namespace=namespace)

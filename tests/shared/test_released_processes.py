@@ -9,7 +9,8 @@ from handoff_mq.model import order
 from tests.released.checks import assert_undamaged, each_release, finish
 from tests.released.shop import SCENARIOS, SIGNING_KEY, Bill, Shop
 from tests.released.upgrade import DIRECTIONS, old_and_new, payers, take_half_way
-from tests.support.waiting import failure, result, until
+from tests.support.histories import KEY, history
+from tests.support.waiting import failure, result, until, until_status
 
 
 @each_release
@@ -164,4 +165,25 @@ async def test_order_holds_though_a_released_worker_runs_the_handoffs(
             await old.json("prune", "--older-than", "0")
             assert await mq.admin.resume("tenants")
             assert [await result(one) for one in sent[3:]] == [0, 1, 2]
+        assert worker.poll() is None and "Traceback" not in old.output(worker)
+
+
+@each_release
+async def test_a_released_worker_is_not_given_what_it_cannot_read(release, app, make_mq):
+    mq, encrypting = make_mq(), make_mq(encryption_keys=[KEY])
+    chat = mq.channel("chat", order_by=lambda said: "one key")
+    with old_and_new(release, app) as apps:
+        old = apps["old"]
+        old.write("mq.channel('chat').consumer(lambda said: len(said))")
+        worker = await old.worker()
+        async with mq.running():
+            assert await result(await chat.send(history(3))) == 3  # as it shares nothing
+        held = [await (channel := encrypting.channel("chat")).send(history(2))]
+        held.append(await make_mq().channel("chat").send([1, 2], subject="Ada"))
+        for handoff in held:
+            await until_status(handoff, execution="waiting")
+        assert await result(await make_mq().channel("chat").send([])) == 0
+        channel.consumer(lambda said: -len(said))
+        async with encrypting.running():
+            assert [await result(channel.handoff(one.key)) for one in held] == [-2, -2]
         assert worker.poll() is None and "Traceback" not in old.output(worker)

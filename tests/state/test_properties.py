@@ -12,14 +12,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from handoff_mq import HandoffMQ, SerializationError
+from handoff_mq import SerializationError
+from handoff_mq.model.encryption import PLAIN
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.status import Refused
 from handoff_mq.model.wire import decode_message
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.forms import BY_NAME
 from handoff_mq.state.outline import outline
-from handoff_mq.storage.packed import Role
+from handoff_mq.storage.fetching import Fetcher
 from tests.state.codec import cross, encode, schema
 
 seeded = settings(
@@ -186,6 +187,5 @@ async def test_compression_bombs_are_refused(declared, size, chunks):
         return [bomb if name.startswith("chunk") else bytes(16) * chunks for _, name in keys]
 
     with pytest.raises(Refused, match=r"impossible size|more than the state|too long"):
-        await HandoffMQ()._engine.payloads.fetch(
-            load, "id", Role.SENT, PayloadRef(hashlib.sha256().digest(), 40_000, 1)
-        )
+        ref = PayloadRef(hashlib.sha256().digest(), 40_000, 1)
+        await Fetcher(load, PLAIN).fetch(("id", "sent"), ref)

@@ -10,7 +10,8 @@ from handoff_mq.model.wire import encode_message
 from handoff_mq.processes.relay import Relay
 from handoff_mq.processes.supervisor import Supervisor
 from handoff_mq.processes.worker import make_inbox
-from handoff_mq.storage.chunks import chunk_names
+from handoff_mq.storage.chunks import CHUNKED_FROM
+from handoff_mq.storage.listings import Listing, name_of
 from handoff_mq.storage.packed import Role, head_name
 from handoff_mq.storage.watcher import Watcher
 
@@ -49,7 +50,9 @@ async def part_names(mq, handoff, saved=None):
     if saved is not None:
         role, checkpoint = Role.SAVED, found.consumer.checkpoints[saved].checkpoint
     head = head_name(role, checkpoint)
-    return [head, *chunk_names(checkpoint, await part(mq, handoff, head))]
+    if checkpoint.size < CHUNKED_FROM:
+        return [head]
+    return [head, *map(name_of, Listing.read(await part(mq, handoff, head)).entries)]
 
 
 async def part(mq, handoff, name):

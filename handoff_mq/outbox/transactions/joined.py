@@ -8,6 +8,7 @@ from handoff_mq.model.records import RECORD_KINDS, Records, from_row, group
 from handoff_mq.model.rows import Change, PartKey, Row
 from handoff_mq.model.status import Refused
 from handoff_mq.outbox.access import Insert, OwnStore, merged
+from handoff_mq.storage.error_text import encrypted
 
 
 class Joined(ABC):
@@ -15,6 +16,7 @@ class Joined(ABC):
 
     def __init__(self, own: OwnStore) -> None:
         self._repository = own.repository
+        self._cipher = own.cipher
 
     @abstractmethod
     async def _apply(self, change: Change) -> bool: ...
@@ -32,7 +34,7 @@ class Joined(ABC):
         return await self._repository.now()
 
     async def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> bool:
-        whole = merged(change, inserts)
+        whole = merged(change and encrypted(self._cipher, change), inserts)
         for insert in inserts:
             if insert.delivery.place:
                 [whole] = await self._repository.stamps.stamped([whole], self._newest)

@@ -17,6 +17,7 @@ from handoff_mq.model.rows import ABSENT, Change, Put, Row
 from handoff_mq.model.status import Kind
 from handoff_mq.outbox.access import Direct, Insert, OwnStore, merged
 from handoff_mq.outbox.transactions import refusals
+from handoff_mq.storage.error_text import encrypted
 from handoff_mq.storage.packed import Role, head_name
 from handoff_mq.storage.redis.scripts import change_arguments, key_prefix, script
 
@@ -32,6 +33,7 @@ class JoinedRedis(Direct):
         self._prefix = key_prefix(own.settings.namespace)
         self._pipeline = pipeline
         self._caller = caller
+        self._cipher = own.cipher
 
     async def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> bool:
         puts = merged(change, inserts).puts
@@ -42,7 +44,7 @@ class JoinedRedis(Direct):
         if completes and not await self._fence(puts[0]):
             return False
 
-        arguments = change_arguments([change or Change([])])
+        arguments = change_arguments([encrypted(self._cipher, change or Change([]))])
         for send, delivery, new in inserts:
             if delivery.place:
                 [new] = await self._repository.stamps.stamped([new], self._newest)
@@ -80,7 +82,8 @@ class JoinedRedis(Direct):
             token = await _call(self._caller, partial(at_once, "HGET", key, "token"))
             if int(token or ABSENT) != put.expect:
                 return False
-        pipeline.eval(script("offer"), 1, self._prefix, *change_arguments([change]))
+        arguments = change_arguments([encrypted(self._cipher, change)])
+        pipeline.eval(script("offer"), 1, self._prefix, *arguments)
         self._repository.wakeups.written([put.row for put in change.puts], committed=False)
         return True
 

@@ -215,6 +215,9 @@ class PostgresStore:
             obstacles = await self._schema.obstacles(db)
             return obstacles + old_snapshots(await db.fetch(self._sql["horizon"]))
 
+    async def purge(self) -> None:
+        """The server's vacuum and the recycling of its log do this, in their own time."""
+
     async def destroy(self) -> None:
         async with self._pool.connection() as db:
             await db.execute(f"SET LOCAL lock_timeout = 0; {self._sql['destroy']}")

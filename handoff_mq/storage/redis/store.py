@@ -180,6 +180,9 @@ class RedisStore:
     async def examine(self) -> list[Finding]:
         return await health.memory(self._client)
 
+    async def purge(self) -> None:
+        """The server does this when it next rewrites its files."""
+
     async def destroy(self) -> None:
         with self._client.translated():
             keys = [key async for key in self._redis.scan_iter(f"{self._prefix}*", count=1000)]

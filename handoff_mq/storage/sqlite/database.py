@@ -96,6 +96,7 @@ class Database:
             connection.text_factory = lambda text: text.decode(errors="replace")
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")
+            connection.execute("PRAGMA secure_delete = ON")
         except sqlite3.Error:
             connection.close()
             raise

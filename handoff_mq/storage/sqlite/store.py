@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from sqlite3 import Cursor, connect
 
+from handoff_mq.errors import StoreBusy
 from handoff_mq.model.rows import ABSENT, Change, Row
 from handoff_mq.storage.port import Finding, Heads, Held, RowKey, Take
 from handoff_mq.storage.sqlite.database import Database
@@ -144,6 +145,16 @@ class SqliteStore:
 
     async def examine(self) -> list[Finding]:
         return []
+
+    async def purge(self) -> None:
+        """Deleted bytes are zeroed in the file, but stay in its log until that is emptied."""
+
+        def empty_log(db: Cursor) -> None:
+            [(is_busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            if is_busy:
+                raise StoreBusy("an open transaction keeps deleted data in SQLite's log")
+
+        await self._writer.read(empty_log)
 
     async def destroy(self) -> None:
         await self._writer.write(lambda db: run_script(db.execute, self._sql["destroy"]))

@@ -1,0 +1,76 @@
+"""Reads a store past the library, as someone with a copy of it would."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import asyncpg
+import redis.asyncio
+import zstandard
+
+
+async def tables(mq):
+    """The bodies of its rows and its parts, each by id and kind or name."""
+    settings = mq._engine.settings
+    queries = (
+        f'SELECT id, kind, body FROM "{settings.namespace}_records"',
+        f'SELECT id, name, data FROM "{settings.namespace}_parts"',
+    )
+    if settings.store_kind == "redis":
+        return await _hashes(settings)
+    if settings.store_kind == "sqlite":
+        with closing(sqlite3.connect(settings.sqlite_path)) as db:
+            found = [db.execute(query).fetchall() for query in queries]
+    else:
+        db = await asyncpg.connect(settings.store)
+        found = [await db.fetch(query) for query in queries]
+        await db.close()
+    return [{(id_, name): data for id_, name, data in table} for table in found]
+
+
+async def _hashes(settings):
+    rows, parts = {}, {}
+    async with redis.asyncio.from_url(settings.store) as client:
+        async for key in client.scan_iter(f"{{{settings.namespace}}}:*", 10_000, "hash"):
+            _, what, *names = key.decode().split(":")
+            if what == "record":
+                rows[tuple(names)] = await client.hget(key, "body")
+            elif what == "parts":
+                found = await client.hgetall(key)
+                parts |= {(names[0], name.decode()): data for name, data in found.items()}
+    return rows, parts
+
+
+async def parts(mq, prefix=""):
+    return {key: data for key, data in (await tables(mq))[1].items() if key[1].startswith(prefix)}
+
+
+async def size(mq):
+    return sum(len(name) + len(data) for (_, name), data in (await parts(mq)).items())
+
+
+async def leftovers(mq):
+    """All but the notes of processes."""
+    rows, found = await tables(mq)
+    return [key for key in rows if key[1] != "process"] + list(found)
+
+
+async def everything(mq, *, with_keys=False):
+    """All its bytes, with chunks expanded. For SQLite that includes the free space of its files."""
+    rows, found = await tables(mq)
+    cipher, settings = mq._engine.payloads.cipher, mq._engine.settings
+    values = [cipher.decrypt(key, data) if with_keys else data for key, data in found.items()]
+    values = [
+        zstandard.decompress(v) if v.startswith(zstandard.FRAME_HEADER) else v for v in values
+    ]
+    if with_keys:
+        opened = await mq._engine.repository().rows(list({id_ for id_, _ in rows}))
+        values += [row.body for row in opened]
+    if settings.store_kind == "sqlite":
+        values += [path.read_bytes() for path in _files(settings.sqlite_path)]
+    return b"\n".join([repr([*rows, *found]).encode(), *rows.values(), *values])
+
+
+def _files(path):
+    """Not `-shm`, since closing that file would drop this process's locks on it."""
+    return [one for one in (path, Path(f"{path}-wal")) if one.exists()]
