@@ -52,6 +52,7 @@ bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.tokens
 	$(BIN)/python -m benchmarks.codec
 	$(BIN)/python -m benchmarks.state
+	$(BIN)/python -m benchmarks.histories
 	$(BIN)/python -m benchmarks.growth
 
 .venv-peers/has-peers: benchmarks/requirements.txt

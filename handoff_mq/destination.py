@@ -16,6 +16,7 @@ from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError, ReceiverNotReady, StoreBusy, StoreUnavailable
 from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.handoff import Handoff
+from handoff_mq.model import subjects
 from handoff_mq.model.cron import Cron, Missed
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.names import Key, check_key, new_id, shown
@@ -197,6 +198,8 @@ class Destination(Answering[T, R], Generic[T, R]):
             joined = None if tx is None else access
             to = Sending(route, handoff.id, subject, options.order, budget, chain, joined)
             packed = await outbox.sharing.pack(encoded, to)
+        if parent and parent.subject:
+            subjects.require_not_erased((await access.read([parent.id]))[0])
         envelope = address(route, key, packed.checkpoint, await access.now(), parent, handoff.id)
         with engine.tracer.create(route.name, handoff.id):
             await outbox.send(access, outbox.prepare(route, envelope, packed, options), encoded)

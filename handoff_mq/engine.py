@@ -191,7 +191,8 @@ class Engine:
                 bridge.background_loop(), lambda: self.counters.write(self.repository())
             )
         # Otherwise this loop has a repository by now, which writes the counts as it closes.
-        if asyncio.get_running_loop() not in self._services:  # a worker's jobs still need theirs
+        # A worker's jobs still need theirs, and the background loop's closes below.
+        if asyncio.get_running_loop() not in (*self._services, bridge.started_loop()):
             await self._close_here()
         if bridge.started_loop():
             await asyncio.wrap_future(bridge.submit(self._close_in_background()))

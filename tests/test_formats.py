@@ -110,6 +110,7 @@ def test_the_page_lists_the_keys_and_positions():
     ]
     arrays += (
         stored.DEPARTURE,
+        stored.SWEEP,
         stored.TICKET,
         stored.USAGE,
         stored.QUOTA,
@@ -142,6 +143,7 @@ def test_the_page_lists_the_kinds_statuses_reasons_lanes_and_parts():
         stored.REMOTE_LANE,
         *stored.FOLLOW_UP_LANES,
         stored.MAILBOX_LANE,
+        stored.SWEEP_LANE,
     ]
     assert f"`{lane_for(1, 0, abilities=2)}` is schema version 1" in PAGE
     parts = {name.partition(":")[0] for row in table("| Part |") for name in names(row[0])}

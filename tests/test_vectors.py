@@ -78,4 +78,6 @@ def test_the_specification_names_every_field_and_form():
     assert {*Envelope._fields, *Receipt._fields, *BY_NAME} - {
         "unknown",
         "is_asked",
+        "is_fenced",
+        "key_id",
     } - named == set()

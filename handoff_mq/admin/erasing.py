@@ -156,7 +156,9 @@ class Eraser:
             ]
             if ids := [record.envelope.id for record in busy if record]:
                 await asyncio.sleep(next(pauses))
-        self._report.unfinished += [f"{one} has not stopped, and may yet send" for one in ids]
+        self._report.unfinished += [
+            f"{one} has not stopped, or its service has not answered" for one in ids
+        ]
 
     async def _clear_transit(self, ids: set[str], services: set[str]) -> None:
         if not services:

@@ -81,14 +81,14 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
         out.print("", text(report["detail"], lines=True), sep="\n", soft_wrap=True)
     if "state_error" in report:
         out.print("", text(f"The state cannot be read: {report['state_error']}"), sep="\n")
-    if "bytes_base64" in report:
+    if "bytes_base64" in report and (report["bytes_base64"] or not report["encrypted"]):
         print(f"\nbytes (base64): {report['bytes_base64']}")
     steps = (report["execution"] or report["publisher"] or {}).get("steps", ())
     if values := {step["name"]: step["value"] for step in steps if "value" in step}:
         print("\nthe steps' values:")
         print_json(values)
     if "result" in report or "result_error" in report:
-        print("\nthe result:")
+        print("\nthe result:" if "result" in report else "\nthe result cannot be shown:")
         print_json(report.get("result", report.get("result_error")))
     if "sent" in report:
         print("\nthe state as it was sent:")

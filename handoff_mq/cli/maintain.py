@@ -12,6 +12,7 @@ from handoff_mq.cli.output import out, print_json, text
 from handoff_mq.cli.repairing import Extend, Seen, Selection, report
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import to_ms
+from handoff_mq.mq import engine_of
 
 app = typer.Typer()
 
@@ -55,12 +56,15 @@ def erase(
     target: Target = GROUP,
 ) -> None:
     """Cancel one person's live work, and delete their content. Exits 1 if something is left."""
-    mq = target.connect()
+    mq = target.mq()
+    settings = engine_of(mq).settings
+    if settings.store_kind == "sqlite" and not settings.sqlite_path.exists():
+        raise ConfigError(f"there is no store at {settings.sqlite_path}, so nothing was erased")
     erased = options.run(mq, lambda: mq.admin.erase(subject, dry_run=dry_run))
     if as_json:
         print_json(erased)
     else:
-        out.print(text("\n".join(erased.sentences())), soft_wrap=True)
+        out.print(text("\n".join(erased.sentences()), lines=True), soft_wrap=True)
     if erased.unfinished:
         raise SystemExit(1)
 

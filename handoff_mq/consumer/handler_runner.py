@@ -195,11 +195,13 @@ class HandlerCall:
             return self._with_unstorable_result(error)
 
     def _place_of_result(self) -> Placer:
-        """Only a fenced envelope shows that its sender, who reads the result, knows of pools."""
+        """Only an ask or a fence shows that the sender, who reads the result, knows of pools."""
         running, attempt = self.lease.record, self.attempt
-        if running.envelope.is_fenced and attempt and attempt.has_progress and not running.reports:
-            return attempt.progress.shelf.borrowing
-        return privately
+        if not (attempt and attempt.has_progress) or running.reports:
+            return privately
+        if running.envelope.is_asked:
+            return attempt.progress.shelf.extending
+        return attempt.progress.shelf.borrowing if running.envelope.is_fenced else privately
 
     def _with_result(self, packed: Packed) -> Completion:
         signer, handoff_id = self._runner.outbox.payloads.signer, self.lease.record.envelope.id

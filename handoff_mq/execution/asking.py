@@ -11,6 +11,7 @@ from handoff_mq.errors import HandoffFailed, SerializationError, TooLarge
 from handoff_mq.execution.results import read_result
 from handoff_mq.execution.waits import Beginning, Look
 from handoff_mq.model.durations import describe
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.joins import TIMED_OUT, Failures
 from handoff_mq.model.names import derive_id, new_id, printable
@@ -25,6 +26,7 @@ from handoff_mq.outbox.writer import Outbox
 from handoff_mq.state.schema import Encoded
 from handoff_mq.steering import joins
 from handoff_mq.storage.leases import Lease
+from handoff_mq.storage.listings import Listing
 from handoff_mq.storage.packed import Packed
 
 _AT_ONCE = 200
@@ -42,6 +44,7 @@ class Children:
     _outbox: Outbox
     _lease: Lease[Execution]
     _pack: Callable[[Route, str, Encoded, Options], Awaitable[Packed]]
+    _build_on: Callable[[Envelope, Listing], Awaitable[None]]
     _route: Route
     _states: Sequence[Any]
     _options: Options
@@ -115,7 +118,8 @@ class Children:
             if child.decisive is None:
                 raise HandoffFailed(Reason.CHECKPOINT_MISSING, "the asked handoff is not stored")
             load = Direct(self._lease.repository(), HANDLER).load
-            return await read_result(load, self._outbox.payloads, self._route, child.decisive)
+            payloads, on_chunks = self._outbox.payloads, self._build_on
+            return await read_result(load, payloads, self._route, child.decisive, on_chunks)
         except (HandoffFailed, SerializationError, TooLarge) as error:
             if awaited.fails_fast:
                 raise

@@ -27,6 +27,7 @@ from handoff_mq.model.freshness import staleness
 from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.model.rows import NO_PARTS, Parts
 from handoff_mq.model.stored import WAITS_ABILITY
+from handoff_mq.model.subjects import require_not_erased
 from handoff_mq.outbox.access import Access
 from handoff_mq.outbox.outgoing import Options, Outgoing, address
 from handoff_mq.outbox.route import Route
@@ -253,6 +254,11 @@ class Attempt:
         is_local = self.outbox.serves(route) and self.outbox.sharing.stays_here(route)
         return self.progress.shelf if is_same_subject and is_local else None
 
+    async def build_on(self, child: Envelope, result: Listing) -> None:
+        """The result of a child that it has asked stays for as long as it may run."""
+        if child.subject == self.lease.record.envelope.subject and await self.progress.shelf.open():
+            self.progress.shelf.keep(result)
+
     async def pack(self, route: Route, id_: str, encoded: Encoded, options: Options) -> Packed:
         """For a send that is written under this attempt's lease."""
         payloads = self.outbox.payloads
@@ -295,6 +301,8 @@ class Attempt:
     async def complete(self, value: Any, access: Access) -> None:
         await self.steps.finish_unrepeatable()
         if not await self.try_complete(value, access):
+            if (envelope := self.lease.record.envelope).subject:
+                require_not_erased((await access.read([envelope.id]))[0])
             if await self.lease.is_cancelled():
                 raise LeaseLost(f"{self.lease.record.envelope.id} has been cancelled")
             also = ", or it has completed already" if self.progress.completing else ""

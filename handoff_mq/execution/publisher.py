@@ -29,7 +29,7 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
 from handoff_mq.model.joins import failure_of
 from handoff_mq.model.status import ExecutionStatus, Kind, Refused
-from handoff_mq.model.subjects import member
+from handoff_mq.model.subjects import member, require_not_erased
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
 from handoff_mq.outbox.route import Route
@@ -68,6 +68,8 @@ class PublisherCall:
                 )
             if parent and (parent.kind, parent.envelope.id) == (Kind.PUBLISHER, envelope.id):
                 raise ConfigError(f"the publisher for key {key!r} calls itself with the same key")
+            if envelope.subject and envelope.parent:
+                require_not_erased(await repository.read(envelope.parent))
             records = await repository.read(envelope.id)
             if records.delivery and is_placeholder(records.delivery):
                 raise HandoffFailed(*failure_of(records.delivery))

@@ -1,16 +1,18 @@
 """Reads a result, or the reason why it could not be stored."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from handoff_mq.errors import HandoffError, HandoffFailed, SchemaError, SerializationError, TooLarge
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import printable
 from handoff_mq.model.records import Record
 from handoff_mq.model.status import Refused
 from handoff_mq.outbox.route import Route
+from handoff_mq.storage.listings import Listing
 from handoff_mq.storage.packed import Role
-from handoff_mq.storage.payloads import Payloads
+from handoff_mq.storage.payloads import Payloads, decode
 from handoff_mq.storage.pools import Load
 
 
@@ -29,7 +31,13 @@ def _restore_error(stored: Sequence[Any]) -> HandoffError:
     return (SchemaError if kind == "schema" else SerializationError)(first, second)
 
 
-async def read_result(load: Load, payloads: Payloads, route: Route, record: Record) -> Any:
+async def read_result(
+    load: Load,
+    payloads: Payloads,
+    route: Route,
+    record: Record,
+    on_chunks: Callable[[Envelope, Listing], Awaitable[None]] | None = None,
+) -> Any:
     """Of a handoff that has succeeded. A sink's is None."""
     if not isinstance(record, Execution):
         return None
@@ -40,7 +48,10 @@ async def read_result(load: Load, payloads: Payloads, route: Route, record: Reco
     if record.result is None:
         return None
     try:
-        return await payloads.read(load, record.envelope, Role.RESULT, record.result, route.result)
+        loaded = await payloads.fetch_to_use(load, record.envelope, Role.RESULT, record.result)
+        if on_chunks and loaded.listing.entries:
+            await on_chunks(record.envelope, loaded.listing)
+        return await decode(route.result, loaded.data, record.result.version)
     except Refused as refusal:
         detail = f"the handler completed, but its result cannot be read: {refusal.detail}"
         raise HandoffFailed(refusal.reason, detail) from refusal

@@ -44,6 +44,7 @@ def ask(
         attempt.outbox,
         attempt.lease,
         attempt.pack,
+        attempt.build_on,
         route,
         listed,
         options,

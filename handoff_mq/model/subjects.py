@@ -3,6 +3,7 @@
 The index is a set of empty parts under the subject's hash. Each is written with the row it names.
 """
 
+from handoff_mq.errors import HandoffFailed
 from handoff_mq.model import stored
 from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
@@ -27,6 +28,14 @@ def member(subject: str, row_id: str) -> dict[PartKey, bytes]:
 
 def is_erased(delivery: Delivery) -> bool:
     return is_placeholder(delivery) and not delivery.envelope.key
+
+
+def require_not_erased(parent: Records) -> None:
+    """A thread cannot be stopped, and must not bring its subject back by sending."""
+    for record in (one for one in parent if one):
+        told = record.cancel.reason if isinstance(record, Execution) and record.cancel else ""
+        if ERASED in (record.detail, told):
+            raise HandoffFailed(Reason.CANCELLED, ERASED)
 
 
 def tombstones(records: Records, now: int) -> list[Put]:

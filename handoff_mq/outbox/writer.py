@@ -106,6 +106,9 @@ class Outbox:
             if first.newer_queue and first.envelope.checkpoint == NO_STATE:
                 raise HandoffError(f"{envelope.id}: {explain(first.newer_queue)}")
             raise KeyConflict(envelope.channel, envelope.key)
+        if envelope.subject not in ("", first.envelope.subject):
+            why = "was first sent with another subject or none, so erasing this one leaves it"
+            log.warning("%s: %s %s", envelope.channel, envelope.id, why)
         if first.newer_queue:
             return  # its parts may be stored in a new way, so this release must not mend them
         try:

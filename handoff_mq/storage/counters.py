@@ -68,6 +68,7 @@ class Counters:
         self._is_urgent = False
         self._wake: asyncio.Event | None = None
         self._writing: asyncio.Task[None] | None = None
+        self._round: asyncio.Task[bool] | None = None
         self._note: tuple[str, list[Timed]] = (new_id(), [])
         self._untimed = Counts({}, {})
         self._minimums: dict[tuple[str, str], int] = {}
@@ -94,13 +95,16 @@ class Counters:
         failures = 0
         while self.has_news and failures < _TRIES:
             await wait_for(wake, _ROUTINE_SECONDS)
-            failures = 0 if await self.write(self._repository()) else failures + 1
+            self._round = asyncio.create_task(self.write(self._repository()))
+            failures = 0 if await asyncio.shield(self._round) else failures + 1
             await asyncio.sleep(_LEAST_GAP_SECONDS)
 
     async def stop(self) -> None:
-        """On the background loop. A write that is cut off is made again by the next."""
+        """On the background loop. A write is let end, or it would reopen a closed store."""
         if self._writing:
             await cancel([self._writing])
+        if self._round:
+            await asyncio.wait([self._round])
 
     async def write(self, repository: Repository) -> bool:
         """Counting must never fail the work that is counted, so this only says whether it went."""

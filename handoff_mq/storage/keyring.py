@@ -36,6 +36,12 @@ async def register(store: Store, cipher: Cipher) -> None:
         earlier = cipher.data_keys if is_new else order[: order.index(cipher.key_id)]
         wrapped = ring.setdefault(cipher.key_id, {})
         lacking = cipher.data_keys.keys() & set(earlier) - {cipher.key_id, *wrapped}
+        if later := order[order.index(cipher.key_id) + 1 : -1]:
+            log.warning(
+                "the key %s has been first since the one that is first here; what it wrote can be "
+                "read only while it is among encryption_keys, so to go back, use a third key",
+                later[-1].hex(),
+            )
         if not (is_new or lacking):
             return
         wrapped |= {one: cipher.encrypt(_place(one), cipher.data_keys[one]) for one in lacking}

@@ -78,6 +78,10 @@ class Shelf:
         is_worth_it = self.is_open and _is_enough(pieces, self._entries)
         return self._placing(pieces, b"") if is_worth_it else privately(pieces)
 
+    def extending(self, pieces: Sequence[Piece]) -> Placing:
+        """For a result that a parent will build on. It never opens a pool."""
+        return self.adding(pieces) if _is_enough(pieces, self._entries) else privately(pieces)
+
     def _placing(self, pieces: Sequence[Piece], tag: bytes) -> Placing:
         entries = [self._entries.get(piece.digest) or piece.digest + tag for piece in pieces]
         return Placing(Listing(entries, self.pool), self._sound.intersection(entries))

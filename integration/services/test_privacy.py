@@ -110,8 +110,7 @@ async def test_a_receiver_without_the_key_makes_no_dead_letter(service, caplog):
     async with front.running():
         handoff = await front.channel("c").send("state")
         async with lacking.running():
-            await until(lambda: is_published(front, handoff, 5))
-        assert "cannot be accepted: this is encrypted" in caplog.text
+            await until(lambda: caplog.text.count("cannot be accepted: this is encrypted") > 4)
         assert await back.admin.dead_letters() == []
         async with back.running():
             assert await result(handoff) == "state"

@@ -2,7 +2,11 @@
 
 from contextlib import contextmanager
 
+from handoff_mq.model.names import new_id
+from handoff_mq.storage import notes, presence
+from handoff_mq.storage.notes import Note
 from tests.released.shop import WORKER
+from tests.support import inside
 from tests.support.apps import App
 from tests.support.waiting import failure, until
 
@@ -32,6 +36,11 @@ def payers(release, book, key, what):
 
 async def take_half_way(app, shop, scenarios, *flags):
     """A worker of `app` begins each scenario and rejects the order "dead". Then it is killed."""
+    # Some worker of the release is up all through an upgrade, so no chunks are shared.
+    old = presence.Worker(new_id(), "elsewhere", 1, {}, abilities=0)
+    await notes.post(
+        inside.repository(shop.mq), Note(presence.WORKERS, old.id, old.to_map(), 600_000)
+    )
     # It leaves invoices alone: paying one is no step, so a kill just then would repeat that.
     serves = " ".join([*(scenario.name for scenario in scenarios), "orders", "emails"])
     worker = await app.worker(*flags, SHOP_TROUBLED="1", SHOP_SERVES=serves)

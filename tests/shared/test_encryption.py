@@ -43,7 +43,7 @@ async def test_no_plain_hash_is_stored(make_mq, state):
 
 
 @STATES
-async def test_rotation_rewrites_no_state_and_keys_stay_keys(make_mq, state):
+async def test_rotation_rewrites_no_state_and_keys_stay_keys(make_mq, caplog, state):
     def channel_with(*keys):
         mq = make_mq(encryption_keys=keys)
         (channel := mq.channel("c")).consumer(lambda state: state)
@@ -64,6 +64,7 @@ async def test_rotation_rewrites_no_state_and_keys_stay_keys(make_mq, state):
     assert [await result(channel.handoff(key)) for key in ("plain", "old", "new")] == [state] * 3
     with pytest.raises(ConfigError, match="not among encryption_keys"):
         await result(channel_with(KEY)[1].handoff("new"))
+    assert "to go back, use a third key" in caplog.text
 
 
 @pytest.mark.parametrize("keys", [[], [NEW_KEY]])

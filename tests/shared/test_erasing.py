@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from handoff_mq import ConfigError, Reject
+from handoff_mq import ConfigError, HandoffFailed, Reject
 from handoff_mq.steering import steering
 from handoff_mq.storage.repository import Repository
 from tests.support import inside, raw
@@ -114,8 +114,38 @@ async def test_code_that_does_not_stop_is_reported_and_records_nothing(mq, monke
         await until(started.is_set)
         erased = await mq.admin.erase("Ada")
         release.set()
-    assert erased.unfinished == [f"{handoff.id} has not stopped, and may yet send"]
+    assert erased.unfinished == [f"{handoff.id} has not stopped, or its service has not answered"]
     assert not found_in(await raw.everything(mq), "Ada")
+
+
+async def test_a_thread_that_outlives_the_erase_cannot_send(mq):
+    channel, onward, refusals = mq.channel("c"), mq.channel("onward"), []
+    started, release = threading.Event(), threading.Event()
+    publish = onward.publisher(key=lambda: "published")(lambda: "Ada's secret state.")
+
+    @channel.consumer
+    def handle(state):
+        started.set(), release.wait(45)
+        for send in (lambda: onward.send_sync("Ada's secret state.", key="late"), publish):
+            try:
+                send()
+            except HandoffFailed as refusal:
+                refusals.append(refusal.detail)
+
+    async with mq.running():
+        await channel.send(0, subject="Ada")
+        await until(started.is_set)
+        await mq.admin.erase("Ada")
+        release.set()
+        await until(lambda: len(refusals) == 2)
+    assert set(refusals) == {"its subject was erased"}
+    assert not found_in(await raw.everything(mq), "Ada")
+
+
+async def test_a_known_key_keeps_its_first_subject_and_says_so(mq, caplog):
+    channel = mq.channel("c")
+    await channel.send(0, key="k"), await channel.send(0, key="k", subject="Ada")
+    assert "first sent with another subject or none" in caplog.text
 
 
 async def test_subjects_share_no_chunks(mq):

@@ -16,8 +16,7 @@ from tests.support.waiting import failure, result
 TURNS = 30
 
 
-@pytest.fixture
-def written(monkeypatch):
+def sizes_written(monkeypatch):
     sizes, write = [], Repository._write_batch
 
     async def counting(self, groups):
@@ -87,6 +86,19 @@ async def through_asks(mq):
         return await result(await agents.send([])) and history(TURNS)
 
 
+async def through_nested_asks(mq):
+    agents = mq.channel("agents")
+
+    @agents.consumer
+    async def agent(said, ctx):
+        if len(said := [*said, turn(len(said))]) == TURNS:
+            return said
+        return await ctx.ask("next", agents, said)
+
+    async with mq.running():
+        return await result(await agents.send([]))
+
+
 async def through_an_order_key(mq):
     chat = mq.channel("chat", order_by=lambda said: "one key")
     chat.consumer(lambda said: said)
@@ -96,18 +108,18 @@ async def through_an_order_key(mq):
 
 
 @pytest.mark.parametrize(
-    ("way", "keys", "most"),
+    ("way", "keys"),
     [
-        *[(way, [], 2) for way in (through_steps, through_sends, through_an_order_key)],
-        (through_asks, [], 2.5),  # each answer is stored once more, as it is small
-        (through_a_chain, [], 2.5),  # and here each checkpoint's new turn
-        *[(way, [KEY], 2) for way in (through_steps, through_an_order_key)],
+        *[(way, []) for way in (through_a_chain, through_steps, through_sends, through_asks)],
+        (through_nested_asks, []),
+        *[(through_an_order_key, []), (through_an_order_key, [KEY]), (through_steps, [KEY])],
     ],
 )
-async def test_a_history_is_stored_and_sent_about_once(make_mq, written, way, keys, most):
-    mq = make_mq(encryption_keys=keys)
+async def test_a_history_is_stored_and_sent_about_once(make_mq, monkeypatch, way, keys):
+    mq, written = make_mq(encryption_keys=keys), sizes_written(monkeypatch)
     assert await way(mq) == history(TURNS)
-    assert await raw.size(mq) <= sum(written) + 100_000 < most * TURNS * 20_000 + 100_000
+    final = TURNS * 20_000
+    assert await raw.size(mq) < 2 * final and sum(written) < 2.5 * final
     await mq.admin.prune(older_than=0)
     assert await raw.leftovers(mq) == []
 

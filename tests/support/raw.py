@@ -1,8 +1,8 @@
 """Reads a store past the library, as someone with a copy of it would."""
 
 import sqlite3
+import subprocess
 from contextlib import closing
-from pathlib import Path
 
 import asyncpg
 import redis.asyncio
@@ -67,10 +67,10 @@ async def everything(mq, *, with_keys=False):
         opened = await mq._engine.repository().rows(list({id_ for id_, _ in rows}))
         values += [row.body for row in opened]
     if settings.store_kind == "sqlite":
-        values += [path.read_bytes() for path in _files(settings.sqlite_path)]
+        values += [_files(settings.sqlite_path)]
     return b"\n".join([repr([*rows, *found]).encode(), *rows.values(), *values])
 
 
 def _files(path):
-    """Not `-shm`, since closing that file would drop this process's locks on it."""
-    return [one for one in (path, Path(f"{path}-wal")) if one.exists()]
+    """By another process, since closing a file here would drop this one's locks on it."""
+    return subprocess.check_output(["cat", path, *path.parent.glob(f"{path.name}-wal")])

@@ -7,9 +7,10 @@ from contextlib import suppress
 import pytest
 
 from handoff_mq import KeyConflict, SerializationError, TransactionError
-from tests.support import inside
+from tests.support import inside, raw
 from tests.support.callers import Rollback
 from tests.support.docs import ROOT
+from tests.support.histories import KEY, found_in, history, markers
 from tests.support.waiting import failure, result, until
 
 
@@ -54,6 +55,27 @@ class TransactionContract:
             await channel.send(start + 4)
         await mq.drain()
         assert got == [*range(5), *range(9, 15)]
+
+    async def test_encrypted_turns_share_chunks_and_an_error_stays_hidden(self, make_mq, kind):
+        mq = make_mq(encryption_keys=[KEY])
+        channel = mq.channel("c", order_by=lambda said: "one key")
+
+        @channel.consumer(backoff=0)
+        async def handle(said, ctx):
+            if ctx.attempt == 1:
+                raise LookupError(markers("Ada")["failure"])
+            async with kind.begin() as t:
+                await t.complete(said)
+
+        await channel.send(history(8))
+        alone = len(await raw.parts(mq, "shared:"))
+        async with kind.begin() as t:
+            handoff = await t.send(channel, history(9))
+        await mq.drain()
+        assert await result(handoff) == history(9)
+        assert not found_in(await raw.everything(mq), "Ada") and not await raw.parts(mq, "pin:")
+        if kind.url.startswith(("sqlite", "redis")):  # a slow pool is passed over after a second
+            assert alone < len(await raw.parts(mq, "shared:")) < 1.5 * alone
 
     async def test_a_signal_and_a_cancel_commit_or_vanish_with_the_rest(self, mq, kind):
         channel = mq.channel("c")
