@@ -21,7 +21,7 @@ async def test_the_example(monkeypatch, capsys):
         assert b"question" not in await raw.everything(page.mq)
         await page.forget("Ada"), await sandbox.drain()
         assert seen == ["Grace's question"] and "Grace's question" in sandbox.sent(page.tickets)
-    assert "Erased 1 handoff: 1 on tickets. Unfinished: 1." in capsys.readouterr().out
+    assert "Erased 1 handoff: 1 on tickets. Live work among them: 1." in capsys.readouterr().out
 
 
 def test_wrong_keys_name_their_cause(monkeypatch, caplog):

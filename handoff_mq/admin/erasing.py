@@ -57,7 +57,7 @@ class Erasure:
             each = ", ".join(f"{count:,} on {name}" for name, count in self.channels.items())
             said = [
                 f"{verb} {self.handoffs:,} handoff{'s' * (self.handoffs != 1)}: {each}.",
-                f"Unfinished: {self.cancelled:,}. Dead letters: {self.dead_letters:,}. "
+                f"Live work among them: {self.cancelled:,}. Dead letters: {self.dead_letters:,}. "
                 f"Copies in the transit: {self.transit_copies:,}.",
                 "Backups, and messages that are still in a queue, are out of reach.",
             ]

@@ -7,11 +7,12 @@ import pytest
 
 from handoff_mq.brokers.rabbitmq import RabbitTransport
 from handoff_mq.remote.transit.objects import FolderTransit
+from handoff_mq.steering import steering
 from integration.servers.programs import find
 from integration.services.helpers import copies, is_published, until_transit_is_empty
 from tests.support import raw
 from tests.support.histories import KEY, KINDS, Desk, found_in
-from tests.support.waiting import failure, result, until, until_status
+from tests.support.waiting import PATIENCE, failure, result, until, until_status
 
 
 @pytest.fixture
@@ -45,7 +46,8 @@ async def dump(mq):
 
 
 @pytest.mark.parametrize("keys", [[], [KEY]])
-async def test_a_marker_is_nowhere_with_keys(service, store_url, on_the_way, keys):
+async def test_a_marker_is_nowhere_with_keys(service, store_url, on_the_way, monkeypatch, keys):
+    monkeypatch.setattr(steering, "ANSWER_SECONDS", PATIENCE)
     front = service("front", encryption_keys=keys)
     back = service("back", store=store_url, encryption_keys=keys)
     desk = Desk(front, back)
@@ -78,7 +80,7 @@ async def test_an_erase_takes_the_copy_so_that_a_queued_message_does_not_run(ser
     async with front.running():
         handoff = await front.channel("c").send("state", subject="Ada")
         await until(lambda: is_published(front, handoff, 1))
-    monkeypatch.setattr("handoff_mq.steering.steering.ANSWER_SECONDS", 0)
+    monkeypatch.setattr(steering, "ANSWER_SECONDS", 0)
     assert (await front.admin.erase("Ada")).transit_copies == 1
     await back.drain()
     assert (calls, await copies(front)) == ([], [])

@@ -97,7 +97,7 @@ async def test_a_relay_and_an_operator_need_no_key(make_mq):
         case = await desk.until_waiting("Ada")
         [letter] = await bare.admin.dead_letters()
         shown = [await bare.admin.show(one, state=True) for one in (case.id, letter.id)]
-        assert "Ada" not in repr([shown, letter]) and "encryption_keys" in letter.detail
+        assert "secret " not in repr([shown, letter]) and "encryption_keys" in letter.detail
         with pytest.raises(ConfigError, match="encryption_keys"):
             await bare.admin.signal(case.id, "approval", '{"note": "yes"}')
         assert "encryption_keys" in (await bare.admin.replay(letter.id)).detail

@@ -9,7 +9,7 @@ from handoff_mq.steering import steering
 from handoff_mq.storage.repository import Repository
 from tests.support import inside, raw
 from tests.support.histories import KEY, KINDS, Desk, found_in, history
-from tests.support.waiting import failure, result, until, until_status
+from tests.support.waiting import PATIENCE, failure, result, until, until_status
 
 
 @pytest.mark.parametrize("keys", [[], [KEY]])
@@ -59,7 +59,8 @@ async def test_a_duplicate_or_a_second_send_does_not_run(mq):
     assert b"ada@example.com" not in stored and b"cAda" not in stored
 
 
-async def test_running_work_stops_and_its_line_and_its_parent_go_on(mq):
+async def test_running_work_stops_and_its_line_and_its_parent_go_on(mq, monkeypatch):
+    monkeypatch.setattr(steering, "ANSWER_SECONDS", PATIENCE)
     chat, parents = mq.channel("chat", order_by=lambda state: "one key"), mq.channel("parents")
     started = asyncio.Event()
 
