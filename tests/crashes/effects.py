@@ -1,8 +1,9 @@
 """Names every durable effect by wrapping the ports, and dies straight after a chosen one."""
 
+import itertools
 import os
 import signal
-from collections import Counter
+from collections import defaultdict
 
 from handoff_mq.model.queues import Queue
 from handoff_mq.processes.supervisor import Supervisor
@@ -10,13 +11,13 @@ from handoff_mq.processes.supervisor import Supervisor
 
 class Effects:
     def __init__(self, log, fatal=None):
-        self._log, self._fatal, self._seen = log, fatal, Counter()
+        self._log, self._fatal, self._seen = log, fatal, defaultdict(itertools.count)
 
     def happened(self, name):
-        self._seen[name] += 1
+        number = next(self._seen[name]) + 1  # in one move, since steps in two threads may be here
         with open(self._log, "a") as file:
             file.write(name + "\n")
-        if self._fatal == (name, self._seen[name]):
+        if self._fatal == (name, number):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def after(self, owner, method, names):
