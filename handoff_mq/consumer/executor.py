@@ -38,6 +38,8 @@ log = logging.getLogger("handoff_mq")
 
 _LONGEST_OVERRUN_SECONDS = 60
 """For how long the thread of a cancelled handler keeps the next of its order key waiting."""
+_MOST_ORDERED = 96
+"""Completions in one write. The slots that it frees start new heads while the next is written."""
 
 
 class _Loaded(NamedTuple):
@@ -173,6 +175,9 @@ class Executor:
 
     async def _complete_together(self) -> None:
         runs, self._returned = self._returned, []
+        if len(runs) > _MOST_ORDERED and runs[0].call.lease.record.envelope.order:
+            runs, self._returned = runs[:_MOST_ORDERED], runs[_MOST_ORDERED:]
+            self._spawn(self._complete_together(), self._context)
         now, batch, applied = self._repository.clock.now(), {}, []
         try:
             for run in runs:
