@@ -18,6 +18,9 @@ from handoff_mq.storage.limiter import Done, Permit
 log = logging.getLogger("handoff_mq")
 
 _LOOK_SECONDS = 0.05
+"""Between the tries of a step that waits long to suspend its handler."""
+_REST_SECONDS = 0.5
+"""Between any other's looks at its lease. Hundreds may wait, and each look delays a hand-over."""
 _TELL_AFTER_MS = 1000
 
 
@@ -83,11 +86,11 @@ class Pass:
         awaited = Awaited(name, WaitKind.LIMIT.value, since, channel=limit, tokens=permit.tokens)
         waiter = Waiter(awaited, asyncio.current_task(), self._tasks)
         permit.granted.set_running_or_notify_cancel()
-        granted = asyncio.wrap_future(permit.granted)
+        granted, was_long = map(asyncio.wrap_future, (permit.granted, permit.was_long))
         self._use.request(permit)
         attempt.waits.suspension.add(waiter)
         try:
-            while not (await asyncio.wait([granted], timeout=_LOOK_SECONDS))[0]:
+            while not await _is_granted_soon(granted, was_long):
                 attempt.progress.require_active()
                 waiter.is_idle = permit.is_long
                 if permit.is_long:
@@ -136,3 +139,12 @@ class Pass:
     async def released(self) -> None:
         if self._released:
             await asyncio.wrap_future(self._released)
+
+
+async def _is_granted_soon(granted: asyncio.Future[None], was_long: asyncio.Future[None]) -> bool:
+    if not was_long.done():
+        either = [granted, was_long]
+        await asyncio.wait(either, timeout=_REST_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    if was_long.done() and not granted.done():
+        await asyncio.wait([granted], timeout=_LOOK_SECONDS)
+    return granted.done()

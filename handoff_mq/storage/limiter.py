@@ -62,6 +62,8 @@ class Permit:
     granted: Done = field(default_factory=Done)
     is_long: bool = False
     """It has waited for long, or is going to."""
+    was_long: Done = field(default_factory=Done)
+    """Ends when `is_long` is first set, so that its step need not keep looking."""
     asked_at: float = field(default_factory=ticks)
     taken_at: int | None = None
 
@@ -143,6 +145,11 @@ class Limiter:
         bridge.background_loop().call_soon_threadsafe(tell, context=contextvars.Context())
 
 
+def _count(permit: Permit, usage: Usage, now: int) -> None:
+    usage.take(permit.tokens, now)
+    usage.served = max(usage.served, permit.rank)
+
+
 class _Gate:
     """One limit, for as long as this process has steps that wait for it or hold its permits."""
 
@@ -159,6 +166,8 @@ class _Gate:
         self._lease_ms = lease_ms
         self._id = new_id()[:12]
         self._held: set[Permit] = set()
+        self._uncounted: list[Permit] = []
+        """Handed over before a write that has yet to apply."""
         self._ranks = ranks
 
     async def run(self, on_end: Callable[[], object]) -> None:
@@ -195,29 +204,45 @@ class _Gate:
         usage.quota, news = self._quota, self.news.copy()
         usage.move_to(now)
         is_changed = [self._apply(one, usage, now) for one, _ in news]
+        for permit in self._uncounted:
+            _count(permit, usage, now)
         for permit in self.waiting:
             permit.rank = permit.rank or self._ranks.next(permit.tenant, usage.served)
         self.waiting.sort(key=lambda permit: permit.rank)
         first_suspended = suspended[0].due_at if suspended else ANY_TIME
         granted, next_at = self._choose(usage, first_suspended, now)
+        if self._fits_share(usage, len(granted), now):
+            self._grant(granted, now)
+            self._uncounted, granted = self._uncounted + granted, []
         staying = sum(permit.rank <= first_suspended for permit in self.waiting) - len(granted)
-        is_changed.append(self._keep_share(usage, len(granted), staying, now) or bool(granted))
-        if any(is_changed) and not await repository.write(
+        is_changed.append(self._keep_share(usage, len(granted), staying, now))
+        if (any(is_changed) or granted or self._uncounted) and not await repository.write(
             usage.change(self._limit, token, now=now), HANDLER
         ):
             return 0
-        for permit in granted:
-            self.waiting.remove(permit)
-            if self._quota.concurrency:
-                self._held.add(permit)
-            permit.taken_at = now
-            permit.granted.set_result(None)
+        self._uncounted = []
+        self._grant(granted, now)
         for _, done in news:
             done.set_result(None)
         del self.news[: len(news)]
         if not self.waiting:
             return self._lease_ms // 5
         return min(max(next_at - repository.clock.now(), 1), _LONGEST_PAUSE_MS, self._lease_ms // 5)
+
+    def _fits_share(self, usage: Usage, more: int, now: int) -> bool:
+        """A place that is ours in the store passes to our next step without waiting for a write."""
+        share = usage.holders.get(self._id)
+        if share is None or self._quota.calls or self._quota.tokens:
+            return False
+        return len(self._held) + more <= share.permits and share.until - now > self._lease_ms // 2
+
+    def _grant(self, permits: list[Permit], now: int) -> None:
+        for permit in permits:
+            self.waiting.remove(permit)
+            if self._quota.concurrency:
+                self._held.add(permit)
+            permit.taken_at = now
+            permit.granted.set_result(None)
 
     def _apply(self, news: _Release | _Hold, usage: Usage, now: int) -> bool:
         """Returns whether it has changed the rates or the hold."""
@@ -246,8 +271,7 @@ class _Gate:
                 self._mark_long(len(granted), usage, first_suspended, room_at - now)
                 poll_ms = _QUICK_POLL_MS if usage.recent.used > _MANY_A_SECOND else _POLL_MS
                 return granted, room_at if room_at > now else now + poll_ms
-            usage.take(permit.tokens, now)
-            usage.served = max(usage.served, permit.rank)
+            _count(permit, usage, now)
             granted.append(permit)
         return granted, now
 
@@ -257,6 +281,8 @@ class _Gate:
         for place, permit in enumerate(self.waiting[start:]):
             is_slow = place >= soon and max(ticks() - permit.asked_at, wait_ms) > LONG_WAIT_MS
             permit.is_long = is_slow or permit.rank > first_suspended
+            if permit.is_long and not permit.was_long.done():
+                permit.was_long.set_result(None)
 
     def _keep_share(self, usage: Usage, granted: int, staying: int, now: int) -> bool:
         """Returns whether our share of the concurrency must be written."""
