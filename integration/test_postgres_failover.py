@@ -17,21 +17,6 @@ from tests.support.waiting import result, until
 pytestmark = [pytest.mark.stores("postgres"), pytest.mark.embedded]
 
 
-class Standby(servers.Postgres):
-    def __init__(self, primary):
-        self._primary = primary
-        super().__init__("shared_buffers=16MB")
-
-    def prepare(self):
-        copy = ["-d", self._primary.url, "-D", "data", "-R", "-c", "fast", "--no-sync"]
-        self.run(self._bin / "pg_basebackup", *copy)
-
-
-class MovingAddress(Proxy):
-    def move_to(self, server):
-        self._target = server.port
-
-
 @pytest.fixture(scope="module")
 def primary():
     with require(lambda: servers.Postgres("shared_buffers=16MB")) as server:
@@ -81,7 +66,7 @@ ECHO = """
 @pytest.mark.parametrize("is_busy", [False, True])
 async def test_running_processes_follow_the_address(app, make_mq, primary, is_busy):
     app.write(ECHO)
-    async with MovingAddress(primary) as address:
+    async with Proxy(primary) as address:
         app.configure(store=address.url)
         mq = make_mq(store=address.url)
         channel = mq.channel("c")
@@ -90,7 +75,7 @@ async def test_running_processes_follow_the_address(app, make_mq, primary, is_bu
         await (until(app.notes) if is_busy else result(first))
         listeners = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'LISTEN%'"
         await until(lambda: ask(primary, listeners))
-        with Standby(primary) as successor:
+        with servers.Standby(primary, "shared_buffers=16MB") as successor:
             await ask(successor, "SELECT pg_promote()")
             address.move_to(successor)
             await set_read_only(primary, "on")
@@ -125,11 +110,11 @@ async def test_a_server_that_stays_read_only_is_named_and_waited_out(app, mq, pr
 
 
 async def test_a_write_that_is_refused_leaves_the_demoted_server(make_mq, primary):
-    async with MovingAddress(primary) as address:
+    async with Proxy(primary) as address:
         mq = make_mq(store=address.url)
         channel = mq.channel("c")
         await channel.send(1)
-        with Standby(primary) as successor:
+        with servers.Standby(primary, "shared_buffers=16MB") as successor:
             await ask(successor, "SELECT pg_promote()")
             address.move_to(successor)
             await set_read_only(primary, "on")
@@ -139,7 +124,10 @@ async def test_a_write_that_is_refused_leaves_the_demoted_server(make_mq, primar
 
 
 async def test_of_several_hosts_the_writable_one_is_chosen(primary, namespace):
-    with Standby(primary) as standby, socket.create_server(("127.0.0.1", 0)) as silent:
+    with (
+        servers.Standby(primary, "shared_buffers=16MB") as standby,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
         ports = [free_port(), standby.port, primary.port]
         hosts = [f"127.0.0.1:{port}" for port in ports]
         for rest in (

@@ -1,4 +1,7 @@
-"""Three agents in a chain, each with a business write, and a sink that is not idempotent."""
+"""Three agents in a chain, each with a business write, and a sink that is not idempotent.
+
+The first release runs this too, until the upgrade.
+"""
 
 import asyncio
 import time

@@ -37,20 +37,28 @@ class Business:
             self._handle = self._handle or await asyncpg.create_pool(
                 self._url, min_size=0, max_size=4, reset=lambda _: asyncio.sleep(0)
             )
-        async with self._handle.acquire() as connection, connection.transaction():
-            await connection.execute("INSERT INTO business VALUES ($1)", entry)
-            yield connection
+        try:
+            async with self._handle.acquire() as connection, connection.transaction():
+                await connection.execute("INSERT INTO business VALUES ($1)", entry)
+                yield connection
+        except asyncpg.ReadOnlySQLTransactionError:  # there has been a failover
+            await self._handle.expire_connections()
+            raise
 
     @asynccontextmanager
     async def _redis(self, entry):
-        from redis.asyncio import BlockingConnectionPool, Redis
+        from redis.asyncio import BlockingConnectionPool, Redis, ResponseError
 
         if self._handle is None:
             pool = BlockingConnectionPool.from_url(self._url, max_connections=8, timeout=None)
             self._handle = Redis(connection_pool=pool)
-        async with self._handle.pipeline() as pipeline:
-            yield pipeline
-            await pipeline.rpush("business", entry).execute()
+        try:
+            async with self._handle.pipeline() as pipeline:
+                yield pipeline
+                await pipeline.rpush("business", entry).execute()
+        except ResponseError:  # there may have been a failover
+            await self._handle.connection_pool.disconnect(inuse_connections=False)
+            raise
 
     @asynccontextmanager
     async def _sqlite(self, entry):

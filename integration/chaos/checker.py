@@ -10,7 +10,7 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from integration.chaos import books, business
+from integration.chaos import books
 
 ALLOWED_REASONS = {"expired", "step_unknown", "too_old", "crash_loop", None}  # None: unknown
 STAGES = (*books.AGENTS, "notify")
@@ -25,14 +25,14 @@ class Evidence(NamedTuple):
     letters: list
 
 
-def gather(folder, store_urls):
+def gather(folder, store_urls, rows):
     def listed(url, *command):
         arguments = [sys.executable, "-m", "handoff_mq", *command, "--json", "--store", url]
         return json.loads(subprocess.check_output(arguments))
 
     return Evidence(
         {chain for (chain,) in books.read(folder, "acknowledged-*")},
-        [row for url in store_urls for row in business.rows(url)],
+        [row for row in rows if row[0] != "case"],
         *(books.read(folder, book) for book in ("notified", "charged", "late")),
         [d for url in store_urls for c in (["dlq", "list"], ["unknown"]) for d in listed(url, *c)],
     )

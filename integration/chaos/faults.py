@@ -12,6 +12,11 @@ from integration.chaos import books
 from integration.chaos.rig import LEASE, NEVER_KILLED
 from tests.support import servers
 
+_DURING_THE_UPGRADE = 3
+"""So many faults strike while the two releases run side by side."""
+_SHARES_BEHIND = 3
+"""How far the work may lag, so that one outage does not keep the next fault from striking."""
+
 
 class Faults:
     def __init__(self, rig, random):
@@ -20,7 +25,8 @@ class Faults:
 
     def _menu(self):
         """Each kind of fault, as often as it should come up, with what it may hit."""
-        rig, names = self._rig, list(self._rig.processes)
+        rig = self._rig
+        names = sorted({*rig.processes, *["caller"] * rig.has_cases})
         if rig.shape == "cluster":
             return [(self.kill_queue_leader, [rig.brokers[0]])]
         menu = [
@@ -47,18 +53,41 @@ class Faults:
         menu, planned = self._menu(), []
         while len(planned) < count:
             planned += self._random.sample(menu, len(menu))
+        upgrade_at = count // 5 if self._rig.has_upgrade else -_DURING_THE_UPGRADE
+        if self._rig.has_cases:
+            for number in range(count // 2 % 100, count, 100):
+                if number >= upgrade_at + _DURING_THE_UPGRADE and self._rig.stores:
+                    planned[number] = self.fail_over, self._rig.stores
         async with asyncio.TaskGroup() as group:
+            upgrading = []
             for number, (fault, targets) in enumerate(planned[:count]):
+                if number == upgrade_at:
+                    upgrading.append(group.create_task(self._upgrade()))
+                if number == upgrade_at + _DURING_THE_UPGRADE and self._rig.has_cases:
+                    await asyncio.gather(*upgrading)
+                    self._rig.start("caller")
                 await asyncio.sleep(seconds / count * self._random.uniform(0.5, 1.5))
-                for _ in range(200):  # a tenth of the chains may end short of the sink
-                    if self._rig.finished_chains() < 0.9 * chains * number / count:
-                        await asyncio.sleep(0.1)
+                await self._wait_for_chains(chains * (number - _SHARES_BEHIND) / count)
                 self._rig.let_through(chains * (number + 1.5) / count)
                 await asyncio.sleep(self._random.uniform(0.1, 0.4))
                 target, length = self._random.choice(targets), self._random.uniform(0.3, 1)
                 group.create_task(self._strike(fault, target, length))
 
+    async def _wait_for_chains(self, count):
+        for _ in range(200):
+            if self._rig.finished_chains() >= 0.97 * count:  # the others expire on their way
+                return
+            await asyncio.sleep(0.1)
+
+    async def _upgrade(self):
+        for name in self._random.sample(sorted(self._rig.released), len(self._rig.released)):
+            async with self._turns[name]:
+                await self._rig.upgrade(name)
+            await asyncio.sleep(0.5)
+
     async def _strike(self, fault, target, length):
+        if target == "caller" and target not in self._rig.processes:
+            target = "producer-0"
         async with self._turns[target]:
             await fault(target, length)
         self.done[fault.__name__] += 1
@@ -78,6 +107,10 @@ class Faults:
         await asyncio.sleep(length)
         await asyncio.to_thread(server.start)
 
+    async def fail_over(self, primary, length):
+        await asyncio.to_thread(primary.fail_over)
+        self._rig.addresses[primary].move_to(primary.server)
+
     async def kill_broker(self, server, length):
         await self.kill_store(server, length)
 
@@ -88,7 +121,8 @@ class Faults:
 
     async def delete_queue(self, broker, length):
         async with await aio_pika.connect(broker.url) as connection:
-            name = f"handoff_mq.channel.{books.AGENTS[int(length * 1000) % 3]}"
+            channels = [*books.AGENTS, *["chat", "part"] * self._rig.has_cases]
+            name = f"handoff_mq.channel.{channels[int(length * 1000) % len(channels)]}"
             await (await connection.channel()).queue_delete(name, timeout=60)
 
     async def raise_memory_alarm(self, broker, length):

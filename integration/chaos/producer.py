@@ -2,12 +2,11 @@
 
 import asyncio
 import sys
-import time
 from contextlib import suppress
-from pathlib import Path
 
 from integration.chaos import books
 from integration.chaos.agents import business, channels
+from integration.chaos.pacing import work_through
 
 plan = channels["plan"]
 ROLLED_BACK_FROM = 10_000_000
@@ -38,26 +37,8 @@ async def send(chain):
 
 
 async def main(number, count, began, seconds):
-    book = f"acknowledged-{number}"
-    done = {chain for (chain,) in books.read(".", book)}
-    waiting = (chain for chain in range(number, count, 2) if chain not in done)
-
-    async def sender():
-        gate = -1
-        for chain in waiting:
-            await asyncio.sleep(began + seconds * chain / count - time.time())
-            while chain > gate and chain > (gate := int(Path("gate").read_text())):
-                await asyncio.sleep(0.1)
-            while True:
-                try:
-                    await send(chain)
-                    break
-                except Exception as error:  # ours, or any of the drivers'
-                    print(chain, repr(error)[:200])
-                    await asyncio.sleep(0.3)
-            books.write(book, chain)
-
-    await asyncio.gather(*(sender() for _ in range(8)))
+    chains, book = range(number, count, 2), f"acknowledged-{number}"
+    await work_through(chains, book, send, lambda chain: began + seconds * chain / count, 8)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,10 @@ class Proxy:
         self._server.close()
         self.cut()
 
+    def move_to(self, server):
+        """The connections that are open stay where they are."""
+        self._target = server.port
+
     def cut(self):
         for writer in self._writers:
             writer.transport.abort()

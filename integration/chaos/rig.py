@@ -1,21 +1,27 @@
 """The servers and processes of one run."""
 
+import asyncio
 import os
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from integration import servers
 from integration.chaos import business
+from integration.chaos.failover import Primary
 from integration.chaos.proxy import Proxy
+from tests.released.releases import RELEASES
 from tests.support.docs import ROOT
 
 SHAPES = ("sqlite", "redis", "postgres", "separate", "cluster")
 LEASE = 2.5
+RETENTION = 180
+"""Seconds. A long run is pruned as it goes."""
+KEY = "a key for the chaos that is long enough"
 NEVER_KILLED = ("relay-0", "worker-0")
-"""So that a leak has the whole run to show in."""
+"""So that a leak has the whole run, from the upgrade on, to show in."""
 
 
 def _cluster(stack):
@@ -33,29 +39,28 @@ class Rig(AsyncExitStack):
         self.shape, self.folder = shape, Path(folder)
         self.stores, self.brokers, self.proxies, self.transit = [], [], [], None
         self.processes, self._commands = {}, {}
+        self.has_cases = shape not in ("separate", "cluster")
+        self.has_upgrade = self.has_cases and not sabotage
+        self.released = set()
+        """The processes that run the first release."""
         self._environment = {
             k: v for k, v in os.environ.items() if not k.startswith(("HANDOFF_", "OTEL_"))
         }
         self._environment |= {"PYTHONPATH": str(ROOT), "CHAOS_SABOTAGE": sabotage or ""}
 
     async def start_servers(self):
-        kinds = {
-            "sqlite": [],
-            "redis": [servers.Redis],
-            "separate": [servers.Postgres, servers.Redis],
-        }
-        self.stores = [
-            self.enter_context(kind()) for kind in kinds.get(self.shape, [servers.Postgres])
-        ]
-        self.store_urls = [s.url for s in self.stores] or [f"sqlite:///{self.folder}/store.db"]
-        common = {"lease": LEASE, "broker": "embedded"}
+        kinds = {"sqlite": [], "redis": ["redis"], "separate": ["postgres", "redis"]}
+        self.stores = [self.enter_context(Primary(k)) for k in kinds.get(self.shape, ["postgres"])]
+        common = {"lease": LEASE, "broker": "embedded", "retention": RETENTION}
+        common["encryption_keys"] = KEY  # which the first release ignores
         if self.shape == "cluster":
             self.brokers = _cluster(self)
             common["broker"] = ",".join(node.url for node in self.brokers)
         elif self.stores:
             self.brokers = [self.enter_context(servers.RabbitMQ())]
-            common["broker"] = await self._proxied(self.brokers[0])
-        stores = [await self._proxied(store) for store in self.stores] or self.store_urls
+            common["broker"] = (await self._proxied(self.brokers[0])).url
+        self.addresses = {store: await self._proxied(store.server) for store in self.stores}
+        stores = [address.url for address in self.addresses.values()] or self.store_urls
         self._front, self._back = (common | {"store": url} for url in (stores[0], stores[-1]))
         if self.shape == "separate":
             self.transit = self.enter_context(servers.Redis("--appendonly", "no"))
@@ -68,10 +73,20 @@ class Rig(AsyncExitStack):
 
     async def _proxied(self, server):
         self.proxies.append(await self.enter_async_context(Proxy(server)))
-        return self.proxies[-1].url
+        return self.proxies[-1]
+
+    @property
+    def store_urls(self):
+        """Past the proxies."""
+        return [store.server.url for store in self.stores] or [f"sqlite:///{self.folder}/store.db"]
+
+    def first_case(self, chains):
+        """Cases are numbered like the chains that they run beside, and begin after the upgrade."""
+        return chains // 5 if self.has_upgrade else 0 if self.has_cases else chains
 
     def start_processes(self, chains, seconds):
-        app, began = "integration.chaos.agents:mq", int(time.time()) + 2
+        app = f"integration.chaos.{'casework' if self.has_cases else 'agents'}:mq"
+        began = int(time.time()) + 2
         relay = [
             "-c",
             "from integration.chaos import sabotage; sabotage.apply(); import handoff_mq.__main__",
@@ -87,12 +102,31 @@ class Rig(AsyncExitStack):
                 self._back,
             )
         self.let_through(0)
+        if self.has_upgrade:
+            self.released, self._released_path = (
+                set(self._commands),
+                RELEASES[0].unpack(self.folder),
+            )
         for name in self._commands:
             self.start(name)
+        caller = ["-m", "integration.chaos.caller", self.first_case(chains), chains, began, seconds]
+        self._commands["caller"] = caller, self._front
+
+    async def upgrade(self, name):
+        """As a deployment does it: a polite stop, and a kill if that takes too long."""
+        self.processes[name].terminate()
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self.processes[name].wait, 25)
+        self.kill(name)
+        self.released.remove(name)
+        self.start(name)
 
     def start(self, name):
         arguments, settings = self._commands[name]
         variables = {f"HANDOFF_MQ_{k.upper()}": str(v) for k, v in settings.items()}
+        if name in self.released:
+            variables["PYTHONPATH"] = self._released_path
+            arguments = [str(word).replace("casework", "agents") for word in arguments]
         with (self.folder / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
                 [sys.executable, "-X", "faulthandler", *map(str, arguments)],
@@ -120,12 +154,12 @@ class Rig(AsyncExitStack):
         return path.read_bytes().count(b"\n") if path.exists() else 0
 
     def exited(self):
-        """Those that have stopped by themselves, other than a producer that has finished."""
+        """Those that have stopped by themselves, other than a sender that has finished."""
         codes = {name: process.poll() for name, process in self.processes.items()}
         return [
             f"{name} with {code}"
             for name, code in codes.items()
-            if code is not None and (code or "producer" not in name)
+            if code is not None and (code or name.startswith(("relay", "worker")))
         ]
 
     def usage(self):

@@ -1,16 +1,15 @@
-"""Switches off one safeguard, to show that the checker notices."""
+"""Switches off one safeguard, to show that the checker notices.
+
+Each imports for itself, since the first release loads this module too.
+"""
 
 import os
 
-from handoff_mq.maintenance import lost_messages
-from handoff_mq.model import acceptance
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.records import change
-from handoff_mq.outbox.writer import Outbox
-from handoff_mq.storage.leases import Lease
-
 
 def fencing():
+    from handoff_mq.outbox.writer import Outbox
+    from handoff_mq.storage.leases import Lease
+
     complete = Outbox.complete
 
     async def whoever_holds_it(self, access, completing):
@@ -23,6 +22,10 @@ def fencing():
 
 
 def duplicates():
+    from handoff_mq.model import acceptance
+    from handoff_mq.model.execution import Execution
+    from handoff_mq.model.records import change
+
     accept = acceptance.accept
 
     def again(envelope, records, now, *rest):
@@ -37,6 +40,7 @@ def confirms():
     """And the search for lost messages, which would otherwise make up for them."""
     from handoff_mq.brokers.port import Outcome
     from handoff_mq.brokers.rabbitmq import RabbitTransport
+    from handoff_mq.maintenance import lost_messages
 
     publish = RabbitTransport.publish
 
@@ -46,7 +50,35 @@ def confirms():
     RabbitTransport.publish, lost_messages.lost = and_forget, lambda *_: []
 
 
-KINDS = {kind.__name__: kind for kind in (fencing, duplicates, confirms)}
+def waits():
+    """A signal leaves the mailbox alone, so that nothing stops a second one or the timeout."""
+    from handoff_mq.steering.signals import Signals
+
+    write = Signals._write
+
+    def unguarded(self, *arguments):
+        change = write(self, *arguments)
+        return change._replace(puts=change.puts[1:])
+
+    Signals._write = unguarded
+
+
+def order():
+    """The last of the sends that join a line together does not wait for its head."""
+    from handoff_mq.model.order import Advance
+    from handoff_mq.model.records import put
+
+    follow = Advance._follow
+
+    def or_overtake(self, record):
+        if len(self.joiners) > 1 and record is [*self.joiners.values()][-1]:
+            return [put(record, record.placed(None, self.now))]
+        return follow(self, record)
+
+    Advance._follow = or_overtake
+
+
+KINDS = {kind.__name__: kind for kind in (fencing, duplicates, confirms, waits, order)}
 
 
 def apply():

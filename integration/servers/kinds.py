@@ -60,6 +60,16 @@ class Postgres(Server):
         self._end(signal.SIGQUIT)
 
 
+class Standby(Postgres):
+    def __init__(self, primary, *options):
+        self._primary = primary
+        super().__init__(*options)
+
+    def prepare(self):
+        copy = ["-d", self._primary.url, "-D", "data", "-R", "-c", "fast", "--no-sync"]
+        self.run(self._bin / "pg_basebackup", *copy)
+
+
 class PgBouncer(Server):
     refuses_root = True
 

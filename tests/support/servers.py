@@ -38,6 +38,7 @@ def contents(url, namespace):
     """Each record and part that a namespace holds, apart from the notes of processes."""
     if url.startswith("redis"):
         keys = [key.partition(":")[2] for key in redis(url, "KEYS", f"{{{namespace}}}:*")]
-        return [key for key in keys if key not in ("schema", "queues") and "process" not in key]
+        own = ("schema", "identity", "queues")
+        return [key for key in keys if key not in own and "process" not in key]
     records = f"SELECT id, kind FROM {namespace}_records WHERE kind <> 'process'"
     return sql(url, f"{records} UNION ALL SELECT id, name FROM {namespace}_parts")
