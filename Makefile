@@ -1,12 +1,13 @@
 # Each target does its own set-up, in .venv. PYTHON must be 3.11 or later.
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 INSTALL_TOOLS ?= $(BIN)/pip install --no-compile
 
 # Tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo app test check chaos bench
+.PHONY: demo app test test-newest check reference chaos bench
 
 demo: .venv/has-library
 	$(BIN)/handoff-mq demo
@@ -20,11 +21,18 @@ test: .venv/has-tools
 	$(BIN)/python -m integration.servers
 	$(BIN)/pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive"
 
+# The tests that need no server, on the newest Python. It comes from conda-forge.
+test-newest: .venv-newest/has-tools
+	.venv-newest/bin/python -m pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive" tests
+
 check: .venv/has-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/has-tools
+	$(BIN)/python -m scripts.reference
 
 CHAOS := $(BIN)/python -m integration.chaos
 SHORT := --handoffs 6000 --faults 36 --seconds 60
@@ -32,14 +40,16 @@ SHORT := --handoffs 6000 --faults 36 --seconds 60
 chaos: .venv/has-tools
 	$(BIN)/python -m integration.servers
 	$(BIN)/pytest -q -m exhaustive
-	$(CHAOS) postgres
-	$(CHAOS) redis
-	$(CHAOS) sqlite
+	$(CHAOS) postgres --handoffs 1020000 --faults 1000
+	$(CHAOS) redis --seed 2
+	$(CHAOS) sqlite --seed 3
 	$(CHAOS) separate --handoffs 18000 --faults 42 --seconds 130
 	$(CHAOS) cluster --handoffs 9000 --faults 3 --seconds 75
 	$(CHAOS) postgres $(SHORT) --sabotage fencing
 	$(CHAOS) postgres $(SHORT) --sabotage duplicates
 	$(CHAOS) postgres $(SHORT) --sabotage confirms
+	$(CHAOS) sqlite $(SHORT) --sabotage waits
+	$(CHAOS) sqlite $(SHORT) --sabotage order
 
 bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m integration.servers
@@ -54,6 +64,11 @@ bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.state
 	$(BIN)/python -m benchmarks.histories
 	$(BIN)/python -m benchmarks.growth
+
+.venv-newest/has-tools: pyproject.toml requirements-dev.txt | .venv/has-tools
+	$(CONDA) create -y -q -p ./.venv-newest --override-channels -c conda-forge "python=3.15.1=*_cp315" pip
+	$(BIN)/uv pip install --quiet --python .venv-newest/bin/python -r requirements-dev.txt --editable .
+	touch $@
 
 .venv-peers/has-peers: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers

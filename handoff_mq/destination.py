@@ -45,6 +45,7 @@ class Destination(Answering[T, R], Generic[T, R]):
 
     @property
     def name(self) -> str:
+        """The name that it was declared with."""
         return self._route.name
 
     def __repr__(self) -> str:

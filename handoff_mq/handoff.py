@@ -52,7 +52,7 @@ class Status:
 
 
 class Handoff(Generic[R]):
-    """Get one from `send`, or from `handoff(key)`."""
+    """Get one from `send`, or from `handoff(key)`. It has the handoff's `id` and its `key`."""
 
     __slots__ = ("_engine", "_route", "_slot", "id", "key")
 
@@ -73,6 +73,7 @@ class Handoff(Generic[R]):
         return hash(self.id)
 
     async def status(self) -> Status:
+        """Where it stands now. A key that nothing was sent under has None in each place."""
         publisher, delivery, consumer = records = await self._read(BRIEF)
         worked = delivery if delivery and delivery.sink else consumer
         return Status(

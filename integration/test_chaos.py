@@ -6,14 +6,15 @@ import sys
 import pytest
 
 from integration import servers
-from integration.chaos import books, checker
+from integration.chaos import books, case_checker, checker
 from integration.conftest import require
 from tests.support.docs import ROOT
 
 
+@pytest.mark.timeout(400)
 def test_a_short_run_breaks_no_invariant():
     require(lambda: [servers.find(program) for program in ("initdb", "rabbitmq-server")])
-    options = ["postgres", "--handoffs", "900", "--faults", "15", "--seconds", "15"]
+    options = ["postgres", "--handoffs", "2000", "--faults", "15", "--seconds", "15"]
     command = [sys.executable, "-m", "integration.chaos", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -49,3 +50,47 @@ def test_the_checker_notices(change, broken):
 def test_the_checker_notices_a_leak():
     assert checker.growth([{"relay": (50 + second, 4)} for second in range(100)])[1]
     assert not checker.growth([{"relay": (50 + second % 2, 4)} for second in range(100)])[1]
+
+
+CASES = case_checker.Casebook(
+    opened=[[0], [2], [4]],
+    completed=[[0, 0, 1.0, 2.0], [2, 0, 1.0, 2.0], [1, 0, 1.0, 2.0]],
+    ran=[[0, "draft", 1.0], [0, "draft", 1.2]],
+    got=[[0, "draft", 7, 1.5], [0, "draft", 7, 1.9], [0, "read", 9, 1.5]],
+    ended=[[2, "verdict", 5], [2, "verdict", 5]],
+    told=[[2, 5, None], [2, 6, None], [2, 5, True], [2, 6, False]],
+    cancels=[[4, None, None], [4, True, 3.0]],
+    not_yet=[[4, "pack", 2.9], [4, "post", 3.1]],
+    started=[[4, "pack"]],
+    turns=[[1, 0, 1.0], [1, 1, 2.1]],
+    used=[["seats", 1.0, 1.1, 1.2]] * 3 + [["calls", 1.0, 1.1, 1.2]] * 12,
+    heard=[[0, "completed", [[7, 0], [7, 1], [7, 2]]]],
+    erased=[[9, False]],
+)
+
+
+@pytest.mark.parametrize(
+    ("book", "line", "broken"),
+    [
+        ("opened", [3], "unfinished case"),
+        ("completed", [0, 0, 3.0, 4.0], "case completed twice"),
+        ("ran", [0, "draft", 1.6], "finished step ran again"),
+        ("got", [0, "read", 8, 2.0], "finished step ran again"),
+        ("ended", [2, "verdict", None], "wait ended twice"),
+        ("told", [2, 8, True], "wait ended twice"),
+        ("told", [2, 5, False], "wait ended twice"),
+        ("turns", [1, 1, 1.9], "out of order"),
+        ("turns", [1, 2, 9.0], "out of order"),
+        ("started", [4, "post"], "started after its cancel"),
+        ("completed", [4, 0, 1.0, 2.0], "started after its cancel"),
+        ("used", ["seats", 1.0, 1.15, 1.3], "limit exceeded"),
+        ("used", ["calls", 1.8, 1.9, 2.5], "limit exceeded"),
+        ("heard", [0, "completed", [[6, 0], [7, 0], [7, 1], [7, 2]]], "wrong events"),
+        ("erased", [59, True], "shown after its erase"),
+        ("altered", [1], "altered history"),
+    ],
+)
+def test_the_checker_of_cases_notices(book, line, broken):
+    assert case_checker.violations(CASES, []) == {}
+    spoiled = CASES._replace(**{book: [*getattr(CASES, book), line]})
+    assert list(case_checker.violations(spoiled, [])) == [broken]

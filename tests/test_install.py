@@ -1,11 +1,15 @@
 """What a user gets: the README's example, and an installed package outside the checkout."""
 
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
-from tests.support.docs import ROOT, python_blocks
+from tests.support.docs import ROOT, blocks, python_blocks
+
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 
 def run(*command, cwd):
@@ -14,8 +18,18 @@ def run(*command, cwd):
     return done.stdout
 
 
-def test_the_readmes_first_example(tmp_path):
+def test_the_readmes_example(tmp_path):
     (tmp_path / "example.py").write_text(python_blocks("README.md")[0])
+    lines = blocks("README.md", "sh")[1].splitlines()
+    python = {"python": [sys.executable], "handoff-mq": [sys.executable, "-m", "handoff_mq"]}
+    commands = [shlex.split(line, comments=True) for line in lines]
+    first, _, last = (run(*python[program], *rest, cwd=tmp_path) for program, *rest in commands)
+    assert sorted(first.splitlines()) == ["checking history", "checking policy", "suspended"]
+    assert last == "paying order 7\ncompleted\n"
+
+
+def test_the_program_with_a_publisher(tmp_path):
+    (tmp_path / "example.py").write_text(python_blocks("docs/sending.md")[1])
     assert (
         run(sys.executable, "example.py", cwd=tmp_path) == "pricing\nreserving\norder-request-7\n"
     )
@@ -37,4 +51,5 @@ def test_a_wheel_and_a_git_url_each_run_the_demo(tmp_path):
     for target in (wheel, f"git+{copy.as_uri()}"):
         run(*pip, "install", "--no-compile", "-c", ROOT / "requirements-dev.txt", target, cwd=home)
         assert "stories held" in run(home / "bin/handoff-mq", "demo", cwd=home)
+        assert run(home / "bin/handoff-mq", "--version", cwd=home) == f"handoff-mq {VERSION}\n"
         run(*pip, "uninstall", "--yes", "handoff-mq", cwd=home)

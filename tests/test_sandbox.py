@@ -14,7 +14,7 @@ from tests.support.waiting import until, until_status
 
 
 def test_the_documented_tests_pass(tmp_path):
-    (tmp_path / "example.py").write_text(python_blocks("README.md")[0])
+    (tmp_path / "example.py").write_text(python_blocks("docs/sending.md")[1])
     (tmp_path / "test_it.py").write_text(python_blocks("docs/testing.md")[0])
     command = [sys.executable, "-m", "pytest", "--asyncio-mode=auto"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -30,7 +30,7 @@ from handoff_mq.storage.sources import source
 
 
 class Admin:
-    """What the `handoff-mq` command does. It needs none of the application's classes."""
+    """`mq.admin`: what the `handoff-mq` command does. It needs none of your classes."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -24,9 +26,22 @@ app.add_typer(maintain.app)
 app.add_typer(dlq.app, name="dlq")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"handoff-mq {version('handoff-mq')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", callback=_print_version, is_eager=True, help="Print the version."
+)
+
+
 @app.callback()
 @with_groups
-def _before_any_command(target: Target = GROUP) -> None:
+def _before_any_command(
+    target: Target = GROUP, show_version: Annotated[bool, _VERSION] = False
+) -> None:
     for name, value in target._asdict().items():
         if value is not None:
             os.environ[f"HANDOFF_MQ_{name.upper()}"] = value

@@ -45,6 +45,7 @@ class _Base:
 
     @property
     def id(self) -> str:
+        """The handoff's id, which is the same in every attempt."""
         return self._attempt.lease.record.envelope.id
 
     @property
@@ -54,10 +55,12 @@ class _Base:
 
     @property
     def key(self) -> str:
+        """The key that the handoff was sent under, as text."""
         return self._attempt.lease.record.envelope.key
 
     @property
     def tenant(self) -> str | None:
+        """The handoff's tenant, as text."""
         return self._attempt.lease.record.envelope.tenant or None
 
     @property
@@ -73,6 +76,7 @@ class _Base:
 
     @property
     def headers(self) -> Mapping[str, HeaderValue]:
+        """The headers that the sender gave."""
         return MappingProxyType(self._attempt.lease.record.envelope.headers)
 
     def require_fresh(self, margin: Duration = 0) -> None:

@@ -27,6 +27,7 @@ class Lazy(Generic[T]):
         self._open: Callable[[bytes], Any] | None = None
 
     def get(self) -> T:
+        """The value, which is decoded at the first call."""
         try:
             return opened(self)
         except Fault as fault:
