@@ -48,7 +48,7 @@ class Status:
     reason: Reason | None
     """Why it is, or was discarded as, a dead letter; or `cancelled`."""
     attempts: int
-    """Calls of the handler, or of the sink."""
+    """Of the handler or the sink. A call that ended in a suspension does not count."""
 
 
 class Handoff(Generic[R]):

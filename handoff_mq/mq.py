@@ -59,8 +59,8 @@ class HandoffMQ:
     """Make one at module level. It connects on first use, and survives threads and forks.
 
     A setting that is not passed comes from `HANDOFF_MQ_<NAME>`, then from its default.
-    `types` are classes allowed in state beyond those that annotations reach, and modules or
-    packages whose classes are all allowed, and are not checked.
+    A state may hold any class that its annotations name. List other classes in `types`. Listing a
+    module or package there allows all of its classes, without checking their fields.
     """
 
     def __init__(

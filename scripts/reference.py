@@ -17,8 +17,9 @@ INTRODUCTION = """# Reference
 Every public name. `make reference` writes this page from the docstrings, so change those instead.
 
 A `Duration` is seconds, a `timedelta`, or text such as `"1h 30m"`. A `Key` is a `str`, an `int` or
-a `UUID`. An `Addressee`, an `Answering` and a `Destination` are each a channel or a sink. A method
-that is marked † has a blocking twin, whose name ends in `_sync`.
+a `UUID`. For an `Addressee`, an `Answering` or a `Destination`, pass a channel or a sink. A method
+that is marked † has a blocking twin, whose name ends in `_sync`. The
+[glossary](architecture.md#glossary) has the other words.
 """
 _WIDTH = 100
 

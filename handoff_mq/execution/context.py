@@ -296,7 +296,10 @@ class Context(_Base):
         )
 
     async def checkpoint(self, state: Any, every: Duration | None = None) -> None:
-        """Have later attempts start from `state`, unless the last checkpoint is within `every`."""
+        """Save `state`, so that later attempts start from it.
+
+        With `every`, skip the save if the last one was less than that long ago.
+        """
         await self._checkpoint(state, every)
 
     async def complete(self, result: Any = None, *, tx: object) -> None:

@@ -42,6 +42,9 @@ _REMOVAL_SECONDS = 10
 class Sandbox:
     """`with Sandbox(mq) as sandbox`. Handlers and sinks are the real ones, and really run."""
 
+    namespace: str
+    """The one in use, while the sandbox is open."""
+
     def __init__(self, mq: HandoffMQ, *, store: str | None = None, alerts: bool = False) -> None:
         """`store`: a URL to use in place of a temporary file, in a namespace that is removed after.
 

@@ -41,6 +41,7 @@ async def follow(app):
 
     await until(lambda: calls(second))
     await until(is_waiting)
+    assert "order-7" in await run(app, "handoff-mq list")
     await run(app, "handoff-mq signal")
     assert (await run(app, "python request.py order-7 --wait")).endswith("refunded order-7\n")
     assert calls(second) == [*after, "paying 4000"]
