@@ -35,12 +35,12 @@ reference: .venv/has-tools
 	$(BIN)/python -m scripts.reference
 
 CHAOS := $(BIN)/python -m integration.chaos
-SHORT := --handoffs 6000 --faults 36 --seconds 60
+SHORT := --handoffs 30000 --faults 36 --seconds 60
 
 chaos: .venv/has-tools
 	$(BIN)/python -m integration.servers
 	$(BIN)/pytest -q -m exhaustive
-	$(CHAOS) postgres --handoffs 1020000 --faults 1000
+	$(CHAOS) postgres --handoffs 1015000 --faults 1000
 	$(CHAOS) redis --seed 2
 	$(CHAOS) sqlite --seed 3
 	$(CHAOS) separate --handoffs 18000 --faults 42 --seconds 130

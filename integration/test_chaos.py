@@ -14,7 +14,7 @@ from tests.support.docs import ROOT
 @pytest.mark.timeout(400)
 def test_a_short_run_breaks_no_invariant():
     require(lambda: [servers.find(program) for program in ("initdb", "rabbitmq-server")])
-    options = ["postgres", "--handoffs", "2000", "--faults", "15", "--seconds", "15"]
+    options = ["postgres", "--handoffs", "5000", "--faults", "15", "--seconds", "15"]
     command = [sys.executable, "-m", "integration.chaos", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -63,7 +63,7 @@ CASES = case_checker.Casebook(
     not_yet=[[4, "pack", 2.9], [4, "post", 3.1]],
     started=[[4, "pack"]],
     turns=[[1, 0, 1.0], [1, 1, 2.1]],
-    used=[["seats", 1.0, 1.1, 1.2]] * 3 + [["calls", 1.0, 1.1, 1.2]] * 12,
+    used=[["seats", 1.0, 1.1, 1.2]] * 3 + [["calls", 1.0, 1.1, 1.2]] * 4,
     heard=[[0, "completed", [[7, 0], [7, 1], [7, 2]]]],
     erased=[[9, False]],
 )

@@ -10,6 +10,8 @@ import tempfile
 import time
 from collections import Counter
 
+import uvloop
+
 from integration.chaos import business, case_checker, cases, checker, remains, sabotage
 from integration.chaos.faults import Faults
 from integration.chaos.rig import SHAPES, Rig
@@ -77,7 +79,8 @@ async def run(options, folder):
             erased = {case for case, _ in book.erased}
             found = await remains.violations(rig.store_urls[0], erased, patience)
     peaks, grown = checker.growth(samples)
-    handoffs = sum(row[0] != "order" for row in evidence.rows) + case_checker.handoffs(book)
+    handoffs = sum(row[0] != "order" for row in evidence.rows)
+    handoffs += len(book.completed) + case_checker.children(book)
     took = time.monotonic() - began
     print(f"{options.shape}, seed {options.seed}, {took:.0f} s, with faults for {struck_for:.0f}")
     print(f"  {handoffs:,} handoffs completed, {len(evidence.notified):,} sink calls")
@@ -101,7 +104,7 @@ def main():
     parser.add_argument("--sabotage", choices=sabotage.KINDS)
     options, folder = parser.parse_args(), tempfile.mkdtemp(prefix="handoff-chaos-")
     logging.getLogger("asyncio").setLevel(logging.ERROR)
-    found = asyncio.run(run(options, folder))
+    found = uvloop.run(run(options, folder))
     for invariant, some in found.items():
         print(f"  BROKEN: {invariant}, {len(some):,} times, as in {str(some[:3])[:600]}")
     if bool(found) != bool(options.sabotage):

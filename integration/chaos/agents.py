@@ -16,14 +16,14 @@ mq, business = HandoffMQ(), Business()
 channels = {agent: mq.channel(agent) for agent in books.AGENTS}
 
 
-@mq.sink("notify", concurrency=20)
+@mq.sink("notify", concurrency=64)
 async def notify(state):
     books.write("notified", state["chain"])
     await asyncio.sleep(0.005)
 
 
 def consume(agent, onward):
-    @channels[agent].consumer(concurrency=16, max_attempts=10, backoff=0.2)
+    @channels[agent].consumer(concurrency=32, max_attempts=10, backoff=0.2)
     async def handle(state, ctx):
         chain = state["chain"]
         if ctx.deadline and (late := time.time() - ctx.deadline.timestamp()) > 0.01:

@@ -35,7 +35,7 @@ class Business:
 
         async with self._turn:
             self._handle = self._handle or await asyncpg.create_pool(
-                self._url, min_size=0, max_size=4, reset=lambda _: asyncio.sleep(0)
+                self._url, min_size=0, max_size=8, reset=lambda _: asyncio.sleep(0)
             )
         try:
             async with self._handle.acquire() as connection, connection.transaction():

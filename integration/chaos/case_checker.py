@@ -136,17 +136,18 @@ def violations(book, letters):
     return {invariant: some for invariant, each in found.items() if (some := list(each))}
 
 
-def handoffs(book):
-    """How many have completed, with the children of joins."""
+def children(book):
+    """How many children of joins have completed."""
     joins = {case: outcome for case, wait, outcome in book.ended if wait == "parts"}
-    return len(book.completed) + sum(one is not None for some in joins.values() for one in some)
+    return sum(one is not None for some in joins.values() for one in some)
 
 
 def summary(book):
     verdicts = {case: outcome for case, wait, outcome in book.ended if wait == "verdict"}
     timeouts, (seats, calls) = sum(one is None for one in verdicts.values()), most_used(book)
     return (
-        f"{len(book.opened):,} cases, {len(verdicts) - timeouts:,} signalled, "
+        f"{children(book):,} of those in joins; {len(book.opened):,} cases, "
+        f"{len(verdicts) - timeouts:,} signalled, "
         f"{timeouts:,} timed out, {len(_cancelled_at(book)):,} cancelled, "
         f"{len(book.heard):,} followed, {len(book.erased):,} erased; "
         f"at most {seats} of {cases.SEATS} places "

@@ -3,11 +3,11 @@
 import random
 
 SECRET = "secret of case"
-PARTS, TURNS = 8, 8
-"""The children of a research's join, and the messages of a chat."""
-SEATS, CALLS_A_SECOND = 3, 12
+TURNS = 8
+"""The messages of a chat."""
+SEATS, CALLS_A_SECOND = 3, 4
 """What the two shared limits allow."""
-MEAN_HANDOFFS = 5.9
+MEAN_HANDOFFS = 25.4
 
 _KINDS = ("research", "chat", "approval", "research", "errand") * 2
 
@@ -16,6 +16,11 @@ def kind_of(case):
     if case % 10 == 9:
         return "profile" if case % 50 == 9 else "research"
     return _KINDS[case % 10]
+
+
+def parts_of(case):
+    """The children of a research's join. About one in ten is wide."""
+    return range(400 if case % 20 == 8 else 8)
 
 
 def state_for(case, turn=0):

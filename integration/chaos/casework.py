@@ -77,7 +77,7 @@ async def research(state, ctx):
         call.got("first choice", str(refusal))  # which stands only once its fallback is recorded
     timeout = 0.5 if call.case % 20 == 3 else None
     answers = await ctx.ask_all(
-        "parts", part, range(cases.PARTS), timeout=timeout, return_exceptions=bool(timeout)
+        "parts", part, cases.parts_of(call.case), timeout=timeout, return_exceptions=bool(timeout)
     )
     books.write("ended", call.case, "parts", [one if type(one) is int else None for one in answers])
     if limit := {0: "seats", 5: "calls"}.get(call.case % 10):
@@ -87,7 +87,7 @@ async def research(state, ctx):
     await call.finish()
 
 
-@part.consumer(concurrency=64)
+@part.consumer(concurrency=256)
 async def answer(number):
     return random.getrandbits(48)
 

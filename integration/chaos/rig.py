@@ -44,7 +44,7 @@ class Rig(AsyncExitStack):
         self.released = set()
         """The processes that run the first release."""
         self._environment = {
-            k: v for k, v in os.environ.items() if not k.startswith(("HANDOFF_", "OTEL_"))
+            k: v for k, v in os.environ.items() if not k.startswith(("HANDOFF_", "OTEL_", "PYTHON"))
         }
         self._environment |= {"PYTHONPATH": str(ROOT), "CHAOS_SABOTAGE": sabotage or ""}
 
