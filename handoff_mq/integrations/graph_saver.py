@@ -26,6 +26,7 @@ from handoff_mq.execution.journal import Entry
 from handoff_mq.integrations.graph_log import Codec, Kind, Record, is_inside, read_all
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model import cbor
+from handoff_mq.storage.leases import outliving
 
 Key = tuple[str, str, str]
 """A thread, a namespace and a checkpoint's id."""
@@ -213,7 +214,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         saved, written = self._put(config, checkpoint, metadata)
-        await _until(written)
+        await outliving(written)
         return saved
 
     def put_writes(
@@ -232,13 +233,13 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await _until(self._put_writes(config, writes, task_id, task_path))
+        await outliving(self._put_writes(config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
         self._delete_thread(thread_id).result()
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await _until(self._delete_thread(thread_id))
+        await outliving(self._delete_thread(thread_id))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self.get_tuple(config)
@@ -248,10 +249,6 @@ class JournalSaver(BaseCheckpointSaver[Any]):
     ) -> AsyncIterator[CheckpointTuple]:
         for found in self.list(config, **options):
             yield found
-
-
-async def _until(written: Future[None]) -> None:
-    await asyncio.shield(asyncio.wrap_future(written))
 
 
 def _scope(config: RunnableConfig) -> tuple[str, str]:

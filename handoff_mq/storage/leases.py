@@ -28,6 +28,22 @@ Advance = Callable[[Repository, R, int], Awaitable[tuple[R, Change]]]
 """From the record and the new end of its lease, makes the next record and its write."""
 
 
+async def outliving(work: concurrent.futures.Future[None]) -> None:
+    """Wait for work under a lease, which goes on if the caller is cancelled."""
+    waited = asyncio.wrap_future(work)
+    try:
+        await asyncio.shield(waited)
+    except asyncio.CancelledError:
+        waited.add_done_callback(_log_unless_lost)
+        raise
+
+
+def _log_unless_lost(work: asyncio.Future[None]) -> None:
+    """The end of the attempt reports a lost lease, which is often why the caller was cancelled."""
+    if not work.cancelled() and (error := work.exception()) and not isinstance(error, LeaseLost):
+        log_failure(error)
+
+
 class Lease(Generic[R]):
     """Usable from any thread or loop. Its writes take turns on the background loop."""
 
@@ -68,7 +84,7 @@ class Lease(Generic[R]):
             future = bridge.submit(self._advance(build, budget))
             self._writing.add(future)
         future.add_done_callback(self._writing.discard)
-        await asyncio.shield(asyncio.wrap_future(future))
+        await outliving(future)
 
     async def _advance(self, build: Advance[R], budget: RetryBudget) -> None:
         self._turn = self._turn or asyncio.Lock()
@@ -99,7 +115,7 @@ class Lease(Generic[R]):
             async with self._turn:
                 await self._adopt_cancel()
 
-        await asyncio.shield(asyncio.wrap_future(bridge.submit(in_turn())))
+        await outliving(bridge.submit(in_turn()))
         return isinstance(self.record, Execution) and self.record.cancel is not None
 
     async def _adopt_cancel(self) -> bool:
