@@ -48,7 +48,7 @@ class Proxy:
     async def _pump(self, reader, writer, is_reply):
         while data := await reader.read(1 << 16):
             await self.flowing.wait()
-            if is_reply and self.loses_replies:
+            if writer.is_closing() or (is_reply and self.loses_replies):
                 raise ConnectionAbortedError
             writer.write(data)
             await writer.drain()

@@ -17,8 +17,8 @@ from tests.support.docs import ROOT
 
 SHAPES = ("sqlite", "redis", "postgres", "separate", "cluster")
 LEASE = 2.5
-RETENTION = 180
-"""Seconds. A long run is pruned as it goes."""
+RETENTION = "3m"
+"""A long run is pruned as it goes."""
 KEY = "a key for the chaos that is long enough"
 NEVER_KILLED = ("relay-0", "worker-0")
 """So that a leak has the whole run, from the upgrade on, to show in."""
