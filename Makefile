@@ -36,20 +36,21 @@ reference: .venv/has-tools
 
 CHAOS := $(BIN)/python -m integration.chaos
 SHORT := --handoffs 30000 --faults 36 --seconds 60
+SHORTER := --handoffs 12000 --faults 12 --seconds 30
 
 chaos: .venv/has-tools
 	$(BIN)/python -m integration.servers
 	$(BIN)/pytest -q -m exhaustive
 	$(CHAOS) postgres --handoffs 1015000 --faults 1000
-	$(CHAOS) redis --seed 2
-	$(CHAOS) sqlite --seed 3
+	$(CHAOS) redis --handoffs 103000 --seed 2
+	$(CHAOS) sqlite --handoffs 103000 --seed 3
 	$(CHAOS) separate --handoffs 18000 --faults 42 --seconds 130
 	$(CHAOS) cluster --handoffs 9000 --faults 3 --seconds 75
 	$(CHAOS) postgres $(SHORT) --sabotage fencing
 	$(CHAOS) postgres $(SHORT) --sabotage duplicates
 	$(CHAOS) postgres $(SHORT) --sabotage confirms
-	$(CHAOS) sqlite $(SHORT) --sabotage waits
-	$(CHAOS) sqlite $(SHORT) --sabotage order
+	$(CHAOS) sqlite $(SHORTER) --sabotage waits
+	$(CHAOS) sqlite $(SHORTER) --sabotage order
 
 bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m integration.servers

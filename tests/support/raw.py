@@ -34,7 +34,8 @@ async def _hashes(settings):
         async for key in client.scan_iter(f"{{{settings.namespace}}}:*", 10_000, "hash"):
             _, what, *names = key.decode().split(":")
             if what == "record":
-                rows[tuple(names)] = await client.hget(key, "body")
+                if body := await client.hget(key, "body"):  # or it has just been pruned
+                    rows[tuple(names)] = body
             elif what == "parts":
                 found = await client.hgetall(key)
                 parts |= {(names[0], name.decode()): data for name, data in found.items()}
