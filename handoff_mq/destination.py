@@ -225,6 +225,6 @@ class Destination(Answering[T, R], Generic[T, R]):
 
 
 def _plain_def(fn: F, what: str) -> F:
-    if asyncio.iscoroutinefunction(fn):
+    if inspect.iscoroutinefunction(fn):
         raise ConfigError(f"{what} must be a plain def")
     return fn
