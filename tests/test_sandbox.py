@@ -1,5 +1,6 @@
 import asyncio
 import importlib
+import itertools
 import subprocess
 import sys
 from dataclasses import dataclass, make_dataclass
@@ -8,6 +9,7 @@ import pytest
 
 from handoff_mq import HandoffMQ, SerializationError, current
 from handoff_mq.consumer.inbox import Inbox
+from handoff_mq.execution import open_steps
 from handoff_mq.testing import Crash, Sandbox
 from tests.support.docs import python_blocks
 from tests.support.waiting import until, until_status
@@ -167,7 +169,9 @@ async def test_an_assertion_is_not_hidden_by_the_timeout_that_it_causes(mq):
             await handoff.result(timeout=0)
 
 
-async def test_an_assertion_in_a_step_is_not_hidden_by_a_siblings_error(mq):
+async def test_an_assertion_in_a_step_is_not_hidden_by_a_siblings_error(mq, monkeypatch):
+    # So that the attempt ends at the first moment that it can.
+    monkeypatch.setattr(open_steps, "poll_pauses", lambda longest: itertools.repeat(0))
     channel = mq.channel("c")
 
     async def check(attempt):

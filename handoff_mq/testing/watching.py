@@ -18,6 +18,8 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.storage.leases import Lease
 
 _THREAD_SECONDS = 10
+_TURNS_TO_A_CALLER = 3
+"""Of the loop, from the close of a step until its error has reached the branch that called it."""
 
 
 class Crash(BaseException):
@@ -48,6 +50,8 @@ class SandboxObserver(Observer):
         try:
             return await function
         except Exception:  # `gather` passes on only its first error, and an assertion may be second
+            for _ in range(_TURNS_TO_A_CALLER):
+                await asyncio.sleep(0)
             for raised in attempt.steps.fallbacks.raised:
                 self.failed(raised.error)
             raise
