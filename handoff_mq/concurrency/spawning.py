@@ -34,6 +34,17 @@ class Scope:
         self.branches.add(task)
         task.add_done_callback(self.branches.discard)
 
+    def branches_on(self, loop: asyncio.AbstractEventLoop) -> set[asyncio.Task[Any]]:
+        """With those that no task factory has seen, such as the eager tasks of LangGraph."""
+        found = {task for task in list(self.branches or ()) if task.get_loop() is loop}
+        if sys.version_info >= (3, 12):  # before it, a task does not tell its context
+            for task in asyncio.all_tasks(loop):
+                context = task.get_context()
+                is_a_branch = context.get(current_scope) is self and not context.get(is_aside)
+                if is_a_branch and not isinstance(task.get_coro(), _Followed):
+                    found.add(task)
+        return found
+
 
 _MOST_ANCESTORS = 50
 """Bounds `Origin.batches`, which would grow for ever in a task that starts its own successor."""

@@ -56,7 +56,7 @@ def visible_tasks(host: Host | None) -> Tasks | None:
     if not main or not scope or scope.owner is not host:
         return None
     if loop is main.get_loop():
-        return lambda: {main, *(t for t in list(scope.branches or ()) if t.get_loop() is loop)}
+        return lambda: {main, *scope.branches_on(loop)}
     if not is_own_thread():
         return None
     return lambda: asyncio.all_tasks(loop) if loop else ()  # a `def` may run a loop of its own
@@ -118,8 +118,8 @@ class Suspension:
         waiters = self._waiters
         if not all(waiter.is_idle for waiter in waiters) or len(self._open.all()) != len(waiters):
             return None
-        tasks = {task for task in visible() if not task.done()}
-        waiting = tasks.intersection(waiter.task for waiter in waiters)
+        waiting = {waiter.task for waiter in waiters if waiter.task}
+        tasks = waiting.union(task for task in visible() if not task.done())
         others = tasks - waiting
         if busy := next((t for t in others if not branches.is_joining(t, tasks, waiting)), None):
             self._warn_in_time(busy)

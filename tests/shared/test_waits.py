@@ -1,6 +1,7 @@
 """`ctx.wait` and `ctx.sleep`, signals, and when a handler is suspended."""
 
 import asyncio
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -302,9 +303,16 @@ async def _in_a_generator(*works):
     return [found async for found in each()][0]  # noqa: RUF015
 
 
-@pytest.mark.parametrize(
-    "together", [_in_a_generator, _gathered, _grouped, _in_anyio, _as_completed, _one_by_one]
-)
+async def _eagerly(*works):
+    loop = asyncio.get_running_loop()
+    return await asyncio.gather(*(asyncio.eager_task_factory(loop, work) for work in works))
+
+
+has_eager_tasks = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
+JOINS = [_in_a_generator, _gathered, _grouped, _in_anyio, _as_completed, _one_by_one]
+
+
+@pytest.mark.parametrize("together", [*JOINS, pytest.param(_eagerly, marks=has_eager_tasks)])
 async def test_it_suspends_only_once_every_branch_waits(mq, together):
     channel, ran, gate = mq.channel("c"), [], asyncio.Event()
 
@@ -356,11 +364,31 @@ async def test_the_handlers_own_task_is_a_branch_like_any_other(mq):
         assert await result(handoff) is True
 
 
-async def test_the_task_of_a_resource_or_a_client_keeps_nothing_in_memory(mq):
+@has_eager_tasks
+async def test_a_task_that_no_factory_has_seen_is_not_cut_off(mq):
+    channel, mailed = mq.channel("c"), []
+
+    async def mail(ctx):
+        await asyncio.sleep(0.2)
+        await ctx.step("mail", mailed.append, 1)
+
+    @channel.consumer
+    async def handle(state, ctx):
+        mailing = asyncio.Task(mail(ctx), loop=asyncio.get_running_loop(), eager_start=True)
+        await ctx.wait("approval")
+        await mailing
+
+    async with mq.running():
+        await suspended(await channel.send(0))
+        assert mailed == [1]
+
+
+@pytest.mark.parametrize("start", [asyncio.create_task, asyncio.Task])
+async def test_the_task_of_a_resource_or_a_client_keeps_nothing_in_memory(mq, start):
     channel, tasks = mq.channel("c"), []
 
     async def connect():
-        tasks.append(asyncio.create_task(asyncio.sleep(100)))
+        tasks.append(start(asyncio.sleep(100)))
 
     @mq.resource
     @asynccontextmanager
