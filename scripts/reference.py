@@ -5,9 +5,11 @@ import importlib
 import inspect
 import re
 import textwrap
+import typing
+from enum import Enum
 from pathlib import Path
 
-from handoff_mq import Channel, Sink, SyncContext
+from handoff_mq import Channel, Sink, Status, SyncContext
 from handoff_mq.admin.api import Admin
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
@@ -137,6 +139,29 @@ def _exports(name):
     return {export: getattr(module, export) for export in module.__all__}
 
 
+def _returned(hints, found):
+    """Our classes that these types name, and those that their fields name in turn."""
+    for hint in hints:
+        _returned(typing.get_args(hint), found)
+        is_ours = inspect.isclass(hint) and hint.__module__.startswith("handoff_mq")
+        if is_ours and hint.__name__ not in found:
+            found[hint.__name__] = hint
+            _returned(typing.get_type_hints(hint).values(), found)
+    return found
+
+
+def _results(exported):
+    yield "## What calls return"
+    yield "You read these from a `Status` or from `mq.admin`, and do not import them."
+    methods = [method for name, method in vars(Admin).items() if name[0] != "_"]
+    found = _returned([Status, *(typing.get_type_hints(one)["return"] for one in methods)], {})
+    for name in sorted(found.keys() - exported):
+        cls, tree = found[name], _tree(found[name])
+        yield from (f"### {name}", _docstring(name, tree), "\n".join(_fields(tree.body)))
+        if issubclass(cls, Enum):
+            yield f"Its values are `{'`, `'.join(member.value for member in cls)}`."
+
+
 def text():
     names = _exports("handoff_mq")
     errors = {n: one for n, one in names.items() if Exception in getattr(one, "__mro__", ())}
@@ -144,6 +169,7 @@ def text():
     rest = {name: one for name, one in names.items() if name not in errors}
     pieces = [
         *_section("handoff_mq", first | rest | {"Admin": Admin}),
+        *_results(names),
         *_section("Errors in handoff_mq", errors),
         *_section("handoff_mq.testing", _exports("handoff_mq.testing")),
     ]
