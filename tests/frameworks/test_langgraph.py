@@ -158,6 +158,27 @@ async def test_a_node_can_ask_another_agent(mq):
     assert await result(handoff) == {"log": [7]}
 
 
+async def test_a_step_before_a_nodes_wait_is_paid_once_however_often_a_sibling_wakes(mq):
+    paid = []
+
+    async def review(state):
+        await current().step("draft", paid.append, "draft")
+        return {"log": [await current().wait("approval", str, timeout="2d")]}
+
+    async def other(state):
+        return {"log": [await current().wait("other", str)]}
+
+    graph = StateGraph(Log).add_node(review).add_node(other)
+    graph = graph.add_edge(START, "review").add_edge(START, "other").compile()
+    handoff = await handling(mq, graph).send({"log": []})
+    for name in ("other", "approval"):
+        await mq.drain()
+        assert (await handoff.status()).execution == "suspended"
+        await handoff.signal(name, name)
+    await mq.drain()
+    assert sorted((await result(handoff))["log"]) == ["approval", "other"] and paid == ["draft"]
+
+
 async def test_a_graphs_own_thread_is_continued_and_gets_each_run_once(mq):
     graph = StateGraph(Log).add_node("count", lambda state: {"log": [len(state["log"])]})
     graph = graph.add_edge(START, "count").compile(InMemorySaver())
