@@ -58,10 +58,11 @@ class SqliteStore:
         puts = [put for change in changes for put in change.puts]
         updates = [(*row, expect) for row, expect in puts if expect != ABSENT]
         inserts = [row for row, expect in puts if expect == ABSENT]
-        db.execute("SAVEPOINT together")
         written = db.executemany(self._sql["update"], updates).rowcount
         if written + db.executemany(self._sql["insert"], inserts).rowcount < len(puts):
-            db.execute("ROLLBACK TO together")
+            # A savepoint would copy each changed page to a temporary file, in every batch.
+            db.execute("ROLLBACK")
+            db.execute("BEGIN IMMEDIATE")
             return False
         parts = [(*key, change.parts[key]) for change in changes for key in change.parts]
         if removals := [change for change in changes if change.drops or change.erase]:
