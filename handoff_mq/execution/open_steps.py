@@ -181,6 +181,11 @@ class OpenSteps:
                 self.is_closed = True
             return holds
 
+    def must_go_on(self, step: OpenStep | None) -> bool:
+        """Whether it is part of a `repeat=False` step, which finishes even after a cancel."""
+        around = step.inside if step else ()
+        return any(one.call.name in around and not one.call.repeat for one in self.all())
+
     def interrupt_waits(self) -> None:
         """The handler has ended. A wait inside another step goes on for as long as that does."""
         for step in self.all():

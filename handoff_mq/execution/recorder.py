@@ -6,6 +6,7 @@ from typing import Any
 
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.threads import offload
+from handoff_mq.errors import LeaseLost
 from handoff_mq.execution.journal import Entry, keys_of, value_key
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import PayloadRef
@@ -85,10 +86,14 @@ class Recorder:
         entry = entry._replace(stored_as=packed.checkpoint, listing=packed.listing)
         return entry, value.plus(packed.pool_upkeep(old.envelope.subject, now))
 
-    async def begin_wait(self, entry: Entry, parts: Parts, children: Sequence[Insert]) -> None:
-        """The children that it asks commit with it."""
+    async def begin_wait(
+        self, entry: Entry, parts: Parts, children: Sequence[Insert], *, despite_cancel: bool
+    ) -> None:
+        """The children that it asks commit with it. A write that meets a cancel sends none."""
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
+            if children and old.cancel and not despite_cancel:
+                raise LeaseLost(f"{old.envelope.id} has been cancelled")
             placed = entry._replace(position=old.position + 1)
             new = old.progressed(
                 lease_end,

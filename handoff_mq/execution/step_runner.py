@@ -73,7 +73,8 @@ class StepRunner:
     async def _run_once_only(self, step: OpenStep) -> Any:
         await self._reach(step, "before")
         started = await self._write(self._entry(step))
-        if self._progress.interruption and not step.inside:  # the write may have met the cancel
+        # The write may have met the cancel.
+        if self._progress.interruption and not self._open.must_go_on(step):
             await self._write(None, replacing=started)
             self._progress.require_uninterrupted()
         self._progress.lease.require_open()  # the attempt may have been stopped during the write

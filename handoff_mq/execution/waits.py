@@ -150,10 +150,12 @@ class Waits:
         entry = Entry(0, None, now, repeat=False, call=call.fingerprint, wait=awaited)
         self._known.pop(call.name, None)
         self._begun[call.name] = entry  # the write outlives a caller that is cancelled
+        goes_on = self._steps.open.must_go_on(self._steps.current())
         try:
-            await self._progress.recorder.begin_wait(entry, parts, children)
+            await self._progress.recorder.begin_wait(entry, parts, children, despite_cancel=goes_on)
         except Exception:
             del self._begun[call.name]
+            self._progress.require_uninterrupted()
             raise
         deliveries = [child.delivery for child in children]
         await self._outbox.count_sent(Direct(repository, HANDLER), deliveries)

@@ -152,6 +152,39 @@ async def test_a_cancel_that_the_handler_has_not_heard_of_still_wins(mq, then):
     assert charged == []
 
 
+@pytest.mark.parametrize("within", ["the handler", "a step", "a step that must finish"])
+@pytest.mark.parametrize("then", ["ask", "ask_all", "charge"])
+async def test_the_write_that_meets_a_cancel_starts_nothing(mq, then, within):
+    channel, favours, charged, ended = mq.channel("c"), mq.channel("favours"), [], []
+    favours.consumer(lambda state: state)
+
+    def work(ctx):
+        assert channel.handoff("k").cancel_sync()
+        if then == "charge":
+            ctx.step("charge", charged.append, 1, repeat=False)
+        else:
+            getattr(ctx, then)("favour", favours, [1])
+
+    @channel.consumer
+    def handle(state, ctx):
+        try:
+            if within == "the handler":
+                work(ctx)
+            else:
+                ctx.step("outer", lambda: work(ctx), repeat=within == "a step")
+        except BaseException as error:
+            ended.append(type(error))
+            raise
+
+    async with mq.running():
+        handoff = await channel.send(0, key="k")
+        assert (await failure(handoff)).reason == "cancelled"
+        await until(lambda: ended)
+    children = (await mq.admin.chain(handoff.id))[1:]
+    assert len(children + charged) == (within == "a step that must finish")
+    assert ended == [asyncio.CancelledError]
+
+
 async def test_a_sinks_call_cannot_be_taken_back(mq):
     began, gate = asyncio.Event(), asyncio.Event()
 
