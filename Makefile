@@ -43,7 +43,7 @@ chaos: .venv/has-tools
 	$(BIN)/pytest -q -m exhaustive
 	$(CHAOS) postgres --handoffs 1015000 --faults 1000
 	$(CHAOS) redis --handoffs 103000 --seed 2
-	$(CHAOS) sqlite --handoffs 103000 --seed 3
+	$(CHAOS) sqlite --handoffs 103000 --seed 4
 	$(CHAOS) separate --handoffs 18000 --faults 42 --seconds 130
 	$(CHAOS) cluster --handoffs 9000 --faults 3 --seconds 75
 	$(CHAOS) postgres $(SHORT) --sabotage fencing
