@@ -77,6 +77,25 @@ async def test_duplicates_really_arrive_and_waits_can_be_skipped(mq, monkeypatch
         assert (await handoff.result(timeout=0), len(arrivals)) == (1, 3)
 
 
+async def test_a_wait_that_ends_just_after_a_drain_is_not_missed(mq, monkeypatch):
+    channel, drain = mq.channel("c"), mq.drain
+
+    @channel.consumer
+    async def handle(state, ctx):
+        await ctx.sleep("nap", "1m")
+        return state
+
+    async def drain_and_dawdle():
+        await drain()
+        sandbox.advance("2m")
+
+    monkeypatch.setattr(mq, "drain", drain_and_dawdle)
+    with Sandbox(mq) as sandbox:
+        handoff = await channel.send("awake")
+        await sandbox.drain(through_waits=True)
+        assert await handoff.result(timeout=0) == "awake"
+
+
 async def test_its_assertions_can_fail_and_the_real_store_comes_back(mq):
     channel = mq.channel("c")
     real = await channel.send("real")

@@ -145,20 +145,22 @@ class Sandbox:
         An assertion that fails in a handler or sink is raised here.
         """
         for _ in range(_MOST_WAITS):
+            began = await self._engine.repository().now()
             await self._mq.drain()
             self._observer.raise_failed_assertion()
             if self._controls.echoes:
                 while self._controls.echoes:
                     echo = self._controls.echoes.pop()
                     await make_inbox(self._engine).receive(echo.to.name, echo.body)
-            elif not (through_waits and await self._skip_a_wait()):
+            elif not (through_waits and await self._skip_a_wait(began)):
                 return
         raise AssertionError(f"work is still coming after {_MOST_WAITS} rounds")
 
     def drain_sync(self, *, through_waits: bool = False) -> None:
         bridge.on_own_loop(lambda: self.drain(through_waits=through_waits))
 
-    async def _skip_a_wait(self) -> bool:
+    async def _skip_a_wait(self, drain_began: int) -> bool:
+        """What was due before the drain, and is still there, is not for this process to run."""
         now, heads, _ = await self._engine.repository().survey(Phase.LIVE)
         registry, paused = self._engine.registry, pauses.among(heads)
         times = [
@@ -167,7 +169,7 @@ class Sandbox:
             if queue.kind in RECORD_KINDS and not (queue.place or queue.channel in paused)
             if queue.status == "pending" or (queue.is_inbox and not is_never(at))
             if queue.channel in registry.consumers or queue.channel in registry.sinks
-            if at > now - 50  # it may have come due since the drain ended
+            if at > drain_began
         ]
         times += await room_times(self._engine.repository(), heads)
         if times:
