@@ -20,6 +20,10 @@ class Effects:
         if self._fatal == (name, number):
             os.kill(os.getpid(), signal.SIGKILL)
 
+    def has(self, name):
+        """In this process, or in the one that died before it."""
+        return name in self._log.read_text().splitlines()
+
     def after(self, owner, method, names):
         original = getattr(owner, method)
 

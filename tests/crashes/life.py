@@ -51,9 +51,6 @@ class Life:
             ours.transit and type(make_transit(ours)),
         )
 
-    def has(self, effect):
-        return effect in (self.folder / "effects").read_text().splitlines()
-
     async def research(self):
         await current().step("research", self.effects.happened, "run research")
         return STATE
@@ -73,7 +70,7 @@ class Life:
             ctx.send_on_complete(self.mail, "receipt")
             await ctx.checkpoint("saved")
         if not (self.folder / "fixed").exists():
-            while len(self.sides) > 1 and not all(map(self.has, ASKED_AND_ANSWERED)):
+            while len(self.sides) > 1 and not all(map(self.effects.has, ASKED_AND_ANSWERED)):
                 await asyncio.sleep(0.05)
             raise Reject
         self.effects.happened("run return")
@@ -89,7 +86,7 @@ class Life:
             at_receiver = await admin.show(handoff.id)
             if at_receiver and at_receiver["reason"] != status.reason:
                 continue
-            if status.reason == "step_unknown" and self.has("run charge"):
+            if status.reason == "step_unknown" and self.effects.has("run charge"):
                 for side in self.sides:
                     await side.admin.discard(handoff.id)
                 return status.reason
@@ -98,7 +95,7 @@ class Life:
             if status.reason in ("rejected", "step_unknown"):
                 await admin.replay(handoff.id, rerun_steps=["charge"])
             for unknown in await admin.unknown_deliveries():
-                await admin.resolve(unknown.id, delivered=self.has("run mail"))
+                await admin.resolve(unknown.id, delivered=self.effects.has("run mail"))
             family = [one.status for one in await admin.chain(handoff.id)]
             if status.execution == "completed" and family == ["completed", "delivered"]:
                 return await handoff.result(timeout=0)
