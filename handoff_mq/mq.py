@@ -32,6 +32,7 @@ from handoff_mq.sink import Sink
 from handoff_mq.state.allowlist import Custom
 from handoff_mq.state.catalog import Catalog
 from handoff_mq.state.forms import SCALARS
+from handoff_mq.storage.repository import Survey
 
 if TYPE_CHECKING:
     from types import ModuleType, UnionType
@@ -343,8 +344,7 @@ class HandoffMQ:
 
     async def drain(self) -> None:
         """Like `run`, until nothing is due or in flight. Does not wait for delays or backoffs."""
-        async with self._serving(0) as supervisor:
-            await supervisor.until_drained()
+        await drain(self)
 
     @asynccontextmanager
     async def running(self, *, grace: Duration = 15) -> AsyncIterator["HandoffMQ"]:
@@ -400,6 +400,12 @@ def _order_options(order_by: object, when_busy: object) -> dict[str, Any]:
 def engine_of(mq: HandoffMQ) -> Engine:
     """For the command, the demo and `Sandbox`. It is no part of the public surface."""
     return mq._engine
+
+
+async def drain(mq: HandoffMQ) -> Survey:
+    """Returns what was left, for `Sandbox`."""
+    async with mq._serving(0) as supervisor:
+        return await supervisor.until_drained()
 
 
 async def _log_failure(supervisor: Supervisor) -> None:

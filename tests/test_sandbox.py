@@ -8,8 +8,10 @@ from dataclasses import dataclass, make_dataclass
 import pytest
 
 from handoff_mq import HandoffMQ, SerializationError, current
+from handoff_mq.concurrency.tasks import cancel
 from handoff_mq.consumer.inbox import Inbox
 from handoff_mq.execution import open_steps
+from handoff_mq.processes.supervisor import Supervisor
 from handoff_mq.testing import Crash, Sandbox
 from tests.support.docs import python_blocks
 from tests.support.waiting import until, until_status
@@ -77,21 +79,25 @@ async def test_duplicates_really_arrive_and_waits_can_be_skipped(mq, monkeypatch
         assert (await handoff.result(timeout=0), len(arrivals)) == (1, 3)
 
 
-async def test_a_wait_that_ends_just_after_a_drain_is_not_missed(mq, monkeypatch):
-    channel, drain = mq.channel("c"), mq.drain
+@pytest.mark.parametrize("tenant", [None, "t"])
+async def test_a_wait_that_ends_while_the_worker_stops_is_not_missed(mq, monkeypatch, tenant):
+    channel, stop = mq.channel("c"), Supervisor.stop
 
     @channel.consumer
     async def handle(state, ctx):
         await ctx.sleep("nap", "1m")
         return state
 
-    async def drain_and_dawdle():
-        await drain()
+    async def stop_after_a_last_deal(supervisor, grace):
+        await cancel(supervisor._taking)
         sandbox.advance("2m")
+        await supervisor._watcher.poll()
+        await supervisor.worker.dispatcher.dealer.deal(supervisor.worker.admission.view.due())
+        await stop(supervisor, grace)
 
-    monkeypatch.setattr(mq, "drain", drain_and_dawdle)
+    monkeypatch.setattr(Supervisor, "stop", stop_after_a_last_deal)
     with Sandbox(mq) as sandbox:
-        handoff = await channel.send("awake")
+        handoff = await channel.send("awake", tenant=tenant)
         await sandbox.drain(through_waits=True)
         assert await handoff.result(timeout=0) == "awake"
 

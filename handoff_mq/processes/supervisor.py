@@ -29,6 +29,7 @@ from handoff_mq.processes.relay import Job, Relay
 from handoff_mq.processes.worker import Worker, make_schedulers
 from handoff_mq.remote.neighbours import Neighbours
 from handoff_mq.remote.transit import make_transit
+from handoff_mq.storage.repository import Survey
 from handoff_mq.storage.watcher import Watcher
 
 log = logging.getLogger("handoff_mq")
@@ -174,15 +175,19 @@ class Supervisor:
             return str(error)
         return self.worker.problem()
 
-    async def until_drained(self) -> None:
+    async def until_drained(self) -> Survey:
+        """Returns the queues as they stood when it found nothing to do."""
+        looks: list[Survey] = []
+
         async def drained() -> None:
             pauses = poll_pauses(0.05)
             for scheduler in self._schedulers:
                 await scheduler.catch_up()
             if self._notifier:
                 await self._notifier.declare()
-            while not await self._is_drained():
+            while not (left := await self._survey_if_drained()):
                 await asyncio.sleep(next(pauses))
+            looks.append(left)
             if self._relay:
                 await self._relay.sweep()
             await self._monitor.check()
@@ -190,8 +195,9 @@ class Supervisor:
         await race(supervise(drained), self.until_failure())
         for lack in self.worker.missing_keys().values():
             raise lack
+        return looks[-1]
 
-    async def _is_drained(self) -> bool:
+    async def _survey_if_drained(self) -> Survey | None:
         def is_idle() -> bool:
             is_relaying = self._relay is not None and self._relay.is_busy
             is_busy = self._receiving or is_relaying or self._waker.is_busy
@@ -199,15 +205,15 @@ class Supervisor:
 
         received, was_idle = self._received, is_idle()
         if self._transit and await self._broker_has_more():
-            return False
-        now, heads, next_expiry = await self._watcher.poll()
+            return None
+        now, heads, next_expiry = survey = await self._watcher.poll()
         is_still = was_idle and is_idle() and received == self._received
         is_expiring = next_expiry is not None and next_expiry <= now
         has_work = any(self._is_ours(queue, at <= now + _SKEW_MS) for queue, at in heads.items())
         has_notices = self._notifier is not None and self._notifier.has_work(heads)
         if not is_still or is_expiring or has_work or has_notices:
-            return False
-        return not await self._caller.has_work_soon(heads)
+            return None
+        return None if await self._caller.has_work_soon(heads) else survey
 
     async def _broker_has_more(self) -> bool:
         """Our store knows nothing of what other services have sent until it arrives."""

@@ -17,17 +17,17 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import LAST_MOMENT, Duration, to_ms
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.names import Key, check_key, new_id, shown
-from handoff_mq.model.queues import Phase
 from handoff_mq.model.records import RECORD_KINDS
 from handoff_mq.model.status import Kind
 from handoff_mq.model.waits import is_never
-from handoff_mq.mq import HandoffMQ, engine_of
+from handoff_mq.mq import HandoffMQ, drain, engine_of
 from handoff_mq.outbox.route import route_of
 from handoff_mq.processes.worker import make_inbox, make_schedulers
 from handoff_mq.settings import EMBEDDED, Settings
 from handoff_mq.storage import make_store, pauses
 from handoff_mq.storage.fetching import Loaded
 from handoff_mq.storage.packed import Role
+from handoff_mq.storage.repository import Survey
 from handoff_mq.testing.fresh import FreshProcess
 from handoff_mq.testing.props import Controls, EchoingTransport, shifted_store
 from handoff_mq.testing.watching import SandboxObserver
@@ -145,23 +145,22 @@ class Sandbox:
         An assertion that fails in a handler or sink is raised here.
         """
         for _ in range(_MOST_WAITS):
-            began = await self._engine.repository().now()
-            await self._mq.drain()
+            left = await drain(self._mq)
             self._observer.raise_failed_assertion()
             if self._controls.echoes:
                 while self._controls.echoes:
                     echo = self._controls.echoes.pop()
                     await make_inbox(self._engine).receive(echo.to.name, echo.body)
-            elif not (through_waits and await self._skip_a_wait(began)):
+            elif not (through_waits and await self._skip_a_wait(left)):
                 return
         raise AssertionError(f"work is still coming after {_MOST_WAITS} rounds")
 
     def drain_sync(self, *, through_waits: bool = False) -> None:
         bridge.on_own_loop(lambda: self.drain(through_waits=through_waits))
 
-    async def _skip_a_wait(self, drain_began: int) -> bool:
-        """What was due before the drain, and is still there, is not for this process to run."""
-        now, heads, _ = await self._engine.repository().survey(Phase.LIVE)
+    async def _skip_a_wait(self, left: Survey) -> bool:
+        """Goes by the drain's last look. A later one could miss a wait that has just ended."""
+        repository, heads = self._engine.repository(), left.heads
         registry, paused = self._engine.registry, pauses.among(heads)
         times = [
             at
@@ -169,11 +168,11 @@ class Sandbox:
             if queue.kind in RECORD_KINDS and not (queue.place or queue.channel in paused)
             if queue.status == "pending" or (queue.is_inbox and not is_never(at))
             if queue.channel in registry.consumers or queue.channel in registry.sinks
-            if at > drain_began
+            if at > left.now
         ]
-        times += await room_times(self._engine.repository(), heads)
+        times += await room_times(repository, heads)
         if times:
-            self.advance(max(min(times) - now, 0) / 1000)
+            self.advance(max(min(times) - await repository.now(), 0) / 1000)
         return bool(times)
 
     def advance(self, duration: Duration) -> None:
