@@ -58,6 +58,8 @@ class Engine:
         """Whether the store's own settings have been looked at, and warned of."""
         self.make_transport: Callable[[Settings, Receive], Transport] = make_transport
         self.observer = Observer()
+        self.prunes = True
+        """Whether a relay that starts now removes finished handoffs. A `Sandbox` may say no."""
         self._make_store: Callable[[Settings], Store] = make_store
         self._repositories: dict[asyncio.AbstractEventLoop, tuple[Repository, _Lifetime]] = {}
         self._start_afresh()

@@ -102,6 +102,25 @@ async def test_a_wait_that_ends_while_the_worker_stops_is_not_missed(mq, monkeyp
         assert await handoff.result(timeout=0) == "awake"
 
 
+async def test_skipped_waits_prune_nothing_until_the_test_moves_the_clock(mq):
+    channel = mq.channel("c")
+
+    @channel.consumer
+    async def handle(days, ctx):
+        await ctx.sleep("nap", f"{days}d")
+        return days
+
+    with Sandbox(mq) as sandbox:
+        early, late = await channel.send(1), await channel.send(30)
+        await sandbox.drain(through_waits=True)
+        await sandbox.drain()
+        assert [await one.result(timeout=0) for one in (early, late)] == [1, 30]
+        sandbox.advance("1d")
+        async with mq.running():
+            await until_status(early, execution=None)
+        assert sandbox.sent(channel) == [30]
+
+
 async def test_its_assertions_can_fail_and_the_real_store_comes_back(mq):
     channel = mq.channel("c")
     real = await channel.send("real")

@@ -48,8 +48,9 @@ class Relay:
             Shipper(repository, settings, watcher, transport, exporter, engine.tracer).run,
             Rescuer(engine.leases, sending).run,
             LossFinder(repository, watcher, transport).run,
-            partial(keep_pruning, repository, settings.retention_ms),
         ]
+        if engine.prunes:
+            self.jobs.append(partial(keep_pruning, repository, settings.retention_ms))
         if settings.broker != EMBEDDED:
             self._receipt_sender = ReceiptSender(
                 repository, settings, payloads, watcher, transport, copies

@@ -173,6 +173,7 @@ class Sandbox:
         times += await room_times(repository, heads)
         if times:
             self.advance(max(min(times) - await repository.now(), 0) / 1000)
+            self._engine.prunes = False  # the test has yet to read the results
         return bool(times)
 
     def advance(self, duration: Duration) -> None:
@@ -180,6 +181,7 @@ class Sandbox:
         ms = to_ms(duration, "duration")
         self._controls.shift_ms += ms
         self._engine.clock.shift(ms)
+        self._engine.prunes = True
 
     def duplicate_deliveries(self) -> None:
         """From now on each envelope arrives twice at once, and again after its handoff has run."""
