@@ -63,8 +63,8 @@ class Steps:
         self._heed_interruption()
         if call.name in self._used:
             mistake = ConfigError(
-                f"the step name {call.name!r} is used twice in one attempt; "
-                "name each step after what it is for, such as an order's id"
+                f"the name {call.name!r} is used twice in one attempt; give each step and "
+                "wait a name of its own, such as one with an order's id or a loop's count"
             )
             if call.is_wait:  # a retry from a checkpoint would take the old answer for a new one
                 self._runner.unrecordable.append(mistake)

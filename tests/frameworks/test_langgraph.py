@@ -9,7 +9,7 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_stream_writer
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import interrupt
 
@@ -20,6 +20,7 @@ from handoff_mq.integrations.runs import Run
 from tests.frameworks.provider import ANSWER, World
 from tests.frameworks.with_langgraph import model
 from tests.shared.test_events import collect, standing
+from tests.support.docs import python_blocks
 from tests.support.waiting import failure, result
 
 
@@ -177,6 +178,25 @@ async def test_a_step_before_a_nodes_wait_is_paid_once_however_often_a_sibling_w
         await handoff.signal(name, name)
     await mq.drain()
     assert sorted((await result(handoff))["log"]) == ["approval", "other"] and paid == ["draft"]
+
+
+async def test_the_recipes_node_can_be_visited_again(mq):
+    class Review(TypedDict, total=False):
+        topic: str
+        verdict: str
+        visits: int
+
+    paid = []
+    exec(python_blocks("docs/recipes/langgraph.md")[1], recipe := {"write_draft": paid.append})
+    graph = StateGraph(Review).add_node(recipe["review"]).add_edge(START, "review")
+    graph.add_conditional_edges("review", lambda s: "review" if s["verdict"] == "redo" else END)
+    handoff = await handling(mq, graph.compile()).send({"topic": "tea"})
+    for name, verdict in (("verdict 1", "redo"), ("verdict 2", "fine")):
+        await mq.drain()
+        assert await handoff.signal(name, verdict)
+    await mq.drain()
+    assert await result(handoff) == {"topic": "tea", "verdict": "fine", "visits": 2}
+    assert paid == ["tea", "tea"]
 
 
 async def test_a_graphs_own_thread_is_continued_and_gets_each_run_once(mq):
