@@ -37,6 +37,7 @@ class Dealer:
         """Those that have had tenants."""
         self._view = self._admission.view
         self._had_last_turn: set[str] = set()
+        self._called_at: dict[Queue, int] = {}
 
     async def deal(self, due: Sequence[Queue]) -> bool:
         """Returns whether there was anything to do."""
@@ -80,7 +81,7 @@ class Dealer:
         now, changes = self._repository.clock.now(), []
         for line_id, records in arrived.items():
             line, puts = found[line_id], list[Put]()
-            due_at = line.due_at if line.length else now
+            due_at = line.due_at if line.length else now - turns.LONGEST_LEAD_MS
             for record in records:
                 line.append(record.envelope.id)
                 puts += change(record, record.placed(Place.QUEUED, record.due_at)).puts
@@ -108,7 +109,9 @@ class Dealer:
         shares = dict(zip(tenants, turns.shares(tenants, places, cap), strict=True))
         stale = await lines.fill(repository, shares)
         found = await self._executions([i for line, n in shares.items() for i in line.front[:n]])
-        now, most, changes = repository.clock.now(), max(shares.values(), default=0), []
+        now, changes = repository.clock.now(), []
+        leads = turns.leads(shares, now - self._called_at.get(rotation, 0))
+        self._called_at[rotation] = now
         for line in shares.keys() - stale:
             called, line.front = line.front[: shares[line]], line.front[shares[line] :]
             puts = []
@@ -117,7 +120,7 @@ class Dealer:
                     new = old.placed(Place.CALLED, old.due_at)._replace(is_counted=bool(cap))
                     puts.append(put(old, new))
                     line.running += [old.envelope.id] * bool(cap)
-            due_at = turns.next_turn(line, cap, now, had_most=shares[line] == most)
+            due_at = turns.next_turn(line, cap, now, leads[line])
             changes.append(line.change(rotation, due_at, puts))
         if not await self._write(changes) or stale:
             self._view.offer(rotation, now)

@@ -1,6 +1,6 @@
 """How a channel's tenants take turns. Their lines are in one queue, the longest unserved first."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from handoff_mq.model import stored
 from handoff_mq.model.lines import Line
@@ -9,6 +9,8 @@ from handoff_mq.model.status import Kind
 
 _CHECK_MS = 10_000
 """For a line that waits for a vacancy, since a process of the first release leaves none."""
+LONGEST_LEAD_MS = 7
+"""The furthest that a line is put ahead of the time of its turn. A new line starts with that."""
 
 
 def rotation(channel: str) -> Queue:
@@ -30,6 +32,18 @@ def shares(lines: Sequence[Line], places: int, cap: int | None) -> list[int]:
     return dealt
 
 
-def next_turn(line: Line, cap: int | None, now: int, *, had_most: bool) -> int:
-    """Of the tenants that were served together, those that got the most go last."""
-    return now - (not had_most) if room(line, cap) else now + _CHECK_MS
+def leads(dealt: Mapping[Line, int], ms_since_last_turn: int) -> dict[Line, int]:
+    """How many ms each of the lines that were served together is put ahead of the last of them.
+
+    Those that got the most go last, and the others keep their order. A store orders equal times by
+    id, which would favour the same tenants in every round.
+    """
+    longest = min(max(ms_since_last_turn - 1, 1), LONGEST_LEAD_MS)
+    standings = {line: (share, line.due_at) for line, share in dealt.items()}
+    last_first = sorted(set(standings.values()), reverse=True)[:longest]
+    by_standing = {standing: lead for lead, standing in enumerate(last_first)}
+    return {line: by_standing.get(standing, longest) for line, standing in standings.items()}
+
+
+def next_turn(line: Line, cap: int | None, now: int, lead: int) -> int:
+    return now - lead if room(line, cap) else now + _CHECK_MS

@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 
 from handoff_mq import ConfigError
+from handoff_mq.consumer.dealer import Dealer
+from handoff_mq.model import turns
 from handoff_mq.testing import Sandbox
 from tests.support import inside
 from tests.support.waiting import failure, result, until
@@ -45,6 +47,25 @@ async def test_many_tenants_and_work_with_none_all_get_turns(mq):
     assert early.pop(None) >= 15
     assert len(early) == 4
     assert max(early.values()) - min(early.values()) <= 4
+
+
+@pytest.mark.parametrize(("tenants", "slots"), [(4, 3), (5, 4), (3, 5)])
+async def test_slots_that_come_free_together_favour_no_tenant(mq, monkeypatch, tenants, slots):
+    channel, done, call = mq.channel("c"), [], Dealer._call
+
+    async def call_when_all_are_free(dealer, rotation, places):
+        await until(lambda: dealer._admission.places("c") == slots)
+        await asyncio.sleep(turns.LONGEST_LEAD_MS / 1000)
+        await call(dealer, rotation, slots)
+
+    channel.consumer(concurrency=slots)(done.append)
+    for tenant in range(tenants):
+        await flood(channel, tenant, 30)
+    await lined_up(mq)
+    monkeypatch.setattr(Dealer, "_call", call_when_all_are_free)
+    await mq.drain()
+    early = Counter(tenant for tenant, _ in done[:60])
+    assert len(early) == tenants and max(early.values()) - min(early.values()) <= 2
 
 
 async def test_per_tenant_holds_across_workers_and_through_retries(make_mq):
