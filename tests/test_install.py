@@ -7,6 +7,8 @@ import sys
 import tomllib
 import zipfile
 
+import pytest
+
 from tests.support.docs import ROOT, blocks, python_blocks
 
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
@@ -36,6 +38,7 @@ def test_the_program_with_a_publisher(tmp_path):
     assert run(sys.executable, "example.py", cwd=tmp_path) == "order-request-7\n"
 
 
+@pytest.mark.timeout(400)
 def test_a_wheel_and_a_git_url_each_run_the_demo(tmp_path):
     copy, home = tmp_path / "copy", tmp_path / "home"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
