@@ -22,6 +22,8 @@ app = typer.Typer()
 log = logging.getLogger("handoff_mq")
 
 _YOUNG_OBJECTS = 50_000
+_YOUNG_COLLECTIONS = 2
+"""Before an older one. With Python's 10, the oldest garbage would wait for six million objects."""
 
 App = Annotated[str, typer.Argument(metavar="APP", help="module:attribute")]
 WithRelay = Annotated[bool, typer.Option(help="Also run a relay.")]
@@ -163,4 +165,4 @@ def _spare_the_collector() -> None:
     """A batch has thousands of objects in flight, and each collection would walk them all again."""
     if gc.get_threshold()[0] < _YOUNG_OBJECTS:
         gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_COLLECTIONS, _YOUNG_COLLECTIONS)

@@ -240,6 +240,7 @@ class Executor:
     def _leave(self, run: _Run) -> None:
         del self._runs[run.slot]
         self._slots.vacate(run.slot)
+        run.slot.work.forget_task()
         if run.slot.size:
             run.slot.work.forget_exit()
         if not self._runs:

@@ -78,7 +78,7 @@ class Work:
 
     @property
     def is_overrunning(self) -> bool:
-        return self.task is not None and not self.task.done() and not self.is_abandoned
+        return (task := self.task) is not None and not task.done() and not self.is_abandoned
 
     @property
     def is_overdue(self) -> bool:
@@ -143,6 +143,11 @@ class Work:
     def forget_exit(self) -> None:
         """Let go of the value or error, which may hold a whole state, once it is recorded."""
         self.exit = self.exit and Exit(stop=self.exit.stop)
+
+    def forget_task(self) -> None:
+        """An ended task's context leads back here, and would keep the attempt in a cycle."""
+        if self.task and self.task.done():
+            self.task = None
 
     async def _capture(self, function: Callable[[], Awaitable[Any]]) -> None:
         try:

@@ -62,7 +62,7 @@ class Lease(Generic[R]):
         self.clock: Clock = keeper.clock
         self.repository: CurrentRepository = keeper.repository
         self._keeper = keeper
-        self._on_lost = on_lost
+        self._on_lost: Callable[[], None] | None = on_lost
         self._closed = False
         self._writing: set[concurrent.futures.Future[None]] = set()
         self._turn: asyncio.Lock | None = None
@@ -152,11 +152,12 @@ class Lease(Generic[R]):
     def lose(self) -> None:
         if not self.lost:
             self.lost = True
-            self._on_lost()
+            if on_lost := self._on_lost:
+                on_lost()
 
     def release(self) -> None:
         self.close()
-        self.rider = None
+        self.rider = self._on_lost = None
         self._keeper.forget(self)
         for future in self._writing.copy() if self._writing else ():
             future.cancel()

@@ -12,6 +12,7 @@ import pytest
 
 from handoff_mq import ConfigError, HandoffMQ
 from handoff_mq.consumer import memory
+from handoff_mq.execution.attempt import current_attempt
 from tests.support import inside
 from tests.support.waiting import PATIENCE, failure, result, until, until_status
 
@@ -329,6 +330,28 @@ async def test_finished_work_leaves_no_states_behind(make_mq, monkeypatch, fails
     finally:
         gc.enable()
     assert len(alive) == 8 and max(alive) <= 3
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+async def test_an_attempt_that_completes_leaves_nothing_for_the_collector(mq, in_a_thread):
+    jobs, attempts = mq.channel("jobs"), []
+
+    def work(number, ctx):
+        attempts.append(weakref.ref(current_attempt.get()))
+        return ctx.step("negate", lambda: -number)
+
+    async def on_the_loop(number, ctx):
+        return await work(number, ctx)
+
+    jobs.consumer(work if in_a_thread else on_the_loop)
+    sent = [await jobs.send(number) for number in range(20)]
+    gc.disable()
+    try:
+        await mq.drain()
+        await until(lambda: not any(attempt() for attempt in attempts))
+    finally:
+        gc.enable()
+    assert [await result(one) for one in sent] == [-number for number in range(20)]
 
 
 def test_the_bound_comes_from_the_environment_as_a_size(monkeypatch):
