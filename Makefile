@@ -41,7 +41,7 @@ SHORTER := --handoffs 12000 --faults 12 --seconds 30
 chaos: .venv/has-tools
 	$(BIN)/python -m integration.servers
 	$(BIN)/pytest -q -m exhaustive
-	$(CHAOS) postgres --handoffs 1015000 --faults 1000
+	$(CHAOS) postgres --handoffs 1015000 --faults 1000 --seed 5
 	$(CHAOS) redis --handoffs 103000 --seed 2
 	$(CHAOS) sqlite --handoffs 103000 --seed 4
 	$(CHAOS) separate --handoffs 18000 --faults 42 --seconds 130
