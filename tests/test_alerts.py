@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from handoff_mq import SerializationError, StoreUnavailable
 from handoff_mq.admin.alerts import RULES
 from handoff_mq.model.status import Reason
-from handoff_mq.storage import counters
+from handoff_mq.storage import counters, notes
 from handoff_mq.storage.repository import Repository
 from handoff_mq.testing import Sandbox
 from tests.support.docs import ROOT
@@ -74,3 +75,34 @@ async def test_counting_resumes_after_an_outage_that_outlasted_it(make_mq, monke
 
     elsewhere = make_mq()
     await until(is_seen_elsewhere)
+
+
+@pytest.mark.parametrize("later_refusals", [0, 1])
+async def test_status_has_its_own_counts_while_a_slow_write_is_under_way(
+    mq, monkeypatch, later_refusals
+):
+    post, began, ended = notes.post, [], []
+
+    async def slow_at_first(*arguments):
+        began.append(1)
+        await asyncio.sleep(0.2 if len(began) == 1 else 0)
+        await post(*arguments)
+        ended.append(1)
+
+    async def refuse():
+        with pytest.raises(SerializationError):
+            await channel.send(object())
+
+    async def counted():
+        return [one.signals["serialization_error_count"] for one in (await status()).channels]
+
+    channel, status = mq.channel("c"), mq.admin.status
+    await status()
+    monkeypatch.setattr(notes, "post", slow_at_first)
+    await refuse()
+    await until(lambda: began)
+    for _ in range(later_refusals):
+        await refuse()
+    assert await counted() == [1 + later_refusals]
+    await until(lambda: len(ended) == len(began))
+    assert await counted() == [1 + later_refusals]

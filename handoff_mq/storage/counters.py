@@ -3,7 +3,10 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from handoff_mq.concurrency import bridge
@@ -26,7 +29,7 @@ _ROUTINE_SECONDS, _LEAST_GAP_SECONDS = 0.6, 0.2
 """Together under a second, so that an idle process soon has nothing left to write."""
 _ENTRY_MS, _NOTE_MS = 15_000, 60_000
 _MINIMUM_KEPT_MS, _RENEW_MS = 7 * 86_400_000, 3_600_000
-_TRIES = 30
+_TRIES, _WRITE_SECONDS = 30, 2
 
 
 class Timed(NamedTuple):
@@ -63,16 +66,23 @@ class Counters:
         self.metrics = Metrics(system, self._news)
         self.on_trouble: set[Callable[[], None]] = set()
         """Called, from any thread, once trouble is in the store."""
-        self.has_news = self.is_writing = False
+        self.has_news = False
         self._repository = repository
         self._is_urgent = False
         self._wake: asyncio.Event | None = None
         self._writing: asyncio.Task[None] | None = None
         self._round: asyncio.Task[bool] | None = None
+        self._writes: set[Future[None]] = set()
+        """Those that have been asked for, on any loop, and have not ended."""
+        self._lining_up = threading.Lock()
         self._note: tuple[str, list[Timed]] = (new_id(), [])
         self._untimed = Counts({}, {})
         self._minimums: dict[tuple[str, str], int] = {}
         self._declared_at: dict[tuple[str, str], int] = {}
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writes)
 
     def declare(self, channel: str, role: str, min_consumers: int) -> None:
         if self._minimums.get((channel, role)) != min_consumers:
@@ -108,23 +118,43 @@ class Counters:
 
     async def write(self, repository: Repository) -> bool:
         """Counting must never fail the work that is counted, so this only says whether it went."""
-        if not self.has_news:
-            return True
-        was_urgent, self._is_urgent = self._is_urgent, False
-        try:
-            async with asyncio.timeout(2):
-                await self._write(repository)
-        except (HandoffError, TimeoutError, RuntimeError) as error:
-            log.debug("recent counts are not in the store yet: %r", error)
-            return False
+        async with self._turn():
+            if not self.has_news:
+                return True
+            was_urgent, self._is_urgent = self._is_urgent, False
+            try:
+                async with asyncio.timeout(_WRITE_SECONDS):
+                    await self._write(repository)
+            except (HandoffError, TimeoutError, RuntimeError) as error:
+                log.debug("recent counts are not in the store yet: %r", error)
+                return False
         for listener in list(self.on_trouble) if was_urgent else ():
             listener()
         return True
 
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Wait for earlier writes: they may hold the caller's counts, or land on top of newer ones.
+
+        The wait is bounded, because a write whose loop has been stopped never ends.
+        """
+        mine: Future[None] = Future()
+        with self._lining_up:
+            earlier = list(self._writes)
+            self._writes.add(mine)
+        try:
+            if earlier:
+                await asyncio.wait(list(map(asyncio.wrap_future, earlier)), timeout=_WRITE_SECONDS)
+                self._writes.difference_update(earlier)
+            yield
+        finally:
+            self._writes.discard(mine)
+            mine.set_result(None)
+
     async def _write(self, repository: Repository) -> None:
         self._untimed.add(self.metrics.take())  # first, so that the next count wakes us regardless
         now = await repository.now(NONE)
-        self.has_news, self.is_writing = False, True
+        self.has_news = False
         taken, self._untimed = self._untimed, Counts({}, {})
         taken.add(self.metrics.take())
         note_id, entries = self._note
@@ -138,8 +168,6 @@ class Counters:
         except BaseException:
             self.has_news = True
             raise
-        finally:
-            self.is_writing = False
         self._declared_at |= dict.fromkeys(due, now)
         if now - entries[0].at > _NOTE_MS:
             self._note = new_id(), []
