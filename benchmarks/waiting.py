@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import random
 import statistics
 import sys
 import time
@@ -81,6 +82,11 @@ def serve(url):
     declare(url, "latency")[0].run_sync()
 
 
+async def pause():
+    """Of a random length. A fixed one would always meet the worker's poll at the same point."""
+    await asyncio.sleep(random.uniform(0.03, 0.08))
+
+
 async def latency(url):
     """Median ms until a handler in another process goes on: after a send, and after a signal."""
     _, channel = declare(url, "latency")
@@ -89,10 +95,10 @@ async def latency(url):
         waiting = await channel.send("wait")
         while (await waiting.status()).execution != "suspended":
             await asyncio.sleep(0.01)
-        await asyncio.sleep(0.03)
+        await pause()
         began = time.time()
         plain = await (await channel.send("plain")).result() - began
-        await asyncio.sleep(0.03)
+        await pause()
         began = time.time()
         await waiting.signal("approval")
         found.append((1000 * plain, 1000 * (await waiting.result() - began)))
