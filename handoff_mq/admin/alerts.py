@@ -125,7 +125,7 @@ RULES = (
     ),
     _medium(
         "receiver_cold_start_miss_count",
-        "Work was sent while nobody consumed, and waits safely. Keep a worker running.",
+        "In the last 5 minutes, work was sent with no worker. None is lost. Keep one running.",
     ),
     _medium(
         "rehydration_latency",

@@ -169,7 +169,7 @@ groups:
         labels: { severity: medium }
         annotations:
           summary: >-
-            Work was sent while nobody consumed, and waits safely. Keep a worker running.
+            In the last 5 minutes, work was sent with no worker. None is lost. Keep one running.
 
       - alert: rehydration_latency
         expr: |
