@@ -4,9 +4,8 @@ import asyncio
 import contextvars
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from handoff_mq.concurrency import bridge
@@ -117,26 +116,10 @@ class Counters:
             await asyncio.wait([self._round])
 
     async def write(self, repository: Repository) -> bool:
-        """Counting must never fail the work that is counted, so this only says whether it went."""
-        async with self._turn():
-            if not self.has_news:
-                return True
-            was_urgent, self._is_urgent = self._is_urgent, False
-            try:
-                async with asyncio.timeout(_WRITE_SECONDS):
-                    await self._write(repository)
-            except (HandoffError, TimeoutError, RuntimeError) as error:
-                log.debug("recent counts are not in the store yet: %r", error)
-                return False
-        for listener in list(self.on_trouble) if was_urgent else ():
-            listener()
-        return True
+        """Counting must never fail the work that is counted, so this only says whether it went.
 
-    @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        """Wait for earlier writes: they may hold the caller's counts, or land on top of newer ones.
-
-        The wait is bounded, because a write whose loop has been stopped never ends.
+        It waits for earlier writes, which may hold the caller's counts or land on top of newer
+        ones. That wait is bounded, because a write whose loop has been stopped never ends.
         """
         mine: Future[None] = Future()
         with self._lining_up:
@@ -146,10 +129,22 @@ class Counters:
             if earlier:
                 await asyncio.wait(list(map(asyncio.wrap_future, earlier)), timeout=_WRITE_SECONDS)
                 self._writes.difference_update(earlier)
-            yield
+            return not self.has_news or await self._try_to_write(repository)
         finally:
             self._writes.discard(mine)
             mine.set_result(None)
+
+    async def _try_to_write(self, repository: Repository) -> bool:
+        was_urgent, self._is_urgent = self._is_urgent, False
+        try:
+            async with asyncio.timeout(_WRITE_SECONDS):
+                await self._write(repository)
+        except (HandoffError, TimeoutError, RuntimeError) as error:
+            log.debug("recent counts are not in the store yet: %r", error)
+            return False
+        for listener in list(self.on_trouble) if was_urgent else ():
+            listener()
+        return True
 
     async def _write(self, repository: Repository) -> None:
         self._untimed.add(self.metrics.take())  # first, so that the next count wakes us regardless
