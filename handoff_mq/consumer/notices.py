@@ -70,8 +70,7 @@ class Notifier:
         self._outbox = outbox
         self._view = watcher.view(self._targets.__contains__)
         self._unsendable: set[str] = set()
-        self._stuck: set[Queue] = set()
-        """The boards that have such an obituary, and so never empty."""
+        self.sent = 0
 
     async def keep_declared(self) -> None:
         while True:
@@ -91,18 +90,23 @@ class Notifier:
                 self._view.take(board)
                 await self._send_all(board)
 
-    def has_work(self, queues: Iterable[Queue]) -> bool:
-        return any(queue in self._targets and queue not in self._stuck for queue in queues)
+    async def has_work(self, queues: Iterable[Queue]) -> bool:
+        """An obituary that cannot be sent is no work, though it keeps its board among `queues`."""
+        boards = [queue for queue in queues if queue in self._targets]
+        if not self._unsendable:
+            return bool(boards)
+        for board in boards:
+            async for page in self._repository.pages(board, _BATCH, LAST_MOMENT, ENDLESS):
+                if any(row.id not in self._unsendable for row in page):
+                    return True
+        return False
 
     async def _send_all(self, board: Queue) -> None:
-        is_stuck = False
         async for page in self._repository.pages(board, _BATCH, LAST_MOMENT, ENDLESS):
             rows = [row for row in page if row.id not in self._unsendable]
-            is_stuck |= sum(await asyncio.gather(*(self._send(r, board) for r in rows))) < len(page)
-        if is_stuck:
-            self._stuck.add(board)
+            await asyncio.gather(*(self._send(row, board) for row in rows))
 
-    async def _send(self, row: Row, board: Queue) -> bool:
+    async def _send(self, row: Row, board: Queue) -> None:
         to, outbox, access = self._targets[board], self._outbox, Direct(self._repository, ENDLESS)
         try:
             obituary = Obituary.from_row(row)
@@ -115,12 +119,12 @@ class Notifier:
                 "%s: a notice cannot be made, and waits for a restart: %s", to.name, locate(error)
             )
             self._unsendable.add(row.id)
-            return False
+            return
         key, packed = f"{obituary.id}/{obituary.died_at}", await outbox.payloads.pack(encoded)
         envelope = address(to, key, packed.checkpoint, await access.now(), None)
         envelope = envelope._replace(parent=obituary.id)
         await outbox.send(access, outbox.prepare(to, envelope, packed, options), encoded)
+        self.sent += 1
         done = erasure(row.id, {row.kind: row.token})
         index = list(member(obituary.subject, row.id))
         await self._repository.write(done._replace(drops=index), ENDLESS)
-        return True

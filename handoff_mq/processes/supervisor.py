@@ -203,14 +203,17 @@ class Supervisor:
             is_busy = self._receiving or is_relaying or self._waker.is_busy
             return self.worker.dispatcher.is_idle and not (is_busy or self._sequencer.is_busy)
 
-        received, was_idle = self._received, is_idle()
+        def arrivals() -> int:
+            return self._received + (self._notifier.sent if self._notifier else 0)
+
+        arrived, was_idle = arrivals(), is_idle()
         if self._transit and await self._broker_has_more():
             return None
         now, heads, next_expiry = survey = await self._watcher.poll()
-        is_still = was_idle and is_idle() and received == self._received
+        has_notices = self._notifier is not None and await self._notifier.has_work(heads)
+        is_still = was_idle and is_idle() and arrived == arrivals()
         is_expiring = next_expiry is not None and next_expiry <= now
         has_work = any(self._is_ours(queue, at <= now + _SKEW_MS) for queue, at in heads.items())
-        has_notices = self._notifier is not None and self._notifier.has_work(heads)
         if not is_still or is_expiring or has_work or has_notices:
             return None
         return None if await self._caller.has_work_soon(heads) else survey

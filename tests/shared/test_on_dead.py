@@ -1,9 +1,11 @@
+import asyncio
 import logging
 from dataclasses import dataclass
 
 import pytest
 
 from handoff_mq import ConfigError, Reject
+from handoff_mq.consumer.notices import Notifier
 from tests.support import inside
 from tests.support.waiting import failure, until
 
@@ -116,3 +118,25 @@ async def test_a_kill_after_any_write_of_a_schedule_or_a_notice_loses_and_double
         if not was_killed:
             break
     assert 7 < writes < 29
+
+
+async def test_drain_waits_for_a_notice_that_comes_after_one_that_cannot_be_made(
+    mq, caplog, monkeypatch
+):
+    async def slowly(*arguments):
+        await asyncio.sleep(0.2)
+        return await send(*arguments)
+
+    told, notices, send = [], mq.channel("notices"), Notifier._send
+    notices.consumer(lambda notice: told.append(notice["key"]))
+    notices.invariant(lambda notice: notice["key"] != "odd")
+    monkeypatch.setattr(Notifier, "_send", slowly)
+
+    @mq.sink("mail", on_dead=notices)
+    async def mail(is_later):
+        await until(lambda: not is_later or "a notice cannot be made" in caplog.text)
+        raise Reject
+
+    await mail.send(False, key="odd"), await mail.send(True, key="even")
+    await mq.drain()
+    assert told == ["even"]
