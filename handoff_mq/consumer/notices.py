@@ -71,6 +71,7 @@ class Notifier:
         self._view = watcher.view(self._targets.__contains__)
         self._unsendable: set[str] = set()
         self.sent = 0
+        """Lets a drain see that a notice was sent while it was looking for work."""
 
     async def keep_declared(self) -> None:
         while True:
