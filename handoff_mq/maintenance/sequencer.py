@@ -70,10 +70,11 @@ class Sequencer:
         left = await self._first_rows([DEPARTURES] if DEPARTURES in queues else [])
         joiners = [(order_line(r.envelope), r) for r in await repository.decode(joining)]
         departures = {row: lines.departure_of(row) for row in left}
-        ids = {line for line, _ in joiners} | {one.line for one in departures.values()}
+        # In the order of arrival, so that rows which will run together are stored together.
+        ids = [line for line, _ in joiners] + [one.line for one in departures.values()]
         spent = {row.id: one.line for row, one in departures.items()}
         async with repository.moving_lines:
-            found = await lines.read(repository, ids | {row.id for row in checked}, ENDLESS)
+            found = await lines.read(repository, ids + [row.id for row in checked], ENDLESS)
             now, is_for_this_store = await repository.now(ENDLESS), not self._has_transit
             advances = {i: Advance(line, now, is_for_this_store) for i, line in found.items()}
             for row in checked:

@@ -23,8 +23,9 @@ _SCAN = 2000
 async def read(
     repository: Repository, ids: Collection[str], budget: RetryBudget
 ) -> dict[str, Line]:
-    """A line that has no row is empty."""
-    rows = await repository.rows(list(ids), budget) if ids else []
+    """Each line once, in the order of `ids`. One that has no row is empty."""
+    ids = list(dict.fromkeys(ids))
+    rows = await repository.rows(ids, budget) if ids else []
     found = {line.id: line for line in await decode(repository, rows)}
     return {line_id: found.get(line_id) or Line(line_id) for line_id in ids}
 
