@@ -1,5 +1,7 @@
+import asyncio
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,39 @@ async def test_commits_are_durable_and_in_wal_mode(mq):
         ]
     )
     assert found == ["wal", 2]
+
+
+async def backlog(mq, count):
+    channel, seen = mq.channel("c"), []
+
+    @channel.consumer(concurrency=100)
+    async def handle(number):
+        seen.append(number)
+
+    await asyncio.gather(*map(channel.send, range(count)))
+    return seen
+
+
+async def test_a_worker_copies_the_log_into_the_file_between_its_commits(mq, store_url):
+    file = Path(store_url.removeprefix("sqlite:///"))
+    await backlog(mq, 1000)
+    await inside.repository(mq).store._writer.read(
+        lambda db: db.execute("PRAGMA wal_autocheckpoint = 0").fetchall()
+    )
+    before = file.stat().st_size
+    await mq.drain()
+    assert file.stat().st_size > before + 1000 * 100
+
+
+async def test_a_checkpoint_that_fails_is_logged_and_loses_nothing(mq, caplog):
+    def refuse(action, name, *_):
+        return sqlite3.SQLITE_DENY if name == "wal_checkpoint" else sqlite3.SQLITE_OK
+
+    seen = await backlog(mq, 1000)
+    await inside.repository(mq).store._writer.read(lambda db: db.connection.set_authorizer(refuse))
+    await mq.drain()
+    assert sorted(seen) == list(range(1000))
+    assert "cannot copy SQLite's log into its file: not authorized" in caplog.text
 
 
 async def test_a_file_that_cannot_be_the_store_is_named_and_left_alone(tmp_path):

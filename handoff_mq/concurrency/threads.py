@@ -87,9 +87,13 @@ class OwnThread:
         self._jobs: SimpleQueue[Job | None] | None = None
 
     async def call(self, fn: Callable[[], T]) -> T:
+        return await post(self.start, fn)
+
+    def start(self, job: Job) -> None:
+        """Nobody waits for this one, so it must handle its own errors."""
         if self._jobs is None:
             self._jobs = _borrow()
-        return await post(self._jobs.put, fn)
+        self._jobs.put(job)
 
     def release(self) -> None:
         if self._jobs is not None:

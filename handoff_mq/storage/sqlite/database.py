@@ -1,6 +1,7 @@
 """A connection to a SQLite file: on a thread of its own, and never carried across a fork."""
 
 import asyncio
+import logging
 import sqlite3
 import threading
 import time
@@ -14,9 +15,15 @@ from handoff_mq.errors import ConfigError, StoreBusy, StoreUnavailable
 
 T = TypeVar("T")
 
+log = logging.getLogger("handoff_mq")
+
 _BUSY_WAIT = 0.25
 _SQLITES_OWN_WAIT = 0.05
 """SQLite pauses longer after each try, so in a long wait newer writers would keep getting ahead."""
+_CHECKPOINT_ROWS = 1500
+"""More often costs more syncs. Less often, a checkpoint lasts until the next write must wait."""
+_MOST_LOG_PAGES = 4000
+"""At this size SQLite checkpoints inside a commit, and that commit's caller waits for it."""
 _UNAVAILABLE = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOMEM}
 _BUSY = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
 _UNUSABLE = {
@@ -41,6 +48,7 @@ class Database:
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._is_wal = False
+        self._rows_in_log = 0
         with _registry_lock:
             _databases.add(self)
 
@@ -49,6 +57,23 @@ class Database:
 
     async def write(self, work: Callable[[sqlite3.Cursor], T]) -> T:
         return await self._retry_while_busy(work, write=True)
+
+    def checkpoint_meanwhile(self) -> None:
+        """Copy the log into the file while the caller goes on, if enough has been written.
+
+        Call it when no write is likely to come soon, since the next would wait for it.
+        """
+        if self._rows_in_log >= _CHECKPOINT_ROWS:
+            self._rows_in_log = 0
+            self._thread.start(self._checkpoint)
+
+    def _checkpoint(self) -> None:
+        if self._connection is None:
+            return  # closed meanwhile, and it must stay so
+        try:
+            self._attempt(lambda db: db.execute("PRAGMA wal_checkpoint").fetchall(), write=False)
+        except Exception as error:  # the commits are safe in the log, and a later one tries again
+            log.warning("cannot copy SQLite's log into its file: %s", error)
 
     async def close(self) -> None:
         def disconnect() -> None:
@@ -81,8 +106,11 @@ class Database:
                 if not self._is_wal:
                     connection.execute("PRAGMA journal_mode = WAL").fetchall()
                     self._is_wal = True
+                before = connection.total_changes
                 with connection:
-                    return work(connection.execute("BEGIN IMMEDIATE"))
+                    result = work(connection.execute("BEGIN IMMEDIATE"))
+                self._rows_in_log += connection.total_changes - before
+                return result
             except sqlite3.Error as error:
                 raise translate(error, self._path) from error
 
@@ -97,6 +125,7 @@ class Database:
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")
             connection.execute("PRAGMA secure_delete = ON")
+            connection.execute(f"PRAGMA wal_autocheckpoint = {_MOST_LOG_PAGES}")
         except sqlite3.Error:
             connection.close()
             raise

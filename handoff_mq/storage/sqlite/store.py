@@ -83,7 +83,9 @@ class SqliteStore:
                 for row in as_rows(db.execute(self._sql["claim"], common | take._asdict()))
             ]
 
-        return await self._writer.write(work)
+        claimed = await self._writer.write(work)
+        self._writer.checkpoint_meanwhile()  # starting these keeps the caller from writing
+        return claimed
 
     async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
         def work(db: Cursor) -> list[bool]:
