@@ -12,7 +12,7 @@ from benchmarks import stores
 from benchmarks.trial import busy_seconds
 from handoff_mq import HandoffMQ
 
-SUSPENDED, DRAINED, ROUNDS, SIGNALS = 100_000, 5000, 7, 100
+CROWD, DRAINED, ROUNDS, SIGNALS = 100_000, 5000, 7, 100
 
 
 def declare(url, namespace):
@@ -44,12 +44,13 @@ async def send(channel, state, count):
         await asyncio.gather(*(channel.send(state) for _ in range(min(count - at, 1000))))
 
 
-async def suspend(url, count):
-    mq, channel = declare(url, "crowded")
-    for _ in range(count // 5000):
-        await send(channel, "wait", 5000)
+async def fill(url, status):
+    """A namespace that is named after the status of all its handoffs."""
+    mq, channel = declare(url, status)
+    for _ in range(CROWD // 5000):
+        await send(channel, "wait" if status == "suspended" else "plain", 5000)
         await mq.drain()
-    assert (await mq.admin.status()).channels[0].executions == {"suspended": count}
+    assert (await mq.admin.status()).channels[0].executions == {status: CROWD}
 
 
 async def drain(url, namespace):
@@ -130,14 +131,16 @@ def measure(name, url):
     finally:
         worker.kill()
     print(f"{name}: {plain:.1f} ms after a send, {signal:.1f} ms after a signal", flush=True)
-    in_a_fresh_process(suspend, url, SUSPENDED)
-    runs = [
-        (*in_a_fresh_process(drain, url, "empty"), *in_a_fresh_process(drain, url, "crowded"))
-        for _ in range(ROUNDS)
-    ]
-    rate, peak, crowded_rate, crowded_peak = medians(runs)
-    print(f"{name}: with none suspended {rate:,.0f}/s and {peak:.0f} MB")
-    print(f"{name}: with {SUSPENDED:,} {crowded_rate:,.0f}/s and {crowded_peak:.0f} MB", flush=True)
+    for status in ("completed", "suspended"):
+        in_a_fresh_process(fill, url, status)
+    runs = {"none": [], "completed": [], "suspended": []}
+    for number in range(ROUNDS):
+        for beside, found in runs.items():
+            namespace = f"empty{number}" if beside == "none" else beside
+            found.append(in_a_fresh_process(drain, url, namespace))
+    for beside, found in runs.items():
+        rate, peak = medians(found)
+        print(f"{name}: beside {beside}: {rate:,.0f}/s and {peak:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
