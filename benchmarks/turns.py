@@ -154,9 +154,9 @@ def measure(name, urls, parts):
         plain, ordered = median_of((drain_rate, urls, False), (drain_rate, urls, True))
         say(f"unordered {plain:,.0f}/s, ordered {ordered:,.0f}/s, {ordered / plain:.0%}")
     if "crowds" in parts:
-        few, many = median_of(*((drain_rate, urls, True, n) for n in (10, CROWD)), rounds=1)
+        few, many = median_of(*((drain_rate, urls, True, n) for n in (10, CROWD)), rounds=3)
         say(f"beside 10 order keys {few:,.0f}/s, beside {CROWD:,} {many:,.0f}/s")
-        few, many = median_of(*((tenant_rate, urls, n) for n in (10, CROWD)), rounds=1)
+        few, many = median_of(*((tenant_rate, urls, n) for n in (10, CROWD)), rounds=3)
         say(f"among 10 tenants {few:,.0f}/s, among {CROWD:,} {many:,.0f}/s")
     for limit in LIMITS if "limits" in parts else ():
         used, most, allowed = measure_limit(urls, limit)
