@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.retries import BRIEF
+from handoff_mq.concurrency.retries import BRIEF, LockTimeout
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.model import stored, subjects
 from handoff_mq.model.cancelling import may_run_elsewhere
@@ -51,7 +51,10 @@ class Erasure:
 
     def sentences(self) -> list[str]:
         """For a person to read."""
-        said = ["Nothing is stored for this subject. It must be spelled exactly as it was sent."]
+        said = [
+            "Nothing is stored for this subject.",
+            "If it was not erased before, check that it is spelled exactly as it was sent.",
+        ]
         if self.handoffs:
             verb = "Would erase" if self.dry_run else "Erased"
             each = ", ".join(f"{count:,} on {name}" for name, count in self.channels.items())
@@ -99,7 +102,7 @@ class Eraser:
         else:
             self._report.unfinished.append("new handoffs are still being sent for it")
         if not self._dry_run:
-            await self._repository.ask(lambda store: store.purge())
+            await self._purge()
         self._report.channels = dict(sorted(self._channels.items()))
         return self._report
 
@@ -207,6 +210,12 @@ class Eraser:
         names = await self._repository.part_names(self._subject, stored.POOL_PART)
         pools = {name.split(":")[1] for name in names}
         await self._repository.write_all([Change((), erase=pool) for pool in pools], BRIEF)
+
+    async def _purge(self) -> None:
+        try:
+            await self._repository.ask(lambda store: store.purge())
+        except LockTimeout as held:
+            self._report.unfinished.append(f"{held.__cause__}; erase again once it has ended")
 
 
 def _is_busy(standing: Standing, now: int) -> bool:

@@ -155,7 +155,7 @@ class SqliteStore:
         def empty_log(db: Cursor) -> None:
             [(is_busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
             if is_busy:
-                raise StoreBusy("an open transaction keeps deleted data in SQLite's log")
+                raise StoreBusy("an open transaction keeps deleted data in SQLite's files")
 
         await self._writer.read(empty_log)
 
