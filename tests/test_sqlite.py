@@ -1,12 +1,13 @@
 import asyncio
+import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from handoff_mq import ConfigError, HandoffMQ
-from tests.support import inside
+from tests.support import inside, raw
 
 
 async def test_commits_are_durable_and_in_wal_mode(mq):
@@ -51,6 +52,39 @@ async def test_a_checkpoint_that_fails_is_logged_and_loses_nothing(mq, caplog):
     await mq.drain()
     assert sorted(seen) == list(range(1000))
     assert "cannot copy SQLite's log into its file: not authorized" in caplog.text
+
+
+@contextmanager
+def open_reader(store_url):
+    with closing(sqlite3.connect(store_url.removeprefix("sqlite:///"))) as db:
+        db.execute("BEGIN")
+        db.execute("SELECT * FROM sqlite_master").fetchall()
+        yield
+
+
+async def test_a_log_that_a_reader_has_made_large_shrinks_again(mq, store_url):
+    channel, log = mq.channel("c"), Path(store_url.removeprefix("sqlite:///") + "-wal")
+    await channel.send(0)
+    with open_reader(store_url):
+        for _ in range(5):
+            await channel.send(os.urandom(8_000_000))
+    assert log.stat().st_size > 40_000_000
+    for number in range(200):  # the process's own reads can put it off for a commit or two
+        await channel.send(number)
+    assert log.stat().st_size <= 32_000_000
+
+
+async def test_an_erase_that_a_reader_holds_up_reports_what_it_did_and_what_is_left(mq, store_url):
+    await mq.channel("c").send("the secret", subject="Ada")
+    with open_reader(store_url):
+        erased = await mq.admin.erase("Ada")
+    assert erased.channels == {"c": 1}
+    assert erased.unfinished == [
+        "an open transaction keeps deleted data in SQLite's files; erase again once it has ended"
+    ]
+    assert b"the secret" in await raw.everything(mq)
+    assert (await mq.admin.erase("Ada")).unfinished == []
+    assert b"the secret" not in await raw.everything(mq)
 
 
 async def test_a_file_that_cannot_be_the_store_is_named_and_left_alone(tmp_path):

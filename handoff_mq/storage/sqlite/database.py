@@ -24,6 +24,8 @@ _CHECKPOINT_ROWS = 1500
 """More often costs more syncs. Less often, a checkpoint lasts until the next write must wait."""
 _MOST_LOG_PAGES = 4000
 """At this size SQLite checkpoints inside a commit, and that commit's caller waits for it."""
+_KEPT_LOG_BYTES = 32_000_000
+"""A log grows for as long as a reader holds it, and SQLite would never give that space back."""
 _UNAVAILABLE = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_NOMEM}
 _BUSY = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
 _UNUSABLE = {
@@ -126,6 +128,7 @@ class Database:
             connection.execute("PRAGMA fullfsync = ON")
             connection.execute("PRAGMA secure_delete = ON")
             connection.execute(f"PRAGMA wal_autocheckpoint = {_MOST_LOG_PAGES}")
+            connection.execute(f"PRAGMA journal_size_limit = {_KEPT_LOG_BYTES}")
         except sqlite3.Error:
             connection.close()
             raise
