@@ -3,13 +3,14 @@
 import json
 import os
 import signal
+import sqlite3
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -109,11 +110,20 @@ class Trial(ExitStack):
         seconds = max(self._arrivals(numbers)) - self._times[2 * numbers[0]]
         return {"rate": count / seconds, "cpu": (busy_seconds() - before) / count * 1000}
 
+    def _freeze(self):
+        """Under SQLite's write lock, since a daemon that froze with it would stop the producer."""
+        with ExitStack() as stack:
+            if self.entry.store == "sqlite":
+                path = self.store.removeprefix("sqlite:///")
+                stack.enter_context(closing(sqlite3.connect(path))).execute("BEGIN IMMEDIATE")
+            for daemon in self.daemons.values():
+                daemon.send_signal(signal.SIGSTOP)
+                os.waitpid(daemon.pid, os.WUNTRACED)
+
     def drain(self, count=None):
         """The daemons are frozen while the backlog builds, so their start-up is not timed."""
         time.sleep(0.5)
-        for daemon in self.daemons.values():
-            daemon.send_signal(signal.SIGSTOP)
+        self._freeze()
         numbers = self._send(count or self.entry.count)
         began = time.monotonic()
         for daemon in self.daemons.values():
