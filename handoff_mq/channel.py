@@ -12,6 +12,7 @@ from handoff_mq.consumer.notices import declare_on_dead
 from handoff_mq.consumer.specs import ConsumerSpec, parse_policy, register_once
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError
+from handoff_mq.execution.attempt import Rules
 from handoff_mq.execution.publisher import PublisherCall
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.names import Key, check_key, shown
@@ -46,7 +47,7 @@ class Channel(Destination[T, R]):
                 raise ConfigError(f"a publisher's {name} must be {what}")
 
         def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
-            key_of = _of_arguments(fn, key)
+            key_of, rules = _of_arguments(fn, key), Rules.of(fn)
             labels = [label and _of_arguments(fn, label) for label in (tenant, subject)]
 
             def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Options]:
@@ -56,12 +57,12 @@ class Channel(Destination[T, R]):
 
             @functools.wraps(fn)
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                call = self._publisher_call(None)
+                call = self._publisher_call(rules, None)
                 return await call.run(*describe(args, kwargs), lambda: fn(*args, **kwargs))
 
             @functools.wraps(fn)
             def blocking(*args: Any, **kwargs: Any) -> Any:
-                call = self._publisher_call(bridge.running_loop())
+                call = self._publisher_call(rules, bridge.running_loop())
                 named, bound = describe(args, kwargs), functools.partial(fn, *args, **kwargs)
                 return bridge.blocking(lambda caller: call.run(*named, lambda: caller.call(bound)))
 
@@ -69,10 +70,12 @@ class Channel(Destination[T, R]):
 
         return decorate
 
-    def _publisher_call(self, blocked_loop: asyncio.AbstractEventLoop | None) -> PublisherCall:
+    def _publisher_call(
+        self, rules: Rules, blocked_loop: asyncio.AbstractEventLoop | None
+    ) -> PublisherCall:
         engine = self._engine
         return PublisherCall(
-            self._route, engine.outbox, engine.leases, engine.observer, blocked_loop
+            self._route, engine.outbox, engine.leases, engine.observer, rules, blocked_loop
         )
 
     @overload
@@ -91,7 +94,7 @@ class Channel(Destination[T, R]):
         backoff: Duration = 1,
         timeout: Duration | None = None,
         on_corrupt: Literal["dead", "last_good"] = "dead",
-        strict_steps: bool = False,
+        strict_steps: bool = True,
         on_dead: Destination[Any, Any] | None = None,
         per_tenant: int | None = None,
     ) -> HandlerDecorator[T, R]: ...
@@ -106,14 +109,14 @@ class Channel(Destination[T, R]):
         backoff: Duration = 1,
         timeout: Duration | None = None,
         on_corrupt: Literal["dead", "last_good"] = "dead",
-        strict_steps: bool = False,
+        strict_steps: bool = True,
         on_dead: Destination[Any, Any] | None = None,
         per_tenant: int | None = None,
     ) -> Any:
         """Register the channel's handler. It takes the state and, if it wants one, `ctx`.
 
         A `def` runs in a thread. Failures are retried after `backoff`, doubling, with jitter.
-        With `strict_steps`, calling a recorded step with other arguments makes a dead letter.
+        With `strict_steps=False`, a record answers any call of its name, whatever its arguments.
         `on_dead` is a channel or sink that is sent a notice of each dead letter.
         `per_tenant` is the most handoffs of one tenant that run at once, across all workers.
         """

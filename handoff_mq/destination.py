@@ -175,12 +175,13 @@ class Destination(Answering[T, R], Generic[T, R]):
         caller: Caller,
     ) -> Handoff[R]:
         engine, route, attempt = self._engine, self._route, current_attempt.get()
-        if key is None:
-            key = (
-                attempt.key_for_send(route.name, encoded.checkpoint.sha256) if attempt else new_id()
-            )
+        if key is None and attempt:
+            key = await attempt.key_for_send(route.name, encoded.checkpoint.sha256)
+            options = options._replace(keep_first=True)
         else:
-            key = check_key(key)
+            key = new_id() if key is None else check_key(key)
+        if attempt:
+            await attempt.go_on_to_send(route.name)
         handoff: Handoff[R] = Handoff(engine, route, key)
         if require_ready is not False:
             await self._wait_until_ready(0 if require_ready is True else require_ready)

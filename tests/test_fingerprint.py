@@ -23,10 +23,10 @@ import httpx
 import numpy as np
 import pydantic
 import pytest
+from handoff_mq.execution.walked import WalkedBlocks
 from sqlalchemy import create_engine, orm
 
 from handoff_mq.execution.fingerprint import Fingerprint, fingerprint
-from handoff_mq.execution.walked import WalkedBlocks
 from handoff_mq.state.decoder import Decoder
 from handoff_mq.state.encoder import Encoder
 from handoff_mq.state.loaded import LoadedClasses

@@ -129,18 +129,20 @@ class Admin:
         extend: Duration | None = None,
         rerun_steps: Collection[str] = (),
         from_checkpoint: int | Literal["start"] | None = None,
+        accept_changes: bool = False,
         dry_run: bool = False,
         seen: Seen | None = None,
     ) -> Repair:
         """Run a dead letter again, with its recorded steps, if its checkpoint is sound.
 
+        With `accept_changes`, the records that it has now are matched by name alone.
         `seen` is the letter from a listing, or the `stamp` from `show`. With it, a handoff that
         has changed since then is skipped, even if it has died again for the same reason.
         """
         if names.is_huge_int(from_checkpoint):
             raise ConfigError(f"from_checkpoint cannot be {names.shown(from_checkpoint)}")
         steps = [rerun_steps] if isinstance(rerun_steps, str) else rerun_steps
-        options = ReplayOptions(_extend_ms(extend), steps, from_checkpoint)
+        options = ReplayOptions(_extend_ms(extend), steps, from_checkpoint, accept_changes)
         repository = self._engine.repository()
         plan = repairs.replay(repository, self._engine.payloads, self._registry, options)
         return await self._repair(id, plan, seen, dry_run=dry_run)

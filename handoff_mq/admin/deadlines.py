@@ -22,7 +22,8 @@ def why_too_late(record: Record, now: int, extend_ms: int | None, registry: Regi
 
     `record` still has its old deadline, but only the steps and checkpoints that the repair keeps.
     """
-    if record.envelope.deadline is None or _will_be_refreshed(record, registry):
+    is_winding_up = isinstance(record, Execution) and record.is_winding_up
+    if record.envelope.deadline is None or is_winding_up or _will_be_refreshed(record, registry):
         return None
     why = staleness(extended(record.envelope, now, extend_ms), now, _margin_ms(record, registry))
     if extend_ms is not None:

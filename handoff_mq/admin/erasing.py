@@ -19,6 +19,7 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.mailbox import Mailbox
 from handoff_mq.model.records import RECORD_KINDS, Records, erasure, has_ended
 from handoff_mq.model.rows import ABSENT, Change
+from handoff_mq.model.status import ERASED
 from handoff_mq.outbox.access import Direct
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import Settings
@@ -149,7 +150,7 @@ class Eraser:
             found = await self._repository.read_all(ids[at : at + _BATCH])
             sent = [records.delivery.envelope for records in found if records.delivery]
             await asyncio.gather(
-                *(cancels.cancel(self._access, one, subjects.ERASED, chain=False) for one in sent)
+                *(cancels.cancel(self._access, one, ERASED, chain=False) for one in sent)
             )
         give_up, pauses = ticks() + 1000 * steering.ANSWER_SECONDS, poll_pauses(0.1)
         while ids and ticks() < give_up:
@@ -198,9 +199,7 @@ class Eraser:
             return unlisted, True
         names = await self._repository.part_names(one, "")
         content = [(one, name) for name in names if not name.startswith(_EMPTY_PARTS)]
-        if not content and all(
-            r.detail == subjects.ERASED and not r.envelope.key for r in records if r
-        ):
+        if not content and all(r.detail == ERASED and not r.envelope.key for r in records if r):
             return unlisted, True
         now = await self._repository.now()
         emptied = Mailbox(mailbox.token, stops_chain=mailbox.stops_chain).put(one, now)

@@ -162,7 +162,8 @@ def _require_remotely_replayable(mirror: Execution, options: ReplayOptions) -> N
         raise _Cannot("its receiver has forgotten it; if it must run, send it under a new key")
     if mirror.reason in (Reason.CHECKSUM_MISMATCH, Reason.CHECKPOINT_MISSING):
         raise _Cannot("its receiver's copy is damaged; repair and replay it there")
-    if mirror.reason is Reason.STEP_UNKNOWN or options.rerun_steps or options.from_checkpoint:
+    is_about_steps = options.rerun_steps or options.from_checkpoint or options.accept_changes
+    if mirror.reason is Reason.STEP_UNKNOWN or is_about_steps:
         raise _Cannot("its steps and checkpoints are in its receiver's store; replay it there")
 
 

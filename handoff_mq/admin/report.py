@@ -148,10 +148,13 @@ async def _execution(
     return _common(execution) | {
         "at": _time(execution.suspended_at if is_suspended else execution.due_at),
         "cancelling": execution.cancel is not None,
+        "undoing": execution.ending and execution.ending.reason,
         "created_at": _time(execution.created_at),
         "started_at": _time(execution.started_at),
         "steps": [
-            _step(entry, entry.step in waits, values) for entry in entries if entry.step is not None
+            _step(entry, entry.step in waits, values)
+            for entry in entries
+            if entry.step is not None and not entry.timeout
         ],
         "waits_begun": [
             {"name": w.name, "kind": w.kind, "at": _time(w.since)} for w in waits.values()
@@ -173,7 +176,9 @@ def _step(entry: Entry, is_wait: bool, values: bool) -> Report:
         "began": _time(entry.at - entry.took_ms),
         "recorded": entry.value is not None,
         "error": entry.error and name_of_stored(entry.error),
-        "fallback_for": list(entry.answers),
+        "stands": entry.stands or None,
+        "cut_off": entry.is_cut_off,
+        "has_undo": bool(entry.undo),
     }
     if values and entry.value is not None and not is_wait:
         found["value"] = contents.plain(entry.value)
@@ -198,13 +203,15 @@ def _json_safe(value: object) -> object:
 
 
 def _step_event(step: Report) -> tuple[str, str]:
+    what = "wait" if "wait" in step else "step"
+    went_on = f"; the handler went on to {step['stands']}" if step["stands"] else ""
     if step["error"]:
-        return f"{'wait' if 'wait' in step else 'step'} raised", f"{step['name']}: {step['error']}"
-    others = [name for name in step["fallback_for"] if name != step["name"]]
-    role = f", the fallback for {', '.join(others)}" if others else ""
+        return f"{what} raised", f"{step['name']}: {step['error']}{went_on}"
+    if step["cut_off"]:
+        return f"{what} cancelled", step["name"] + went_on
     if "wait" in step:
-        return "wait ended", step["name"] + role
-    return "step" if step["recorded"] else "step started", step["name"] + role
+        return "wait ended", step["name"]
+    return "step" if step["recorded"] else "step started", step["name"]
 
 
 def timeline(found: Report) -> list[tuple[datetime, str, str, str]]:

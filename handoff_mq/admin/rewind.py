@@ -4,11 +4,18 @@ from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution.journal import Entry, keys_of, possible_keys, salvage_journal
-from handoff_mq.execution.step_records import StepRecords
+from handoff_mq.execution.journal import (
+    Entry,
+    keys_of,
+    possible_keys,
+    salvage_journal,
+    unknown_steps,
+)
+from handoff_mq.execution.step_records import forgotten, reruns
 from handoff_mq.model import cbor
 from handoff_mq.model.execution import Execution, Saved
 from handoff_mq.model.joins import TIMED_OUT
+from handoff_mq.model.mailbox import signal_key
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason
 from handoff_mq.storage.payloads import Payloads
@@ -21,6 +28,7 @@ class ReplayOptions(NamedTuple):
     extend_ms: int | None = None
     rerun_steps: Collection[str] = ()
     from_checkpoint: int | Literal["start"] | None = None
+    accept_changes: bool = False
 
 
 def parse_checkpoint(text: str | None, name: str) -> int | Literal["start"] | None:
@@ -54,7 +62,17 @@ async def rewind(
     drops = set(stored) - set(keys_of(execution, kept))
     if drops or len(checkpoints) < len(execution.checkpoints):
         execution = execution._replace(stream=None)  # so that what runs again is retracted
-    return execution._replace(checkpoints=checkpoints, entries=len(kept)), sorted(drops)
+    positions = {entry.position for entry in kept}
+    dropped = [entry for entry in entries if entry.position not in positions]
+    # A wait that is given up asks anew, so its old answer must not answer it.
+    drops |= {signal_key(execution.envelope.id, entry.wait.name) for entry in dropped if entry.wait}
+    return execution._replace(
+        checkpoints=checkpoints,
+        entries=len(kept),
+        undos=sum(bool(entry.undo) for entry in kept),
+        reruns=reruns(execution.reruns, dropped, kept),
+        by_name_until=execution.position if options.accept_changes else execution.by_name_until,
+    ), sorted(drops)
 
 
 def _without_rerun_steps(
@@ -66,7 +84,7 @@ def _without_rerun_steps(
     waits = _wait_names(entries)
     answered -= {e.step for e in entries if e.step in waits and _has_timed_out(e)}
     kept = [e for e in entries if e.name not in names or _is_spared(e, answered)]
-    unknown = [entry.step for entry in entries if entry.is_open]
+    unknown = [entry.step for entry in unknown_steps(entries)]
     if execution.reason is Reason.STEP_UNKNOWN and unknown and set(names).isdisjoint(unknown):
         typos = sorted(set(names) - {entry.name for entry in entries})
         no_such = "".join(f"it has no step {name!r}, and " for name in typos)
@@ -104,10 +122,15 @@ def _checkpoints_up_to(checkpoints: Sequence[Saved], last: int | str) -> tuple[S
 
 
 def _entries_up_to(entries: list[Entry], position: int) -> list[Entry]:
-    """A later wait or `repeat=False` step stays, as do the errors that it was the fallback for."""
+    """A later wait, patch or `repeat=False` step stays, as do the setbacks that led to it."""
     waits = _wait_names(entries)
     kept = [
-        e for e in entries if e.position <= position or not e.repeat or e.error or e.name in waits
+        entry
+        for entry in entries
+        if not entry.is_setback
+        if entry.position <= position or not entry.repeat or entry.name in waits or entry.is_patch
     ]
-    unneeded = StepRecords(kept, position).errors_to_forget((), position)
-    return [entry for entry in kept if entry not in unneeded]
+    last = max([position, *(entry.position for entry in kept)])
+    kept += [entry for entry in entries if entry.is_setback and entry.position <= last]
+    unneeded = {entry.position for entry in forgotten(kept)}
+    return [entry for entry in kept if entry.position not in unneeded]

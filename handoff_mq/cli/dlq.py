@@ -103,6 +103,10 @@ def replay(
         str | None,
         typer.Option(metavar="N|start", help="Roll back, dropping what was recorded since."),
     ] = None,
+    accept_changes: Annotated[
+        bool,
+        typer.Option("--accept-changes", help="Match its records by name, whatever has changed."),
+    ] = False,
     only: FilterOptions = GROUP,
     as_json: Json = False,
     target: Target = GROUP,
@@ -120,6 +124,7 @@ def replay(
             extend=extend,
             rerun_steps=rerun_step or (),
             from_checkpoint=rollback,
+            accept_changes=accept_changes,
             dry_run=dry_run,
             seen=stamp,
         )

@@ -1,7 +1,7 @@
 """Tells a task that only waits for other tasks from one that is busy with something of its own.
 
 asyncio has no public way to ask what a task is waiting for. Whatever is not recognised here counts
-as busy, which only keeps a handler in memory.
+as busy, which costs only memory or time: the handler is not suspended, or its replay waits longer.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
-from handoff_mq.concurrency.spawning import FRAMEWORKS, first_package, starter_of
+from handoff_mq.concurrency.spawning import first_package, starter_of
 
 Task = asyncio.Task[Any]
 
@@ -21,18 +21,21 @@ _JOINS = (
     "_AsCompletedIterator._wait_for_one",
 )
 """The functions of asyncio and anyio that wait for the caller's own tasks."""
+_FRAMEWORKS = ("pydantic_ai", "pydantic_graph", "langgraph")
+"""These start tasks of their own for one run of an agent."""
 _WAITS_FOR_A_TASK = ("Event.wait", "Queue.get", "AsyncQueue.wait")
 """In the code of a framework, which uses them only between its own tasks."""
 
 
-def blocker(task: Task) -> object:
-    """The future that the task waits for. It is another after any turn that the task has taken."""
-    return getattr(task, "_fut_waiter", None)
+def first_busy(tasks: Collection[Task], waiting: Collection[Task | None]) -> Task | None:
+    """One of the tasks that can go on although those that are `waiting` do not."""
+    others = (task for task in tasks if task not in waiting and not task.done())
+    return next((task for task in others if not _is_joining(task, tasks)), None)
 
 
-def is_joining(task: Task, tasks: Collection[Task], waiting: Collection[Task]) -> bool:
-    """Whether it cannot go on before one of `tasks` does, of which some are `waiting`."""
-    future = blocker(task)
+def _is_joining(task: Task, tasks: Collection[Task]) -> bool:
+    """Whether it cannot go on before one of `tasks` does."""
+    future: Any = getattr(task, "_fut_waiter", None)
     if not asyncio.isfuture(future) or future.done():
         return False
     if _depends_on(future, tasks):
@@ -43,10 +46,8 @@ def is_joining(task: Task, tasks: Collection[Task], waiting: Collection[Task]) -
             return True
         if frame.f_code is asyncio.wait.__code__:
             return all(_depends_on(one, tasks) for one in frame.f_locals["fs"])
-    if frames and frames[-1].f_code.co_qualname in ("Semaphore.acquire", "Lock.acquire"):
-        return _is_held_by(frames[-1].f_locals["self"], waiting)
     if frames and frames[-1].f_code.co_qualname in _WAITS_FOR_A_TASK:
-        return (first_package(reversed(frames)) or starter_of(task)) in FRAMEWORKS
+        return (first_package(reversed(frames)) or starter_of(task)) in _FRAMEWORKS
     # Before Python 3.12, `wait_for` runs what it is given in a task.
     is_in_wait_for = bool(frames) and frames[-1].f_code is asyncio.wait_for.__code__
     return is_in_wait_for and _depends_on(frames[-1].f_locals["fut"], tasks)
@@ -56,12 +57,6 @@ def place_of(task: Task) -> str:
     """The line of the task's own function that it has reached."""
     frame = next(_frames(task), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else task.get_name()
-
-
-def _is_held_by(lock: object, tasks: Collection[Task]) -> bool:
-    """A lock does not know its holders. One that is a local variable of a task is taken for its."""
-    frames = (frame for task in tasks for frame in _frames(task))
-    return any(value is lock for frame in frames for value in frame.f_locals.values())
 
 
 def _depends_on(future: Any, tasks: Collection[Task]) -> bool:

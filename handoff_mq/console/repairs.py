@@ -107,7 +107,12 @@ class Repairs:
         if action == "replay":
             start = parse_checkpoint(fields.get("from_checkpoint") or None, "from_checkpoint")
             return lambda one, seen: admin.replay(
-                one, extend=extend, rerun_steps=steps, from_checkpoint=start, seen=seen
+                one,
+                extend=extend,
+                rerun_steps=steps,
+                from_checkpoint=start,
+                accept_changes="accept_changes" in fields,
+                seen=seen,
             )
         if action == "signal":
             name, value = fields.get("name", ""), fields.get("value", "")

@@ -10,7 +10,7 @@ from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.consumer.runner import Runner
 from handoff_mq.consumer.work import Stop, Work
 from handoff_mq.execution.ending import end_attempt
-from handoff_mq.execution.journal import salvage_journal
+from handoff_mq.execution.journal import salvage_journal, unknown_steps
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.endings import Outcome
 from handoff_mq.model.execution import Execution
@@ -75,5 +75,5 @@ async def until_between_steps(
             await asyncio.sleep(next(pauses))
             continue
         entries, _ = await salvage_journal(load, seen := record, payloads)
-        if not any(entry.is_open for entry in entries) and await lease.settled() is record:
+        if not unknown_steps(entries) and await lease.settled() is record:
             return

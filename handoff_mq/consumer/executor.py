@@ -22,6 +22,7 @@ from handoff_mq.consumer.work import Exit, Stop
 from handoff_mq.errors import StoreUnavailable
 from handoff_mq.execution.lending import current_slot
 from handoff_mq.execution.observer import Observer
+from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import Record
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.writer import Outbox
@@ -62,6 +63,11 @@ class _Run:
     context: contextvars.Context
     """The worker's own or, for traced work, one that has its span."""
     span: AbstractContextManager[None] | None = None
+
+
+def _has_not_begun(record: Record) -> bool:
+    """Work that has begun is in its parent's list, so its own cancel lets it clean up."""
+    return not record.entries if isinstance(record, Execution) else record.status != "unknown"
 
 
 class Executor:
@@ -139,7 +145,7 @@ class Executor:
         for run in runs:
             envelope = run.call.lease.record.envelope
             function = partial(run.call.run, preloaded.get(envelope.id))
-            if envelope.parent in parents and run.call.lease.record.status != "unknown":
+            if envelope.parent in parents and _has_not_begun(run.call.lease.record):
                 run.slot.work.stop(Stop.CANCELLED)
             current_slot.set(run.slot)
             if is_traced or tracing.BAGGAGE in envelope.trace:

@@ -2,17 +2,17 @@
 
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
-from handoff_mq.concurrency.spawning import is_aside
 from handoff_mq.concurrency.threads import INLINE, Caller, OwnThread, offload
 from handoff_mq.errors import ConfigError
 
 Resources = Mapping[str, Callable[[], Any]]
 Middleware = Sequence[Callable[[Any], Any]]
+Around = Callable[[Coroutine[Any, Any, Any], Caller], Awaitable[Any]]
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
@@ -69,46 +69,52 @@ class Function:
                     "nor the name of an @mq.resource"
                 )
 
+    @property
+    def has_resources(self) -> bool:
+        return bool(self._resources)
+
     async def call(
         self,
         state: Any,
         context: object,
         before: Callable[[], Awaitable[None]] | None = None,
         returned: Callable[[], None] | None = None,
-        around: Callable[[Awaitable[Any]], Awaitable[Any]] = lambda function: function,
+        around: Around = lambda function, _: function,
+        is_suspended: Callable[[], bool] = lambda: False,
     ) -> Any:
         """Whatever was opened is closed again, wherever this fails.
 
         `before` comes last before the function, and `returned` before any resource is closed.
-        `around` wraps the function's run, with the resources open.
+        `around` wraps the function's run, with the resources open. A suspension closes those as a
+        success, since the steps that have used them will not run again.
         """
         if self.is_async and not (self._resources or self._middleware):
             if before:
                 await before()
-            return await around(self._bind(state, context, {})())
+            return await around(self._bind(state, context, {})(), INLINE)
         # A `def` and its blocking resources share a thread, as a database connection may insist.
         thread = OwnThread()
         caller = INLINE if self.is_async else thread
         failures: list[BaseException] = []
         try:
-            async with AsyncExitStack() as stack:
-                outside = is_aside.set(True)
+            async with AsyncExitStack() as layers, AsyncExitStack() as stack:
                 for layer in self._middleware:
-                    await _enter(stack, caller, "a middleware", partial(layer, context))
+                    await _enter(layers, caller, "a middleware", partial(layer, context))
                 opened = {
                     name: await _enter(stack, caller, f"the resource {name}", factory)
                     for name, factory in self._resources.items()
                 }
-                is_aside.reset(outside)
                 if before:
                     await before()
                 try:
-                    value = await around(_run(caller, self._bind(state, context, opened)))
+                    value = await around(_run(caller, self._bind(state, context, opened)), caller)
                     if returned:
                         returned()
                     return value
                 except BaseException as error:
                     failures.append(error)
+                    if is_suspended():
+                        await stack.aclose()
                     raise
             # One of them swallowed the exception, but the work is no more done for that.
             raise failures[0] if failures else RuntimeError("a resource failed to open")
@@ -136,8 +142,10 @@ def _is_context(parameter: inspect.Parameter, usual_name: str) -> bool:
     name = parameter.name.lstrip("_")
     annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
     classes = ("Context", "SyncContext") if usual_name == "ctx" else ("SinkDelivery",)
+    is_initial = name == usual_name[0] and parameter.default is parameter.empty
     return (
-        name in (usual_name, "context", "", usual_name[0])
+        name in (usual_name, "context", "")
+        or is_initial
         or annotation.rpartition(".")[2] in classes
     )
 

@@ -1,34 +1,37 @@
 """Takes one claimed execution through the shim and the handler, and records how it ended."""
 
 import asyncio
-import contextvars
 import logging
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import ENDLESS, NONE, LockTimeout
-from handoff_mq.concurrency.spawning import current_scope
+from handoff_mq.concurrency.threads import Caller
 from handoff_mq.consumer.functions import Function
 from handoff_mq.consumer.shim import Shim
 from handoff_mq.consumer.specs import ConsumerSpec, Registry
+from handoff_mq.consumer.winding_up import CLEAN_UP_SECONDS, WindUp
 from handoff_mq.consumer.work import Exit, Stop, Work
 from handoff_mq.errors import SerializationError, Stale, StoreUnavailable, TooLarge
-from handoff_mq.execution.attempt import Attempt, Completion, current_attempt
-from handoff_mq.execution.causes import causes, ungrouped
+from handoff_mq.execution import mismatches
+from handoff_mq.execution.attempt import Attempt, Completion, Rules, current_attempt
+from handoff_mq.execution.causes import causes, comes_of, ungrouped
 from handoff_mq.execution.context import Context, SyncContext
 from handoff_mq.execution.ending import end_attempt
 from handoff_mq.execution.failures import locate, outcome_of
 from handoff_mq.execution.lending import current_slot
+from handoff_mq.execution.mismatches import UnknownPatch
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.postponing import hold_limits
+from handoff_mq.execution.progress import Interruption
 from handoff_mq.execution.results import store_error
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.history import MAX_EVENTS
+from handoff_mq.model.order import Deadlock
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.status import ExecutionStatus
+from handoff_mq.model.status import ERASED, ExecutionStatus
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.writer import Completing, Outbox
 from handoff_mq.storage.leases import Lease, LeaseKeeper
@@ -40,6 +43,8 @@ from handoff_mq.telemetry.metrics import Count, Timing
 log = logging.getLogger("handoff_mq")
 
 _NO_RESULT = Completion.of()
+_UNKNOWN_PATCH_MS = 5000
+"""For how long work is left to the workers that have newer code."""
 
 
 class HandlerRunner:
@@ -61,7 +66,9 @@ class HandlerRunner:
         self.concurrency = spec.concurrency
         self.per_tenant = spec.per_tenant
         self.policy = spec.policy._replace(has_refresh=self.name in registry.refreshers)
-        self.strict_steps = spec.strict_steps
+        self.rules = Rules.of(
+            spec.fn, is_strict=spec.strict_steps, backoff_ms=spec.policy.backoff_ms
+        )
         self.function = Function(spec.fn, registry.resources, "ctx", registry.middleware)
         self.shim = shim
         self.outbox = outbox
@@ -80,7 +87,8 @@ class HandlerRunner:
 
     def begin(self, record: Execution, work: Work, now: int) -> "HandlerCall":
         if record.started_at:
-            record = record._replace(starts=(*record.starts[1 - MAX_EVENTS :], record.started_at))
+            starts = (*record.starts[1 - MAX_EVENTS :], record.started_at)
+            record = record._replace(starts=starts, is_tidy=False)
         return HandlerCall(self, work.hold(self.leases, record._replace(started_at=now)), work)
 
 
@@ -97,19 +105,30 @@ class HandlerCall:
         self._has_reached_handler = False
         self._completion: Completion | None = None
         """Made for a batch, which may have been written even if it reported a failure."""
-        self._winding_down: asyncio.Task[None] | None = None
+        self._wind_up: WindUp | None = None
+        self._is_rehearsal = False
         lease.on_cancel = self._cancel
 
     def _cancel(self) -> None:
-        """Called on the background loop."""
-        if (attempt := self.attempt) is None:
+        """Called on the background loop. A replay goes on to where the handler had got to."""
+        record, attempt = self.lease.record, self.attempt
+        is_erased = record.cancel is not None and record.cancel.reason == ERASED
+        if attempt and self._has_reached_handler:
+            if attempt.steps.is_live or is_erased:
+                attempt.progress.notice_stop()
+            self._work.call_soon(self._begin_wind_up)
+        elif is_erased or not record.entries:
             self._work.cut_off(Stop.CANCELLED)
-            return
-        attempt.progress.interruption = "cancelled"
-        # A `repeat=False` step finishes first, and is recorded.
-        finishing = attempt.steps.open.wait(lambda step: not step.call.repeat)
-        self._winding_down = asyncio.create_task(finishing, context=contextvars.Context())
-        self._winding_down.add_done_callback(lambda _: self._work.cut_off(Stop.CANCELLED))
+
+    def _begin_wind_up(self) -> None:
+        if self.attempt:
+            self._winding_up(self.attempt).begin()
+
+    def _winding_up(self, attempt: Attempt) -> WindUp:
+        self._wind_up = self._wind_up or WindUp(
+            attempt, self._work, is_async=self._runner.function.awaits
+        )
+        return self._wind_up
 
     async def run(self, preloaded: bytes | None) -> Any:
         runner = self._runner
@@ -125,21 +144,40 @@ class HandlerCall:
             self._end_with,
             runner.observer,
             listing=listing,
-            strict_steps=runner.strict_steps,
+            rules=runner.rules,
             host=self._work,
             slot=current_slot.get(),
         )
         if entries or listing.entries:
             await attempt.open_shelf()
-        state = await runner.shim.freshen(attempt, state)
+        if self.lease.record.stream:
+            await attempt.emitter.recall()
+        attempt.called_with(state := await runner.shim.freshen(attempt, state))
         current_attempt.set(attempt)
         context = (Context if runner.function.awaits else SyncContext)(attempt)
-        around = partial(attempt.run, has_branched=_has_branched)
         try:
-            return await runner.function.call(state, context, self._last_check, around=around)
+            value = await runner.function.call(
+                state, context, self._last_check, None, self._around, self._is_suspended
+            )
         except asyncio.CancelledError:
-            await attempt.steps.open.wait()  # the slot is not free while a step's thread runs on
+            if self._work.exit:  # the slot is not free while a step's thread runs on
+                await attempt.steps.open.wait()
             raise
+        self._is_rehearsal = runner.observer.wants_replay(self.lease)
+        return value
+
+    def _around(self, handler: Coroutine[Any, Any, Any], caller: Caller) -> Awaitable[Any]:
+        attempt, record = self.attempt, self.lease.record
+        assert attempt is not None
+        if record.ending:
+            return attempt.run(self._winding_up(attempt).undo(handler, caller))
+        if record.cancel:
+            self._begin_wind_up()
+        return attempt.run(handler)
+
+    def _is_suspended(self) -> bool:
+        attempt = self.attempt
+        return attempt is not None and attempt.progress.interruption is Interruption.SUSPENDED
 
     async def _last_check(self) -> None:
         execution, name = self.lease.record, self._runner.name
@@ -152,19 +190,33 @@ class HandlerCall:
             self._metrics.time(Timing.LATENCY, name, max(self.lease.clock.now() - due_at, 0))
 
     def revoke(self) -> None:
+        if self._wind_up:
+            self._wind_up.end()
+        if (
+            self._runner.function.has_resources
+            and self._work.exit
+            and self._work.exit.stop is Stop.SUSPENDED
+        ):
+            self._work.clean_up_seconds = CLEAN_UP_SECONDS  # they may have a commit to make
         if self.attempt:
             return self.attempt.stop()
         self.lease.close()
 
     def release(self) -> None:
         self.lease.release()
-        if self.attempt:  # timers may keep the attempt alive, so it must hold no state
-            self.attempt.raised = self.attempt.completed_with = None
-        self.attempt = self._completion = self.lease.on_cancel = None
+        if self.attempt:
+            self.attempt.release()
+        self.attempt = self._completion = self._wind_up = self.lease.on_cancel = None
+        self._work.late_error = None
 
     def completing(self, value: Any, now: int) -> Completing | None:
         running = self.lease.record
-        if (attempt := self.attempt) is None or running.cancel:
+        if (
+            (attempt := self.attempt) is None
+            or running.cancel
+            or running.ending
+            or self._is_rehearsal
+        ):
             return None
         if attempt.has_progress and (
             attempt.progress.completing or attempt.progress.fatal or self.lease.is_writing
@@ -221,56 +273,102 @@ class HandlerCall:
                     self._log("raised after it had completed", ended.error)
                 return self._metrics.count(Count.COMPLETED, self._runner.name)
         elif attempt and not (ended.error or ended.stop or attempt.progress.fatal):
-            return await self._complete(attempt, ended.value)
+            is_due = not (self._is_rehearsal or self.lease.record.is_winding_up)
+            if is_due and await self._complete(attempt, ended.value):
+                return None
         await self.lease.settled()
         if attempt and attempt.raised and ended.stop is Stop.TIMEOUT:
             # It had failed already, and the time ran out while its open steps finished.
             ended = Exit(error=ungrouped(attempt.raised))
-        has_failed = ended.stop in (None, Stop.TIMEOUT) and not self.lease.record.cancel
-        forgotten = attempt.steps.errors_to_forget(ended.error) if attempt and has_failed else []
+        if (
+            ended.stop is Stop.SUSPENDED
+            and self._runner.function.has_resources
+            and self._work.late_error
+        ):
+            ended = Exit(error=self._work.late_error)  # a resource's commit may have failed
         outcome = (await self._outcome(ended))._replace(was_called=self._has_reached_handler)
-        if not await end_attempt(self.lease, outcome, self._runner.policy, ENDLESS, forgotten):
+        forgotten, kept = [], []
+        if attempt and attempt.has_progress:
+            outcome = self._with_steps(outcome, attempt, ended)
+            has_failed = ended.stop is Stop.TIMEOUT or (
+                ended.error and outcome.how is not How.CANCELLED
+            )
+            if has_failed or outcome.how is How.FAILED:
+                forgotten, kept = attempt.steps.setbacks.to_forget(), attempt.progress.records.all()
+        policy = self._runner.policy
+        if not await end_attempt(self.lease, outcome, policy, ENDLESS, forgotten, kept):
             self._log("lost its lease")
 
-    async def _complete(self, attempt: Attempt, value: Any) -> None:
-        """A batch whose reply was lost may have completed it already, which is as good."""
+    async def _complete(self, attempt: Attempt, value: Any) -> bool:
+        """False if a cancel has come first. A batch whose reply was lost may have completed it."""
         access = Direct(self._runner.repository, ENDLESS)
         if await attempt.try_complete(value, access) or await attempt.has_committed():
-            return self._metrics.count(Count.COMPLETED, self._runner.name)
-        cancelled, policy = Outcome(How.CANCELLED), self._runner.policy
-        if not (
-            await self.lease.is_cancelled()
-            and await end_attempt(self.lease, cancelled, policy, ENDLESS)
-        ):
+            self._metrics.count(Count.COMPLETED, self._runner.name)
+        elif await self.lease.is_cancelled():
+            return False
+        else:
             self._log("lost its lease")
+        return True
+
+    def _with_steps(self, outcome: Outcome, attempt: Attempt, ended: Exit) -> Outcome:
+        """Adds which step has failed, and whether a cancel would find anything to do."""
+        steps, work = attempt.steps, self._work
+        failed = [entry.step for entry in steps.setbacks.behind(ended.error) if not entry.inside]
+        failed += steps.interrupted if ended.stop is Stop.TIMEOUT else []
+        has_unwound = not (work.is_overrunning or work.late_error or attempt.trunk.branches)
+        is_tidy = steps.is_live and not (steps.has_clean_up or steps.unknown_after_cancel())
+        is_tidy &= has_unwound or not ended.stop
+        is_tidy &= outcome.how is not How.REFUSED and not self.lease.record.is_winding_up
+        return outcome._replace(is_tidy=is_tidy, failed_step=next(filter(None, failed), ""))
 
     async def _outcome(self, ended: Exit) -> Outcome:
         """What happened to an attempt that did not complete."""
-        error = (self.attempt and self.attempt.progress.fatal) or ended.error
-        if self.lease.record.cancel:
-            return Outcome(How.CANCELLED)
-        if error is None and ended.stop is Stop.SUSPENDED and self.attempt:
-            return Outcome(How.SUSPENDED, waits=self.attempt.waits.suspension.waits)
+        attempt, record = self.attempt, self.lease.record
+        error = (attempt and attempt.progress.fatal) or ended.error
+        is_cancelled = attempt and record.cancel and not record.ending
+        if attempt and is_cancelled and (after := self._winding_up(attempt).after_cancel(ended)):
+            return after
+        if error is None and ended.stop is Stop.SUSPENDED and attempt:
+            return Outcome(How.SUSPENDED, waits=attempt.waits.suspension.waits)
         if error is None and ended.stop:
             if ended.stop is Stop.TIMEOUT:
                 timeout_ms = self._runner.policy.timeout_ms
                 self._log(f"failed: TimeoutError: it ran past its timeout of {timeout_ms} ms")
             return Outcome(ended.stop.how)
+        if error is None and record.ending:
+            return Outcome(How.UNDONE)
+        if error is None and self._is_rehearsal and not (attempt and attempt.progress.completing):
+            return Outcome(How.STOPPED, "the sandbox replays it")
         if error is None:
             detail = "the transaction given to ctx.complete was not committed"
             self._log(f"failed: {detail}")
             return Outcome(How.FAILED, detail)
+        return await self._outcome_of_error(error)
+
+    async def _outcome_of_error(self, error: BaseException) -> Outcome:
         if isinstance(error, Stale):
             return Outcome(How.STALE, str(error))
+        if isinstance(error, UnknownPatch):
+            return Outcome(How.POSTPONED, error.detail, delay_ms=_UNKNOWN_PATCH_MS)
         if lack := self._runner.shim.lacking_key(self.lease.record.envelope, error):
             return lack
         await hold_limits(error, self.lease.clock.now())
-        if (outcome := outcome_of(error)).how in (How.REFUSED, How.REJECTED, How.POSTPONED):
+        if (outcome := outcome_of(error)).how in (How.REFUSED, How.REJECTED):
             return outcome
-        if await self._is_outage(error, self._began):
-            return outcome._replace(how=How.OUTAGE)
-        self._log("failed", error)
-        is_futile = self.attempt and self.attempt.steps.would_only_repeat(error)
+        if outcome.how is not How.POSTPONED:
+            if await self._is_outage(error, self._began):
+                return outcome._replace(how=How.OUTAGE)
+            self._log("failed", error)
+        if not (self.attempt and self.attempt.has_progress):
+            return outcome
+        steps = self.attempt.steps
+        if standing := [entry for entry in steps.setbacks.behind(error) if entry.stands]:
+            why = mismatches.why_final(standing[0], self.lease.record.envelope.id)
+            return outcome._replace(
+                how=How.FUTILE, detail=outcome.detail.replace("\n", f" ({why})\n", 1)
+            )
+        is_deadlock = any(isinstance(cause, Deadlock) for cause in causes(error))
+        is_futile = is_deadlock or comes_of(error, steps.progress.futile)
         return outcome._replace(how=How.FUTILE) if is_futile else outcome
 
     async def _is_outage(self, error: BaseException, since: float) -> bool:
@@ -293,8 +391,3 @@ class HandlerCall:
         envelope, number = self.lease.record.envelope, self.lease.record.attempts
         cause = f": {locate(error)}" if error else ""
         log.warning("%s: attempt %d of %s %s%s", envelope.channel, number, envelope.id, what, cause)
-
-
-def _has_branched() -> bool:
-    scope = current_scope.get()
-    return scope is None or scope.tasks > 1  # the first is the handler's own

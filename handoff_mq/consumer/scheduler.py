@@ -10,6 +10,7 @@ from functools import partial
 
 from handoff_mq.consumer.functions import call
 from handoff_mq.consumer.specs import ScheduleSpec
+from handoff_mq.execution.attempt import Rules
 from handoff_mq.execution.failures import locate
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.publisher import PublisherCall
@@ -38,7 +39,7 @@ class Scheduler:
         self._spec = spec
         self._repository = leases.repository()
         self._observer = observer
-        self._publisher = PublisherCall(spec.route, outbox, leases, observer)
+        self._publisher = PublisherCall(spec.route, outbox, leases, observer, Rules.of(spec.fn))
         self._look_at = self._failures = 0
         self._looking = asyncio.Lock()
 

@@ -12,6 +12,7 @@ from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.journal import Entry, read_journal
 from handoff_mq.execution.recorder import Recorder
+from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
@@ -116,7 +117,7 @@ class Shim:
         return state
 
     def staleness(self, execution: Execution) -> str | None:
-        if execution.envelope.deadline is None:
+        if execution.envelope.deadline is None or execution.is_winding_up:
             return None
         envelope, now = execution.envelope, self._clock.now()
         why = staleness(envelope, now, self._route.margin_ms)
@@ -135,6 +136,8 @@ class Shim:
     def _staleness_to_mend(self, execution: Execution) -> str | None:
         """Why the state needs a refresh. Refuses a stale one that cannot have one."""
         if execution.envelope.deadline is None and not execution.needs_refresh:
+            return None
+        if execution.is_winding_up:
             return None
         obstacle = why_no_refresh(execution, has_refresh=self._refresh is not None)
         if obstacle is None:
@@ -174,7 +177,8 @@ class Shim:
         position = tried.checkpoints[-1].position if tried.checkpoints else 0
         dropped = [e for e in entries if e.step is None and e.sends and e.position > position]
         why = f"checkpoint {stored.checkpoints[-1].number} is unreadable: {first_damage.detail}"
-        await Recorder(lease, self._payloads).fall_back(tried.checkpoints, dropped, why)
+        recorder = Recorder(lease, self._payloads, StepRecords(entries), self._route.state.version)
+        await recorder.fall_back(tried.checkpoints, dropped, why)
         log.warning(
             "%s: %s resumes from an older checkpoint; %s", self._route.name, stored.envelope.id, why
         )

@@ -62,6 +62,10 @@ class Work:
         self._cut_off: Stop | None = None
         self._outlasts_stop = False
         self._leaving: asyncio.Future[None] | None = None
+        self.clean_up_seconds: float = _CLEAN_UP_SECONDS
+        """How long it has for its `finally` blocks once it is stopped."""
+        self.late_error: BaseException | None = None
+        """What it raised after it was stopped."""
         self.lease: Lease[Any] | None = None
         self.held_at = 0.0
         """When it took its lease, in `ticks`."""
@@ -125,6 +129,15 @@ class Work:
             self._deadline = ticks() + timeout_ms
             self._timer = self._loop.call_later(timeout_ms / 1000, self.stop, Stop.TIMEOUT)
 
+    def stop_timer(self) -> None:
+        self._deadline = None
+        if self._timer:
+            self._timer.cancel()
+
+    def call_soon(self, fn: Callable[[], object]) -> None:
+        """On the worker's loop, from any thread."""
+        call_soon(self._loop, fn)
+
     def start(self, function: Callable[[], Awaitable[Any]], on_exit: Callable[[], None]) -> None:
         """`on_exit` is called once. For work that is stopped, that is before it is cancelled."""
         if self.exit:
@@ -137,7 +150,7 @@ class Work:
     async def let_clean_up(self) -> None:
         """Give stopped work a moment for its `finally` blocks."""
         if self.exit and self.exit.stop and self.task and not self.task.done():
-            await asyncio.wait([self.task], timeout=_CLEAN_UP_SECONDS)
+            await asyncio.wait([self.task], timeout=self.clean_up_seconds)
             self._outlasts_stop = not self.task.done()
 
     def forget_exit(self) -> None:
@@ -154,6 +167,8 @@ class Work:
             ended = Exit(await function())
         except BaseException as error:  # a handler's SystemExit must not take the worker along
             ended = Exit(error=ungrouped(error))
+            if (self.exit or self._cut_off) and isinstance(error, Exception):
+                self.late_error = error
         self._end(ended)
 
     def _end(self, ended: Exit) -> None:

@@ -4,20 +4,30 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NamedTuple, Self
 
+from handoff_mq.concurrency.lineage import Trunk, current_branch
 from handoff_mq.concurrency.retries import HANDLER
+from handoff_mq.concurrency.settling import settle
 from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost, Stale, TooLarge
+from handoff_mq.execution import undoing
+from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.emitter import Emitter
 from handoff_mq.execution.journal import Entry
+from handoff_mq.execution.keyless import Keyless
 from handoff_mq.execution.lending import Lender
+from handoff_mq.execution.mismatches import Mismatches
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.open_steps import current_step
+from handoff_mq.execution.patches import Patches
 from handoff_mq.execution.progress import Progress
 from handoff_mq.execution.recorder import Recorder
 from handoff_mq.execution.staging import OUTSIDE, Staging
+from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.execution.steps import Steps
 from handoff_mq.execution.suspension import Host
+from handoff_mq.execution.turns import Origin
 from handoff_mq.execution.waits import Waits
 from handoff_mq.model.endings import How, Outcome, Policy, decide
 from handoff_mq.model.envelope import Envelope
@@ -55,6 +65,21 @@ class Completion(NamedTuple):
         return cls(Outcome(How.RETURNED, recorded=recorded), parts, send)
 
 
+class Rules(NamedTuple):
+    """What the steps of one handler or publisher go by, in all its attempts."""
+
+    home: str
+    """The package of its function."""
+    is_strict: bool
+    backoff_ms: int
+    known_patches: set[str]
+
+    @classmethod
+    def of(cls, fn: object, *, is_strict: bool = True, backoff_ms: int = 1000) -> Self:
+        module = getattr(getattr(fn, "func", fn), "__module__", None) or ""
+        return cls(module.partition(".")[0], is_strict, backoff_ms, set())
+
+
 _NO_POLICY = Policy()
 
 current_attempt: ContextVar["Attempt | None"] = ContextVar("handoff_mq_attempt", default=None)
@@ -83,7 +108,7 @@ class Attempt:
         observer: Observer,
         *,
         listing: Listing = NO_LISTING,
-        strict_steps: bool = False,
+        rules: Rules,
         host: Host | None = None,
         slot: Lender | None = None,
     ) -> None:
@@ -102,15 +127,17 @@ class Attempt:
         self._observer = observer
         self.entries = entries
         self._listing = listing
-        self._strict_steps = strict_steps
+        self._rules = rules
+        self.trunk = Trunk(asyncio.current_task())
+        self.state: Any = None
         self._tried_tokens: tuple[int, ...] = ()
         self._stocked_at = 0
         self._lock = threading.Lock()
         self._has_ended = self._has_returned = self._is_stopped = False
         self._waits: Waits | None = None
+        self._patches: Patches | None = None
+        self._keyless: Keyless | None = None
         self._steps: Steps | None = self._make_steps() if entries else None
-        if lease.record.stream:
-            self.emitter.retract(OWN_CODE)
 
     @property
     def has_progress(self) -> bool:
@@ -132,8 +159,26 @@ class Attempt:
     def waits(self) -> Waits:
         steps = self.steps
         with self._lock:
-            self._waits = self._waits or Waits(steps, self.outbox, self.entries, self.host)
+            self._waits = self._waits or Waits(steps, self.outbox, self.host)
         return self._waits
+
+    @property
+    def digester(self) -> Digester:
+        return self.steps.digester
+
+    @property
+    def patches(self) -> Patches:
+        steps = self.steps
+        with self._lock:
+            self._patches = self._patches or Patches(steps)
+        return self._patches
+
+    @property
+    def keyless(self) -> Keyless:
+        steps = self.steps
+        with self._lock:
+            self._keyless = self._keyless or Keyless(steps)
+        return self._keyless
 
     @property
     def emitter(self) -> Emitter:
@@ -166,44 +211,75 @@ class Attempt:
         for listing in (self._listing, *(entry.listing for entry in entries)):
             if listing.entries:
                 shelf.keep(listing)
-        recorder = Recorder(self.lease, payloads, self._listing.own_names, shelf)
+        lease, rules, records = self.lease, self._rules, StepRecords(entries)
+        version, sound = self.route.state.version, self._listing.own_names
+        recorder = Recorder(lease, payloads, records, version, sound, shelf)
         staging = Staging(send for entry in entries for send in entry.sends)
-        lease, observer = self.lease, self._observer
-        progress = Progress(self.route, lease, recorder, payloads, shelf, staging, observer)
-        steps = Steps(progress, entries, is_strict=self._strict_steps)
+        progress = Progress(
+            *(self.route, lease, records, recorder, payloads, shelf, staging, self._observer),
+            *(rules.backoff_ms, self.state),
+        )
+        checks = Mismatches(progress, is_strict=rules.is_strict, known_patches=rules.known_patches)
+        digester = Digester(envelope.id, rules.home, self.route.state.customs)
+        steps = Steps(progress, self.trunk, checks, digester)
         if self._has_ended:
             steps.open.close()
         return steps
 
-    def run(self, function: Awaitable[Any], has_branched: Callable[[], bool]) -> Awaitable[Any]:
-        """Await the application's function, and then the steps that must not be cut off.
+    def called_with(self, state: Any) -> None:
+        self.state = state
+        if self._steps:
+            self._steps.progress.state = state
 
-        `has_branched` says whether the function may have started tasks.
-        """
-        return self._observer.watch(self, self._run(function, has_branched))
+    def run(self, function: Awaitable[Any]) -> Awaitable[Any]:
+        """Await the application's function, and then the steps that it has left open."""
+        return self._observer.watch(self, self._run(function))
 
-    async def _run(self, function: Awaitable[Any], has_branched: Callable[[], bool]) -> Any:
+    async def _run(self, function: Awaitable[Any]) -> Any:
         try:
-            value = await function
-            if has_branched():
-                await asyncio.sleep(0)  # a step in a task that was only just made gets to start
+            value = await self._call(function)
         except BaseException as error:
             steps = self.steps
             steps.open.close()
             if self._is_stopped:
                 raise
             self.raised = error
-            await (steps.finish_unrepeatable() if is_stop(error) else steps.finish_all(error))
+            if is_stop(error):
+                await steps.finish(lambda step: step.is_finishing or step.is_clean_up)
+            else:
+                await steps.finish_after(error)
             raise
         with self._lock:
             self._has_ended = True
         if self._steps:
             self._steps.open.close()
-            if self._steps.open:
-                self._steps.open.interrupt_waits()
-                await self._steps.finish_unrepeatable()
+            self._steps.open.interrupt(lambda step: step.call.is_wait)
+            await self._prepare_completion()
         self._has_returned = True
         return value
+
+    async def _call(self, function: Awaitable[Any]) -> Any:
+        trunk = self.trunk
+        outer = current_branch.set(trunk)
+        try:
+            value = await function
+            if trunk.branches:  # a task that was only just made, or cancelled, gets to act on that
+                await settle(trunk)
+            return value
+        finally:
+            current_branch.reset(outer)
+            trunk.has_ended = True
+            if self._steps and self._steps.progress.may_clean_up and not self._is_stopped:
+                await self._steps.cancel_branches()
+
+    async def _prepare_completion(self) -> None:
+        steps = self.steps
+        await steps.prepare_completion(steps.origin())
+        if self._keyless:
+            staging = steps.progress.staging
+            staging.withdraw(self._keyless.repeated(staging.everything()))
+        if steps.progress.emitter and not self.lease.record.is_winding_up:
+            steps.progress.emitter.retract_unsaid()
 
     def stop(self) -> None:
         """Record nothing more. Unless the function has returned, interrupt its open steps."""
@@ -211,37 +287,69 @@ class Attempt:
         if not self._has_returned:
             self._is_stopped = True
             for step in self.steps.open.all():
+                self.steps.interrupted += [step.call.name] * step.is_running
                 step.interrupt()
 
+    def release(self) -> None:
+        """Timers may keep the attempt alive, so it must hold no state, and be in no cycle."""
+        self.raised = self.completed_with = self.trunk.task = self.trunk.on_timeout = None
+        self.called_with(None)
+
     def require_fresh(self, margin_ms: int) -> None:
-        if why := staleness(self.lease.record.envelope, self.lease.clock.now(), margin_ms):
+        record = self.lease.record  # one that winds up must be replayed, however late that is
+        if not record.is_winding_up and (
+            why := staleness(record.envelope, self.lease.clock.now(), margin_ms)
+        ):
             raise Stale(why)
 
-    async def checkpoint(self, state: Any, every_ms: int | None) -> None:
+    async def checkpoint(self, state: Any, every_ms: int | None, origin: Origin) -> None:
         self.progress.require_active()
         execution = self.lease.record
         if execution.kind != "consumer":
             raise ConfigError("a publisher is always called with its own arguments; use step()")
-        last = execution.checkpoints[-1].at if execution.checkpoints else None
-        if every_ms and last and self.lease.clock.now() - last < every_ms:
+        steps, last = self.steps, execution.checkpoints[-1].at if execution.checkpoints else None
+        undoing.require_all_findable(steps)
+        await steps.setbacks.go_on(origin.branch, "a checkpoint")
+        is_replay = bool(steps.replay.unreached) and not steps.is_live
+        is_too_soon = every_ms and (
+            is_replay or (last and self.lease.clock.now() - last < every_ms)
+        )
+        if is_too_soon or execution.is_winding_up:
             return
         encoded = await self.outbox.payloads.encode(self.route.name, self.route.state, state)
-        sends = self.progress.staging.unsaved()
-        await self.progress.recorder.checkpoint(encoded, sends)
+        sends, digest = self.progress.staging.unsaved(), encoded.checkpoint.sha256
+        if is_replay and self.outbox.payloads.cipher.is_hash_of(execution.latest.sha256, digest):
+            return  # it is the checkpoint that this replay has started from
+        if self.progress.emitter:
+            self.progress.emitter.retract_unsaid()
+        reached = max(steps.replay.reached_position, steps.first_position) if is_replay else None
+        await self.progress.recorder.checkpoint(encoded, sends, reached)
         self.progress.staging.mark_saved(sends)
 
-    def stage(self, route: Route, state: Any, key: str | None, options: Options) -> None:
+    def stage(
+        self, route: Route, state: Any, key: str | None, options: Options, caller: FrameType
+    ) -> None:
         self.progress.require_active()
-        payloads, shelf = self.outbox.payloads, self.shelf_for(route, options)
+        payloads, shelf, owners = (
+            self.outbox.payloads,
+            self.shelf_for(route, options),
+            self._owners(),
+        )
         encoded = payloads.encode_here(route.name, route.state, state)
         packed = payloads.pack_here(encoded, shelf.adding_if_met if shelf else privately)
         options = options.ordered(route, state)
+        self.steps.setbacks.note_going_on(self.steps.origin().branch, f"a send to {route.name}")
+        if key is None:  # what is saved with a step that we cannot trace has no place in a replay
+            is_placed = owners in ([OUTSIDE], [self.steps.current()]) and not _is_given_up()
+            key = self.keyless.staged(route.name, caller) if is_placed else new_id()
         parent, now = self.lease.record.envelope, self.lease.clock.now()
-        envelope = address(route, key or new_id(), packed.checkpoint, now, parent)
+        envelope = address(route, key, packed.checkpoint, now, parent)
         with self.outbox.tracer.create(route.name, envelope.id):
-            self.progress.staging.add(
-                self.outbox.prepare(route, envelope, packed, options), self._owners()
-            )
+            self.progress.staging.add(self.outbox.prepare(route, envelope, packed, options), owners)
+
+    async def go_on_to_send(self, channel: str) -> None:
+        if self._steps:
+            await self._steps.setbacks.go_on(self._steps.origin().branch, f"a send to {channel}")
 
     async def open_shelf(self) -> None:
         """Sends are staged with no I/O, so whether they may share is found out beforehand."""
@@ -284,7 +392,7 @@ class Attempt:
             return [step for step in running if not step.call.is_wait] or [OUTSIDE]
         return [self.steps.current() or OUTSIDE]
 
-    def key_for_send(self, channel: str, sha256: bytes) -> str:
+    async def key_for_send(self, channel: str, sha256: bytes) -> str:
         """The key of a keyless send: the same one if its step is cut off and sends it again."""
         step = current_step.get()
         if step is None or step.owner is not self.steps:
@@ -292,14 +400,16 @@ class Attempt:
                 "a send with no key would be repeated by a retry; "
                 "give it a key, send it inside ctx.step, or use ctx.send_on_complete"
             )
-        step.keyless[channel, sha256] += 1
-        execution, count = self.lease.record, step.keyless[channel, sha256]
-        origin = f"{execution.envelope.id}/{execution.kind}/{execution.created_at}"
-        digest = self.outbox.payloads.cipher.keyed(sha256, execution.envelope.key_id)
-        return derive_id("", origin, step.call.name, digest.hex(), str(count))
+        key = self.keyless.sent(step, channel)
+        if self.lease.record.history and not any(entry.code_version for entry in self.entries):
+            old = self.keyless.sent_by_format_1(step, channel, sha256)
+            if (await self.lease.repository().read(derive_id(channel, old), HANDLER)).delivery:
+                return old
+        return key
 
     async def complete(self, value: Any, access: Access) -> None:
-        await self.steps.finish_unrepeatable()
+        if not self._has_returned:
+            await self._prepare_completion()
         if not await self.try_complete(value, access):
             if (envelope := self.lease.record.envelope).subject:
                 require_not_erased((await access.read([envelope.id]))[0])
@@ -329,7 +439,7 @@ class Attempt:
         if self.progress.emitter:
             self.progress.emitter.is_held = True
         running = await self.lease.settled()
-        if running.cancel:
+        if running.is_winding_up:
             return False
         completing = self.completing(running, completion, self.lease.clock.now())
         try:
@@ -351,6 +461,11 @@ class Attempt:
         records = await self.lease.repository().read(running.envelope.id, HANDLER)
         stored = getattr(records, running.kind)
         return stored is not None and stored.token in self._tried_tokens
+
+
+def _is_given_up() -> bool:
+    step = current_step.get()
+    return step is not None and step.is_given_up
 
 
 def is_stop(error: BaseException) -> bool:

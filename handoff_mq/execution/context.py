@@ -1,19 +1,23 @@
 """What a handler or publisher can do with the execution that it is running."""
 
 import inspect
-from collections.abc import Awaitable, Iterable, Mapping
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from uuid import UUID
 
 from handoff_mq.concurrency import bridge
-from handoff_mq.concurrency.spawning import follow_tasks, origin
+from handoff_mq.concurrency.spawning import follow_tasks
 from handoff_mq.concurrency.threads import INLINE, Caller
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution import wait_calls
+from handoff_mq.execution import scopes, undoing, wait_calls
 from handoff_mq.execution.attempt import Attempt, current_attempt
-from handoff_mq.execution.fingerprint import fingerprint
+from handoff_mq.execution.fingerprint import Call
+from handoff_mq.execution.keyless import origin_of
 from handoff_mq.execution.open_steps import OpenStep, StepCall
 from handoff_mq.execution.permits import Pass
 from handoff_mq.execution.wait_calls import own_route
@@ -21,9 +25,10 @@ from handoff_mq.execution.waits import WaitCall
 from handoff_mq.model import durations
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.envelope import HeaderValue
-from handoff_mq.model.names import Key, check_key
+from handoff_mq.model.names import Key, check_key, derive_id
 from handoff_mq.outbox.outgoing import Headers, Options
 from handoff_mq.outbox.route import Addressee, Answering
+from handoff_mq.settings import whole_number
 from handoff_mq.signatures import async_step, sync_step
 
 if TYPE_CHECKING:
@@ -79,6 +84,22 @@ class _Base:
         """The headers that the sender gave."""
         return MappingProxyType(self._attempt.lease.record.envelope.headers)
 
+    def now(self) -> datetime:
+        """A time that is the same at this point in every replay, by the store's clock.
+
+        It is that of the last record which this code has received, or else that of the send.
+        """
+        return durations.to_datetime(self._attempt.steps.now())
+
+    def uuid(self, name: Key) -> UUID:
+        """The same UUID for this name in every replay, such as a provider's idempotency key."""
+        named = scopes.current(self._attempt).name(name, "UUID's name")
+        return UUID(derive_id("", origin_of(self._attempt.lease.record), "uuid", named), version=4)
+
+    def scope(self, name: Key) -> AbstractContextManager[None]:
+        """Inside `with`, puts `name/` before the names of steps, waits, agent runs and UUIDs."""
+        return scopes.entered(self._attempt, check_key(name, "scope's name"))
+
     def require_fresh(self, margin: Duration = 0) -> None:
         """Raise `Stale` unless more than `margin` is left before the deadline."""
         self._attempt.require_fresh(durations.to_ms(margin, "margin"))
@@ -86,7 +107,7 @@ class _Base:
     def emit(self, value: Any) -> None:
         """Add progress or a token to `handoff.events`. It does not wait, and works in any thread.
 
-        A step that is replayed emits nothing. What is emitted again is first retracted.
+        A replay adds nothing that it says unchanged. What it says otherwise is first retracted.
         """
         self._attempt.emit(value)
 
@@ -111,7 +132,7 @@ class _Base:
             ttl, deadline, delay, headers, keep_first, new_chain, tenant, subject
         )
         checked = None if key is None else check_key(key)
-        self._attempt.stage(route, state, checked, options)
+        self._attempt.stage(route, state, checked, options, sys._getframe(1))
 
     def _step(
         self,
@@ -120,9 +141,11 @@ class _Base:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         repeat: bool,
-        gate: Pass | None,
+        uses: object,
+        max_attempts: int,
+        undo: object,
     ) -> StepCall:
-        """Runs in the caller's own thread, which alone knows what error it is handling.
+        """Runs in the caller's own thread, which alone knows where in the handler it is.
 
         A keyword `name` or `fn` belongs to the step's function, unless ours was left out.
         """
@@ -132,20 +155,29 @@ class _Base:
             raise TypeError("step() takes a name, a function, and that function's arguments")
         if not callable(fn):
             raise ConfigError("a step takes a function and its arguments, not the result of a call")
+        attempt, scope = self._attempt, scopes.current(self._attempt)
+        name, steps = scope.name(name), attempt.steps
         return StepCall(
-            name=check_key(name, "step name"),
+            name=name,
             repeat=bool(repeat),
             function=partial(fn, *args, **kwargs),
             invoke=OpenStep.call_function,
-            fingerprint=fingerprint(fn, args, kwargs, self.id, self._attempt.steps.walked),
-            schema=self._attempt.route.step_schema(fn, (*args, *kwargs.values())),
-            origin=origin(),
-            gate=gate,
+            origin=steps.origin(is_blocking=isinstance(self, SyncContext)),
+            made=Call.of(steps.digester, fn, args, kwargs),
+            schema=attempt.route.step_schema(fn, (*args, *kwargs.values())),
+            gate=None if uses is None else Pass.of(attempt, uses),
+            max_attempts=whole_number(max_attempts, "max_attempts", least=1),
+            undo=None if undo is None else undoing.declared(steps, name, fn, undo),
+            is_loose=scope.is_loose,
         )
 
-    def _checkpoint(self, state: Any, every: Duration | None) -> Awaitable[None]:
+    def _checkpoint(self, state: Any, every: Duration | None) -> Callable[[], Awaitable[None]]:
         every_ms = None if every is None else durations.to_ms(every, "every")
-        return self._attempt.checkpoint(state, every_ms)
+        return partial(self._attempt.checkpoint, state, every_ms, self._attempt.steps.origin())
+
+    def _patched(self, name: Key) -> Callable[[], Awaitable[bool]]:
+        origin = self._attempt.steps.origin(is_blocking=isinstance(self, SyncContext))
+        return partial(self._attempt.patches.has, check_key(name, "patch's name"), origin)
 
     async def _complete(self, result: Any, tx: object, caller: Caller) -> None:
         self._attempt.lease.require_open()
@@ -172,6 +204,8 @@ class Context(_Base):
         *args: Any,
         repeat: bool = True,
         uses: object = None,
+        max_attempts: int = 1,
+        undo: Callable[[Any], object] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Run `fn(*args, **kwargs)` and record its value; later attempts get the record instead.
@@ -179,9 +213,19 @@ class Context(_Base):
         A step that is cut off runs again. With `repeat=False` it does not, and the execution
         becomes the dead letter `step_unknown`. A plain `def` runs in a thread.
         With `uses`, it first waits for that limit, and a long wait suspends the handler.
+        With `max_attempts`, it is tried so many times before the handler sees an error.
+        `undo(value)` runs if the handoff is cancelled, rejected, expired, discarded or out of
+        attempts.
         """
-        gate = None if uses is None else Pass.of(self._attempt, uses)
-        return await self._attempt.steps.run(self._step(name, fn, args, kwargs, repeat, gate))
+        call = self._step(name, fn, args, kwargs, repeat, uses, max_attempts, undo)
+        return await self._attempt.steps.run(call)
+
+    async def patched(self, name: Key) -> bool:
+        """True, unless this handoff had passed this point under code that did not ask.
+
+        Put changed code under it, and keep the old code for the handoffs that get False.
+        """
+        return await self._patched(name)()
 
     async def ask(
         self,
@@ -300,7 +344,7 @@ class Context(_Base):
 
         With `every`, skip the save if the last one was less than that long ago.
         """
-        await self._checkpoint(state, every)
+        await self._checkpoint(state, every)()
 
     async def complete(self, result: Any = None, *, tx: object) -> None:
         """Complete inside your own transaction, with your writes and the staged sends.
@@ -325,12 +369,12 @@ class SyncContext(_Base):
         *args: Any,
         repeat: bool = True,
         uses: object = None,
+        max_attempts: int = 1,
+        undo: Callable[[Any], object] | None = None,
         **kwargs: Any,
     ) -> Any:
         """See `Context.step`."""
-        is_seen = not bridge.running_loop()  # or else the tasks on that are held up too
-        gate = None if uses is None else Pass.of(self._attempt, uses, may_suspend=is_seen)
-        call = self._step(name, fn, args, kwargs, repeat, gate)
+        call = self._step(name, fn, args, kwargs, repeat, uses, max_attempts, undo)
 
         def run_here() -> Any:
             value = call.function()
@@ -340,6 +384,11 @@ class SyncContext(_Base):
             return self._attempt.steps.run(call._replace(invoke=lambda _: caller.call(run_here)))
 
         return bridge.blocking(start)
+
+    def patched(self, name: Key) -> bool:
+        """See `Context.patched`."""
+        ask = self._patched(name)
+        return bridge.blocking(lambda _: ask())
 
     def ask(
         self,
@@ -442,13 +491,13 @@ class SyncContext(_Base):
         return self._block_on(wait_calls.wait(self._attempt, name, type, timeout, prompt))
 
     def _block_on(self, call: WaitCall) -> Any:
-        """If this thread has a loop, the tasks on that are held up too, and are not waiting."""
-        seen = call._replace(tasks=None) if bridge.running_loop() else call
-        return bridge.blocking(lambda _: self._attempt.waits.run(seen))
+        blocking = call._replace(origin=self._attempt.steps.origin(is_blocking=True))
+        return bridge.blocking(lambda _: self._attempt.waits.run(blocking))
 
     def checkpoint(self, state: Any, every: Duration | None = None) -> None:
         """See `Context.checkpoint`."""
-        bridge.blocking(lambda _: self._checkpoint(state, every))
+        save = self._checkpoint(state, every)
+        bridge.blocking(lambda _: save())
 
     def complete(self, result: Any = None, *, tx: object) -> None:
         """See `Context.complete`."""
@@ -478,4 +527,5 @@ def current(kind: type[_Base] | None = None) -> _Base:
         kind = SyncContext if bridge.running_loop() in (None, attempt.blocked_loop) else Context
     if kind is Context and bridge.running_loop():
         follow_tasks()  # a publisher runs on the application's loop, which we touch only if need be
+        attempt.steps.origin()  # so that the tasks which this one starts are known as its own
     return kind(attempt)

@@ -6,16 +6,19 @@ are stored no later than its record, and the last ones with the end of the attem
 
 import contextvars
 import threading
+from collections import deque
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.retries import HANDLER, LockTimeout, log_failure
 from handoff_mq.concurrency.tasks import next_beat
 from handoff_mq.errors import LeaseLost, TooLarge, TooManyEvents
 from handoff_mq.model import events
-from handoff_mq.model.events import Emitted, Stream
+from handoff_mq.model.events import OWN_CODE, Emitted, Stream
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import change
 from handoff_mq.model.rows import Change, PartKey, Parts
+from handoff_mq.outbox.access import Direct
+from handoff_mq.storage.event_log import standing
 from handoff_mq.storage.leases import Lease
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
@@ -46,10 +49,37 @@ class Emitter:
         self._size = stream.size
         self._unsettled = set(stream.unsettled)
         self._is_flushing = False
+        self._said: deque[tuple[int, bytes]] = deque()
+        """What the handler's own code said before and has yet to say again, with the cursors."""
         lease.rider = self._ride
+
+    async def recall(self) -> None:
+        """Before a replay, which will neither retract nor store what it says unchanged."""
+        record = self._lease.record
+        if record.stream and (first := record.stream.unsettled.get(OWN_CODE)):
+            load = Direct(self._lease.repository(), HANDLER).load
+            found = await standing(
+                load, self._payloads, record.envelope, record.stream, OWN_CODE, first
+            )
+            self._said = deque(found)
+
+    def retract_unsaid(self) -> None:
+        """The handler has gone on without saying the rest again."""
+        with self._lock:
+            self._retract_unsaid()
+
+    def _retract_unsaid(self) -> None:
+        if self._said:
+            self._add(Emitted(OWN_CODE, self._said[0][0]))
+            self._said.clear()
 
     def emit(self, step: str, data: bytes) -> None:
         with self._lock:
+            if step == OWN_CODE and self._said:
+                if self._said[0][1] == data:
+                    self._said.popleft()
+                    return
+                self._retract_unsaid()
             if (size := self._size + len(data)) > events.MOST_BYTES:
                 raise TooLarge("handoff's stream of events", size, events.MOST_BYTES, "ctx.emit")
             if self._before + len(self._pending) >= events.MOST_EVENTS:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.execution.journal import Entry, keys_of
+from handoff_mq.execution.step_records import reruns
 from handoff_mq.model.endings import Outcome, Policy, decide
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.rows import NO_PARTS, PartKey
@@ -16,10 +17,12 @@ async def end_attempt(
     policy: Policy,
     budget: RetryBudget,
     forgotten: Sequence[Entry] = (),
+    kept: Sequence[Entry] = (),
 ) -> R | None:
     """The record as it now stands, or None if the lease was lost.
 
-    The same write drops the `forgotten` journal entries, so that their steps run again.
+    The same write drops the `forgotten` journal entries, so that their steps run again, even in
+    front of a decision among the `kept` ones.
     """
     lease.close()
     while True:
@@ -28,7 +31,8 @@ async def end_attempt(
         drops: list[PartKey] = []
         if isinstance(record, Execution):
             drops = keys_of(record, forgotten)
-            record = record._replace(entries=record.entries - len(forgotten))
+            again = reruns(record.reruns, forgotten, kept)
+            record = record._replace(entries=record.entries - len(forgotten), reruns=again)
         ended = decide(record, outcome, policy, lease.clock.now())
         lease.expects_change = True
         if await lease.repository().move(running, ended, budget, parts, drops):

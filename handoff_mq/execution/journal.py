@@ -1,15 +1,17 @@
-"""An execution's journal: its steps and saved sends, as numbered entries.
+"""An execution's journal: its steps, waits and saved sends, as numbered entries.
 
-An entry is one part, in the array that format 1 released and cannot extend. What has been added
-since is a map in a second part, which a format 1 process never reads.
+An entry is two parts: an array, and a map of details. `docs/formats.md` describes both.
 """
 
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import cbor2
+
+from handoff_mq.execution.changes import Change
 from handoff_mq.execution.fingerprint import Fingerprint
-from handoff_mq.model import stored
+from handoff_mq.model import cbor, stored
 from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.envelope import REFERENCE, PayloadRef
 from handoff_mq.model.execution import Execution
@@ -25,15 +27,16 @@ from handoff_mq.storage.pools import Load
 _ENTRIES_PER_READ = 200
 _MISSING = "a recorded step is not in the store"
 _ELSEWHERE = b"\xff"
-"""Stands for a large value. It is no CBOR, so the first release refuses it."""
+"""Stands for a large value, which is a payload of its own."""
 
 
 class Entry(NamedTuple):
-    """A step's start, value or error; a wait's beginning; or the sends saved with a checkpoint."""
+    """One record: a step's start, value, error or cut-off; a wait's beginning; a timeout that has
+    fired; a patch; or the sends that were saved with a checkpoint."""
 
     position: int
     step: str | None
-    """None for the last two."""
+    """None for a wait's beginning, and for saved sends."""
     at: int
     repeat: bool = True
     value: bytes | None = None
@@ -42,17 +45,38 @@ class Entry(NamedTuple):
     sends: Sequence[Outgoing] = ()
     error: bytes | None = None
     call: Fingerprint | None = None
-    """None if a format 1 process wrote the entry."""
-    answers: Sequence[str] = ()
-    """The steps that had raised, and that this one is the fallback for."""
     inside: Sequence[str] = ()
-    """The steps whose functions called this one."""
+    """The steps whose functions called this one, the outermost first."""
     wait: Awaited | None = None
     """The wait as it began. Its end is recorded as the value or error of a step of its name."""
-    cut_off_ms: int = 0
-    """With an error: the handler cancelled the step after so long, and went on to a wait."""
     took_ms: int = 0
     """How long before `at` the step began."""
+    changes: Sequence[Change] = ()
+    code_version: int = 0
+    """The channel's version when it was written; 0 in format 1."""
+    stands: str = ""
+    """For a setback: what the code that received it went on to. Empty until it stands."""
+    is_cut_off: bool = False
+    """The step's caller was cancelled."""
+    timeout: int = 0
+    """Which of the timeouts around the step has fired, counted from 1."""
+    deadlines: Sequence[int] = ()
+    """For a wait's beginning: when each of the timeouts around it runs out."""
+    lead_ms: int = 0
+    """How long its caller had been busy outside any step."""
+    is_from_a_thread: bool = False
+    """Its caller was in a thread that we cannot watch."""
+    is_loose: bool = False
+    """A replay need not come to it in turn, or at all."""
+    is_late: bool = False
+    """It was written after a cancel, or while the handoff was being undone."""
+    is_decision: bool = False
+    """Nothing new may start while a replay has not reached it."""
+    is_patch: bool = False
+    undo: Sequence[str] = ()
+    """For a step that has one: the names of its undo and of its function, or empty texts."""
+    max_attempts: int = 0
+    """Of that undo, if it has more than one."""
     stored_as: PayloadRef | None = None
     """A large value is a payload of its own, whose chunks it shares."""
     listing: Listing = NO_LISTING
@@ -62,34 +86,47 @@ class Entry(NamedTuple):
         return self.wait.name if self.wait else self.step
 
     @property
+    def is_setback(self) -> bool:
+        """A failed attempt forgets these, unless they stand."""
+        return bool(self.error or self.is_cut_off or self.timeout)
+
+    @property
     def is_open(self) -> bool:
-        """The step has started, and nobody knows whether it took effect."""
-        return self.step is not None and self.value is None and self.error is None
+        """It says that a `repeat=False` step has started."""
+        return self.step is not None and self.value is None and not self.is_setback
+
+    @property
+    def payload(self) -> bytes | None:
+        """The value and the changes, which share chunks if they are large."""
+        return cbor2.dumps([self.value, self.changes]) if self.changes else self.value
 
     def parts(self, execution: Execution, payloads: Payloads) -> dict[PartKey, bytes]:
         main_key, details_key = _keys(execution, self.position)
-        # To format 1, an error must look like an empty list of sends, and not like an open step.
-        step = None if self.error else self.step
         sends = [send.to_list() for send in self.sends]
-        value = _ELSEWHERE if self.stored_as else self.value
-        main = [self.position, step, self.at, self.repeat, value, self.version, sends]
+        payload = _ELSEWHERE if self.stored_as else self.payload
+        step = None if self.is_setback else self.step  # so that lost details are noticed
+        main = [self.position, step, self.at, self.repeat, payload, self.version, sends]
         parts = {main_key: payloads.seal(main_key, main)}
-        if self.call:
-            parts[details_key] = payloads.seal(details_key, self._details(self.call))
+        if self.code_version:
+            parts[details_key] = payloads.seal(details_key, self._details())
         return parts
 
-    def _details(self, call: Fingerprint) -> dict[str, Any]:
-        details = {
-            stored.CALL_KEY: [call.function, call.digest, call.is_telling],
-            stored.ERROR_KEY: self.error and [self.step, self.error],
-            stored.ANSWERS_KEY: list(self.answers),
-            stored.INSIDE_KEY: list(self.inside),
-            stored.CUT_OFF_KEY: self.cut_off_ms,
-            stored.TOOK_KEY: self.took_ms,
+    def _details(self) -> dict[str, Any]:
+        details = {key: getattr(self, name) for key, name in stored.DETAILS.items()} | {
+            stored.MADE_BY_KEY: self.call,
+            stored.ERROR_KEY: self.is_setback and [self.step, self.error],
+            stored.CHANGES_KEY: bool(self.changes),
             stored.VALUE_KEY: self.stored_as and REFERENCE.write(self.stored_as),
             stored.WAIT_KEY: self.wait and WAIT.write(self.wait),
         }
-        return {name: value for name, value in details.items() if value}
+        return {key: value for key, value in details.items() if value}
+
+
+def unknown_steps(entries: Iterable[Entry]) -> list[Entry]:
+    """The starts of the `repeat=False` steps of which nobody knows whether they took effect."""
+    entries = list(entries)
+    ended = {entry.step for entry in entries if entry.value is not None}
+    return [entry for entry in entries if entry.is_open and entry.step not in ended]
 
 
 def _keys(execution: Execution, position: int) -> tuple[PartKey, PartKey]:
@@ -116,28 +153,48 @@ def _decode(main: list[Any], details: dict[str, Any], cipher: Cipher) -> Entry:
     position, step, at, repeat, value, version, sends, *_added_later = main
     step, error, *_added_later = details.get(stored.ERROR_KEY) or (step, None)
     wait = details.get(stored.WAIT_KEY)
-    if step is None and not (sends or wait):  # an error or a wait, whose details are lost
+    if step is None and not (sends or wait):  # a setback or a wait, whose details are lost
         raise Refused(Reason.CHECKPOINT_MISSING, _MISSING)
-    call, stored_as = details.get(stored.CALL_KEY), details.get(stored.VALUE_KEY)
+    call, stored_as = details.get(stored.MADE_BY_KEY), details.get(stored.VALUE_KEY)
     if value == _ELSEWHERE and not stored_as:
         raise Refused(Reason.CHECKPOINT_MISSING, _MISSING)
     return Entry(
-        position,
-        step,
-        at,
-        repeat,
-        value,
-        version,
+        *(position, step, at, repeat, value, version),
         sends=[Outgoing.from_list(send, cipher) for send in sends],
         error=error,
         call=Fingerprint(*call[: len(Fingerprint._fields)]) if call else None,
-        answers=details.get(stored.ANSWERS_KEY, ()),
-        inside=details.get(stored.INSIDE_KEY, ()),
-        cut_off_ms=details.get(stored.CUT_OFF_KEY, 0),
-        took_ms=details.get(stored.TOOK_KEY, 0),
         wait=WAIT.read(wait) if wait else None,
         stored_as=REFERENCE.read(stored_as) if stored_as else None,
+        **{name: details[key] for key, name in stored.DETAILS.items() if key in details},
     )
+
+
+def _with_changes(entry: Entry) -> Entry:
+    value, changes = cbor.loads(entry.value or b"")
+    return entry._replace(value=value, changes=[Change(*change) for change in changes])
+
+
+def _from_format_1(entries: list[Entry], details: list[dict[str, Any]]) -> list[Entry]:
+    """There an error stood if a later step named it, and a cut-off had the form of an error."""
+    answered = {
+        name: e.name for e, d in zip(entries, details, strict=True) for name in d.get("answers", ())
+    }
+    last_wait = max((entry for entry in entries if entry.wait), default=None)
+    found = []
+    for entry, its in zip(entries, details, strict=True):
+        if not entry.code_version and (call := its.get("call")):
+            entry = entry._replace(call=Fingerprint(call[0]))
+            if last_wait and entry.error and entry.position < last_wait.position:
+                entry = entry._replace(stands=f"the wait {last_wait.name!r}")
+            elif entry.error and entry.step in answered:
+                entry = entry._replace(stands=f"the step {answered[entry.step]!r}")
+            if cut_off_ms := its.get("cut_off"):
+                stands = entry.stands or "a wait"
+                entry = entry._replace(
+                    error=None, is_cut_off=True, took_ms=cut_off_ms, stands=stands
+                )
+        found.append(entry)
+    return found
 
 
 async def read_journal(load: Load, execution: Execution, payloads: Payloads) -> list[Entry]:
@@ -153,7 +210,7 @@ async def salvage_journal(
 ) -> tuple[list[Entry], Refused | None]:
     """The entries that can be read, and what is wrong if that is not all of them."""
     keys = possible_keys(execution) if execution.entries else []
-    entries, damage, key_id = [], None, execution.envelope.key_id
+    entries, all_details, damage, key_id = [], [], None, execution.envelope.key_id
     unseal = partial(payloads.unseal, trusting=trusting, is_encrypted=key_id)
     fetcher = Fetcher(load, payloads.cipher, bool(key_id), expanded={})
     for at in range(0, len(keys), 2 * _ENTRIES_PER_READ):
@@ -170,9 +227,12 @@ async def salvage_journal(
                         value_key(execution, entry.position), entry.stored_as
                     )
                     entry = entry._replace(value=loaded.data, listing=loaded.listing)
-                entries.append(entry)
+                entries.append(_with_changes(entry) if stored.CHANGES_KEY in added else entry)
+                all_details.append(added)
             except Refused as refusal:
                 damage = refusal
     if damage is None and len(entries) != execution.entries:
         damage = Refused(Reason.CHECKPOINT_MISSING, _MISSING)
+    if not all(entry.code_version for entry in entries):
+        entries = _from_format_1(entries, all_details)
     return entries, damage

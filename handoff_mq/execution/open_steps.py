@@ -4,16 +4,20 @@ import asyncio
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.spawning import Origin
+from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import call_soon, offload
-from handoff_mq.execution.fingerprint import Fingerprint
+from handoff_mq.execution.fingerprint import Call, label_of
+from handoff_mq.execution.journal import Entry
+from handoff_mq.execution.replay import Replay
+from handoff_mq.execution.turns import Origin, Turn
 from handoff_mq.state.schema import Schema
 
 
@@ -24,32 +28,13 @@ class Gate(Protocol):
     def exclusive(self) -> str | None:
         """The limit's name, if it caps concurrency."""
 
-    async def take(self, call: "StepCall") -> None: ...
+    async def take(self, step: "OpenStep") -> None: ...
 
     def settle(self, value: Any) -> None: ...
 
     def release(self) -> None: ...
 
     async def released(self) -> None: ...
-
-
-class StepCall(NamedTuple):
-    """What the application asked of `ctx.step`."""
-
-    name: str
-    repeat: bool
-    function: Callable[[], Any]
-    """With its arguments bound."""
-    invoke: Callable[["OpenStep"], Awaitable[Any]]
-    """Calls the function, in the way that suits the kind of context."""
-    fingerprint: Fingerprint
-    schema: Schema
-    origin: Origin
-    is_wait: bool = False
-    """Its function is ours, and only waits. Nothing is lost by cutting it off."""
-    answers: Sequence[str] = ()
-    """Steps whose errors a framework has dealt with on the way here, out of our sight."""
-    gate: Gate | None = None
 
 
 class Result(NamedTuple):
@@ -64,35 +49,134 @@ class Result(NamedTuple):
         return self.value
 
 
+class Undo(NamedTuple):
+    """What takes a step back."""
+
+    function: Callable[[Any], Any]
+    names: tuple[str, str]
+    """By which a worker can find it, and the step's function, without the handler. Or empty."""
+
+
+async def _as_it_is(value: Any) -> Result:
+    return Result(value)
+
+
+class StepCall(NamedTuple):
+    """What the application asked of `ctx.step`."""
+
+    name: str
+    repeat: bool
+    function: Callable[[], Any]
+    """With its arguments bound."""
+    invoke: Callable[["OpenStep"], Awaitable[Any]]
+    """Calls the function, in the way that suits the kind of context."""
+    made: Call
+    schema: Schema
+    origin: Origin
+    gate: Gate | None = None
+    max_attempts: int = 1
+    undo: Undo | None = None
+    undoes: Sequence[Entry] = ()
+    """The records that go when this step, an undo, has returned."""
+    is_wait: bool = False
+    """Its function is ours, and only waits. Nothing is lost by cutting it off."""
+    is_decision: bool = False
+    is_loose: bool = False
+    """A framework keeps its own record of the code that calls it, so a replay may not get here."""
+    is_transparent: bool = False
+    """Its function only calls other steps, so running it is nothing new."""
+    finish: Callable[[Any], Awaitable[Result]] = _as_it_is
+    """From the recorded value to what the caller gets."""
+    let_go: Callable[[], Awaitable[None]] | None = None
+    """Ends what it has begun, if its caller is cancelled for good."""
+
+    @property
+    def must_finish(self) -> bool:
+        """Whether it runs to its end and is recorded even if its caller is cancelled."""
+        return not self.repeat or self.undo is not None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.made.function, self.name)
+
+
 @dataclass(eq=False)
 class OpenStep:
-    """A step from when it is admitted until its record is written, or it is given up."""
+    """A step from when it is called until its caller has left and its record is written."""
 
     owner: object
     """Tells one attempt's steps from another's, when a publisher is called inside a step."""
     call: StepCall
-    answers: Sequence[str] = ()
-    """The steps that it is the fallback for."""
+    replay: Replay
+    """That of the function which has called it."""
     inside: Sequence[str] = ()
     """The steps whose functions called it."""
-    is_running: bool = True
-    """Its function has not ended."""
+    tries: int = 0
+    pause_ms: int | None = None
+    """Before its next try, if it is to have one."""
+    is_running: bool = False
+    """Its function has begun, and has not ended."""
     is_cancelled: bool = False
     """Its caller has stopped waiting for it."""
     is_given_up: bool = False
-    """Its thread runs on, but nobody wants the outcome."""
+    """Nobody wants its outcome, though its thread may run on."""
+    is_answered: bool = False
+    is_clean_up: bool = False
+    """It runs after a cancel, or undoes a step."""
+    is_loose: bool = False
+    entry: Entry | None = None
+    """The record that its caller is about to get."""
+    turn: Turn | None = None
+    cut_off: Entry | None = None
+    """The record of its cut-off, while it waits to be cancelled again."""
+    trunk: Trunk | None = None
+    inner: Replay | None = None
+    """Those two of its own function."""
+    inner_errors: list[BaseException] = field(default_factory=list)
+    """What the steps inside it have raised."""
     thread: asyncio.Task[Result] | None = None
     """Waits for the thread that its function is in. Cancelling the step does not stop that."""
-    keyless: Counter[tuple[str, bytes]] = field(default_factory=Counter)
-    """How many sends with no key it has made, for each channel and state."""
+    keyless: Counter[object] = field(default_factory=Counter)
+    """How many sends with no key it has made, for each place."""
     began: float = field(default_factory=ticks)
     outer: "OpenStep | None" = field(default_factory=lambda: current_step.get())
     """The step whose function called it, also across a publisher."""
+    holds: int = 1
     _awaiting: asyncio.Task[Any] | None = None
 
     @property
     def path(self) -> Sequence[str]:
         return *self.inside, self.call.name
+
+    @property
+    def has_begun(self) -> bool:
+        return self.tries > 0
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether a handler that returns waits for it."""
+        if self.is_given_up or self.call.is_wait:
+            return False
+        return not self.is_cancelled or self.is_finishing
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether even a cancel waits for it."""
+        return self.call.must_finish and self.has_begun and self.pause_ms is None
+
+    def begin_a_try(self) -> None:
+        self.tries, self.pause_ms, self.keyless = self.tries + 1, None, Counter()
+
+    def tell_outer_steps(self, error: BaseException) -> None:
+        tell_steps(self.outer, error)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        self._awaiting = asyncio.current_task()
+        try:
+            yield
+        finally:
+            self._awaiting = None
 
     async def call_function(self) -> Any:
         """A plain `def` runs in a thread, and what it returns is awaited if it can be."""
@@ -105,11 +189,8 @@ class OpenStep:
             self.thread, value = None, result.unwrap()
             if not inspect.isawaitable(value):
                 return value
-        self._awaiting = asyncio.current_task()
-        try:
+        with self.interruptible():
             return await (_discard(value) if self.is_given_up else value)
-        finally:
-            self._awaiting = None
 
     async def thread_value(self) -> Any:
         """What the thread comes to, once the step's caller has been cancelled."""
@@ -120,8 +201,18 @@ class OpenStep:
     def interrupt(self) -> None:
         """Give the step up, and cancel its function if that can be done. From any thread."""
         self.is_given_up = True
+        self.cancel()
+
+    def cancel(self) -> None:
         if task := self._awaiting:
             call_soon(task.get_loop(), lambda: self._awaiting and task.cancel())
+
+
+def tell_steps(step: OpenStep | None, error: BaseException) -> None:
+    """The error has come out of a call inside this step, and inside those around it."""
+    while step:
+        step.inner_errors.append(error)
+        step = step.outer
 
 
 def _capture(fn: Callable[[], Any]) -> Result:
@@ -147,6 +238,9 @@ class OpenSteps:
     def __init__(self) -> None:
         self.is_closed = False
         """The handler has ended. Only a step that is open may still start steps."""
+        self.has_failed = False
+        self.has_cancelled = False
+        """Some step's caller has been cancelled."""
         self._steps: set[OpenStep] = set()
         self._lock = threading.Lock()
 
@@ -167,8 +261,14 @@ class OpenSteps:
             self._steps.add(step)
             return True
 
-    def remove(self, step: OpenStep) -> None:
-        self._steps.remove(step)
+    def hold(self, step: OpenStep) -> None:
+        """Keep it open until one more `release`."""
+        step.holds += 1
+
+    def release(self, step: OpenStep) -> None:
+        step.holds -= 1
+        if not step.holds:
+            self._steps.remove(step)
 
     def close(self) -> None:
         with self._lock:
@@ -182,14 +282,18 @@ class OpenSteps:
             return holds
 
     def must_go_on(self, step: OpenStep | None) -> bool:
-        """Whether it is part of a `repeat=False` step, which finishes even after a cancel."""
+        """Whether it runs even after a cancel: as a clean-up, or inside a step that must finish."""
         around = step.inside if step else ()
-        return any(one.call.name in around and not one.call.repeat for one in self.all())
+        is_inside = any(one.call.name in around and one.call.must_finish for one in self.all())
+        return is_inside or (step is not None and step.is_clean_up)
 
-    def interrupt_waits(self) -> None:
-        """The handler has ended. A wait inside another step goes on for as long as that does."""
+    def has_traced_one_running(self) -> bool:
+        return any(step.is_running and step.call.origin.tasks for step in self.all())
+
+    def interrupt(self, which: Callable[[OpenStep], bool]) -> None:
+        """The handler has ended. A call inside another step goes on for as long as that does."""
         for step in self.all():
-            if step.call.is_wait and not step.inside:
+            if which(step) and not step.inside:
                 step.interrupt()
 
     async def wait(self, which: Callable[[OpenStep], bool] = lambda _: True) -> None:

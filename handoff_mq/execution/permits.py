@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.lineage import current_branch
 from handoff_mq.errors import ConfigError, LeaseLost
 from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.failures import locate
 from handoff_mq.execution.limits import Use, token_count
 from handoff_mq.execution.open_steps import OpenStep, StepCall, current_step
-from handoff_mq.execution.suspension import Tasks, Waiter, visible_tasks
+from handoff_mq.execution.suspension import Waiter
+from handoff_mq.execution.turns import Tasks
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.storage.limiter import Done, Permit
 
@@ -30,8 +32,6 @@ class Pass:
 
     _attempt: Attempt
     _use: Use
-    _tasks: Tasks | None
-    """None where the handler must stay in memory."""
 
     def __post_init__(self) -> None:
         self._permit = Permit(self._use.estimate, self._attempt.lease.record.envelope.tenant)
@@ -40,12 +40,11 @@ class Pass:
         self._released: Done | None = None
 
     @staticmethod
-    def of(attempt: Attempt, uses: object, *, may_suspend: bool = True) -> "Pass":
-        """Call it in the thread that calls the step."""
+    def of(attempt: Attempt, uses: object) -> "Pass":
         use = Use.of(uses)
         if not attempt.outbox.has_settings(use.limiter.settings):
             raise ConfigError("uses needs a limit on this execution's store")
-        return Pass(attempt, use, visible_tasks(attempt.host) if may_suspend else None)
+        return Pass(attempt, use)
 
     @property
     def exclusive(self) -> str | None:
@@ -55,36 +54,46 @@ class Pass:
     def places(self) -> int | None:
         return self._use.quota.concurrency
 
-    async def take(self, call: StepCall) -> None:
-        steps, limit = self._attempt.steps, self._use.limit.name
-        around = outer.path if (outer := steps.current()) else ()
-        step = current_step.get() if self.exclusive else None
-        while step and step.is_running:
-            if step.call.gate and step.call.gate.exclusive == limit:
+    async def take(self, step: OpenStep) -> None:
+        """Each try of a step takes a permit of its own."""
+        call, limit = step.call, self._use.limit.name
+        outer = current_step.get() if self.exclusive else None
+        while outer and outer.is_running:
+            if outer.call.gate and outer.call.gate.exclusive == limit:
                 raise ConfigError(
-                    f"the step {call.name!r} is inside {step.call.name!r}, which holds a permit of "
-                    f"{limit!r}, so it could wait for ever; give uses= to only one of them"
+                    f"the step {call.name!r} is inside {outer.call.name!r}, which holds a permit "
+                    f"of {limit!r}, so it could wait for ever; give uses= to only one of them"
                 )
-            step = step.outer
+            outer = outer.outer
+        if step.has_begun:
+            self.__post_init__()
+        branch = current_branch.set(None)  # its timeouts are not the application's
+        try:
+            await self._wait(call.name, None if step.has_begun else call.origin.tasks)
+        finally:
+            current_branch.reset(branch)
 
-        async def wait() -> None:
-            await self._wait(call.name)
-
-        waiting = OpenStep(steps, call._replace(function=wait, is_wait=True), inside=around)
+    async def take_unrecorded(self, call: StepCall) -> None:
+        """For a call that a framework records by itself. It waits in memory."""
+        steps = self._attempt.steps
+        around = outer.path if (outer := steps.current()) else ()
+        call = call._replace(is_wait=True, origin=call.origin._replace(tasks=None))
+        waiting = OpenStep(steps, call, steps.replay, around)
         if not steps.open.add(waiting):
             raise LeaseLost(f"this attempt at {self._attempt.lease.record.envelope.id} has ended")
         try:
-            await waiting.call_function()
+            with waiting.interruptible():
+                await self.take(waiting)
         finally:
-            steps.open.remove(waiting)
+            steps.open.release(waiting)
 
-    async def _wait(self, name: str) -> None:
+    async def _wait(self, name: str, tasks: Tasks | None) -> None:
         attempt, permit, limit = self._attempt, self._permit, self._use.limit.name
         earlier = [wait for wait in attempt.lease.record.waits if wait.is_for_limit(limit)]
         permit.rank = attempt.waits.ranks.get(limit) or min((w.rank for w in earlier), default=0)
         since = min([attempt.lease.clock.now(), *(w.since for w in earlier if w.name == name)])
         awaited = Awaited(name, WaitKind.LIMIT.value, since, channel=limit, tokens=permit.tokens)
-        waiter = Waiter(awaited, asyncio.current_task(), self._tasks)
+        waiter = Waiter(awaited, asyncio.current_task(), tasks)
         permit.granted.set_running_or_notify_cancel()
         granted, was_long = map(asyncio.wrap_future, (permit.granted, permit.was_long))
         self._use.request(permit)
@@ -113,7 +122,6 @@ class Pass:
         """A handler that must stay in memory says in its record what it is waiting for."""
         attempt = self._attempt
         awaited = waiter.awaited = waiter.awaited._replace(rank=self._permit.rank)
-        await attempt.steps.record_cut_offs()
         if await attempt.waits.suspension.consider(waiter):
             await asyncio.Future()  # until the worker cancels it, as it does every branch
         if ticks() - self._permit.asked_at > _TELL_AFTER_MS and not self._is_stored(awaited.name):

@@ -2,19 +2,29 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import NoReturn
+from enum import StrEnum
+from typing import Any, NoReturn
 
 from handoff_mq.errors import ConfigError, HandoffFailed
 from handoff_mq.execution.emitter import Emitter
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.recorder import Recorder
 from handoff_mq.execution.staging import Staging
+from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.status import Refused
+from handoff_mq.model.status import ERASED, Refused
 from handoff_mq.outbox.route import Route
 from handoff_mq.storage.leases import Lease
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.shelf import Shelf
+
+
+class Interruption(StrEnum):
+    """Why a handler is being stopped."""
+
+    SUSPENDED = "suspended"
+    CANCELLED = "cancelled"
+    UNDONE = "being undone"
 
 
 @dataclass(eq=False, slots=True)
@@ -23,19 +33,40 @@ class Progress:
 
     route: Route
     lease: Lease[Execution]
+    records: StepRecords
     recorder: Recorder
     payloads: Payloads
     shelf: Shelf
     staging: Staging
     observer: Observer
+    backoff_ms: int
+    state: Any = None
+    """What the handler was called with."""
+    futile: list[BaseException] = field(default_factory=list)
+    """Our own errors that a retry would only meet again, as when a value cannot be stored."""
     completing: set[int] = field(default_factory=set)
     """The tokens of its completions. One in a caller's transaction may yet roll back."""
     fatal: Refused | None = None
     """Why the attempt must end as a dead letter, even if the handler catches the error."""
     emitter: Emitter | None = None
     """Made once there are events."""
-    interruption: str = ""
-    """Set once the handler is being suspended or cancelled, and says which."""
+    interruption: Interruption | None = None
+    is_cancel_delivered: bool = False
+    """The handler's own task has been cancelled."""
+
+    @property
+    def may_clean_up(self) -> bool:
+        """Whether the steps in the handler's `finally` and `except` blocks are to run."""
+        cancel = self.lease.record.cancel
+        is_erased = cancel is not None and cancel.reason == ERASED
+        return self.interruption is Interruption.CANCELLED and not is_erased
+
+    def notice_stop(self) -> bool:
+        """Call it where the handler has nothing left to replay. Returns whether it must stop."""
+        record = self.lease.record
+        if record.is_winding_up and not self.interruption:
+            self.interruption = Interruption.UNDONE if record.ending else Interruption.CANCELLED
+        return bool(self.interruption)
 
     @property
     def checkpoint_position(self) -> int:

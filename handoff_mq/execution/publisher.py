@@ -13,6 +13,7 @@ from handoff_mq.errors import ConfigError, HandoffError, HandoffFailed, Stale, T
 from handoff_mq.execution.attempt import (
     Attempt,
     Completion,
+    Rules,
     current_attempt,
     current_parent,
     is_stop,
@@ -49,6 +50,7 @@ class PublisherCall:
     _outbox: Outbox
     _leases: LeaseKeeper
     _observer: Observer
+    _rules: Rules
     _blocked_loop: asyncio.AbstractEventLoop | None = None
 
     def __post_init__(self) -> None:
@@ -57,6 +59,8 @@ class PublisherCall:
     async def run(self, key: str, options: Options, invoke: Callable[[], Awaitable[Any]]) -> Any:
         repository, outer = self._leases.repository(), current_attempt.get()
         parent = outer.lease.record if outer else None
+        if outer:
+            await outer.go_on_to_send(self._route.name)
         while True:
             now = await repository.now()
             envelope = address(self._route, key, NO_STATE, now, current_parent())
@@ -146,12 +150,20 @@ class PublisherCall:
         attempt: Attempt | None = None
         try:
             entries = await read_journal(access.load, lease.record, self._payloads)
-            attempt = Attempt(self._outbox, self._route, lease, entries, end_with, self._observer)
+            attempt = Attempt(
+                self._outbox,
+                self._route,
+                lease,
+                entries,
+                end_with,
+                self._observer,
+                rules=self._rules,
+            )
             attempt.blocked_loop = self._blocked_loop
             reset = current_attempt.set(attempt)
             outer_scope = current_scope.set(current_scope.get() or Scope(None, contains_exit=False))
             try:
-                value = await attempt.run(invoke(), has_branched=lambda: True)
+                value = await attempt.run(invoke())
             finally:
                 current_scope.reset(outer_scope)
                 attempt.stop()
@@ -182,9 +194,10 @@ class PublisherCall:
         lease.close()
         running = await lease.settled()
         fatal = error if isinstance(error, Refused) else attempt and attempt.progress.fatal
-        forgotten = attempt.steps.errors_to_forget(error) if attempt and has_failed else []
+        forgotten = attempt.steps.setbacks.to_forget() if attempt and has_failed else []
+        kept = attempt.progress.records.all() if attempt else []
         try:
-            await end_attempt(lease, outcome_of(fatal or error), Policy(), BRIEF, forgotten)
+            await end_attempt(lease, outcome_of(fatal or error), Policy(), BRIEF, forgotten, kept)
         except HandoffError as trouble:
             # The caller must get its own exception. The lease will run out instead.
             log.warning("cannot record the failure of %s: %s", running.envelope.id, trouble)

@@ -1,13 +1,16 @@
 """Writes an execution's progress under its lease: journal entries, checkpoints and refreshes."""
 
 import hashlib
+import itertools
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.errors import LeaseLost
 from handoff_mq.execution.journal import Entry, keys_of, value_key
+from handoff_mq.execution.step_records import StepRecords, reruns
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.events import OWN_CODE
@@ -20,7 +23,7 @@ from handoff_mq.outbox.access import Direct, Insert, merged
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.state.schema import Encoded
 from handoff_mq.storage.chunks import CHUNKED_FROM
-from handoff_mq.storage.leases import Lease
+from handoff_mq.storage.leases import Lease, outliving
 from handoff_mq.storage.listings import Listing
 from handoff_mq.storage.packed import Packed, Role, head_name
 from handoff_mq.storage.payloads import Payloads
@@ -37,49 +40,92 @@ class Recorder:
         self,
         lease: Lease[Execution],
         payloads: Payloads,
+        records: StepRecords,
+        code_version: int,
         sound_chunks: Collection[str] = (),
         shelf: Shelf | None = None,
     ) -> None:
         self._shelf = shelf
         self._lease = lease
         self._payloads = payloads
+        self._records = records
+        self._code_version = code_version
+        self._positions = itertools.count(lease.record.position + 1)
         # Only what this attempt has verified or written, so a damaged chunk is never built on.
         self._sound = set(sound_chunks)
         self._parts_of: dict[str, set[str]] = {}
 
-    async def add(self, entry: Entry | None, replacing: Entry | None = None) -> Entry | None:
-        """Append an entry, remove one, or both. Returns the entry with its position."""
+    def entry(self, step: str | None, **fields: Any) -> Entry:
+        """With the next position. Write it straight away, so that the journal keeps that order."""
+        fields.setdefault("code_version", self._code_version)
+        return Entry(next(self._positions), step, self._lease.clock.now(), **fields)
+
+    def write(self, entry: Entry | None, removed: Sequence[Entry] = ()) -> Future[None]:
+        """Begin to append an entry, to remove some, or both."""
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             nonlocal entry
-            entry, value = entry and entry._replace(position=old.position + 1), None
-            if entry and entry.value and len(entry.value) >= CHUNKED_FROM:
+            value = None
+            if entry and len(entry.payload or b"") >= CHUNKED_FROM:
                 entry, value = await self._pooled(entry, old, repository.clock.now())
+            gone = [one for one in removed if one.position in self._records]
             new = old.progressed(
                 lease_end,
-                position=old.position + bool(entry),
-                entries=old.entries + bool(entry) - bool(replacing),
+                position=max(old.position, entry.position if entry else 0),
+                entries=old.entries + bool(entry) - len(gone),
+                undos=old.undos + bool(entry and entry.undo) - sum(bool(e.undo) for e in gone),
             )
-            if old.waits and entry:
-                new = new._replace(waits=tuple(w for w in old.waits if w.name != entry.step))
-            if old.stream and entry and entry.step and entry.value is not None:
-                new = new._replace(stream=old.stream.settled(entry.step))
+            if entry and entry.step is not None and not (entry.is_open or entry.timeout):
+                new = self._after_outcome(new, entry, gone)
             if entry and (value or entry.sends):
                 new = _needing(new, entry.listing, entry.sends)
             parts = entry.parts(old, self._payloads) if entry else {}
-            own = change(old, new, parts, keys_of(old, [replacing] if replacing else []))
+            own = change(old, new, parts, keys_of(old, gone))
             return new, own.plus(value) if value else own
 
-        await self._lease.advance(build)
-        if self._shelf and entry and entry.stored_as:
-            self._shelf.keep(entry.listing)
-        return entry
+        def then() -> None:
+            self._records.apply([entry] if entry else [], removed)
+            if self._shelf and entry and entry.stored_as:
+                self._shelf.keep(entry.listing)
+
+        return self._lease.begin(build, then=then)
+
+    def _after_outcome(self, new: Execution, entry: Entry, gone: Sequence[Entry]) -> Execution:
+        if new.waits:
+            new = new._replace(waits=tuple(w for w in new.waits if w.name != entry.step))
+        if entry.value is None or entry.step is None:
+            return new
+        if new.stream:
+            new = new._replace(stream=new.stream.settled(entry.step))
+        is_troubled = new.failures or new.postponements
+        if is_troubled and (
+            entry.step == new.failed_step or self._records.beginning_of(entry.step)
+        ):
+            new = new.recovered()
+        undone = [one for one in gone if one.value is not None]
+        if new.reruns or undone:
+            others = [name for name in new.reruns if name != entry.step]
+            new = new._replace(reruns=reruns(others, undone, self._records.all()))
+        return new
+
+    def stand(self, positions: Sequence[int], to: str) -> Future[None]:
+        """Begin to store that these setbacks stand."""
+        entries: list[Entry] = []
+
+        async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
+            found = filter(None, map(self._records.get, positions))
+            entries[:] = [entry._replace(stands=to) for entry in found]
+            parts = {k: v for e in entries for k, v in e.parts(old, self._payloads).items()}
+            new = old.progressed(lease_end)
+            return new, change(old, new, parts)
+
+        return self._lease.begin(build, then=lambda: self._records.apply(entries))
 
     async def _pooled(self, entry: Entry, old: Execution, now: int) -> tuple[Entry, Change | None]:
         """The entry with its value in the pool, and the write of that value."""
         if not (self._shelf and await self._shelf.open()):
             return entry, None
-        data = entry.value or b""
+        data = entry.payload or b""
         ref = PayloadRef(await offload(lambda: hashlib.sha256(data).digest()), len(data), 0)
         packed = await self._payloads.pack(Encoded(ref, data), self._shelf.adding)
         value = Change((), packed.parts_under(value_key(old, entry.position)))
@@ -94,18 +140,17 @@ class Recorder:
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
             if children and old.cancel and not despite_cancel:
                 raise LeaseLost(f"{old.envelope.id} has been cancelled")
-            placed = entry._replace(position=old.position + 1)
             new = old.progressed(
                 lease_end,
-                position=placed.position,
+                position=max(old.position, entry.position),
                 entries=old.entries + 1,
                 waits=_with(old.waits, entry.wait),
                 needs=old.needs | stored.WAITS_ABILITY,
             )
-            own = change(old, new, {**parts, **placed.parts(old, self._payloads)})
+            own = change(old, new, {**parts, **entry.parts(old, self._payloads)})
             return new, merged(own, children)
 
-        await self._lease.advance(build)
+        await outliving(self._lease.begin(build, then=lambda: self._records.apply([entry])))
 
     async def note(self, what: str, detail: str, wait: Awaited | None = None) -> None:
         """Add a line to the history, and bring the wait that it is about up to date."""
@@ -127,26 +172,34 @@ class Recorder:
 
         await self._lease.advance(build)
 
-    async def checkpoint(self, encoded: Encoded, sends: Sequence[Outgoing]) -> None:
+    async def checkpoint(
+        self, encoded: Encoded, sends: Sequence[Outgoing], reached: int | None
+    ) -> None:
+        """`reached` is how far a replay has got, if there are records that it has yet to reach."""
+        staged = [self.entry(None, sends=sends)] if sends else []
+
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             now, packed = repository.clock.now(), await self._pack(repository, old, encoded)
             parts, position = packed.parts(old.envelope.id, Role.SAVED), old.position
-            if sends:
-                position += 1
-                parts |= Entry(position, None, now, sends=sends).parts(old, self._payloads)
+            for entry in staged:
+                position = max(position, entry.position)
+                parts |= entry.parts(old, self._payloads)
             number = old.checkpoints[-1].number + 1 if old.checkpoints else 1
-            saved = (*old.checkpoints, Saved(number, packed.checkpoint, now, position))
+            covered = position if reached is None or staged else reached
+            saved = (*old.checkpoints, Saved(number, packed.checkpoint, now, covered))
             new = old.progressed(
                 lease_end,
                 checkpoints=saved[-KEPT_CHECKPOINTS:],
                 position=position,
-                entries=old.entries + bool(sends),
+                entries=old.entries + len(staged),
                 stream=old.stream and old.stream.settled(OWN_CODE),
             )
+            if packed.checkpoint.sha256 != old.latest.sha256:  # or else it has got no further
+                new = new.recovered()
             new = _needing(new, packed.listing, sends)
             return new, change(old, new, parts, await self._unneeded(repository, old, new))
 
-        await self._lease.advance(build)
+        await outliving(self._lease.begin(build, then=lambda: self._records.apply(staged)))
 
     async def refresh(self, encoded: Encoded, ttl_ms: int, why: str) -> None:
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:

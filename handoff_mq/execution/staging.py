@@ -53,6 +53,11 @@ class Staging:
                 if not owners:
                     del self._owners[send_id], self._sends[send_id]
 
+    def withdraw(self, sends: Iterable[Outgoing]) -> None:
+        with self._lock:
+            for send in sends:
+                del self._sends[send.envelope.id]
+
     def everything(self) -> list[Outgoing]:
         with self._lock:
             return list(self._sends.values())

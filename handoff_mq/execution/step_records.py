@@ -1,138 +1,107 @@
-"""Decides, from the journal, what each call of a step gets, and which errors a retry forgets."""
+"""The journal as one attempt sees it: which record each call gets. It does no I/O."""
 
-from collections import deque
-from collections.abc import Collection, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
-from handoff_mq.execution.fingerprint import Fingerprint
 from handoff_mq.execution.journal import Entry
 
 
 class StepRecords:
-    """The journal's steps, as one attempt sees them. It does no I/O."""
+    """A name's records are its setbacks, each given out once and in order, and then its value."""
 
-    def __init__(self, entries: Sequence[Entry], checkpoint_position: int) -> None:
-        """`checkpoint_position` is where the journal stood at the checkpoint that we start from."""
-        self._latest: dict[str, Entry] = {}
-        """For each step, its value, or else the entry that says it started."""
-        self._errors: dict[str, list[Entry]] = {}
-        self._errors_to_raise: dict[str, deque[Entry]] = {}
-        self._unknown: list[Entry] = []
-        self._earlier: list[Entry] = []
-        self._with_fallback: set[str] = set()
-        self._called: set[str] = set()
-        self._displaced: dict[bytes, Entry] = {}
-        if not entries:
-            return
-        for entry in entries:
-            self.replace(None, entry)
-        answered = self._answered()
-        for name, errors in self._errors.items():
-            # A step that got there in the end goes straight to its value, unless the handler
-            # did something else on the way.
-            if name in answered or not self._has_value(name):
-                self._errors_to_raise[name] = deque(errors)
-        for name, entry in self._latest.items():
-            if entry.is_open and name not in self._errors:
-                self._unknown.append(entry)
-            elif not entry.repeat and entry.position > checkpoint_position:
-                self._earlier.append(entry)
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[int, Entry] = {}
+        self._named: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
+        self._spent: set[int] = set()
+        self._started: dict[int, Entry] = {}
+        self._has_nested = False
+        self.apply(entries)
 
-    def replace(self, started: Entry | None, entry: Entry | None) -> None:
-        """Follow a write to the journal, which removed `started`, added `entry`, or both."""
-        if started and started.step is not None:
-            del self._latest[started.step]
-        if entry is None or entry.step is None:
-            return
-        if entry.error:
-            self._errors[entry.step] = [*self._errors.get(entry.step, ()), entry]
-        else:
-            self._latest[entry.step] = entry
+    def __contains__(self, position: int) -> bool:
+        return position in self._entries
 
-    def take(self, name: str, call: Fingerprint, answers: Collection[str]) -> Entry | None:
-        """The record for this call of a step, or None if its function must run.
+    def get(self, position: int) -> Entry | None:
+        return self._entries.get(position)
 
-        `answers` names the steps that it is called as the fallback for.
+    def all(self) -> list[Entry]:
+        with self._lock:
+            return sorted(self._entries.values(), key=lambda entry: entry.position)
+
+    def named(self, name: str) -> list[Entry]:
+        with self._lock:
+            return list(self._named.get(name, {}).values())
+
+    def apply(self, added: Iterable[Entry], removed: Iterable[Entry] = ()) -> None:
+        """Follow a write to the journal."""
+        with self._lock:
+            for entry in removed:
+                if self._entries.pop(entry.position, None):
+                    del self._named[entry.name or ""][entry.position]
+                    self._started.pop(entry.position, None)
+            for entry in added:
+                self._has_nested |= bool(entry.inside)
+                if entry.is_open:
+                    self._started[entry.position] = entry
+                self._entries[entry.position] = self._named[entry.name or ""][entry.position] = (
+                    entry
+                )
+
+    def next_for(self, name: str) -> Entry | None:
+        """What the next call of this name gets. That is its start, if it has no outcome."""
+        own = [e for e in self.named(name) if e.step and not e.timeout]
+        unspent = [entry for entry in own if entry.position not in self._spent]
+        return min(unspent, key=lambda e: (e.is_open, not e.is_setback, e.position), default=None)
+
+    def beginning_of(self, name: str) -> Entry | None:
+        return next((entry for entry in self.named(name) if entry.wait), None)
+
+    def spend(self, setback: Entry) -> None:
+        self._spent.add(setback.position)
+
+    def enter(self, name: str, *, is_retry: bool) -> list[Entry]:
+        """A step's function is about to run. Returns the records that it is to find.
+
+        After the step's own setback it starts afresh, as a handler does after a failed attempt.
         """
-        self._called.add(name)
-        if errors := self._errors_to_raise.get(name):
-            return errors.popleft()
-        entry = self._latest.get(name)
-        if entry and entry.call and entry.call.digest != call.digest:
-            self._displaced[entry.call.digest] = entry
-        if entry:
-            self.mark_answered(answers)
-        return entry
+        own = [entry.position for entry in self.named(name) if entry.error or entry.is_cut_off]
+        found = []
+        for entry in self.all() if self._has_nested else ():
+            if entry.inside and entry.inside[-1] == name:
+                is_earlier = is_retry or entry.position < max(own, default=0)
+                if entry.is_setback and not entry.stands and is_earlier:
+                    self._spent.add(entry.position)
+                else:
+                    self._spent.discard(entry.position)
+                    found.append(entry)
+        return found
 
-    def mark_answered(self, names: Collection[str]) -> None:
-        """A fallback for these steps has a record, or is about to."""
-        self._with_fallback.update(names)
+    def unknown(self) -> list[Entry]:
+        """The starts of the `repeat=False` steps that have neither a value nor an error."""
+        return [
+            started
+            for started in list(self._started.values())
+            if not any(e.value is not None or e.error for e in self.named(started.step or ""))
+        ]
 
-    def error_count(self, name: str) -> int:
-        return len(self._errors.get(name, ()))
 
-    def unknown(self) -> Entry | None:
-        """A `repeat=False` step that an earlier attempt started, with no outcome."""
-        return self._unknown[0] if self._unknown else None
+def forgotten(entries: Collection[Entry], standing: Collection[int] = ()) -> list[Entry]:
+    """The setbacks that a failed attempt forgets: those that do not stand, and that are not inside
+    a step whose own record does."""
+    kept = [e for e in entries if e.value is not None or e.stands or e.position in standing]
+    positions, names = {entry.position for entry in kept}, {entry.step for entry in kept}
+    return [
+        entry
+        for entry in entries
+        if entry.is_setback and entry.position not in positions and names.isdisjoint(entry.inside)
+    ]
 
-    def displaced_twin(self, call: Fingerprint) -> Entry | None:
-        """The record of this very call, if its name has now been used for another call."""
-        return self._displaced.get(call.digest)
 
-    def uncalled_twin(self, call: Fingerprint) -> Entry | None:
-        """An earlier attempt's `repeat=False` record of this very call, under an unused name."""
-        for entry in self._earlier if call.is_telling else ():
-            if entry.call == call and self._called.isdisjoint([entry.step, *entry.inside]):
-                return entry
-        return None
-
-    def tried_before(self, name: str, call: Fingerprint, *, repeat: bool) -> set[str]:
-        """The steps that raised and that this call evidently stands in for.
-
-        That is its own name with other arguments, or, for a step that must not repeat, the same
-        function and arguments under another name.
-        """
-        own = self._errors.get(name, ())
-        names = {name} if any(error.call != call for error in own) else set()
-        if not repeat and call.is_telling:
-            others = self._errors.copy().items()  # another thread may be adding to them
-            names |= {n for n, errors in others if n != name and errors[-1].call == call}
-        return names
-
-    def errors_to_forget(
-        self, unresolved: Collection[str], checkpoint_position: int
-    ) -> list[Entry]:
-        """After a failed attempt: the errors of the steps that should run again.
-
-        `unresolved` names the steps that the attempt found no way round.
-        """
-        kept = self._answered() | self._left_behind(checkpoint_position)
-        kept.difference_update(unresolved)
-        return [e for name, errors in self._errors.items() if name not in kept for e in errors]
-
-    def _answered(self) -> set[str]:
-        """The steps for which a fallback was recorded, directly or after others that raised."""
-        names = {name for entry in self._latest.copy().values() for name in entry.answers}
-        names |= self._with_fallback
-        names |= {name for name, errors in self._errors.copy().items() if errors[-1].cut_off_ms}
-        waiting = list(names)
-        while waiting:
-            for error in self._errors.get(waiting.pop(), ()):
-                waiting += set(error.answers) - names
-                names.update(error.answers)
-        return names
-
-    def _left_behind(self, checkpoint_position: int) -> set[str]:
-        """The `repeat=False` steps that raised, and that a retry will not come back to.
-
-        Without its error, such a step would look cut off, and hold up every later one.
-        """
-        return {
-            name
-            for name, errors in self._errors.items()
-            if name in self._latest and self._latest[name].is_open
-            if errors[-1].position <= checkpoint_position
-            or any(map(self._has_value, errors[-1].inside))
-        }
-
-    def _has_value(self, name: str) -> bool:
-        return name in self._latest and self._latest[name].value is not None
+def reruns(
+    known: Iterable[str], dropped: Iterable[Entry], kept: Iterable[Entry]
+) -> tuple[str, ...]:
+    """The names that will be called anew in front of a decision, which is then no mismatch."""
+    last = max((entry.position for entry in kept if entry.is_decision), default=0)
+    names = (entry.name for entry in dropped if entry.name and entry.position < last)
+    return tuple(dict.fromkeys([*known, *names]))

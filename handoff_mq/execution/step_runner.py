@@ -6,39 +6,72 @@ from contextlib import suppress
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.spawning import is_aside
-from handoff_mq.errors import HandoffError, LeaseLost, NotDelivered, SerializationError, TooLarge
+from handoff_mq.concurrency.lineage import Trunk, aside, current_branch
+from handoff_mq.errors import (
+    HandoffError,
+    LeaseLost,
+    NotDelivered,
+    SerializationError,
+    StoreUnavailable,
+    TooLarge,
+)
+from handoff_mq.execution import changes
+from handoff_mq.execution.causes import comes_of
+from handoff_mq.execution.changes import Change
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.limits import RetryAfter
 from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, current_step
 from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.execution.progress import Progress
-from handoff_mq.execution.step_records import StepRecords
+from handoff_mq.model.history import backoff
 from handoff_mq.state.exceptions import store_exception
+from handoff_mq.storage.leases import outliving
+from handoff_mq.telemetry import tracing
 
-_MOST_ERRORS_PER_STEP = 100
-"""A handler that polls by calling a step until it stops raising must not fill the store."""
+_LEAST_LEAD_MS = 200
+"""A shorter one is not worth its bytes."""
+_LONGEST_RETRY_AFTER_SECONDS = 60
+"""A step is not tried again in place after a longer one, since its handler should free its slot."""
 
 
 class StepRunner:
     """A step that may repeat runs in its caller's task, so that cancelling the caller cancels it.
 
-    What must not be cut off runs in a task of its own: a `repeat=False` step, the wait for a
-    thread, and the write of any record.
+    What must not be cut off runs in a task of its own: a step with `repeat=False` or an undo, the
+    wait for a thread, and the write of any record.
     """
 
-    def __init__(self, progress: Progress, records: StepRecords, open_steps: OpenSteps) -> None:
-        self.unrecordable: list[HandoffError] = []
-        """Why steps' values or waits' names were refused. A retry would not mend that."""
+    def __init__(self, progress: Progress, open_steps: OpenSteps) -> None:
         self._progress = progress
-        self._records = records
         self._open = open_steps
         self._tasks: set[asyncio.Task[Result]] = set()  # the loop holds its tasks only weakly
 
-    async def run(self, step: OpenStep) -> Any:
-        """Takes a step that has been added to the open ones, and removes it when it is over."""
-        if not step.call.repeat:
-            return await self._shielded(step, self._run_once_only(step))
+    async def run(self, step: OpenStep) -> Result:
+        """If the result is recorded, the step has its `entry`, and a `turn` in which to get it."""
+        call = step.call
+        while True:
+            if call.gate:
+                with step.interruptible():
+                    await call.gate.take(step)
+            step.begin_a_try()
+            with tracing.inner(
+                f"{'wait' if call.is_wait else 'step'} {call.name}", is_wait=call.is_wait
+            ):
+                try:
+                    if isinstance((result := await self._try(step)).error, Exception):
+                        raise result.error  # for the span
+                except Exception as error:
+                    result = Result(error=error)
+            if step.pause_ms is None:
+                return result
+            with step.interruptible():
+                await self._progress.observer.pause(step.pause_ms / 1000)
+            if not step.is_clean_up:
+                self._progress.require_uninterrupted()
+
+    async def _try(self, step: OpenStep) -> Result:
+        if step.call.must_finish:
+            return await asyncio.shield(self._detach(step, self._run_to_the_end(step)))
         try:
             await self._reach(step, "before")
             result = await self._call(step, step.call.invoke)
@@ -49,56 +82,52 @@ class StepRunner:
             else:
                 self._close(step)
             raise
-        return await self._shielded(step, self._record(step, result))
-
-    async def record_error(
-        self, step: OpenStep, error: BaseException, replacing: Entry | None = None
-    ) -> None:
-        entry = None
-        if self._records.error_count(step.call.name) < _MOST_ERRORS_PER_STEP:
-            entry = self._entry(step, error=store_exception(error))
-        if entry or replacing:
-            await self._write(entry, replacing)
-
-    async def record_cut_off(self, step: OpenStep, after_ms: int) -> None:
-        if self._records.error_count(step.call.name) < _MOST_ERRORS_PER_STEP:
-            error = TimeoutError(f"the handler cancelled the step {step.call.name!r} before a wait")
-            await self._write(self._entry(step, error=store_exception(error), cut_off_ms=after_ms))
+        return await asyncio.shield(self._detach(step, self._record(step, result)))
 
     def give_up(self, step: OpenStep) -> None:
         """Record nothing for it, and send nothing that it has staged."""
         step.is_given_up = True
         self._progress.staging.abandon(step)
 
-    async def _run_once_only(self, step: OpenStep) -> Any:
+    async def _run_to_the_end(self, step: OpenStep) -> Result:
+        progress, started = self._progress, None
         await self._reach(step, "before")
-        started = await self._write(self._entry(step))
+        if not step.call.repeat:
+            await outliving(progress.recorder.write(started := self.entry(step)))
         # The write may have met the cancel.
-        if self._progress.interruption and not self._open.must_go_on(step):
-            await self._write(None, replacing=started)
-            self._progress.require_uninterrupted()
-        self._progress.lease.require_open()  # the attempt may have been stopped during the write
+        if progress.lease.record.cancel and not self._open.must_go_on(step):
+            if started:
+                await outliving(progress.recorder.write(None, [started]))
+            progress.notice_stop()
+            return Result(error=asyncio.CancelledError("the handoff is cancelled"))
+        progress.lease.require_open()  # the attempt may have been stopped during the write
         return await self._record(step, await self._call(step, step.call.invoke), started)
 
-    async def _record_thread(self, step: OpenStep) -> Any:
+    async def _record_thread(self, step: OpenStep) -> Result:
         return await self._record(step, await self._call(step, OpenStep.thread_value))
 
     async def _call(self, step: OpenStep, invoke: Callable[[OpenStep], Awaitable[Any]]) -> Result:
         """Raises only what is no outcome of the function, such as a cancellation."""
-        if self._progress.emitter and invoke is step.call.invoke:
-            self._progress.emitter.retract(step.call.name)
-        outer, was_aside = current_step.set(step), is_aside.set(True)
+        if invoke is step.call.invoke:
+            step.trunk, step.inner, step.is_running = Trunk(asyncio.current_task()), None, True
+            step.trunk.heard, step.trunk.caller = (
+                step.call.origin.branch.heard,
+                step.call.origin.branch,
+            )
+            if self._progress.emitter:
+                self._progress.emitter.retract(step.call.name)
+        outer, branch = current_step.set(step), current_branch.set(step.trunk)
         try:
             result = Result(await invoke(step))
         except (Exception, SystemExit) as error:
             result = Result(error=error)
         finally:
             current_step.reset(outer)
-            is_aside.reset(was_aside)
+            current_branch.reset(branch)
         step.is_running = False
         return result
 
-    async def _record(self, step: OpenStep, result: Result, started: Entry | None = None) -> Any:
+    async def _record(self, step: OpenStep, result: Result, started: Entry | None = None) -> Result:
         if step.call.gate and result.error is None:
             step.call.gate.settle(result.value)
             step.call.gate.release()
@@ -106,92 +135,160 @@ class StepRunner:
             result.unwrap()
             raise LeaseLost(f"the step {step.call.name!r} ended too late to be recorded")
         if result.error is None:
-            await self._record_value(step, result.value, started)
-            return result.value
-        self._progress.staging.abandon(step)
-        await hold_limits(result.error, self._progress.lease.clock.now())
-        did_not_act = started if isinstance(result.error, NotDelivered | RetryAfter) else None
-        if did_not_act or self._is_the_functions_own(result.error):
-            # If the attempt ends meanwhile, the step's own error is the one worth raising.
-            with suppress(LeaseLost):
-                await self.record_error(step, result.error, replacing=did_not_act)
-        raise result.error
-
-    def _is_the_functions_own(self, error: BaseException) -> bool:
-        """Rather than ours, which came through it from `ctx`, and says nothing of a retry."""
-        if self._progress.completing or self._progress.fatal:
-            return False
-        return not any(error is refusal for refusal in self.unrecordable)
+            try:
+                await self._record_value(step, result.value, started)
+                return result
+            except (SerializationError, TooLarge) as error:
+                self._progress.futile.append(error)
+                result = Result(error=error)
+        assert result.error is not None
+        await self._record_error(step, result.error, started)
+        return result
 
     async def _record_value(self, step: OpenStep, value: Any, started: Entry | None) -> None:
-        staging, route = self._progress.staging, self._progress.route
-        try:
-            encoded = await self._progress.payloads.encode(route.name, step.call.schema, value)
-        except (SerializationError, TooLarge) as error:
-            self.unrecordable.append(error)
-            raise
+        progress, call = self._progress, step.call
+        value = None if call.undoes else value
+        encoded = await progress.payloads.encode(progress.route.name, call.schema, value)
         await self._reach(step, "during")
-        self._progress.require_active()
-        sends = staging.unsaved(step)
-        version = route.state.version if type(value) is route.state.hint else 0
-        entry = self._entry(step, value=encoded.data, version=version, sends=sends)
-        # Before the write: a timeout waits for the write to end, but not for this task to go on.
-        self._records.mark_answered(step.answers)
-        await self._write(entry, replacing=started)
-        staging.mark_saved(sends)
+        made = await self._changes(step)
+        progress.require_active()
+        sends = progress.staging.unsaved(step)
+        entry = self.entry(
+            step,
+            value=encoded.data,
+            version=self._version_of(value),
+            sends=sends,
+            changes=made,
+            max_attempts=call.max_attempts if call.undo and call.max_attempts > 1 else 0,
+            undo=() if step.is_clean_up or not call.undo else call.undo.names,
+            is_decision=call.is_decision and not call.is_wait,
+        )
+        await self._write(step, entry, [*filter(None, [started]), *call.undoes])
+        progress.staging.mark_saved(sends)
         await self._reach(step, "after")
 
-    def _entry(self, step: OpenStep, **outcome: Any) -> Entry:
-        return Entry(
-            position=0,
-            step=step.call.name,
-            at=self._progress.lease.clock.now(),
-            repeat=step.call.repeat,
-            call=step.call.fingerprint,
-            answers=step.answers,
+    async def _record_error(
+        self, step: OpenStep, error: BaseException, started: Entry | None
+    ) -> None:
+        progress = self._progress
+        progress.staging.abandon(step)
+        await hold_limits(error, progress.lease.clock.now())
+        # These two speak only for the step whose own function raised them.
+        is_own = not comes_of(error, step.inner_errors)
+        did_not_act = is_own and isinstance(error, NotDelivered | RetryAfter)
+        removed = [started] if started and did_not_act else []
+        if did_not_act or not started:
+            step.pause_ms = self._pause_ms(step, error)
+        # If the attempt ends meanwhile, the step's own error is the one worth raising.
+        with suppress(LeaseLost):
+            if step.pause_ms is None and not (progress.completing or progress.fatal):
+                made: list[Change] = []
+                with suppress(SerializationError, TooLarge):
+                    made = await self._changes(step)
+                entry = self.entry(step, error=store_exception(error), changes=made)
+                await self._write(step, entry, removed)
+            elif removed:
+                await outliving(progress.recorder.write(None, removed))
+
+    def _pause_ms(self, step: OpenStep, error: BaseException) -> int | None:
+        """Before its next try, or None if there is none. Our own verdicts are never tried again."""
+        is_passing = isinstance(error, NotDelivered | RetryAfter | StoreUnavailable)
+        is_verdict = isinstance(error, HandoffError | SystemExit) and not is_passing
+        asked = error.seconds if isinstance(error, RetryAfter) else 0
+        is_over = step.is_cancelled or self._open.has_failed or step.tries >= step.call.max_attempts
+        if is_verdict or is_over or asked > _LONGEST_RETRY_AFTER_SECONDS:
+            return None
+        return max(backoff(self._progress.backoff_ms, step.tries), round(1000 * asked))
+
+    async def _changes(self, step: OpenStep) -> list[Change]:
+        """What the step has changed in its arguments.
+
+        Other branches may change them too. So they are read when those have acted on every earlier
+        record, which is how a replay will find them.
+        """
+        call, progress = step.call, self._progress
+        if next(changes.changed(call.made), None) is None:
+            return []
+        await step.replay.catch_up(call.origin, last=True)
+        found: dict[str, Change] = {}
+        for name, was, now in changes.changed(call.made):
+            value, argument = now.value, name.partition(".")[0]
+            if self._version_of(now.owner):  # whole, so that it can be migrated
+                name, value = argument, now.owner
+            try:
+                changes.require_restorable(name, now)
+                data = progress.payloads.encode_here(progress.route.name, call.schema, value).data
+            except SerializationError as error:
+                if now.owner is not None and changes.is_incidental(name):
+                    continue
+                problem = f"the step {call.name!r} has changed `{name}`, and a replay could not"
+                advice = "return what has changed, and apply it outside the step"
+                raise SerializationError(f"{problem}: {error}; or {advice}", name) from error
+            is_state = self._version_of(value) or value is progress.state
+            version = progress.route.state.version if is_state else 0
+            found[name] = Change(name, was.digest, now.digest, data, version)
+        return list(found.values())
+
+    def _version_of(self, value: Any) -> int:
+        state = self._progress.route.state
+        return state.version if type(value) is state.hint else 0
+
+    def entry(self, step: OpenStep, **outcome: Any) -> Entry:
+        call, origin = step.call, step.call.origin
+        return self._progress.recorder.entry(
+            call.name,
+            repeat=call.repeat,
+            call=call.made.fingerprint(),
             inside=step.inside,
             took_ms=int(ticks() - step.began),
+            lead_ms=origin.lead_ms if origin.lead_ms >= _LEAST_LEAD_MS else 0,
+            is_from_a_thread=origin.tasks is None,
+            is_loose=step.is_loose,
+            is_late=bool(self._progress.interruption) and not step.inside,
             **outcome,
         )
 
-    async def _write(self, entry: Entry | None, replacing: Entry | None = None) -> Entry | None:
-        written = await self._progress.recorder.add(entry, replacing)
-        self._records.replace(replacing, written)
-        return written
+    async def _write(self, step: OpenStep, entry: Entry, removed: list[Entry]) -> None:
+        """Its turn is taken with its position, so that the two orders are the same."""
+        written = self._progress.recorder.write(entry, removed)
+        if not step.is_cancelled:
+            step.turn = step.replay.line.join(entry.position, step.call.origin)
+        step.entry = entry
+        try:
+            await outliving(written)
+        except BaseException:
+            step.entry = None
+            raise
 
     def _reach(self, step: OpenStep, moment: str) -> Awaitable[None]:
         return self._progress.observer.at_step(self._progress.lease, step.call.name, moment)
 
-    async def _shielded(self, step: OpenStep, work: Coroutine[Any, Any, Any]) -> Any:
-        try:
-            result = await asyncio.shield(self._detach(step, work))
-        except asyncio.CancelledError:
-            step.is_cancelled = True
-            raise
-        return result.unwrap()
-
-    def _detach(self, step: OpenStep, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Result]:
-        """Finish the step in a task of its own."""
+    def _detach(self, step: OpenStep, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        """Finish the step in a task of its own. It stays open until then."""
 
         async def capture() -> Result:
             try:
-                return Result(await work)
+                return await work
             except BaseException as error:
+                step.entry = None
                 return Result(error=error)
+            finally:
+                self._close(step)
 
-        def close(task: asyncio.Task[Result]) -> None:
+        def release(task: asyncio.Task[Result]) -> None:
             work.close()  # a closing loop can cancel the task before it has begun
             self._tasks.remove(task)
-            self._close(step)
+            self._open.release(step)
 
-        task = asyncio.create_task(capture())
+        self._open.hold(step)
+        context = aside()
+        task = asyncio.create_task(capture(), context=context)
         self._tasks.add(task)
-        task.add_done_callback(close)
+        task.add_done_callback(release, context=context)
         return task
 
     def _close(self, step: OpenStep) -> None:
         step.is_running = False
         self._progress.staging.abandon(step)  # whatever was not saved with its value
-        self._open.remove(step)
         if step.call.gate:
             step.call.gate.release()

@@ -1,35 +1,43 @@
-"""One attempt's steps: each is answered from its record, refused, or run."""
+"""One attempt's steps: each is answered from its record, refused, or run.
+
+A replay repeats what happened, or stops before any effect:
+
+1. A record answers only the call that made it (`mismatches.py`).
+2. Records come back in the order in which they were written (`replay.py`).
+3. Nothing new starts while a recorded decision has not been reached (`mismatches.py`).
+4. An error stands once the code that received it goes on (`setbacks.py`).
+"""
 
 import asyncio
-import logging
-import math
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.lineage import Heard, Trunk
+from handoff_mq.concurrency.settling import settle
+from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import ConfigError, LeaseLost
+from handoff_mq.execution import changes, mismatches
+from handoff_mq.execution import replay as replays
 from handoff_mq.execution.causes import causes
-from handoff_mq.execution.fallbacks import Fallbacks, Raised
-from handoff_mq.execution.journal import Entry
-from handoff_mq.execution.open_steps import OpenStep, OpenSteps, StepCall, current_step
+from handoff_mq.execution.digests import Digester
+from handoff_mq.execution.journal import Entry, unknown_steps
+from handoff_mq.execution.mismatches import Mismatches, label
+from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, StepCall, current_step
 from handoff_mq.execution.progress import Progress
-from handoff_mq.execution.step_records import StepRecords
+from handoff_mq.execution.replay import Replay
+from handoff_mq.execution.setbacks import Setbacks
 from handoff_mq.execution.step_runner import StepRunner
-from handoff_mq.execution.walked import WalkedBlocks
-from handoff_mq.model.order import Deadlock
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.execution.timing_out import Timeouts
+from handoff_mq.execution.turns import Origin
+from handoff_mq.model.status import Refused
 from handoff_mq.state.exceptions import restore_exception
+from handoff_mq.state.schema import Schema
 from handoff_mq.storage.payloads import decode
-from handoff_mq.telemetry import tracing
 
-log = logging.getLogger("handoff_mq")
-
-_MOST_MISMATCHES_NOTED = 3
-"""In one attempt. The history keeps few events, and a failure's must not be pushed out."""
-_TWIN_SECONDS = 3
-"""How long a parallel branch has to call a recorded step, before it counts as renamed."""
-_CUT_OFF_SLACK_SECONDS = 2
 _TIMED_OUT_SECONDS = 10
 """How much longer a failed attempt waits for a thread that the handler itself has timed out."""
 
@@ -37,205 +45,392 @@ _TIMED_OUT_SECONDS = 10
 class Steps:
     """Keeps the promise that a finished step is not paid for again."""
 
-    def __init__(self, progress: Progress, entries: Sequence[Entry], *, is_strict: bool) -> None:
+    def __init__(
+        self, progress: Progress, trunk: Trunk, checks: Mismatches, digester: Digester
+    ) -> None:
         self.open = OpenSteps()
-        self.fallbacks = Fallbacks()
-        self.walked = WalkedBlocks()
         self.progress = progress
+        self.checks = checks
+        self.digester = digester
+        self.began_as = progress.lease.record
+        self.setbacks = Setbacks(progress)
+        self.timeouts = Timeouts(progress, self.setbacks)
         self.first_position = progress.checkpoint_position
         """Where the journal stood at the checkpoint that this attempt starts from."""
-        self._is_strict = is_strict
-        self._records = StepRecords(entries, progress.checkpoint_position)
-        self._runner = StepRunner(progress, self._records, self.open)
+        self.undoable: dict[str, StepCall] = {}
+        """The calls with an undo that it has come to."""
+        self.clean_ups: list[OpenStep] = []
+        self.has_clean_up = False
+        """It has tried to call a step as it was stopped, and so would do at a cancel."""
+        self.interrupted: list[str | None] = []
+        """The steps that were running when it was stopped."""
+        self.is_live = not progress.records.all()
+        """It has come to something that it has no record of."""
+        self.trunk = trunk
+        self.replay = self._replay_of(
+            trunk, [e for e in progress.records.all() if not e.inside], ()
+        )
+        self._runner = StepRunner(progress, self.open)
+        self._resumed_at: int | None = None
         self._used: set[str] = set()
-        self._cut_off: list[tuple[StepCall, int]] = []
-        """The steps whose callers were cancelled, and after how many ms."""
-        self._mismatches = 0
+        self._used_inside: defaultdict[str, list[str]] = defaultdict(list)
 
     def current(self) -> OpenStep | None:
         """The step of this attempt whose function the calling code is in."""
         step = current_step.get()
         return step if step and step.is_running and step in self.open else None
 
+    def now(self) -> int:
+        """When the last record that the calling code has received was written, or else the send."""
+        if self._resumed_at is None:
+            entries = self.progress.records.all()
+            before = (
+                e.at for e in entries if e.position <= self.first_position and e.value and e.call
+            )
+            self._resumed_at = max(before, default=self.began_as.envelope.sent_at)
+        return max(self.origin().branch.heard.at, self._resumed_at)
+
+    def origin(self, *, is_blocking: bool = False) -> Origin:
+        """Call it in the thread that makes the call."""
+        step = self.current()
+        return Origin.here(
+            step.trunk if step and step.trunk else self.trunk, is_blocking=is_blocking
+        )
+
+    def replay_here(self) -> Replay:
+        """That of the function which the calling code is in."""
+        if (step := self.current()) is None or step.trunk is None:
+            return self.replay
+        if step.inner is None:
+            name = step.call.name
+            for inner in self._used_inside.pop(name, ()):  # in an earlier call of that step
+                self._used.discard(inner)
+            entries = self.progress.records.enter(name, is_retry=step.tries > 1)
+            step.inner = self._replay_of(step.trunk, entries, step.path)
+        return step.inner
+
+    def _replay_of(self, trunk: Trunk, entries: list[Entry], inside: Collection[str]) -> Replay:
+        in_order = [
+            entry
+            for entry in entries
+            if entry.position > self.first_position and not (entry.is_loose or entry.is_late)
+            if entry.call or entry.timeout
+        ]
+        replay = Replay(trunk, in_order, self.timeouts.fire_again)
+        trunk.on_timeout = partial(self.timeouts.ran_out, replay, tuple(inside))
+        return replay
+
     async def run(self, call: StepCall) -> Any:
-        self.progress.require_active()
-        self.progress.require_not_doomed()
-        self._heed_interruption()
+        step = await self._admit(call)
+        name, replay = call.name, step.replay
+        replay.callers[name] = call.origin
+        try:
+            try:
+                with step.interruptible():
+                    entry = await self._find_record(step)
+                    result = entry and await self._recall(step, entry)
+                    if result is None:
+                        await self._wait_to_start(step)
+                if result is None:
+                    result = await self._run_anew(step)
+            except asyncio.CancelledError as cancel:
+                self._cut_off(step, cancel)
+                raise
+            finally:
+                replay.callers.pop(name, None)
+                self.open.release(step)
+            if step.has_begun:
+                await self._heed_interruption(step)
+            return result.unwrap()
+        except BaseException as error:
+            if not step.is_answered:
+                self._used.discard(name)
+            step.tell_outer_steps(error)
+            raise
+
+    async def _admit(self, call: StepCall) -> OpenStep:
+        progress, outer = self.progress, self.current()
+        if call.origin.is_cleaning_up and not (call.is_wait or outer):
+            self.has_clean_up = True
+        progress.require_active()
+        progress.require_not_doomed()
+        step = OpenStep(self, call, self.replay_here(), outer.path if outer else ())
+        if outer:
+            step.is_clean_up = outer.is_clean_up
+        elif call.undoes or (call.origin.is_cleaning_up and progress.may_clean_up):
+            step.is_clean_up = not call.is_wait
+        await self._heed_interruption(step)
         if call.name in self._used:
             mistake = ConfigError(
                 f"the name {call.name!r} is used twice in one attempt; give each step and "
                 "wait a name of its own, such as one with an order's id or a loop's count"
             )
-            if call.is_wait:  # a retry from a checkpoint would take the old answer for a new one
-                self._runner.unrecordable.append(mistake)
+            progress.futile.append(mistake)  # a retry from a checkpoint would get the old record
             raise mistake
         self._used.add(call.name)
+        if outer:
+            self._used_inside[outer.call.name].append(call.name)
         try:
-            return await self._recall_or_run(call)
-        except BaseException as error:
+            if self.open.has_cancelled:
+                await self._outlast_cancelled_call(call.name)
+            if not self.open.add(step):
+                raise LeaseLost(f"this attempt at {progress.lease.record.envelope.id} has ended")
+        except BaseException:
             self._used.discard(call.name)
-            self.fallbacks.raised.append(Raised(error, call))
+            raise
+        # A pool's thread cannot be traced to the step that has given it its job.
+        is_untraced = call.origin.branch.is_stranger and call.origin.tasks is None and not outer
+        step.is_loose = call.is_loose or (is_untraced and self.open.has_traced_one_running())
+        if step.is_loose:
+            step.replay.loose.add(call.name)
+        if step.is_clean_up and not outer:
+            self.clean_ups.append(step)
+        return step
+
+    async def _heed_interruption(self, step: OpenStep) -> None:
+        """A step that must finish first may still call others, and so may a clean-up."""
+        progress, task = self.progress, step.call.origin.task
+        if not progress.interruption or step.is_clean_up or self.current():
+            return
+        is_a_branch = task and self.trunk.task and task.get_loop() is self.trunk.task.get_loop()
+        if task and is_a_branch and progress.may_clean_up and not task.cancelling():
+            # The cancel will come from above. A second one would cut off the task's clean-up.
+            pauses = poll_pauses(0.05)
+            while not progress.is_cancel_delivered and progress.lease.is_open:
+                await asyncio.sleep(next(pauses))
+            await settle(self.trunk)
+            task.cancel()
+            await asyncio.sleep(0)
+        progress.require_uninterrupted()
+
+    async def _find_record(self, step: OpenStep) -> Entry | None:
+        """The step's error or value, or None if its function must run."""
+        call, records = step.call, self.progress.records
+        await self.setbacks.go_on(call.origin.branch, call.label)
+        while True:
+            own = [entry for entry in records.named(call.name) if not entry.timeout]
+            step.replay.called.add(call.name)
+            if not own:
+                return None
+            entry, begun = records.next_for(call.name), records.beginning_of(call.name)
+            if call.is_wait != bool(begun) and any(e.value is not None or e.wait for e in own):
+                why = f"{label(own[0])} is recorded, and is now {call.label}."
+                self.checks.stop(step.replay, own[0], why, may_accept=False)
+            for one in filter(None, (begun, entry)):
+                self.checks.require_same(one, step, self.open.all)
+            is_cut_off = entry is not None and entry.is_cut_off
+            step.replay.reach(
+                e
+                for e in own
+                if e is entry or not e.is_setback
+                if e is entry or e.value is None or is_cut_off
+            )
+            if begun and begun.deadlines:
+                self.timeouts.keep_to(begun.deadlines, call.name, call.origin)
+            if entry is None or not is_cut_off:
+                return self._usable(entry, step)
+            await self._stay_cut_off(step, entry)
+
+    def _usable(self, entry: Entry | None, step: OpenStep) -> Entry | None:
+        """A replay that only winds up stops where the handler had got to."""
+        if entry and self.progress.lease.record.is_winding_up and not step.is_clean_up:
+            return None if entry.is_open or (entry.is_late and not step.inside) else entry
+        if entry and entry.is_open:
+            self.progress.doom(mismatches.unknown(entry))
+        return entry
+
+    async def _stay_cut_off(self, step: OpenStep, entry: Entry) -> None:
+        """Waits for whatever cancelled the step the first time to do so again."""
+        replay, origin, pauses = step.replay, step.call.origin, poll_pauses(0.05)
+        self.progress.records.spend(entry)
+        step.cut_off = entry
+        await replay.catch_up(origin)
+        give_up = step.began + 2 * entry.took_ms + replays.PATIENCE_MS
+        while ticks() < give_up and not self.progress.notice_stop():
+            await asyncio.sleep(next(pauses))
+            if (
+                replay.is_still(origin)
+                and not replay.trunk.has_timeouts
+                and len(replay.callers) == 1
+            ):
+                break
+        await self._heed_interruption(step)
+        if entry.stands:
+            self.checks.stop_at_cut_off(replay, entry)
+        step.cut_off = None
+        self.progress.recorder.write(None, [entry])
+
+    async def _recall(self, step: OpenStep, entry: Entry) -> Result:
+        call, line = step.call, step.replay.line
+        step.entry = entry
+        turn = line.join(0 if entry.is_loose or entry.is_late else entry.position, call.origin)
+        try:
+            if entry.error:
+                result = Result(error=restore_exception(entry.error))
+            else:
+                result = await call.finish(await self.read(entry, call.schema))
+            saved = self.checks.in_checkpoint(entry, call.made) if entry.changes else ()
+            made = [
+                (change, await self._decode(entry, call.schema, change.data, change.version))
+                for change in entry.changes
+                if change.member.partition(".")[0] not in saved
+            ]
+            await step.replay.take(turn)
+        finally:
+            line.leave(turn)
+        for change, value in made:
+            changes.restore(call.made, change, value)
+        if call.undo:
+            self.undoable[call.name] = call
+        return self._received(step, entry, result)
+
+    def entry(self, step: OpenStep) -> Entry:
+        return self._runner.entry(step)
+
+    async def read(self, entry: Entry, schema: Schema) -> Any:
+        assert entry.value is not None
+        return await self._decode(entry, schema, entry.value, entry.version)
+
+    async def _decode(self, entry: Entry, schema: Schema, data: bytes, version: int) -> Any:
+        state = self.progress.route.state
+        try:
+            if version and version != state.version:
+                return await decode(state, data, version)
+            return await decode(schema, data, schema.version)
+        except Refused as refusal:
+            detail = f"the step {entry.step!r}: {refusal.detail}"
+            self.progress.doom(Refused(refusal.reason, detail))
+
+    async def _wait_to_start(self, step: OpenStep) -> None:
+        call, progress = step.call, self.progress
+        if step.is_clean_up or call.is_transparent:
+            return
+        await step.replay.catch_up(call.origin)
+        if not (step.inside or self.progress.notice_stop()):
+            self.is_live = True
+        await self._heed_interruption(step)
+        is_begun = call.is_wait and progress.records.beginning_of(call.name)
+        if not is_begun and not progress.interruption:
+            await self.checks.require_reached(step.replay, call.origin, call)
+        progress.require_not_doomed()
+        if not call.repeat and (unknown := self.left_unknown()):
+            progress.doom(mismatches.unknown(unknown[0]))
+
+    def left_unknown(self) -> list[Entry]:
+        """The `repeat=False` steps that have started, and of which nothing more has been heard."""
+        running = {step.call.name for step in self.open.all()}
+        return [entry for entry in self.progress.records.unknown() if entry.step not in running]
+
+    async def _run_anew(self, step: OpenStep) -> Result:
+        call, line = step.call, step.replay.line
+        try:
+            result = await self._runner.run(step)
+            if step.entry and step.turn:
+                if result.error is None:
+                    result = await call.finish(result.value)
+                await step.replay.take(step.turn)
+                result = self._received(step, step.entry, result)
+        except BaseException:
+            step.is_cancelled = self.open.has_cancelled = True
             raise
         finally:
-            self._heed_interruption()
-
-    def _heed_interruption(self) -> None:
-        """A step that must finish first may still call others."""
-        if self.progress.interruption and not self.current():
-            self.progress.require_uninterrupted()
-
-    async def _recall_or_run(self, call: StepCall) -> Any:
-        answers: set[str] = set()
-        if self.fallbacks.raised:
-            await self._outlast_cancelled_call(call.name)
-            answers = await self._answered_by(call) | set(call.answers)
-        if entry := self._records.take(call.name, call.fingerprint, answers):
-            return await self._recall(entry, call)
-        if not call.repeat:
-            await self._refuse_a_repeat(call)
-        answers |= self._records.tried_before(call.name, call.fingerprint, repeat=call.repeat)
-        if call.gate:
-            await call.gate.take(call)
-        outer = self.current()
-        step = OpenStep(self, call, sorted(answers), outer.path if outer else ())
-        if not self.open.add(step):
-            if call.gate:
-                call.gate.release()
-            raise LeaseLost(f"this attempt at {self.progress.lease.record.envelope.id} has ended")
-        what = "wait" if call.is_wait else "step"
-        with tracing.inner(f"{what} {call.name}", is_wait=call.is_wait):
-            began = ticks()
-            try:
-                value = await self._runner.run(step)
-            except asyncio.CancelledError:
-                if not call.is_wait:
-                    self._cut_off.append((call, math.ceil(ticks() - began)))
-                raise
+            if step.turn:
+                line.leave(step.turn)
         if call.gate:
             await call.gate.released()
-        return value
+        return result
 
-    async def record_cut_offs(self) -> None:
-        """The handler is waiting, so it has gone on without the steps that it has cancelled.
+    def _received(self, step: OpenStep, entry: Entry, result: Result) -> Result:
+        branch = step.call.origin.branch
+        branch.hear(Heard(entry.at, step.call.name))
+        step.entry, step.is_answered = None, not entry.error
+        if entry.error:
+            self.progress.records.spend(entry)
+            self.setbacks.receive(branch, entry, result.error)
+        return result
 
-        They must not start again each time that it wakes, and perhaps take it another way.
-        """
-        while self._cut_off:
-            call, ms = self._cut_off.pop(0)
+    def _cut_off(self, step: OpenStep, cancel: asyncio.CancelledError) -> None:
+        """The handler has cancelled the step's caller. An error that it never got is dropped."""
+        progress, call = self.progress, step.call
+        if progress.interruption or step.is_given_up or step.is_answered or progress.completing:
+            return
+
+        async def let_go() -> None:
             if call.name not in self._used:
-                await self._runner.record_cut_off(OpenStep(self, call), ms)
+                self._give_up_threads([call.name])
+            if call.let_go:
+                await call.let_go()
+
+        with suppress(LeaseLost):
+            if (entry := step.cut_off) is None:
+                entry = self._runner.entry(step, is_cut_off=True)
+                unseen = [step.entry] if step.entry and step.entry.error else []
+                progress.recorder.write(entry, unseen)
+                progress.records.spend(entry)
+            self.setbacks.receive(call.origin.branch, entry, cancel, let_go)
 
     async def _outlast_cancelled_call(self, name: str) -> None:
         """A name whose caller was cancelled can be called again while its step is still open."""
         self._give_up_threads([name])
         await self.open.wait(lambda step: step.call.name == name and not step.is_given_up)
 
-    def _give_up_threads(self, names: Collection[str]) -> None:
+    def _give_up_threads(self, names: Collection[str] | None = None) -> None:
         """Stop waiting for the threads of these steps, if they are cancelled and may repeat."""
         for step in self.open.all():
-            is_left_in_thread = step.call.repeat and step.is_cancelled and step.is_running
-            if is_left_in_thread and step.call.name in names:
+            is_left_in_thread = step.is_cancelled and step.is_running and not step.call.must_finish
+            if is_left_in_thread and (names is None or step.call.name in names):
                 self._runner.give_up(step)
 
-    async def _answered_by(self, call: StepCall) -> set[str]:
-        """The steps that this call is the fallback for.
-
-        A step that its caller timed out saw only a cancellation. We record the `TimeoutError` that
-        the caller saw, so that a later attempt takes the same branch.
-        """
-        timed_out = self.fallbacks.timed_out(call.origin.handling, seen_from=call)
-        for raised, timeout in timed_out:
-            raised.error = timeout
-            self._cut_off = [one for one in self._cut_off if one[0] is not raised.call]
-            self._give_up_threads([raised.call.name])
-        for raised, timeout in timed_out:
-            await self._runner.record_error(OpenStep(self, raised.call), timeout)
-        return self.fallbacks.answered_by(call, [step.call for step in self.open.all()])
-
-    async def _recall(self, entry: Entry, call: StepCall) -> Any:
-        if entry.is_open:
-            self.progress.doom(_unknown(entry))
-        await self.compare(entry, call)
-        if entry.cut_off_ms:  # whatever cancelled it then will do so again
-            await asyncio.sleep(entry.cut_off_ms / 1000 + _CUT_OFF_SLACK_SECONDS)
-        if entry.error:
-            raise restore_exception(entry.error)
-        assert entry.value is not None
-        state = self.progress.route.state
-        try:
-            if entry.version and entry.version != state.version:
-                return await decode(state, entry.value, entry.version)
-            return await decode(call.schema, entry.value, call.schema.version)
-        except Refused as refusal:
-            detail = f"the step {call.name!r}: {refusal.detail}"
-            self.progress.doom(Refused(refusal.reason, detail))
-
-    async def compare(self, entry: Entry, call: StepCall) -> None:
-        """Reports a call that is not the recorded one."""
-        if entry.call is None or entry.call.digest == call.fingerprint.digest:
-            return
-        was, now = entry.call.function, call.fingerprint.function
-        how = "other arguments" if was == now else f"{now} in place of {was}"
-        detail = f"the step {call.name!r} is recorded, and was now called with {how}"
-        if self._is_strict:
-            self.progress.doom(Refused(Reason.STEP_MISMATCH, detail))
-        envelope = self.progress.lease.record.envelope
-        log.warning("%s: in %s, %s; it gets the record", envelope.channel, envelope.id, detail)
-        self._mismatches += 1
-        if self._mismatches <= _MOST_MISMATCHES_NOTED:
-            await self.progress.recorder.note("step_mismatch", detail)
-
-    async def _refuse_a_repeat(self, call: StepCall) -> None:
-        """A `repeat=False` step with no record may still be one that has run, by another name."""
-        records, fingerprint = self._records, call.fingerprint
-        if unknown := records.unknown():
-            self.progress.doom(_unknown(unknown))
-        if records.uncalled_twin(fingerprint):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_TWIN_SECONDS):
-                    while records.uncalled_twin(fingerprint):
-                        await asyncio.sleep(0.01)
-            self.progress.require_not_doomed()
-        if twin := records.displaced_twin(fingerprint) or records.uncalled_twin(fingerprint):
-            detail = (
-                f"the step {call.name!r} would call {fingerprint.function} with the same "
-                f"arguments as the recorded step {twin.step!r}, and must not be repeated"
-            )
-            self.progress.doom(Refused(Reason.STEP_MISMATCH, detail))
-
-    async def finish_unrepeatable(self) -> None:
-        """Wait for the open `repeat=False` steps, apart from those that the caller is in."""
+    async def finish(self, which: Callable[[OpenStep], bool]) -> None:
+        """Wait for these of the open steps, apart from those that the caller is in."""
         own = self.current()
         around = own.path if own else ()
-        await self.open.wait(lambda step: not step.call.repeat and step.call.name not in around)
-        self._give_up_threads([step.call.name for step in self.open.all()])
+        await self.open.wait(lambda step: which(step) and step.call.name not in around)
+        self._give_up_threads()
 
-    async def finish_all(self, error: BaseException) -> None:
-        """The handler has raised `error`. Wait until its open steps are recorded."""
-        self.open.interrupt_waits()
-        timed_out = [raised.call.name for raised, _ in self.fallbacks.timed_out([error])]
-        timer = asyncio.get_running_loop().call_later(
-            _TIMED_OUT_SECONDS, self._give_up_threads, timed_out
+    async def prepare_completion(self, origin: Origin) -> None:
+        """Waits for the steps that have not been cancelled, and checks that none was left out."""
+        if self.open:
+            await self.finish(lambda step: step.is_wanted)
+        if self.progress.interruption or self.progress.lease.record.is_winding_up:
+            return
+        await self.setbacks.let_go(of_all=True)
+        if not self.current():
+            await self.checks.require_reached(self.replay, origin)
+
+    async def finish_after(self, error: BaseException) -> None:
+        """The handler has raised `error`. Wait until the steps that have begun are recorded."""
+        self.open.has_failed = True
+        self.open.interrupt(lambda s: s.call.is_wait or not s.has_begun or s.pause_ms is not None)
+        is_timeout = any(isinstance(cause, TimeoutError) for cause in causes(error))
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(
+            _TIMED_OUT_SECONDS, self._give_up_threads, None if is_timeout else ()
         )
         try:
             await self.open.wait(lambda step: not step.is_given_up)
         finally:
             timer.cancel()
 
-    def errors_to_forget(self, ended_with: BaseException | None) -> list[Entry]:
-        """After a failed attempt: the recorded errors of the steps that should run again."""
-        names = self.fallbacks.unresolved(ended_with)
-        return self._records.errors_to_forget(names, self.progress.checkpoint_position)
+    async def cancel_branches(self) -> None:
+        """The cancelled handler has ended. Its branches that are still in a call get the cancel
+        too, and all get to finish their clean-up."""
+        loop = asyncio.get_running_loop()
+        for step in self.open.all():
+            task = step.call.origin.task
+            if task and task.get_loop() is loop and not (step.inside or step.is_clean_up):
+                await self.open.wait(lambda one: one.is_finishing and not one.is_clean_up)
+                if not task.cancelling() and task is not self.trunk.task:
+                    task.cancel()
+        self.progress.is_cancel_delivered = True
+        while ending := [
+            task for task in self.trunk.tasks_on(loop) if task.cancelling() and not task.done()
+        ]:
+            await asyncio.wait(ending)
+        await self.open.wait(lambda step: step.is_clean_up)
 
-    def would_only_repeat(self, error: BaseException) -> bool:
-        """Whether it will come again, as when a step's value cannot be stored."""
-        refusals = self._runner.unrecordable
-        return any(
-            isinstance(cause, Deadlock) or any(cause is one for one in refusals)
-            for cause in causes(error)
-        )
-
-
-def _unknown(started: Entry) -> Refused:
-    detail = f"the step {started.step!r} started, and nobody knows whether it finished"
-    return Refused(Reason.STEP_UNKNOWN, detail)
+    def unknown_after_cancel(self) -> list[Entry]:
+        """Those with no outcome, and those whose uncertain error no code has dealt with."""
+        entries = self.progress.records.all()
+        standing = {entry.step for entry in entries if entry.error and entry.stands}
+        return [entry for entry in unknown_steps(entries) if entry.step not in standing]

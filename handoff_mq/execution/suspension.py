@@ -8,31 +8,25 @@ approval answers. So in doubt the handler stays in memory, and only lends its sl
 import asyncio
 import logging
 import threading
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from handoff_mq.concurrency import branches, bridge
+from handoff_mq.concurrency import branches, timeouts
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.spawning import current_scope
-from handoff_mq.concurrency.threads import is_own_thread
+from handoff_mq.concurrency.lineage import Trunk
+from handoff_mq.concurrency.settling import settle
 from handoff_mq.execution.open_steps import OpenStep, OpenSteps
-from handoff_mq.execution.progress import Progress
+from handoff_mq.execution.progress import Interruption, Progress
+from handoff_mq.execution.turns import Tasks
 from handoff_mq.model.waits import Awaited
 
 log = logging.getLogger("handoff_mq")
 
-Tasks = Callable[[], Collection[asyncio.Task[Any]]]
-"""Gives all the tasks of a handler."""
-
-_SETTLE_SECONDS = 0.002
 _WARN_AFTER_MS = 60_000
 
 
 class Host(Protocol):
     """The worker's side of a running handler."""
-
-    task: asyncio.Task[None] | None
 
     def suspend(self) -> None:
         """From any thread: stop the handler, and record it as suspended."""
@@ -50,26 +44,17 @@ class Waiter:
     """It has looked, found nothing, and stayed in memory for as long as is worth it."""
 
 
-def visible_tasks(host: Host | None) -> Tasks | None:
-    """Call it in the thread that calls the wait, which alone knows where it is."""
-    loop, scope, main = bridge.running_loop(), current_scope.get(), host and host.task
-    if not main or not scope or scope.owner is not host:
-        return None
-    if loop is main.get_loop():
-        return lambda: {main, *scope.branches_on(loop)}
-    if not is_own_thread():
-        return None
-    return lambda: asyncio.all_tasks(loop) if loop else ()  # a `def` may run a loop of its own
-
-
 class Suspension:
     """The waiters of one attempt."""
 
-    def __init__(self, progress: Progress, open_steps: OpenSteps, host: Host | None) -> None:
+    def __init__(
+        self, progress: Progress, open_steps: OpenSteps, trunk: Trunk, host: Host | None
+    ) -> None:
         self.waits: list[Awaited] = []
         """What the handler was waiting for when it was suspended."""
         self._progress = progress
         self._open = open_steps
+        self._trunk = trunk
         self._host = host
         self._waiters: tuple[Waiter, ...] = ()
         self._lock = threading.Lock()
@@ -94,37 +79,34 @@ class Suspension:
         leader = next((one for one in reversed(self._waiters) if one.tasks), None)
         if waiter is not leader or not (self._host and waiter.tasks):
             return False
-        await asyncio.sleep(0)  # for the task that has just answered the waiter's own look
-        if (first := self._stillness(waiter.tasks)) is None:
+        if not all(one.is_idle for one in self._waiters):
             return False
-        waiters = self._waiters
-        # A task that has just ended wakes the one that joins it only a few turns later.
-        await asyncio.sleep(_SETTLE_SECONDS)
-        if self._stillness(waiter.tasks) != first:
+        await settle(self._trunk)
+        waiters, around = self._waiters, timeouts.pending(self._trunk)
+        if not self._is_still(waiter.tasks):
             return False
+        if any(timeout.deadline is None or timeout.is_due for timeout in around):
+            return False  # only one that is recorded with a wait outlasts a suspension
 
         def has_only_these(steps: set[OpenStep]) -> bool:
             return len(steps) == len(waiters) and waiters == self._waiters
 
-        if self._progress.interruption or not self._open.close_if(has_only_these):
+        if self._progress.notice_stop() or not self._open.close_if(has_only_these):
             return False
-        self.waits = [one.awaited for one in waiters]
-        self._progress.interruption = "suspended"
+        wake_at = min((timeout.deadline or 0 for timeout in around), default=0)
+        self.waits = [one.awaited._replace(wake_at=wake_at) for one in waiters]
+        self._progress.interruption = Interruption.SUSPENDED
         self._host.suspend()
         return True
 
-    def _stillness(self, visible: Tasks) -> dict[object, object] | None:
-        """What each of the other tasks is blocked on, or None if anything is still going on."""
+    def _is_still(self, visible: Tasks) -> bool:
         waiters = self._waiters
         if not all(waiter.is_idle for waiter in waiters) or len(self._open.all()) != len(waiters):
-            return None
+            return False
         waiting = {waiter.task for waiter in waiters if waiter.task}
-        tasks = waiting.union(task for task in visible() if not task.done())
-        others = tasks - waiting
-        if busy := next((t for t in others if not branches.is_joining(t, tasks, waiting)), None):
+        if busy := branches.first_busy(waiting.union(visible()), waiting):
             self._warn_in_time(busy)
-            return None
-        return {task: branches.blocker(task) for task in others}
+        return busy is None
 
     def _warn_in_time(self, busy: asyncio.Task[Any]) -> None:
         self._stuck_since = self._stuck_since or ticks()

@@ -1,62 +1,106 @@
-"""Has waits return in the order in which they ended, so that a race has one winner.
-
-Under `asyncio.wait(..., FIRST_COMPLETED)`, a handler that wakes may find several waits over. The
-first one must still return first, and early enough for the handler to cancel the others.
-"""
+"""A line in which the calls of one function take turns. They may be on any thread or loop."""
 
 import asyncio
+import bisect
 import itertools
-from concurrent.futures import Future
-from enum import IntEnum
+import threading
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
-_TURNS_TO_REACT = 5
-"""Of the event loop, from a wait's return until the task that joins it has acted on that."""
+from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.lineage import Branch, Trunk, is_handling_a_cancel
+from handoff_mq.concurrency.tasks import wait_for
+from handoff_mq.concurrency.threads import call_soon, is_own_thread
 
-
-class Rank(IntEnum):
-    """The parts of the line, from its front."""
-
-    RECORDED = 0
-    """In the order of the journal."""
-    UNSEEN = 1
-    """Nobody has looked yet, so it may have ended before any that is behind it."""
-    ENDED = 2
-    """In the order of the times at which they ended."""
-
-
-Place = tuple[Rank, int, int]
-Line = dict[Place, Future[None]]
-"""The waits of one attempt, which may be on any loop."""
+Tasks = Callable[[], Collection[asyncio.Task[Any]]]
+"""Gives all the tasks of a function."""
 
 _numbers = itertools.count()
 
 
+class Origin(NamedTuple):
+    """Where in its function a call is made."""
+
+    branch: Branch
+    task: asyncio.Task[Any] | None
+    """None for a blocking call."""
+    tasks: Tasks | None
+    """None where the function's other branches cannot be seen, as in an application's thread."""
+    lead_ms: int = 0
+    """For how long its branch has been busy since it last received a record."""
+    is_cleaning_up: bool = False
+
+    @classmethod
+    def here(cls, trunk: Trunk, *, is_blocking: bool = False) -> "Origin":
+        """Call it in the thread that makes the call, which alone knows where it is."""
+        branch, loop = trunk.here(), bridge.running_loop()
+        tasks: Tasks | None = None
+        if loop is None or is_blocking:  # a blocking call holds up the tasks of its thread's loop
+            tasks = tuple if is_own_thread() and loop is None else None
+        elif trunk.task and loop is trunk.task.get_loop():
+            tasks = lambda: trunk.tasks_on(loop)  # noqa: E731
+        elif is_own_thread():  # a `def` may run a loop of its own
+            tasks = lambda: asyncio.all_tasks(loop)  # noqa: E731
+        task = None if is_blocking or loop is None else asyncio.current_task()
+        is_cleaning_up = branch.is_cleaning_up or is_handling_a_cancel()
+        return cls(branch, task, tasks, int(ticks() - branch.heard_at), is_cleaning_up)
+
+
 class Turn:
-    """One wait's place in the line. A wait that is still open has none."""
+    """One call's place in a line."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
-        self._place: Place | None = None
+    def __init__(self, rank: float, origin: Origin) -> None:
+        self.place = rank, next(_numbers)
+        self.origin = origin
+        self.is_waiting = False
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
 
-    def move(self, rank: Rank, order: int = 0) -> None:
-        place, turn = (rank, order, next(_numbers)), Future[None]()
-        turn.set_running_or_notify_cancel()  # so that no follower can cancel it
-        self._line[place] = turn
-        self.leave()
-        self._place = place
+    def __lt__(self, other: "Turn") -> bool:
+        return self.place < other.place
 
-    def leave(self) -> None:
-        if self._place:
-            self._line.pop(self._place).set_result(None)
-            self._place = None
+    def wake(self) -> None:
+        if bridge.running_loop() is self._loop:
+            self._woken.set()
+        else:
+            call_soon(self._loop, self._woken.set)
 
-    async def until_first(self) -> None:
-        """It pauses first, for the waits that were started together with this one to join."""
-        while place := self._place:
-            for _ in range(_TURNS_TO_REACT):
-                await asyncio.sleep(0)
-            ahead = max((other for other in list(self._line) if other < place), default=None)
-            if ahead is None:
-                return
-            if turn := self._line.get(ahead):
-                await asyncio.wrap_future(turn)
+    async def rest(self, seconds: float | None = None) -> None:
+        """Until it has become the first, or for so long."""
+        await wait_for(self._woken, seconds)
+
+
+class Line:
+    """The lowest rank is first, and of equal ranks the one that joined first."""
+
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []
+        self._lock = threading.Lock()
+
+    def join(self, rank: float, origin: Origin) -> Turn:
+        turn = Turn(rank, origin)
+        with self._lock:
+            bisect.insort(self.turns, turn)
+        return turn
+
+    def move(self, turn: Turn, rank: float) -> None:
+        with self._lock:
+            if self._remove(turn):
+                turn.place = rank, turn.place[1]
+                bisect.insort(self.turns, turn)
+                self.turns[0].wake()
+
+    def leave(self, turn: Turn) -> None:
+        with self._lock:
+            if self._remove(turn) and self.turns:
+                self.turns[0].wake()
+
+    def is_first(self, turn: Turn) -> bool:
+        return self.turns[:1] == [turn]
+
+    def _remove(self, turn: Turn) -> bool:
+        at = bisect.bisect_left(self.turns, turn)
+        if is_there := self.turns[at : at + 1] == [turn]:
+            del self.turns[at]
+        return is_there

@@ -4,17 +4,15 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from handoff_mq.concurrency.spawning import origin
 from handoff_mq.errors import ConfigError
+from handoff_mq.execution import scopes
 from handoff_mq.execution.asking import Children
 from handoff_mq.execution.attempt import Attempt
-from handoff_mq.execution.fingerprint import fingerprint
+from handoff_mq.execution.fingerprint import Call
 from handoff_mq.execution.lending import current_slot
 from handoff_mq.execution.listening import Listening, Sleep
-from handoff_mq.execution.suspension import visible_tasks
 from handoff_mq.execution.waits import Subject, WaitCall
 from handoff_mq.model.durations import Duration, from_datetime, to_ms
-from handoff_mq.model.names import check_key
 from handoff_mq.outbox.outgoing import Options
 from handoff_mq.outbox.route import Addressee, Route, route_of
 
@@ -51,7 +49,7 @@ def ask(
         timeout_ms,
         not return_exceptions,
     )
-    return _call(attempt, name, children, "ctx.ask", route.name, listed)
+    return _call(attempt, name, children, "ctx.ask", channel=route.name, state=listed)
 
 
 def sleep(attempt: Attempt, name: str, until: Duration | datetime) -> WaitCall:
@@ -65,26 +63,21 @@ def sleep(attempt: Attempt, name: str, until: Duration | datetime) -> WaitCall:
 def wait(attempt: Attempt, name: str, hint: Any, timeout: Duration | None, prompt: Any) -> WaitCall:
     expected = attempt.route.signal_type(hint)
     listening = Listening(attempt.progress, expected, _timeout_ms(timeout), prompt)
-    return _call(attempt, name, listening, "ctx.wait")
+    return _call(attempt, name, listening, "ctx.wait", prompt=prompt)
 
 
 def _timeout_ms(timeout: Duration | None) -> int | None:
     return None if timeout is None else to_ms(timeout, "timeout")
 
 
-def _call(attempt: Attempt, name: str, subject: Subject, method: str, *about: Any) -> WaitCall:
-    """`about` is what a later attempt must pass again. Times and prompts may differ."""
-    salt, walked = attempt.lease.record.envelope.id, attempt.steps.walked
-    call = fingerprint(_waiting, (method, *about), {}, salt, walked)
+def _call(attempt: Attempt, name: str, subject: Subject, method: str, **about: Any) -> WaitCall:
+    """`about` is what a replay must pass again. A time or a timeout may differ."""
+    scope = scopes.current(attempt)
     return WaitCall(
-        check_key(name, "step name"),
+        scope.name(name),
         subject,
-        call._replace(function=method, is_telling=False),
-        origin(),
-        visible_tasks(attempt.host),
+        Call.about(attempt.digester, method, **about),
+        attempt.steps.origin(),
         current_slot.get() or attempt.slot,
+        scope.is_loose,
     )
-
-
-def _waiting(*about: Any) -> None:
-    """Stands for the function of a wait. Its name is part of recorded fingerprints."""

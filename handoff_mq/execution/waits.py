@@ -10,21 +10,24 @@ from typing import Any, NamedTuple, Protocol
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import HANDLER
-from handoff_mq.concurrency.spawning import Origin
 from handoff_mq.concurrency.tasks import poll_pauses
-from handoff_mq.execution.fingerprint import Fingerprint
+from handoff_mq.execution.fingerprint import Call
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.lending import Lender, Wait
-from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.execution.mismatches import label
+from handoff_mq.execution.open_steps import OpenStep, Result, StepCall, current_step
 from handoff_mq.execution.steps import Steps
-from handoff_mq.execution.suspension import Host, Suspension, Tasks, Waiter
-from handoff_mq.execution.turns import Line, Rank, Turn
+from handoff_mq.execution.suspension import Host, Suspension, Waiter
+from handoff_mq.execution.turns import Origin, Turn
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import NO_PARTS, Parts
-from handoff_mq.model.status import Reason, Refused
-from handoff_mq.model.waits import Awaited
+from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct, Insert
 from handoff_mq.outbox.writer import Outbox
+from handoff_mq.steering.cancels import cancel_each
+
+_UNSEEN = -1
+"""The rank of a wait that nobody has looked at, and which may have ended before any other."""
 
 
 class Beginning(NamedTuple):
@@ -70,103 +73,128 @@ class WaitCall(NamedTuple):
 
     name: str
     subject: Subject
-    fingerprint: Fingerprint
+    made: Call
     origin: Origin
-    tasks: Tasks | None
     slot: Lender | None
+    is_loose: bool
 
 
 class Waits:
     """Made on a handler's first wait."""
 
-    def __init__(
-        self, steps: Steps, outbox: Outbox, entries: Sequence[Entry], host: Host | None
-    ) -> None:
-        self.suspension = Suspension(steps.progress, steps.open, host)
+    def __init__(self, steps: Steps, outbox: Outbox, host: Host | None) -> None:
+        self.suspension = Suspension(steps.progress, steps.open, steps.trunk, host)
         self.ranks: dict[str, int] = {}
         """For each limit, the rank of its first step, so that work that has begun goes first."""
         self._steps = steps
         self._progress = steps.progress
         self._outbox = outbox
-        self._begun = {entry.wait.name: entry for entry in entries if entry.wait}
-        self._ended_at = {e.step: e.position for e in entries if e.step in self._begun}
+        self._begun = {e.wait.name: e for e in self._progress.records.all() if e.wait}
         self._known = {wait.name: wait for wait in self._progress.lease.record.waits}
-        self._line: Line = {}
 
     async def run(self, call: WaitCall) -> Any:
-        turn = Turn(self._line)
+        """Waits that are over return in the order in which they ended, however late we look."""
+        replay, turns = self._steps.replay_here(), list[Turn]()
 
         async def wait() -> Any:
-            turn.move(Rank.UNSEEN)
-            look = await self._wait(call, step, turn)
-            await turn.until_first()
+            step = current_step.get()
+            assert step is not None
+            turns.append(replay.endings.join(_UNSEEN, call.origin))
+            look = await self._wait(call, step, turns[0])
+            turns.append(replay.endings.join(look.at, call.origin))
+            replay.endings.leave(turns[0])
+            await replay.until_first_to_end(turns[1])
             if isinstance(look.ending, Exception):
                 raise look.ending
             return look.ending
 
-        schema, invoke = self._progress.route.signal_type(None).schema, OpenStep.call_function
-        step = StepCall(call.name, True, wait, invoke, call.fingerprint, schema, call.origin, True)
-        if call.name in self._begun:
-            self._require_same_kind(call)
-        try:
-            if call.name in self._ended_at:
-                turn.move(Rank.RECORDED, self._ended_at.pop(call.name))
-                await turn.until_first()
-            ending = await self._steps.run(step)
-            return await call.subject.value(self._require_same_kind(call), ending)
-        finally:
-            turn.leave()
+        async def finish(ending: Any) -> Result:
+            try:
+                return Result(await call.subject.value(self._awaited(call), ending))
+            except Exception as error:
+                return Result(error=error)
 
-    def _require_same_kind(self, call: WaitCall) -> Awaited:
-        """The record of another kind of step is no answer, however lenient the consumer is."""
-        entry = self._begun.get(call.name)
-        if not (entry and entry.wait and entry.wait.kind == call.subject.kind):
-            detail = f"the step {call.name!r} is recorded, and not as {call.fingerprint.function}"
-            self._progress.doom(Refused(Reason.STEP_MISMATCH, detail))
+        schema, invoke = self._progress.route.signal_type(None).schema, OpenStep.call_function
+        step = StepCall(
+            *(call.name, True, wait, invoke, call.made, schema, call.origin),
+            is_wait=True,
+            is_loose=call.is_loose,
+            finish=finish,
+            let_go=lambda: self._cancel_children(call.name),
+        )
+        if call.name in self._begun:
+            self._awaited(call)
+        try:
+            return await self._steps.run(step)
+        finally:
+            for turn in turns:
+                replay.endings.leave(turn)
+
+    def _awaited(self, call: WaitCall) -> Awaited:
+        """The record of another kind of wait is no answer, however lenient the consumer is."""
+        entry = self._begun[call.name]
+        if not (entry.wait and entry.wait.kind == call.subject.kind):
+            why = f"{label(entry)} is recorded, and is now a call of {call.made.function}."
+            self._steps.checks.stop(self._steps.replay, entry, why, may_accept=False)
         return entry.wait
 
-    async def _wait(self, call: WaitCall, step: StepCall, turn: Turn) -> Look:
-        if entry := self._begun.get(call.name):
-            await self._steps.compare(entry, step)
-        else:
-            await self._begin(call)
-        awaited = self._known.get(call.name) or self._require_same_kind(call)
-        waiter = Waiter(awaited, asyncio.current_task(), call.tasks)
+    async def _cancel_children(self, name: str) -> None:
+        lease, entry = self._progress.lease, self._begun.get(name)
+        if entry and entry.wait and entry.wait.children:
+            await lease.settled()
+            reason = f"its parent has cancelled the ask {name!r}"
+            await cancel_each(
+                lease.repository(), entry.wait.child_ids(), reason, HANDLER, chain=False
+            )
+
+    async def _wait(self, call: WaitCall, step: OpenStep, unseen: Turn) -> Look:
+        if call.name not in self._begun:
+            await self._begin(call, step)
+        awaited = self._known.get(call.name) or self._awaited(call)
+        waiter = Waiter(awaited, asyncio.current_task(), call.origin.tasks)
         async with Wait(call.slot) as loan:
             self.suspension.add(waiter)
             try:
-                look = await self._until_over(call.subject, waiter, loan, turn)
-                turn.move(Rank.ENDED, look.at)
-                return look
+                return await self._until_over(call.subject, waiter, loan, step, unseen)
             finally:
                 self.suspension.remove(waiter)
                 if not self._progress.lease.is_open:
                     loan.leave_at_once()
 
-    async def _begin(self, call: WaitCall) -> None:
-        repository = self._progress.lease.repository()
+    async def _begin(self, call: WaitCall, step: OpenStep) -> None:
+        steps, repository = self._steps, self._progress.lease.repository()
         now = await repository.now(HANDLER)
         awaited, parts, children = await call.subject.begin(call.name, now)
-        entry = Entry(0, None, now, repeat=False, call=call.fingerprint, wait=awaited)
+        entry: Entry = steps.entry(step)._replace(
+            step=None,
+            at=now,
+            repeat=False,
+            wait=awaited,
+            is_decision=awaited.kind == WaitKind.SIGNAL,
+            deadlines=steps.timeouts.deadlines(call.origin),
+        )
         self._known.pop(call.name, None)
         self._begun[call.name] = entry  # the write outlives a caller that is cancelled
-        goes_on = self._steps.open.must_go_on(self._steps.current())
+        goes_on = steps.open.must_go_on(step)
         try:
             await self._progress.recorder.begin_wait(entry, parts, children, despite_cancel=goes_on)
         except Exception:
             del self._begun[call.name]
-            self._progress.require_uninterrupted()
+            if self._progress.notice_stop():
+                self._progress.require_uninterrupted()
             raise
+        steps.timeouts.keep_to(entry.deadlines, call.name, call.origin)
         deliveries = [child.delivery for child in children]
         await self._outbox.count_sent(Direct(repository, HANDLER), deliveries)
 
-    async def _until_over(self, subject: Subject, waiter: Waiter, loan: Wait, turn: Turn) -> Look:
+    async def _until_over(
+        self, subject: Subject, waiter: Waiter, loan: Wait, step: OpenStep, unseen: Turn
+    ) -> Look:
         lease, pauses, idle_from = self._progress.lease, poll_pauses(), ticks() + subject.brief_ms
         await lease.settled()
         while (look := await subject.look(waiter.awaited)).ending is None:
-            turn.leave()
+            step.replay.endings.leave(unseen)
             self._progress.require_active()
-            await self._steps.record_cut_offs()
             waiter.awaited, waiter.is_idle = look.awaited, ticks() >= idle_from
             if await self.suspension.consider(waiter):
                 await asyncio.Future()  # until the worker cancels it, as it does every branch
@@ -186,4 +214,4 @@ class Waits:
         if len(steps := self._steps.open.all()) == self.suspension.count:
             return True
         around = {name for step in steps if step.call.is_wait for name in step.inside}
-        return all(step.call.is_wait or step.call.name in around for step in steps)
+        return all(s.call.is_wait or s.call.name in around or not s.has_begun for s in steps)

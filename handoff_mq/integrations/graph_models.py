@@ -43,14 +43,14 @@ class ModelCalls(AsyncCallbackHandler):
         if self._refused.pop(node, model) != model:
             return  # a fallback goes on the permit of the call that was refused
         request = [message.content for prompt in messages for message in prompt]
-        if not (gate := self._run.gate(request, may_suspend=False)):
+        if not (gate := self._run.gate(request)):
             return
         if gate.places and gate.places == sum(call.task is task for call in self._open.values()):
             raise ConfigError(
                 f"this node holds every permit of {gate.exclusive!r}, so its next model call could "
                 "wait for ever; close a stream before the next call, and use abatch, not agenerate"
             )
-        await gate.take(self._run.unrecorded(f"model-{run_id.hex[-8:]}"))
+        await gate.take_unrecorded(self._run.unrecorded(f"model-{run_id.hex[-8:]}"))
         self._open[run_id] = _Call(gate, node, model, task)
 
     async def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:

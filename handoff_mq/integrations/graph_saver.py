@@ -22,7 +22,6 @@ from langgraph.checkpoint.base import (
 )
 
 from handoff_mq.concurrency import bridge
-from handoff_mq.execution.journal import Entry
 from handoff_mq.integrations.graph_log import Codec, Kind, Record, is_inside, read_all
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model import cbor
@@ -187,7 +186,8 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         async def write(stored: bytes, before: Future[None] | None) -> None:
             if before:
                 await asyncio.wrap_future(before)
-            await progress.recorder.add(Entry(0, name, progress.lease.clock.now(), value=stored))
+            entry = progress.recorder.entry(name, value=stored, code_version=0)  # with no details
+            await outliving(progress.recorder.write(entry))
 
         with self._lock:
             self._log.append(self._codec.write(record))

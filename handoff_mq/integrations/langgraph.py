@@ -54,7 +54,7 @@ async def run(
     outer, calls = _run.set(recorded), ModelCalls(recorded)
     try:
         config = merge_configs(config, {"callbacks": [calls]})
-        with recorded.postponing():
+        with recorded.postponing(), recorded.resuming():
             return await _GraphRun(recorded, graph, config, stream, options).to_the_end(input)
     finally:
         calls.release_all()

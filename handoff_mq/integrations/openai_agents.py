@@ -299,7 +299,9 @@ def _recorded(scope: _Scope, original: FunctionTool) -> FunctionTool:
             return output
 
         try:
-            return await scope.run.step(name, call, repeat=repeat)
+            return await scope.run.step(
+                name, call, repeat=repeat, is_transparent=is_only_an_agent and repeat
+            )
         except _RanAnAgent as ran:
             return ran.args[0]
 

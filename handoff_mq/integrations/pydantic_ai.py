@@ -145,8 +145,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         return requests.build_results(approvals=dict(answers[:count]), calls=dict(answers[count:]))
 
     async def durable_sleep(self, seconds: float) -> None:
-        run = _run.get()
-        await Context(run.attempt).sleep(run.name_for("sleep"), max(seconds, 0))
+        await _run.get().sleep(seconds)
 
     def external_event_waiter(self) -> ExternalEventWaiter:
         return _Waiter()
@@ -198,7 +197,7 @@ class _Waiter(ExternalEventWaiter):
         ctx, signal = Context(run.attempt), run.name_for(name)
         answer: JsonValue = await run.step(f"{name}/ask", lambda: ask(f"{ctx.id} {signal}"))
         try:
-            return answer if answer is not None else await ctx.wait(signal, timeout=timeout)
+            return answer if answer is not None else await run.until_signal(signal, timeout=timeout)
         except TimeoutError as error:
             raise ExternalEventError(str(error)) from None
 

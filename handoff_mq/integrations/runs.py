@@ -2,7 +2,7 @@
 
 A run's calls are known by their places in it, so the run itself must be recognised in every later
 call of the handler. It is recognised by its input, so that runs may start in any order. A run that
-the handler's own task starts may also have another input each time, as with a date in its prompt.
+is in no `ctx.scope` has no name of its own, and so is a decision: a replay must come to it.
 """
 
 import asyncio
@@ -11,18 +11,19 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
-from handoff_mq.concurrency.spawning import is_in_a_branch, origin
 from handoff_mq.errors import TooLarge
+from handoff_mq.execution import scopes
 from handoff_mq.execution.attempt import Attempt, current_attempt
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.context import Context, current
-from handoff_mq.execution.fingerprint import Fingerprint, fingerprint
+from handoff_mq.execution.fingerprint import RUN, Call
+from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.limits import RetryAfter, Use
-from handoff_mq.execution.open_steps import OpenStep, StepCall
+from handoff_mq.execution.open_steps import OpenStep, StepCall, current_step, tell_steps
 from handoff_mq.execution.permits import Pass
 from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.integrations import providers
@@ -36,9 +37,6 @@ log = logging.getLogger("handoff_mq")
 _LONGEST_NAME = 200
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 1000, 60_000
 """After a 429 that does not say when to come back."""
-_RUN = Fingerprint("run", bytes(16), False)
-_CALL = Fingerprint("call", bytes(16), False)
-"""A call's arguments hold the whole history, and its name says which call it is."""
 
 _taken: WeakKeyDictionary[Attempt, set[str]] = WeakKeyDictionary()
 _taking = threading.Lock()
@@ -48,9 +46,10 @@ class _Start(NamedTuple):
     """The record of a run's beginning."""
 
     input: bytes
+    """In format 1. Its digest is now in the record's fingerprint."""
     state: bytes
     """The checksum of the handler's state or checkpoint, as a loop may repeat an input."""
-    is_branch: bool
+    is_branch: bool = False
 
 
 class Run:
@@ -62,7 +61,6 @@ class Run:
         self._use = use
         self._refusals: list[tuple[BaseException, RetryAfter]] = []
         self._counts: Counter[str] = Counter()
-        self._raised: list[str] = []
         self._is_muted = attempt.host is None
 
     @classmethod
@@ -72,20 +70,26 @@ class Run:
         if (attempt := current_attempt.get()) is None:
             return None
         current(Context)  # from here on, the tasks that are started are followed
-        record, outer = attempt.lease.record, attempt.steps.current()
-        digest = fingerprint(_input, inputs, {}, record.envelope.id, attempt.steps.walked).digest
-        start = _Start(digest, record.latest.sha256[:16], is_in_a_branch())
-        stem = _short(f"{outer.call.name}/{label}" if outer else label) + "#"
+        outer, scope = attempt.steps.current(), scopes.current(attempt)
+        made = Call.about(attempt.digester, RUN, input=inputs)
+        start = _Start(b"", attempt.lease.record.latest.sha256[:16])
+        stem = _short(f"{outer.call.name}/{label}" if outer else scope.prefix + label) + "#"
         with _taking:
             taken = _taken.setdefault(attempt, set())
-            taken.add(name := _name_for(attempt, stem, start, taken))
+            taken.add(name := _name_for(attempt, stem, made, inputs, taken))
         run = cls(attempt, name, use)
 
         async def note_start() -> list[Any]:
             return list(start)
 
-        await attempt.steps.run(run._call(name, note_start, _RUN))
+        call = run._call(name, note_start)._replace(made=made, is_decision=not scope.prefix)
+        await attempt.steps.run(call)
         return run
+
+    def resuming(self) -> AbstractContextManager[None]:
+        """Put it around a run that goes on from the framework's own records, and so does not
+        come again to the steps and waits of its finished parts."""
+        return scopes.entered(self.attempt, is_loose=True)
 
     def name_for(self, what: str) -> str:
         """The same thing may come twice, such as a request that is retried."""
@@ -100,28 +104,27 @@ class Run:
         *,
         repeat: bool = True,
         request: object = None,
+        is_transparent: bool = False,
     ) -> Any:
-        """`request` makes it a model call, and is what its tokens are estimated from.
-
-        Once a model has been called after an error, that error stands in every later attempt.
-        """
-        call = self._call(self.name_for(what), function, _CALL)._replace(repeat=repeat)
+        """`request` makes it a model call, and is what its tokens are estimated from."""
+        call = self._call(self.name_for(what), function)._replace(
+            repeat=repeat, is_transparent=is_transparent
+        )
         if request is not None:
-            call = self._call(call.name, lambda: self._heeding_429(function), _CALL)
-            call, self._raised = call._replace(answers=self._raised, gate=self.gate(request)), []
+            call = self._call(call.name, lambda: self._heeding_429(function))
+            call = call._replace(gate=self.gate(request))
         try:
             return await self.attempt.steps.run(call)
         except Exception as error:
             if request is not None:  # it may have come from the record
                 await self.model_failed(error)
-            self._raised += [call.name, *call.answers]
             if emitter := self.attempt.progress.emitter:
                 emitter.retract(call.name)  # it may be tried again, under another name
             raise
 
-    def gate(self, request: object, *, may_suspend: bool = True) -> Pass | None:
+    def gate(self, request: object) -> Pass | None:
         use = self._use and providers.metered(self._use, request)
-        return use and Pass.of(self.attempt, use, may_suspend=may_suspend)
+        return use and Pass.of(self.attempt, use)
 
     async def _heeding_429(self, function: Callable[[], Awaitable[Any]]) -> Any:
         try:
@@ -154,21 +157,37 @@ class Run:
             found = [later for e, later in self._refusals if any(e is cause for cause in behind)]
             if not found:
                 raise
-            raise max(found, key=lambda later: later.seconds) from error
+            later = max(found, key=lambda later: later.seconds)
+            tell_steps(current_step.get(), later)  # a tool that ran this agent may have acted
+            raise later from error
 
     def unrecorded(self, what: str) -> StepCall:
         """Stands for a call that waits for a limit, and that the framework records by itself."""
-        return self._call(f"{self.name}/{what}", lambda: asyncio.sleep(0), _CALL)
+        return self._call(f"{self.name}/{what}", lambda: asyncio.sleep(0))
 
-    def _call(self, name: str, function: Callable[[], Awaitable[Any]], of: Fingerprint) -> StepCall:
+    def _call(self, name: str, function: Callable[[], Awaitable[Any]]) -> StepCall:
+        """A call's arguments hold the whole history, and its name says which call it is."""
+
         async def call() -> Any:
             return await function()
 
         schema = self.attempt.route.signal_type(None).schema
-        return StepCall(name, True, call, OpenStep.call_function, of, schema, origin())
+        made, origin = Call.about(self.attempt.digester, "call"), self.attempt.steps.origin()
+        is_loose = scopes.current(self.attempt).is_loose
+        return StepCall(
+            name, True, call, OpenStep.call_function, made, schema, origin, is_loose=is_loose
+        )
 
     async def wait(self, what: str, type: Any, prompt: Any) -> Any:
-        return await Context(self.attempt).wait(self.name_for(what), type, prompt=prompt)
+        return await self.until_signal(self.name_for(what), type, prompt=prompt)
+
+    async def until_signal(self, name: str, type: Any = None, **options: Any) -> Any:
+        with scopes.left(self.attempt):  # the name has the run's, and so its scope's
+            return await Context(self.attempt).wait(name, type, **options)
+
+    async def sleep(self, seconds: float) -> None:
+        with scopes.left(self.attempt):
+            await Context(self.attempt).sleep(self.name_for("sleep"), max(seconds, 0))
 
     async def approval(self, call_id: str, tool: str, arguments: Any) -> bool:
         prompt = {"tool": tool, "arguments": arguments}
@@ -186,27 +205,49 @@ class Run:
                 )
 
 
-def _name_for(attempt: Attempt, stem: str, start: _Start, taken: set[str]) -> str:
+def _name_for(
+    attempt: Attempt, stem: str, made: Call, inputs: tuple[object, ...], taken: set[str]
+) -> str:
     """That of the recorded run which this one is, or else a new one."""
+    steps, state = attempt.steps, attempt.lease.record.latest.sha256[:16]
     recorded = {
-        entry.step: (
-            entry.position > attempt.steps.first_position,
-            _Start(*cbor.loads(entry.value)),
-        )
-        for entry in attempt.entries
-        if entry.call == _RUN and entry.value and entry.step and entry.step.startswith(stem)
+        entry.step: entry
+        for entry in steps.progress.records.all()
+        if entry.value and entry.step and entry.step.startswith(stem)
         if entry.step.removeprefix(stem).isdecimal()
     }
-    open_ones = {
-        name: was
-        for name, (is_recent, was) in recorded.items()
-        if name not in taken and (is_recent or was.state == start.state)
-    }
-    same = [name for name, was in open_ones.items() if was.input == start.input]
-    in_turn = [name for name, was in open_ones.items() if not (was.is_branch or start.is_branch)]
+    open_ones = [
+        entry
+        for name, entry in recorded.items()
+        if name not in taken
+        if entry.position > steps.first_position or _start_of(entry).state == state
+    ]
+    old_digest = _format_1_digest(attempt.lease.record.envelope.id, inputs)
+    same = [e for e in open_ones if _start_of(e).input == old_digest or _has_input(e, made)]
+    # Any other is taken in its turn, and is a mismatch unless records are matched by name.
+    in_turn = [entry for entry in open_ones if entry.position > steps.first_position]
     numbers = [name.removeprefix(stem) for name in (*recorded, *taken) if name.startswith(stem)]
     highest = max(map(int, filter(str.isdecimal, numbers)), default=0)
-    return [*same, *in_turn, f"{stem}{highest + 1}"][0]
+    return [*(entry.step or "" for entry in (*same, *in_turn)), f"{stem}{highest + 1}"][0]
+
+
+def _start_of(entry: Entry) -> _Start:
+    return _Start(*cbor.loads(entry.value or b""))
+
+
+def _has_input(entry: Entry, made: Call) -> bool:
+    return bool(entry.call and entry.call.members and not made.differences(entry.call))
+
+
+def _format_1_digest(salt: str, inputs: tuple[object, ...]) -> bytes | None:
+    """For an input of text, so that runs which that format recorded side by side are told apart."""
+    parts = [salt, "_input"]
+    for number, value in enumerate(inputs):
+        if not isinstance(value, str | int):
+            return None
+        text = f"'{value}" if isinstance(value, str) else f"int {value:x}"
+        parts += f"{number}=", f"{len(text)}:{text}"
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).digest()[:16]
 
 
 def _short(name: str) -> str:
@@ -214,7 +255,3 @@ def _short(name: str) -> str:
     if len(name) <= _LONGEST_NAME:
         return name
     return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}~{name[-_LONGEST_NAME // 2 :]}"
-
-
-def _input(*inputs: object) -> None:
-    """Stands for the function of a run. Its name is part of recorded digests."""

@@ -15,7 +15,7 @@ from handoff_mq.model.arrays import ArrayLayout
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.events import Stream
-from handoff_mq.model.execution import Cancel, Execution, Saved
+from handoff_mq.model.execution import Cancel, Ending, Execution, Saved
 from handoff_mq.model.history import Event
 from handoff_mq.model.newer import Kept, member
 from handoff_mq.model.status import Reason, Refused
@@ -27,6 +27,7 @@ _CHECKPOINT = ArrayLayout(PayloadRef, stored.CHECKPOINT)
 _EVENT = ArrayLayout(Event, stored.EVENT)
 _SAVED = ArrayLayout(Saved, stored.SAVED)
 _CANCEL = ArrayLayout(Cancel, stored.CANCEL)
+_ENDING = ArrayLayout(Ending, stored.ENDING)
 _STREAM = ArrayLayout(Stream, stored.STREAM)
 _CHECKPOINT_IN_SAVED = stored.SAVED.index("checkpoint")
 
@@ -53,6 +54,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "cancel": _CANCEL.read,
     "stream": _STREAM.read,
     "starts": tuple,
+    "ending": _ENDING.read,
+    "reruns": tuple,
 }
 _WRITERS: dict[str, Callable[[Any], Any]] = {
     "history": lambda events: list(map(_EVENT.write, events)),
@@ -61,6 +64,7 @@ _WRITERS: dict[str, Callable[[Any], Any]] = {
     "checkpoints": lambda saved: list(map(_write_saved, saved)),
     "waits": lambda waits: list(map(WAIT.write, waits)),
     "cancel": _CANCEL.write,
+    "ending": _ENDING.write,
     "stream": _STREAM.write,
 }
 

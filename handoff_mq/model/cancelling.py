@@ -13,7 +13,7 @@ from handoff_mq.model.newer import explain
 from handoff_mq.model.nudges import Nudge, Why
 from handoff_mq.model.records import Records, change, has_ended
 from handoff_mq.model.rows import Change, Put
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus
+from handoff_mq.model.status import ERASED, DeliveryStatus, ExecutionStatus
 
 
 class Cancelling(NamedTuple):
@@ -44,7 +44,9 @@ def cancel(
         puts.append(Nudge(address.id, now, Why.CHAIN).put())
     if changes:
         puts.insert(0, mailbox.put(address.id, now, **changes))
-    return Cancelling(_can_stop(records), Change(puts, parts) if puts else None, is_forwarded)
+    return Cancelling(
+        _can_stop(records, reason), Change(puts, parts) if puts else None, is_forwarded
+    )
 
 
 def may_run_elsewhere(records: Records) -> bool:
@@ -65,23 +67,37 @@ def _publishes(delivery: Delivery) -> int:
     return max(delivery.exports, is_out)
 
 
-def _can_stop(records: Records) -> bool:
+def _can_stop(records: Records, reason: str) -> bool:
     """A sink's call cannot be taken back once it has begun."""
     record = records.consumer or records.delivery
     if isinstance(record, Delivery) and (record.calling or record.status is DeliveryStatus.UNKNOWN):
         return False
+    if isinstance(record, Execution) and record.ending and reason != ERASED:
+        return False
     return record is None or not has_ended(record)
+
+
+def _stopped(execution: Execution, now: int, reason: str) -> Execution | None:
+    """None if it is being cancelled already. An erase overrules an earlier cancel."""
+    if execution.cancel and (reason != ERASED or execution.cancel.reason == ERASED):
+        return None
+    is_running = execution.status is ExecutionStatus.RUNNING
+    if is_running and execution.due_at > now:
+        return execution.told_to_stop(reason)
+    if reason == ERASED:
+        return execution._replace(undos=0, ending=None).cancelled(now, reason)
+    if execution.entries and (is_running or not execution.is_tidy):
+        return execution.woken_to_stop(now, reason)
+    return execution.cancelled(now, reason)
 
 
 def _cancel_records(address: Envelope, records: Records, now: int, reason: str) -> list[Put]:
     delivery, execution = records.delivery, records.consumer
-    if not _can_stop(records) or (execution and execution.remote):
+    if not _can_stop(records, reason) or (execution and execution.remote):
         return []
     if execution:
-        if execution.status is not ExecutionStatus.RUNNING or execution.due_at <= now:
-            return [*change(execution, execution.cancelled(now, reason)).puts]
-        told = None if execution.cancel else execution.told_to_stop(reason)
-        return [*change(execution, told).puts] if told else []
+        stopped = _stopped(execution, now, reason)
+        return [*change(execution, stopped).puts] if stopped else []
     old = delivery or Delivery(address, DeliveryStatus.PENDING, now, new_token())
     cancelled = old.cancelled(now, reason)
     if may_run_elsewhere(records):  # a receipt must be able to overrule this, so no execution

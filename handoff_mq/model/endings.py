@@ -14,7 +14,7 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import NOTHING
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import why_no_refresh
-from handoff_mq.model.status import DeliveryStatus, Kind, Reason
+from handoff_mq.model.status import ERASED, DeliveryStatus, Kind, Reason
 from handoff_mq.model.waits import Awaited
 
 R = TypeVar("R", Delivery, Execution, Delivery | Execution)
@@ -52,7 +52,9 @@ class How(Enum):
     SUSPENDED = auto()
     """Every branch of the handler is waiting."""
     CANCELLED = auto()
-    """It has been told to stop, or its parent was cancelled with its chain."""
+    """It has been told to stop and has cleaned up, or its parent was cancelled with its chain."""
+    UNDONE = auto()
+    """All its undos have run."""
 
 
 class Outcome(NamedTuple):
@@ -71,6 +73,9 @@ class Outcome(NamedTuple):
     """What a handler that suspends is waiting for."""
     delay_ms: int = 0
     """How long a `RetryAfter` or a missing key asks for."""
+    is_tidy: bool = False
+    """The handler has left nothing that a cancel would have to clean up, or to report."""
+    failed_step: str = ""
 
 
 class Policy(NamedTuple):
@@ -86,24 +91,40 @@ class Policy(NamedTuple):
 def decide(record: R, outcome: Outcome, policy: Policy, now: int) -> R:
     """The claimed record, as the outcome leaves it."""
     if isinstance(record, Execution):
-        if record.cancel:  # the canceller was told that it had won, whatever has happened since
-            cancelled = record.cancelled(now, record.cancel.reason)
-            attempts = record.ended_attempts + outcome.was_called
-            return cancelled._replace(ended_attempts=attempts)
+        # The canceller was told that it had won, whatever has happened since.
+        if record.cancel and (record.cancel.reason == ERASED or not record.ending):
+            return _after_cancel(record, record.cancel.reason, outcome, policy, now)
         if outcome.how is How.RETURNED:
             return record.completed(now, **outcome.recorded)
         if record.kind is Kind.PUBLISHER:
             return _after_publisher(record, outcome, now)
-        return _after_handler(record, outcome, policy, now)
+        after = _after_handler(record, outcome, policy, now)
+        return after._replace(
+            is_tidy=outcome.is_tidy, failed_step=outcome.failed_step or after.failed_step
+        )
     if outcome.how is How.CANCELLED:
         return record.cancelled(now, _CHAIN_CANCELLED)
     if not record.sink:  # a relay records its own publishes, and leaves only its lapses to others
         return record.exported().returned(now, "its relay died or froze")
     is_question = record.status is DeliveryStatus.UNKNOWN
-    after = (_after_question if is_question else _after_call)(record, outcome, policy, now)
-    if after.status is DeliveryStatus.UNKNOWN:  # the provider's "no" would be premature
-        return after._replace(due_at=after.due_at + outcome.lingers_ms)
-    return after
+    sent = (_after_question if is_question else _after_call)(record, outcome, policy, now)
+    if sent.status is DeliveryStatus.UNKNOWN:  # the provider's "no" would be premature
+        return sent._replace(due_at=sent.due_at + outcome.lingers_ms)
+    return sent
+
+
+def _after_cancel(
+    running: Execution, why: str, outcome: Outcome, policy: Policy, now: int
+) -> Execution:
+    """Until its clean-up has run, it is tried again like any other."""
+    if why == ERASED:
+        running = running._replace(undos=0, ending=None)
+    elif running.entries and not outcome.is_tidy and outcome.how is not How.CANCELLED:
+        if outcome.how is How.SUSPENDED:
+            return running.handed_back(now, "it was cancelled as it suspended")
+        return _after_handler(running, outcome, policy, now)._replace(is_tidy=False)
+    attempts = running.ended_attempts + outcome.was_called
+    return running.cancelled(now, why)._replace(ended_attempts=attempts)
 
 
 def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: int) -> Execution:
@@ -115,6 +136,8 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
             if (why := why_no_refresh(running, has_refresh=policy.has_refresh)) is not None:
                 return die(now, Reason.EXPIRED, detail + why)
             return running.interrupted(now, "stale", detail, needs_refresh=True)
+        case How.UNDONE:
+            return running.undone(now)
         case How.SUSPENDED:
             return running.suspended(now, outcome.waits)
         case How.CANCELLED:
@@ -126,7 +149,7 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
             counted = running._replace(postponements=running.postponements + 1, lapses=0)
             return counted.handed_back(now, detail.partition("\n")[0], outcome.delay_ms)
         case How.STOPPED:
-            return running.handed_back(now, "its worker stopped")
+            return running.handed_back(now, detail or "its worker stopped")
         case How.OUTAGE:
             return running.handed_back(now, detail, outcome.delay_ms or _OUTAGE_PAUSE_MS)
         case How.LAPSED:

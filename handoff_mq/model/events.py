@@ -38,7 +38,7 @@ class Stream(NamedTuple):
         for cursor, (step, data) in enumerate(batch, number * CURSORS_PER_BATCH):
             if isinstance(data, bytes):
                 unsettled.setdefault(step, cursor)
-            else:
+            elif data <= unsettled.get(step, cursor):  # or else its first events stand
                 data = unsettled.pop(step, cursor)
             filled.append(Emitted(step, data))
         size = self.size + sum(len(data) for _, data in batch if isinstance(data, bytes))

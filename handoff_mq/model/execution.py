@@ -8,7 +8,7 @@ from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.events import Stream
 from handoff_mq.model.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
-from handoff_mq.model.newer import Kept
+from handoff_mq.model.newer import Kept, member
 from handoff_mq.model.queues import Queue, lane_for
 from handoff_mq.model.status import OPEN, Kind, Place, Reason
 from handoff_mq.model.status import ExecutionStatus as S
@@ -17,9 +17,12 @@ from handoff_mq.model.waits import Awaited, wake_time
 
 KEPT_CHECKPOINTS = 3
 
+_ENDED_BADLY = (S.DEAD, S.CANCELLED, S.DISCARDED)
+_UNDONE_BY = (Reason.REJECTED, Reason.EXPIRED, Reason.HANDLER_FAILED)
+"""Any other dead letter keeps what its steps did, until an operator discards it."""
 _MOVES = {
-    S.WAITING: {S.RUNNING, S.DEAD, S.CANCELLED},
-    S.RUNNING: {S.RUNNING, S.WAITING, S.SUSPENDED, S.COMPLETED, S.DEAD, S.CANCELLED},
+    S.WAITING: {S.WAITING, S.RUNNING, S.DEAD, S.CANCELLED},
+    S.RUNNING: {S.RUNNING, S.WAITING, S.SUSPENDED, S.COMPLETED, *_ENDED_BADLY},
     S.SUSPENDED: {S.SUSPENDED, S.WAITING, S.RUNNING, S.DEAD, S.CANCELLED},
     S.DEAD: {S.WAITING, S.DISCARDED},
     S.COMPLETED: set(),
@@ -39,11 +42,19 @@ class Saved(NamedTuple):
 
 
 class Cancel(NamedTuple):
-    """A cancel of a running execution, which its worker has yet to carry out."""
+    """A cancel that has won, and whose clean-up a worker has yet to run."""
 
     reason: str
     replaced: int
     """The token of the lease. By it, the worker tells this write from a takeover."""
+
+
+class Ending(NamedTuple):
+    """How an execution will end, once a worker has undone its steps."""
+
+    status: str
+    reason: str
+    detail: str
 
 
 @quick_replace
@@ -96,6 +107,17 @@ class Execution(NamedTuple):
     """Times that its handler has raised `RetryAfter`."""
     is_counted: bool = False
     """While it is called or running, it counts toward its tenant's `per_tenant`."""
+    is_tidy: bool = False
+    """Its last attempt has shown that a cancel would have nothing to clean up."""
+    undos: int = 0
+    """How many of its recorded steps have an undo."""
+    ending: Ending | None = None
+    failed_step: str = ""
+    """The step that failed its last attempt. Its success starts `failures` again."""
+    reruns: Sequence[str] = ()
+    """Steps whose records were given up, and which may run again in front of a decision."""
+    by_name_until: int = 0
+    """The records up to this position are matched by name alone."""
     place: Place | None = None
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""
@@ -141,16 +163,23 @@ class Execution(NamedTuple):
             lane = lane_for(self.latest.version, self.lapses, self.needs, self.place)
         elif self.needs:
             lane = lane_for(self.latest.version, 0, self.needs)
-        status = stored.CANCELLING if self.cancel else self.status
+        status = stored.CANCELLING if self.cancel and self.status is S.RUNNING else self.status
         return Queue.of(self.kind, status, self.envelope.channel, lane, self.place)
 
     @property
     def expires_at(self) -> int | None:
         if self.status not in (S.WAITING, S.SUSPENDED) or self.remote or self.newer_queue:
             return None
+        if self.is_winding_up:
+            return None
         # A wait is recorded work, after which a state is never refreshed.
         has_waited = self.status is S.SUSPENDED and self.entries
         return self.envelope.deadline if has_waited else self.envelope.expires_at
+
+    @property
+    def is_winding_up(self) -> bool:
+        """Only its clean-up or its undos are left, and no deadline stops those."""
+        return bool(self.cancel or self.ending)
 
     def placed(self, place: Place | None, due_at: int) -> Self:
         """Waiting, as it was or as it has just become by falling due."""
@@ -165,6 +194,10 @@ class Execution(NamedTuple):
     def progressed(self, lease_end: int, **changes: Any) -> Self:
         """Running, with something more recorded."""
         return self._move(S.RUNNING, lease_end, **changes)
+
+    def recovered(self) -> Self:
+        """It has got past its trouble, so that no longer counts against it."""
+        return self._replace(failures=0, postponements=0, failed_step="")
 
     def completed(self, now: int, **changes: Any) -> Self:
         return self._end(S.COMPLETED, now, **changes)
@@ -185,7 +218,10 @@ class Execution(NamedTuple):
         return self._end(S.WAITING, now, history=noted(self.history, now, what, detail), **changes)
 
     def dead(self, now: int, reason: Reason, detail: str) -> Self:
-        detail, history = printable(detail, MAX_DETAIL), noted(self.history, now, "dead", reason)
+        detail = printable(detail, MAX_DETAIL)
+        if self.undos and reason in _UNDONE_BY and not self.ending:
+            return self._undoing(now, Ending(S.DEAD, reason, detail))
+        history = noted(self.history, now, "dead", reason)
         return self._end(S.DEAD, now, reason=reason, detail=detail, history=history)
 
     def refused(self, now: int, reason: Reason, detail: str) -> Self:
@@ -211,11 +247,18 @@ class Execution(NamedTuple):
         return self._move(S.WAITING, now)
 
     def told_to_stop(self, reason: str) -> Self:
-        """The new token keeps it from completing. Its worker may still record an open step."""
+        """The new token keeps it from completing. Its worker may still record its clean-up."""
         return self._move(S.RUNNING, self.due_at, cancel=Cancel(reason, self.token))
 
+    def woken_to_stop(self, now: int, reason: str) -> Self:
+        """Its handler is called once more, to meet the cancel where it had got to."""
+        return self._end(S.WAITING, now, cancel=Cancel(reason, self.token), waits=(), failures=0)
+
     def cancelled(self, now: int, why: str) -> Self:
-        detail, history = printable(why, MAX_DETAIL), noted(self.history, now, "cancelled", why)
+        detail = printable(why, MAX_DETAIL)
+        if self.undos:
+            return self._undoing(now, Ending(S.CANCELLED, Reason.CANCELLED, detail))
+        history = noted(self.history, now, "cancelled", why)
         notes = {"reason": Reason.CANCELLED, "detail": detail, "history": history}
         return self._end(S.CANCELLED, now, cancel=None, waits=(), **notes)
 
@@ -226,7 +269,28 @@ class Execution(NamedTuple):
         return cleared._move(S.WAITING, now, **changes).in_order()
 
     def discarded(self, now: int) -> Self:
-        return self._move(S.DISCARDED, now, history=noted(self.history, now, "discarded"))
+        """One whose undo has failed is given up as it is."""
+        if self.undos and self.status is S.DEAD and not self.ending:
+            return self._undoing(now, Ending(S.DISCARDED, self.reason or "", self.detail))
+        history = noted(self.history, now, "discarded")
+        return self._move(S.DISCARDED, now, history=history, cancel=None, ending=None)
+
+    def undone(self, now: int) -> Self:
+        """It ends as it was about to. The undoing counts as no attempt."""
+        assert self.ending is not None
+        status, reason, detail = self.ending
+        bare = self._replace(ending=None, undos=0, reason=member(Reason, reason), detail=detail)
+        if status == S.DEAD:
+            ended = bare.dead(now, Reason(reason), detail)
+        else:
+            ended = bare.discarded(now) if status == S.DISCARDED else bare.cancelled(now, detail)
+        return ended._replace(ended_attempts=self.ended_attempts)
+
+    def _undoing(self, now: int, ending: Ending) -> Self:
+        history = noted(self.history, now, "undoing", ending.reason)
+        cleared = self._replace(reason=None, detail="", failures=0, lapses=0, postponements=0)
+        cancel = self.cancel if ending.status == S.DEAD else None  # its clean-up has failed
+        return cleared._end(S.WAITING, now, ending=ending, cancel=cancel, waits=(), history=history)
 
     def _end(self, status: S, due_at: int, **changes: Any) -> Self:
         return self._move(status, due_at, ended_attempts=self.attempts, **changes)

@@ -140,9 +140,15 @@ def nudges(old: Record | None, new: Record) -> tuple[Put, ...]:
     if execution and has_waited and old and old.status != new.status:
         if new.status is ExecutionStatus.SUSPENDED:
             found.append(Nudge(envelope.id, execution.suspended_at, Why.SUSPENDED))
-        elif new.status is ExecutionStatus.CANCELLED:
+        elif is_cancelled(execution):
             found.append(Nudge(envelope.id, new.due_at, Why.CANCELLED))
     return *map(Nudge.put, found), *_for_those_in_line(old, new)
+
+
+def is_cancelled(execution: Execution) -> bool:
+    """Whether a cancel has won, even if its clean-up or its undos have yet to run."""
+    status = execution.ending.status if execution.ending else execution.status
+    return bool(execution.cancel) or status == ExecutionStatus.CANCELLED
 
 
 def _for_those_in_line(old: Record | None, new: Record) -> list[Put]:

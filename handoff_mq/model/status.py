@@ -74,10 +74,15 @@ class Reason(StrEnum):
     CRASH_LOOP = "crash_loop"
     STEP_UNKNOWN = "step_unknown"
     STEP_MISMATCH = "step_mismatch"
+    UNDO_FAILED = "undo_failed"
     HOP_LIMIT = "hop_limit"
     TOO_OLD = "too_old"
     CANCELLED = "cancelled"
     """The one reason that makes no dead letter."""
+
+
+ERASED = "its subject was erased"
+"""The detail of the one cancel that runs no clean-up and no undo."""
 
 
 class Refused(Exception):

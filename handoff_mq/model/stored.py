@@ -63,8 +63,26 @@ JOURNAL_PART, DETAILS_PART, VALUE_PART = "-journal:", "-details:", "-value:"
 
 # The keys of a journal entry's details.
 
-CALL_KEY, ERROR_KEY, ANSWERS_KEY, INSIDE_KEY = "call", "error", "answers", "inside"
-WAIT_KEY, CUT_OFF_KEY, TOOK_KEY, VALUE_KEY = "wait", "cut_off", "took", "value"
+MADE_BY_KEY, ERROR_KEY, CHANGES_KEY = "made_by", "error", "changes"
+WAIT_KEY, VALUE_KEY = "wait", "value"
+DETAILS = {
+    "code": "code_version",
+    "inside": "inside",
+    "took": "took_ms",
+    "lead": "lead_ms",
+    "thread": "is_from_a_thread",
+    "loose": "is_loose",
+    "late": "is_late",
+    "decision": "is_decision",
+    "patch": "is_patch",
+    "stands": "stands",
+    "cancelled": "is_cut_off",
+    "timeout": "timeout",
+    "deadlines": "deadlines",
+    "undo": "undo",
+    "tries": "max_attempts",
+}
+"""Those that are stored as they are, each with its Python field."""
 
 # The maps, each as {stored key: Python field}, in the order of writing.
 
@@ -120,6 +138,12 @@ EXECUTION_TRAILER = {
     "starts": "starts",
     "postponements": "postponements",
     "counted": "is_counted",
+    "tidy": "is_tidy",
+    "undos": "undos",
+    "ending": "ending",
+    "failed_step": "failed_step",
+    "reruns": "reruns",
+    "by_name": "by_name_until",
 }
 
 MAILBOX = {
@@ -223,12 +247,13 @@ SAVED = ("number", "checkpoint", "at", "position")
 FOLLOW_UP = ("handoff", "since", "to", "receipt")
 NUDGE = ("handoff", "since", "why")
 CANCEL = ("reason", "replaced")
+ENDING = ("status", "reason", "detail")
 SIGNAL = ("name", "token", "at", "data", "is_json")
 PROMPT = ("value", "type_name", "json_schema")
 WAIT = (
     *("name", "kind", "since", "until", "prompt", "set_aside", "problem"),
     *("channel", "prefix", "children", "ended", "fails_fast", "timeout"),
-    *("tokens", "rank"),
+    *("tokens", "rank", "wake_at"),
 )
 STREAM = ("batches", "events", "size", "unsettled")
 OBITUARY = ("id", "channel", "key", "reason", "detail", "died_at", "subject")

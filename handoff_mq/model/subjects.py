@@ -12,9 +12,7 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import Key, check_key, derive_id, new_token
 from handoff_mq.model.records import Record, Records, nudges, put
 from handoff_mq.model.rows import PartKey, Put
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason
-
-ERASED = "its subject was erased"
+from handoff_mq.model.status import ERASED, DeliveryStatus, ExecutionStatus, Kind, Reason
 
 
 def hash_of(subject: Key) -> str:

@@ -51,6 +51,8 @@ class Awaited(NamedTuple):
     """The step's estimate."""
     rank: int = 0
     """Its place among all that wait for the limit. The lowest goes first."""
+    wake_at: int = 0
+    """When an `asyncio.timeout` or the like around it runs out."""
 
     @property
     def label(self) -> str:
@@ -76,7 +78,8 @@ WAIT = ArrayLayout(Awaited, stored.WAIT)
 
 def wake_time(waits: Iterable[Awaited], now: int) -> int:
     """When a worker takes the execution up again, unless something wakes it sooner."""
-    return min((wait.until for wait in waits if wait.until is not None), default=now + _NEVER)
+    times = [at for wait in waits for at in (wait.until, wait.wake_at or None) if at is not None]
+    return min(times, default=now + _NEVER)
 
 
 def is_never(due_at: int) -> bool:

@@ -8,8 +8,7 @@ from handoff_mq.model.envelope import NOTHING, REFERENCE, Envelope, PayloadRef
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import HANDOFF_ID, printable
 from handoff_mq.model.signing import digest
-from handoff_mq.model.status import OPEN, ExecutionStatus, Reason, Refused
-from handoff_mq.model.subjects import ERASED
+from handoff_mq.model.status import ERASED, OPEN, ExecutionStatus, Reason, Refused
 from handoff_mq.model.waits import WAIT, Awaited, WaitKind, is_well_formed
 
 REFUSED, MISSING = "refused", "missing"

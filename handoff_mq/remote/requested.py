@@ -6,10 +6,9 @@ from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.model.envelope import NOTHING, Envelope
 from handoff_mq.model.follow_ups import REPORTS, FollowUp
 from handoff_mq.model.mailbox import Signal
-from handoff_mq.model.records import Records
+from handoff_mq.model.records import Records, is_cancelled
 from handoff_mq.model.requests import Requests, SignalRef, Verdicts
 from handoff_mq.model.rows import Change
-from handoff_mq.model.status import ExecutionStatus
 from handoff_mq.model.stored import SIGNAL_COPY
 from handoff_mq.outbox.access import Direct
 from handoff_mq.remote.acceptance import accept_cancelled
@@ -72,6 +71,4 @@ class RequestTaker:
             await self._access.amend(write)
         await cancels.cancel(self._access, sent, reason, chain=chain)
         execution = (await self._repository.read(sent.id, ENDLESS)).consumer
-        return (
-            not execution or execution.status is ExecutionStatus.CANCELLED or bool(execution.cancel)
-        )
+        return not execution or is_cancelled(execution)

@@ -48,6 +48,7 @@ class Schema:
         self.version = version
         self.migrations: dict[int, Callable[[Any], Any]] = {}
         self.invariants: list[Callable[[Any], object]] = []
+        self.customs = allowed.customs
         self._allowed = allowed
         self._compile = check_for_partial if partial else check_for
 

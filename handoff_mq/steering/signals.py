@@ -160,6 +160,8 @@ def _why_not(records: Records, name: str, first: Signal | None, now: int) -> str
         return f"it is {record.status}"
     if records.consumer and records.consumer.cancel:
         return "it is being cancelled"
+    if records.consumer and records.consumer.ending:
+        return "it is being undone"
     if record and record.expires_at is not None and now >= record.expires_at:
         return "its deadline has passed"
     return "the wait has timed out" if awaited and awaited.is_due(now) else ""

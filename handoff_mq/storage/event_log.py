@@ -1,7 +1,10 @@
 """Reads the batches of events that a handoff has stored."""
 
+from bisect import bisect_left
+
 from handoff_mq.model import events
-from handoff_mq.model.events import Emitted, Stream
+from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.events import CURSORS_PER_BATCH, Emitted, Stream
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.pools import Load
 
@@ -28,6 +31,26 @@ async def read_batches(
         stored = payloads.unseal(key, part, trusting=trusting, is_encrypted=is_encrypted)
         batches.append([Emitted(step, data) for step, data, *_added_later in stored])
     return batches
+
+
+async def standing(
+    load: Load, payloads: Payloads, envelope: Envelope, stream: Stream, step: str, first: int
+) -> list[tuple[int, bytes]]:
+    """A step's events from the cursor `first` on that no retraction has withdrawn."""
+    found: list[tuple[int, bytes]] = []
+    for start in range(first // CURSORS_PER_BATCH, stream.batches + 1, _MOST_PER_READ):
+        most = stream.batches + 1 - start
+        batches = await read_batches(
+            load, payloads, envelope.id, start, most, is_encrypted=envelope.key_id
+        )
+        for number, batch in enumerate(batches, start):
+            for cursor, (whose, data) in enumerate(batch, number * CURSORS_PER_BATCH):
+                if whose == step and cursor >= first:
+                    if isinstance(data, bytes):
+                        found.append((cursor, data))
+                    else:
+                        del found[bisect_left(found, (data, b"")) :]
+    return found
 
 
 async def summarize(load: Load, payloads: Payloads, handoff_id: str) -> Stream | None:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import Clock, ticks
+from handoff_mq.concurrency.lineage import aside
 from handoff_mq.concurrency.retries import HANDLER, RetryBudget, log_failure
 from handoff_mq.concurrency.tasks import cancel, wait_for
 from handoff_mq.concurrency.threads import call_soon
@@ -79,14 +80,25 @@ class Lease(Generic[R]):
 
     async def advance(self, build: Advance[R], budget: RetryBudget = HANDLER) -> None:
         """Record progress. Once begun, the write outlives a cancelled caller."""
+        await outliving(self.begin(build, budget))
+
+    def begin(
+        self,
+        build: Advance[R],
+        budget: RetryBudget = HANDLER,
+        then: Callable[[], None] | None = None,
+    ) -> concurrent.futures.Future[None]:
+        """Writes are made in the order in which they begin. `then` follows one that applied."""
         with self._keeper.mutex:
             self.require_open()
-            future = bridge.submit(self._advance(build, budget))
+            future = aside().run(bridge.submit, self._advance(build, budget, then))
             self._writing.add(future)
         future.add_done_callback(self._writing.discard)
-        await outliving(future)
+        return future
 
-    async def _advance(self, build: Advance[R], budget: RetryBudget) -> None:
+    async def _advance(
+        self, build: Advance[R], budget: RetryBudget, then: Callable[[], None] | None
+    ) -> None:
         self._turn = self._turn or asyncio.Lock()
         async with self._turn:
             repository = self.repository()
@@ -100,7 +112,7 @@ class Lease(Generic[R]):
                 try:
                     if await repository.write(change, budget):
                         self.record = record
-                        return
+                        return then() if then else None
                     if not await self._adopt_cancel():
                         self.lose()
                         self.require_open()

@@ -45,17 +45,20 @@ class Sandbox:
     namespace: str
     """The one in use, while the sandbox is open."""
 
-    def __init__(self, mq: HandoffMQ, *, store: str | None = None, alerts: bool = False) -> None:
+    def __init__(
+        self, mq: HandoffMQ, *, store: str | None = None, alerts: bool = False, replay: bool = False
+    ) -> None:
         """`store`: a URL to use in place of a temporary file, in a namespace that is removed after.
 
         `alerts`: also call the `on_alert` functions, which may page someone.
+        `replay`: call each handler once more from its records before it completes.
         """
         self._store = store
         self._alerts = alerts
         self._mq = mq
         self._engine = engine_of(mq)
         self._controls = Controls()
-        self._observer = SandboxObserver()
+        self._observer = SandboxObserver(replays=replay)
         self._exits = ExitStack()
         self._is_open = False
         self._sent_ids: list[str] = []

@@ -39,7 +39,9 @@ class _Running:
 class SandboxObserver(Observer):
     """Carries out `crash_at`, and collects the assertions that fail in handlers and sinks."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, replays: bool) -> None:
+        self._replays = replays
+        self._replayed: set[tuple[str, int]] = set()
         self.crashes: list[tuple[str, str]] = []
         """The steps and moments at which a crash is still to come."""
         self.assertions: list[BaseException] = []
@@ -52,8 +54,8 @@ class SandboxObserver(Observer):
         except Exception:  # `gather` passes on only its first error, and an assertion may be second
             for _ in range(_TURNS_TO_A_CALLER):
                 await asyncio.sleep(0)
-            for raised in attempt.steps.fallbacks.raised:
-                self.failed(raised.error)
+            for error in attempt.steps.setbacks.errors:
+                self.failed(error)
             raise
         finally:
             del self._running[attempt.lease]
@@ -72,6 +74,16 @@ class SandboxObserver(Observer):
         if running.task and running.task is not asyncio.current_task() and not is_in_def:
             running.was_cancelled = running.task.cancel()
         raise running.crash
+
+    async def pause(self, seconds: float) -> None:
+        """A sandbox never sleeps."""
+        await asyncio.sleep(0)
+
+    def wants_replay(self, lease: Lease[Execution]) -> bool:
+        execution = lease.record.envelope.id, lease.record.created_at
+        if is_wanted := self._replays and execution not in self._replayed:
+            self._replayed.add(execution)
+        return is_wanted
 
     def failed(self, error: BaseException) -> None:
         kinds: list[type[BaseException]] = [AssertionError]

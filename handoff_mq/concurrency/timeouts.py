@@ -1,0 +1,95 @@
+"""Sees the timeouts that a function sets, so that they can be recorded, put off or fired early.
+
+asyncio has no way to ask for a task's timeouts, so we stand in front of the loop's `call_at` and
+`call_later`. Any other timer, such as a sleep or a client's keep-alive, passes through untouched.
+"""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+from handoff_mq.concurrency.lineage import Branch, Trunk, current_branch
+
+_SETTERS = ("asyncio.timeouts", "asyncio.tasks", "anyio._backends._asyncio", "async_timeout")
+"""The modules of `timeout`, `wait_for`, `wait`, `as_completed`, `fail_after` and their like."""
+
+
+class Timeout:
+    """One timer that would cancel or wake a branch."""
+
+    handle: asyncio.TimerHandle
+
+    def __init__(self, branch: Branch, callback: Callable[..., object], args: Any) -> None:
+        self.branch = branch
+        self.loop = asyncio.get_running_loop()
+        self.is_due = False
+        self.deadline: int | None = None
+        """By the store's clock, once it is recorded with a wait."""
+        self.anchor: tuple[str, int] | None = None
+        """That wait's name, and this timeout's place among those around it."""
+        self._callback, self._args = callback, args
+        self._has_fired = False
+        branch.trunk.timeouts = [*pending(branch.trunk), self]
+
+    @property
+    def is_pending(self) -> bool:
+        return not (self._has_fired or self.handle.cancelled())
+
+    def run_out(self) -> None:
+        if self.is_pending and not self.is_due:
+            self.is_due = True
+            (self.branch.trunk.on_timeout or Timeout.fire)(self)
+
+    def run_out_in(self, seconds: float) -> None:
+        """The timer keeps nothing alive, since the handler may be suspended long before."""
+        alive = weakref.WeakMethod(self.run_out)
+        self.loop.call_later(seconds, lambda: (run := alive()) and run(), context=Context())
+
+    def fire(self) -> None:
+        """Call it on the timeout's loop."""
+        if self.is_pending:
+            self._has_fired = True
+            self._callback(*self._args)
+
+
+def pending(trunk: Trunk) -> list[Timeout]:
+    return [timeout for timeout in trunk.timeouts if timeout.is_pending]
+
+
+def around(branch: Branch) -> list[Timeout]:
+    """The timeouts of a branch and of those that it descends from, the oldest first."""
+    lineage = set(branch.lineage()) if branch.trunk.timeouts else ()
+    return [timeout for timeout in pending(branch.trunk) if timeout.branch in lineage]
+
+
+def watch(loop: asyncio.AbstractEventLoop) -> None:
+    """Once for each loop."""
+    for name in ("call_at", "call_later"):
+        setattr(loop, name, _watching(getattr(loop, name)))
+    for handle in getattr(loop, "_scheduled", ()):  # a function may have set one before it met us
+        branch = None if handle.cancelled() else handle._context.get(current_branch)
+        if branch and _is_timeout(handle._callback):
+            timeout = Timeout(branch, handle._callback, handle._args)
+            timeout.handle, handle._callback, handle._args = handle, timeout.run_out, ()
+
+
+def _watching(schedule: Callable[..., asyncio.TimerHandle]) -> Callable[..., asyncio.TimerHandle]:
+    def watched(
+        when: float, callback: Any, *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        branch = current_branch.get()
+        if branch is None or not _is_timeout(callback):
+            return schedule(when, callback, *args, context=context)
+        timeout = Timeout(branch, callback, args)
+        timeout.handle = schedule(when, timeout.run_out, context=context)
+        return timeout.handle
+
+    return watched
+
+
+def _is_timeout(callback: object) -> bool:
+    if isinstance(getattr(callback, "__self__", None), asyncio.Task):  # `task.cancel`
+        return True
+    return getattr(callback, "__module__", None) in _SETTERS
