@@ -1,43 +1,53 @@
-"""A release and today's code meet in RabbitMQ: on one store, and as separate services."""
+"""A release and today's code meet in RabbitMQ, as separate services with stores of their own."""
 
 import pytest
 
 from tests.released.checks import each_release
-from tests.released.shop import SIGNING_KEY, Bill, Shop, order
-from tests.released.upgrade import DIRECTIONS, old_and_new, payers
-from tests.shared import test_released_processes
-from tests.support.waiting import failure, result, until_status
+from tests.released.shop import SIGNING_KEY, WORKER, Book
+from tests.support.apps import App
 
+SEND = """
+    from tests.released.shop import Bill, Shop, order
 
-@pytest.mark.stores("postgres")
-class TestOneStore:
-    test_each_finishes_what_the_other_began = staticmethod(
-        test_released_processes.test_each_finishes_what_the_other_began
-    )
+    async def main():
+        shop = Shop(mq, ".", serves=())
+        async with mq.running():
+            chunked = await shop.send("orders", "chunked", ttl="1h", headers={"tenant": "acme"})
+            bill = await chunked.result(timeout=45)
+            note(bill == Bill("chunked", ["quote", "acme"], order("chunked").notes))
+            dead = await shop.send("orders", "dead")
+            try:
+                await dead.result(timeout=45)
+            except HandoffFailed as refusal:
+                note([refusal.reason, "out of stock" in refusal.detail])
+            await mq.admin.replay(dead.id)
+            while ((now := await dead.status()).execution, now.attempts) != ("dead", 2):
+                await asyncio.sleep(0.05)
+        note([letter.key for letter in await mq.admin.dead_letters()])
+        await mq.close()
+
+    asyncio.run(main())
+"""
 
 
 @each_release
 @pytest.mark.stores("sqlite")
-@pytest.mark.parametrize(("sending", "receiving"), DIRECTIONS)
-async def test_services_upgrade_one_at_a_time(release, sending, receiving, app, make_mq, tmp_path):
-    transit, store = f"file://{tmp_path}/transit", f"sqlite:///{tmp_path}/receiver.db"
-    shared = {"transit": transit, "signing_keys": SIGNING_KEY}
-    sender, receiver = (
-        make_mq(service="sender", **shared),
-        make_mq(store=store, **shared, service="receiver"),
-    )
-    shop = Shop(sender, tmp_path)
-    with old_and_new(release, app, **shared) as apps:
-        apps[sending].start("relay", HANDOFF_MQ_SERVICE="sender")
-        theirs = {"HANDOFF_MQ_SERVICE": "receiver", "HANDOFF_MQ_STORE": store}
-        await apps[receiving].worker(**theirs, SHOP_TROUBLED="1")
-        chunked = await shop.send("orders", "chunked", ttl="1h", headers={"tenant": "acme"})
-        assert await result(chunked) == Bill("chunked", ["quote", "acme"], order("chunked").notes)
-        refusal = await failure(dead := await shop.send("orders", "dead"))
-        assert (refusal.reason, "out of stock" in refusal.detail) == ("rejected", True)
-        await sender.admin.replay(dead.id)
-        await until_status(dead, execution="dead", attempts=2)
-    for key in ("chunked", "dead"):
-        assert payers(release, shop.book, key, "quote") == [receiving]
-    for mq in (sender, receiver):
-        assert [letter.key for letter in await mq.admin.dead_letters()] == ["dead"]
+@pytest.mark.parametrize("older", ["sender", "receiver"])
+async def test_services_upgrade_one_at_a_time(release, older, app, tmp_path):
+    """Only one release's code ever opens each store."""
+    app.configure(transit=f"file://{tmp_path}/transit", signing_keys=SIGNING_KEY)
+    (folder := tmp_path / "older").mkdir()
+    with App(folder) as old:
+        old.environment = app.environment | {"PYTHONPATH": release.unpack(folder)}
+        sender, receiver = (old, app) if older == "sender" else (app, old)
+        for name, side, source in (("sender", sender, SEND), ("receiver", receiver, WORKER)):
+            side.configure(service=name, store=f"sqlite:///{tmp_path}/{name}.db", lease="5s")
+            side.write(source)
+        await receiver.worker(SHOP_TROUBLED="1")
+        assert await sender.exit_code(sender.python("app.py")) == 0
+        assert sender.notes() == [True, ["rejected", True], ["dead"]]
+        assert [letter["key"] for letter in await receiver.json("dlq", "list")] == ["dead"]
+    paid = [
+        (key, what, code == release.name) for key, what, code in Book(receiver.folder).entries()
+    ]
+    assert paid == [(key, "quote", older == "receiver") for key in ("chunked", "dead")]

@@ -34,7 +34,7 @@ async def settle(rig, chains, patience):
         await until_the_sink_is_quiet(rig, chains)  # a look at the evidence starts processes
         evidence, book, found = await asyncio.to_thread(judge, rig)
         opened = len(evidence.acknowledged) + len(book.opened)
-        if unsent := 2 * chains - rig.first_case(chains) - opened:
+        if unsent := chains * (1 + rig.has_cases) - opened:
             found["never acknowledged"] = [unsent]
         if rig.transit and servers.redis(rig.transit.url, "DBSIZE"):
             found["transit is not empty"] = ["copies"]
@@ -61,12 +61,10 @@ async def run(options, folder):
     async def sample():
         while True:
             await asyncio.sleep(1)
-            if not rig.released:
-                samples.append(rig.usage())
+            samples.append(rig.usage())
 
     async with Rig(options.shape, folder, options.sabotage) as rig:
-        share_with_cases = 1 - rig.first_case(100) / 100
-        chains = math.ceil(options.handoffs / (2.9 + share_with_cases * cases.MEAN_HANDOFFS))
+        chains = math.ceil(options.handoffs / (2.9 + rig.has_cases * cases.MEAN_HANDOFFS))
         await rig.start_servers()
         began, patience = time.monotonic(), 20 if options.sabotage else 90
         rig.start_processes(chains, options.seconds)

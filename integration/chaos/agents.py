@@ -1,7 +1,4 @@
-"""Three agents in a chain, each with a business write, and a sink that is not idempotent.
-
-The first release runs this too, until the upgrade.
-"""
+"""Three agents in a chain, each with a business write, and a sink that is not idempotent."""
 
 import asyncio
 import time

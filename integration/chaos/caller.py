@@ -95,8 +95,8 @@ async def open_case(case):
     await CALLS[kind := cases.kind_of(case)](case, channels[kind])
 
 
-async def main(first, count, began, seconds):
-    numbers = range(first, count)
+async def main(count, began, seconds):
+    numbers = range(count)
     await work_through(numbers, "opened", open_case, lambda n: began + seconds * n / count, 48)
     await asyncio.gather(*_readers)
 

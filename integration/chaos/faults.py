@@ -12,8 +12,6 @@ from integration.chaos import books
 from integration.chaos.rig import LEASE, NEVER_KILLED
 from tests.support import servers
 
-_DURING_THE_UPGRADE = 3
-"""So many faults strike while the two releases run side by side."""
 _SHARES_BEHIND = 3
 """How far the work may lag, so that one outage does not keep the next fault from striking."""
 
@@ -26,7 +24,7 @@ class Faults:
     def _menu(self):
         """Each kind of fault, as often as it should come up, with what it may hit."""
         rig = self._rig
-        names = sorted({*rig.processes, *["caller"] * rig.has_cases})
+        names = sorted(rig.processes)
         if rig.shape == "cluster":
             return [(self.kill_queue_leader, [rig.brokers[0]])]
         menu = [
@@ -53,19 +51,11 @@ class Faults:
         menu, planned = self._menu(), []
         while len(planned) < count:
             planned += self._random.sample(menu, len(menu))
-        upgrade_at = count // 5 if self._rig.has_upgrade else -_DURING_THE_UPGRADE
-        if self._rig.has_cases:
+        if self._rig.has_cases and self._rig.stores:
             for number in range(count // 2 % 100, count, 100):
-                if number >= upgrade_at + _DURING_THE_UPGRADE and self._rig.stores:
-                    planned[number] = self.fail_over, self._rig.stores
+                planned[number] = self.fail_over, self._rig.stores
         async with asyncio.TaskGroup() as group:
-            upgrading = []
             for number, (fault, targets) in enumerate(planned[:count]):
-                if number == upgrade_at:
-                    upgrading.append(group.create_task(self._upgrade()))
-                if number == upgrade_at + _DURING_THE_UPGRADE and self._rig.has_cases:
-                    await asyncio.gather(*upgrading)
-                    self._rig.start("caller")
                 await asyncio.sleep(seconds / count * self._random.uniform(0.5, 1.5))
                 await self._wait_for_chains(chains * (number - _SHARES_BEHIND) / count)
                 self._rig.let_through(chains * (number + 1.5) / count)
@@ -79,15 +69,7 @@ class Faults:
                 return
             await asyncio.sleep(0.1)
 
-    async def _upgrade(self):
-        for name in self._random.sample(sorted(self._rig.released), len(self._rig.released)):
-            async with self._turns[name]:
-                await self._rig.upgrade(name)
-            await asyncio.sleep(0.5)
-
     async def _strike(self, fault, target, length):
-        if target == "caller" and target not in self._rig.processes:
-            target = "producer-0"
         async with self._turns[target]:
             await fault(target, length)
         self.done[fault.__name__] += 1

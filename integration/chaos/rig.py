@@ -1,18 +1,16 @@
 """The servers and processes of one run."""
 
-import asyncio
 import os
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from integration import servers
 from integration.chaos import business
 from integration.chaos.failover import Primary
 from integration.chaos.proxy import Proxy
-from tests.released.releases import RELEASES
 from tests.support.docs import ROOT
 
 SHAPES = ("sqlite", "redis", "postgres", "separate", "cluster")
@@ -21,7 +19,7 @@ RETENTION = "3m"
 """A long run is pruned as it goes."""
 KEY = "a key for the chaos that is long enough"
 NEVER_KILLED = ("relay-0", "worker-0")
-"""So that a leak has the whole run, from the upgrade on, to show in."""
+"""So that a leak has the whole run to show in."""
 
 
 def _cluster(stack):
@@ -40,9 +38,6 @@ class Rig(AsyncExitStack):
         self.stores, self.brokers, self.proxies, self.transit = [], [], [], None
         self.processes, self._commands = {}, {}
         self.has_cases = shape not in ("separate", "cluster")
-        self.has_upgrade = self.has_cases and not sabotage
-        self.released = set()
-        """The processes that run the first release."""
         self._environment = {
             k: v for k, v in os.environ.items() if not k.startswith(("HANDOFF_", "OTEL_", "PYTHON"))
         }
@@ -52,7 +47,7 @@ class Rig(AsyncExitStack):
         kinds = {"sqlite": [], "redis": ["redis"], "separate": ["postgres", "redis"]}
         self.stores = [self.enter_context(Primary(k)) for k in kinds.get(self.shape, ["postgres"])]
         common = {"lease": LEASE, "broker": "embedded", "retention": RETENTION}
-        common["encryption_keys"] = KEY  # which the first release ignores
+        common["encryption_keys"] = KEY
         if self.shape == "cluster":
             self.brokers = _cluster(self)
             common["broker"] = ",".join(node.url for node in self.brokers)
@@ -80,10 +75,6 @@ class Rig(AsyncExitStack):
         """Past the proxies."""
         return [store.server.url for store in self.stores] or [f"sqlite:///{self.folder}/store.db"]
 
-    def first_case(self, chains):
-        """Cases are numbered like the chains that they run beside, and begin after the upgrade."""
-        return chains // 5 if self.has_upgrade else 0 if self.has_cases else chains
-
     def start_processes(self, chains, seconds):
         app = f"integration.chaos.{'casework' if self.has_cases else 'agents'}:mq"
         began = int(time.time()) + 2
@@ -101,32 +92,16 @@ class Rig(AsyncExitStack):
                 ["-m", "handoff_mq", "worker", app, "--no-relay"],
                 self._back,
             )
+        if self.has_cases:
+            caller = ["-m", "integration.chaos.caller", chains, began, seconds]
+            self._commands["caller"] = caller, self._front
         self.let_through(0)
-        if self.has_upgrade:
-            self.released, self._released_path = (
-                set(self._commands),
-                RELEASES[0].unpack(self.folder),
-            )
         for name in self._commands:
             self.start(name)
-        caller = ["-m", "integration.chaos.caller", self.first_case(chains), chains, began, seconds]
-        self._commands["caller"] = caller, self._front
-
-    async def upgrade(self, name):
-        """As a deployment does it: a polite stop, and a kill if that takes too long."""
-        self.processes[name].terminate()
-        with suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self.processes[name].wait, 25)
-        self.kill(name)
-        self.released.remove(name)
-        self.start(name)
 
     def start(self, name):
         arguments, settings = self._commands[name]
         variables = {f"HANDOFF_MQ_{k.upper()}": str(v) for k, v in settings.items()}
-        if name in self.released:
-            variables["PYTHONPATH"] = self._released_path
-            arguments = [str(word).replace("casework", "agents") for word in arguments]
         with (self.folder / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
                 [sys.executable, "-X", "faulthandler", *map(str, arguments)],

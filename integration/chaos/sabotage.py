@@ -1,15 +1,20 @@
-"""Switches off one safeguard, to show that the checker notices.
-
-Each imports for itself, since the first release loads this module too.
-"""
+"""Switches off one safeguard, to show that the checker notices."""
 
 import os
 
+from handoff_mq.brokers.port import Outcome
+from handoff_mq.brokers.rabbitmq import RabbitTransport
+from handoff_mq.maintenance import lost_messages
+from handoff_mq.model import acceptance
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.order import Advance
+from handoff_mq.model.records import change, put
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.steering.signals import Signals
+from handoff_mq.storage.leases import Lease
+
 
 def fencing():
-    from handoff_mq.outbox.writer import Outbox
-    from handoff_mq.storage.leases import Lease
-
     complete = Outbox.complete
 
     async def whoever_holds_it(self, access, completing):
@@ -22,10 +27,6 @@ def fencing():
 
 
 def duplicates():
-    from handoff_mq.model import acceptance
-    from handoff_mq.model.execution import Execution
-    from handoff_mq.model.records import change
-
     accept = acceptance.accept
 
     def again(envelope, records, now, *rest):
@@ -38,10 +39,6 @@ def duplicates():
 
 def confirms():
     """And the search for lost messages, which would otherwise make up for them."""
-    from handoff_mq.brokers.port import Outcome
-    from handoff_mq.brokers.rabbitmq import RabbitTransport
-    from handoff_mq.maintenance import lost_messages
-
     publish = RabbitTransport.publish
 
     async def and_forget(self, messages):
@@ -52,8 +49,6 @@ def confirms():
 
 def waits():
     """A signal leaves the mailbox alone, so that nothing stops a second one or the timeout."""
-    from handoff_mq.steering.signals import Signals
-
     write = Signals._write
 
     def unguarded(self, *arguments):
@@ -65,9 +60,6 @@ def waits():
 
 def order():
     """The last of the sends that join a line together does not wait for its head."""
-    from handoff_mq.model.order import Advance
-    from handoff_mq.model.records import put
-
     follow = Advance._follow
 
     def or_overtake(self, record):
