@@ -37,15 +37,18 @@ async def test_each_reply_arrives_as_typed_state_untyped_state_and_a_steps_value
     assert len(sent) >= 15 and held["second"] == sent
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_a_reply_that_a_release_accepted_keeps_its_bytes(release, tmp_path):
-    release.unpack(tmp_path)
+def test_a_reply_that_a_release_accepted_keeps_its_bytes(tmp_path):
+    """One process takes all releases, since importing the SDKs is most of its time."""
+    for release in RELEASES:
+        release.unpack(tmp_path)
     sdks = [sdk for sdk in SDKS if sdk != "litellm"]  # the first release refused all of its replies
-    command = [sys.executable, "-m", "tests.sdks.same_bytes", str(tmp_path / release.name), *sdks]
+    command = [sys.executable, "-m", "tests.sdks.same_bytes", str(tmp_path), *sdks]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert printed.returncode == 0, printed.stderr
-    accepted, differing = json.loads(printed.stdout.splitlines()[-1])
-    assert accepted > 50 and differing == []
+    found = json.loads(printed.stdout.splitlines()[-1])
+    for release in RELEASES:
+        accepted, differing = found[release.name]
+        assert accepted > 50 and differing == [], release.name
 
 
 def is_own_class_refused(refusal, value):
