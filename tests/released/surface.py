@@ -36,10 +36,15 @@ _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__call__", "_
 def signature(fn):
     """Each parameter is its name, its kind, and the repr of its default or None."""
     parameters = [
-        [one.name, one.kind.name.lower(), None if one.default is one.empty else repr(one.default)]
+        [one.name, one.kind.name.lower(), None if one.default is one.empty else _shown(one.default)]
         for one in inspect.signature(fn).parameters.values()
     ]
     return {"awaited": inspect.iscoroutinefunction(fn), "parameters": parameters}
+
+
+def _shown(default):
+    """Without the address that a sentinel has in this process."""
+    return re.sub(" at 0x[0-9a-f]+", "", repr(default))
 
 
 def members(label, cls, instance=None):
@@ -136,6 +141,8 @@ async def reached(mq, handoff):
         "admin.show()": await admin.show(handoff.id, state=True),
         "admin.replay()": await admin.replay(handoff.id, dry_run=True),
     }
+    if hasattr(admin, "erase"):  # the first release has none
+        values["admin.erase()"] = await admin.erase("nobody", dry_run=True)
     found = {k: v for label, value in values.items() for k, v in returned(label, value).items()}
     # Which signals have a reading depends on the moment, and the metrics list their names.
     # `of` makes a summary or a letter from a record, which no program can get hold of.

@@ -4,16 +4,21 @@ import json
 import os
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
 from tests.released.checks import each_release
 from tests.released.compatibility import breaks
-from tests.released.releases import ROOT
+from tests.released.releases import RELEASES, ROOT
 from tests.released.surface import signature
 from tests.support.waiting import result
 
+INTENDED_BREAKS: dict[str, str] = {}
+"""Each break as `breaks` words it, and the words of the entry in CHANGELOG.md that announces it."""
 
+
+@cache
 def listing(path):
     done = subprocess.run(
         [sys.executable, "-P", "-m", "tests.released.surface"],
@@ -25,9 +30,26 @@ def listing(path):
     return json.loads(done.stdout)
 
 
+def breaks_of(release):
+    return set(breaks(json.loads(release.surface.read_text()), listing(str(ROOT))))
+
+
+def unannounced(intended, changelog):
+    entries = " ".join(changelog.split())
+    return [line for line, words in intended.items() if not words or words not in entries]
+
+
 @each_release
-def test_nothing_that_was_released_is_gone_or_changed(release):
-    assert breaks(json.loads(release.surface.read_text()), listing(str(ROOT))) == []
+def test_nothing_that_was_released_is_gone_or_changed_by_accident(release):
+    assert breaks_of(release) - INTENDED_BREAKS.keys() == set()
+
+
+def test_each_intended_break_is_real_and_in_the_changelog():
+    assert INTENDED_BREAKS.keys() - set().union(*map(breaks_of, RELEASES)) == set()
+    changelog = ROOT / "CHANGELOG.md"
+    assert unannounced(INTENDED_BREAKS, changelog.read_text() if changelog.exists() else "") == []
+    planted = {"f is gone": "`f` is now `g`", "h is gone": "`h` is removed", "i is gone": ""}
+    assert unannounced(planted, "- `f` is\n  now `g`.") == ["h is gone", "i is gone"]
 
 
 @each_release
@@ -40,6 +62,7 @@ def test_breaks_that_are_planted_in_the_released_code_are_all_found(release, tmp
             ("def readiness_sync(", "def is_ready_sync("),
             ("def schema_sql(self)", "def schema_sql(self, dialect)"),
             ("    record: Kind\n", "    kind: Kind\n"),
+            ("letter.record", "letter.kind"),
             ('TOO_OLD = "too_old"', 'TOO_OLD = "ancient"'),
             ("ConfigError(HandoffError, ValueError)", "ConfigError(HandoffError)"),
             ("HANDOFF_MQ_CONSOLE_TOKEN", "HANDOFF_MQ_TOKEN"),
