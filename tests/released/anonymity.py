@@ -8,7 +8,7 @@ from traceback import StackSummary
 
 from tests.released.releases import ROOT
 
-_PRIVATE = [str(ROOT), sys.base_prefix, tempfile.gettempdir() + os.sep]
+_PRIVATE = [str(ROOT), sys.prefix, sys.base_prefix, tempfile.gettempdir() + os.sep]
 
 
 def hide():

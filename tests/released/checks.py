@@ -1,4 +1,4 @@
-"""What the tests of samples and of released processes have in common."""
+"""What the tests of the releases have in common."""
 
 import pytest
 
@@ -7,12 +7,19 @@ from tests.released.releases import RELEASES
 from tests.released.shop import Book
 from tests.support.waiting import failure, result
 
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+def _each(releases):
+    return pytest.mark.parametrize("release", releases, ids=lambda release: release.name)
+
+
+each_release = _each(RELEASES)
+each_release_with_waits = _each([release for release in RELEASES if release.name != "adcd474"])
+"""The first release cannot run the agency, so it has no samples of that."""
 
 
 def open_sample(release, scene, store_url, namespace, folder):
     """Loads the store, and the book of what was paid for before the dump."""
-    sample = release.sample(dumps.kind_of(store_url), scene)
+    sample = release.scenes(dumps.kind_of(store_url))[scene]
     dumps.load(store_url, sample["store"], namespace)
     for key, what in sample["book"]:
         Book(folder).write(key, what)

@@ -107,6 +107,18 @@ def load(url, dumped, namespace):
                 path.write_bytes(bytes.fromhex(data))
 
 
+def contents(kind, dumped):
+    """Of a dumped store: the names of its queues, and each part's name and bytes."""
+    if kind == "redis":
+        values = [(key.split(":")[1], value) for key, (_, value) in dumped.items()]
+        queues = {bytes.fromhex(row["queue"]).decode() for of, row in values if of == "record"}
+        parts = [part for of, named in values if of == "parts" for part in named.items()]
+    else:
+        queues = set(re.findall(r"""_records"? VALUES ?\('\w+', ?'\w+', ?'([^']+)'""", dumped))
+        parts = re.findall(r"""_parts"? VALUES ?\('\w+', ?'([^']+)', ?(?:X'|'\\x)(\w*)'""", dumped)
+    return queues, [(name, bytes.fromhex(data)) for name, data in parts]
+
+
 def _renamed(dumped, namespace):
     return json.loads(json.dumps(dumped).replace(NAMESPACE, namespace))
 

@@ -29,8 +29,8 @@ class Release:
     def samples(self, store_kind):
         return HERE / self.name / f"{store_kind}.json.xz"
 
-    def sample(self, store_kind, scene):
-        return json.loads(lzma.decompress(self.samples(store_kind).read_bytes()))[scene]
+    def scenes(self, store_kind):
+        return json.loads(lzma.decompress(self.samples(store_kind).read_bytes()))
 
     def unpack(self, folder):
         """Returns the PYTHONPATH under which `handoff_mq` is the released code."""

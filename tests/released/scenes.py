@@ -12,15 +12,22 @@ import aio_pika
 
 from handoff_mq import HandoffMQ
 from integration import servers
-from tests.released import anonymity, dumps
+from tests.released import agency_scenes, anonymity, dumps
 from tests.released.releases import Release
-from tests.released.shop import RETENTION, SCENARIOS, SIGNING_KEY, WORKER, Book, Shop, order
+from tests.released.shop import (
+    NEVER,
+    RETENTION,
+    SCENARIOS,
+    SIGNING_KEY,
+    SOON,
+    WORKER,
+    Book,
+    Shop,
+    order,
+)
 from tests.support.apps import App
 from tests.support.servers import redis
 from tests.support.waiting import failure, result, until, until_status
-
-SOON, NEVER = "20s", "30000d"
-"""After the dump but before any test; and after every test."""
 
 PUBLISHER = """
 asyncio.run(shop.place("interrupted"))
@@ -34,9 +41,9 @@ class Site:
         self.app, self.shop = app, Shop(mq, app.folder)
 
     @asynccontextmanager
-    async def worker(self, *channels, flags=()):
-        """A troubled worker for these channels, which is killed at the end of the block."""
-        serves = {"SHOP_SERVES": " ".join(channels), "SHOP_TROUBLED": "1"}
+    async def worker(self, *channels, flags=(), troubled=True):
+        """A worker for these channels, which is killed at the end of the block."""
+        serves = {"SHOP_SERVES": " ".join(channels)} | ({"SHOP_TROUBLED": "1"} if troubled else {})
         process = await self.app.worker(*flags, **serves)
         yield
         process.kill()
@@ -72,6 +79,7 @@ async def plain(store, rabbit, folder, **settings):
     async with site(folder, store=store, **settings) as here:
         shop = here.shop
         await _leave_at_rest(here)
+        await _leave_mismatched(here)
         await _leave_half_way(here)
         async with here.relay():
             await until_status(await shop.send("orders", "waiting"), execution="waiting")
@@ -107,6 +115,15 @@ async def _leave_at_rest(here):
         await until_status(retrying, execution="waiting", attempts=1)
 
 
+async def _leave_mismatched(here):
+    """A later release may not see the mismatch in this one's record, so it dies here."""
+    async with here.worker("mismatch"):
+        handoff = await here.shop.send("mismatch")
+        await here.until_stalled("mismatch")
+    async with here.worker("mismatch", troubled=False):
+        assert (await failure(handoff)).reason == "step_mismatch"
+
+
 async def _leave_half_way(here):
     shop, suspects = here.shop, ["suspect 1", "suspect 2"]
     publisher = here.app.python("publisher.py", SHOP_TROUBLED="1")
@@ -121,11 +138,12 @@ async def _leave_half_way(here):
         await until(lambda: 3 in shop.book.stalls().values())
         waiting = min(suspects, key=shop.book.stalls().get)
         await until_status(shop.handoff("suspects", waiting), execution="waiting")
-    async with here.worker(*SCENARIOS, "emails"):
+    running = [name for name in SCENARIOS if name != "mismatch"]
+    async with here.worker(*running, "emails"):
         await shop.emails.send(order("calling"), key="calling")
-        for name in SCENARIOS:
+        for name in running:
             await shop.send(name)
-        await here.until_stalled(*SCENARIOS, "calling")
+        await here.until_stalled(*running, "calling")
 
 
 async def queued(store, rabbit, folder):
@@ -192,7 +210,7 @@ async def record(release):
     with servers.RabbitMQ() as rabbit, servers.Redis() as cache, servers.Postgres() as postgres:
         for kind, server in (("sqlite", None), ("redis", cache), ("postgres", postgres)):
             samples = {}
-            for scene in (plain, signed, queued, services):
+            for scene in (plain, signed, queued, services, *agency_scenes.SCENES):
                 with TemporaryDirectory() as folder:
                     if kind == "redis":
                         redis(store := server.url, "FLUSHALL")

@@ -23,6 +23,8 @@ from handoff_mq import Context, Reject, SyncContext
 
 # The samples grow older every day, and must be neither pruned nor refused as `too_old`.
 RETENTION = "36500d"
+SOON, NEVER = "20s", "30000d"
+"""After the dump but before any test; and after every test."""
 SIGNING_KEY = "the key of the released samples"
 LONG_TEXT = "".join(f"{n % 97} of the same item. " for n in range(2500))  # it is stored in chunks
 
@@ -79,20 +81,14 @@ class Scenario:
     paid: list[str]
     """All that it and its sends pay for, across all attempts and workers."""
     dies_as: str | None = None
-    """The dead letter that the second worker makes of it, which is then replayed."""
+    """The dead letter that it is or that the second worker makes of it, which is then replayed."""
     rerun_steps: tuple[str, ...] = ()
-    begun_by: tuple[str, ...] = ("old", "new")
-    finished_by: tuple[str, ...] = ("old", "new")
-    """Leave out "old" if a release lacks what that worker has to do."""
     options: dict = field(default_factory=dict)
     """For `@consumer`. A release is given only those that it knows."""
 
     @property
     def bill(self):
         return Bill(self.name, self.lines, order(self.name).notes)
-
-    def runs_on(self, first, second):
-        return first in self.begun_by and second in self.finished_by
 
 
 SCENARIOS = {}
@@ -101,8 +97,8 @@ SCENARIOS = {}
 def scenario(*lines, also=(), **rest):
     """Makes a method of `Shop` the handler of a channel of its own. It must call `stall`.
 
-    It pays once for each of `lines` and of `also`, and returns a bill of `lines`. The tests of
-    released processes then run it, and the samples of the next release hold it.
+    It pays once for each of `lines` and of `also`, and returns a bill of `lines`. The samples of
+    the next release then hold it.
     """
 
     def register(method):
@@ -166,12 +162,7 @@ class Shop:
     @classmethod
     def from_environment(cls, mq):
         serves = os.environ["SHOP_SERVES"].split() if "SHOP_SERVES" in os.environ else None
-        return cls(
-            mq,
-            os.environ.get("SHOP_BOOK", "."),
-            serves=serves,
-            troubled="SHOP_TROUBLED" in os.environ,
-        )
+        return cls(mq, ".", serves=serves, troubled="SHOP_TROUBLED" in os.environ)
 
     async def send(self, channel, key=None, **options):
         return await self.channels[channel].send(
@@ -267,7 +258,7 @@ class Shop:
     async def chunked_checkpoints(self, state: Order, ctx: Context) -> Bill:
         return await self.checkpoints(state, ctx)
 
-    @scenario("book b", also=["try a"], begun_by=("new",), finished_by=("new",))
+    @scenario("book b", also=["try a"])
     async def fallback(self, state: Order, ctx: Context) -> Bill:
         """Only the recorded error keeps the first choice from being tried again."""
 
@@ -287,8 +278,6 @@ class Shop:
         also=["first"],
         dies_as="step_mismatch",
         rerun_steps=("choice",),
-        begun_by=("new",),
-        finished_by=("new",),
         options={"strict_steps": True},
     )
     async def mismatch(self, state: Order, ctx: Context) -> Bill:

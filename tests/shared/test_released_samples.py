@@ -61,12 +61,15 @@ async def test_a_released_store_reads_as_it_was_left(
     for key in ("done", "done, chunked", "published"):
         assert await result(shop.handoff("orders", key)) == bill(key)
     assert "out of stock" in (await failure(shop.handoff("orders", "dead"))).detail
-    assert {letter.key for letter in await admin.dead_letters()} == {"dead", "expired", "expiring"}
+    letters = {letter.key: letter.reason for letter in await admin.dead_letters()}
+    died = {one.name: one.dies_as for one in scenarios if one.name == "mismatch"}
+    assert letters == {"dead": "rejected", "expired": "expired", "expiring": "expired"} | died
     assert [letter.key for letter in await admin.unknown_deliveries()] == ["unknown"]
 
     channels = {channel.name: channel for channel in (await admin.status()).channels}
     assert channels["suspects"].executions == {"running": 1, "waiting": 1}
-    assert all(channels[scenario.name].executions == {"running": 1} for scenario in scenarios)
+    for name in (scenario.name for scenario in scenarios):
+        assert channels[name].executions == {"dead" if name in died else "running": 1}
     charging = (await admin.show(shop.handoff("charging").id))["execution"]["steps"]
     assert [(s["name"], s["recorded"]) for s in charging] == [("quote", True), ("charge", False)]
     report = await admin.show(shop.handoff("chunked_checkpoints").id, state=True)
