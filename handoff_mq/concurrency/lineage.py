@@ -42,12 +42,12 @@ class Branch:
 
     __slots__ = (
         *("children", "heard", "heard_at", "is_cleaning_up", "is_stranger", "news", "parent"),
-        *("task", "trunk", "unclaimed", "was_left"),
+        *("_trunk", "task", "unclaimed", "was_left"),
     )
 
     def __init__(self, parent: "Branch | None", task: Task | None = None) -> None:
         self.parent, self.task = parent, task
-        self.trunk: Trunk = parent.trunk if parent else self  # type: ignore[assignment]
+        self._trunk = parent.trunk if parent else None
         self.news: frozenset[Any] = parent.news if parent else frozenset()
         """What it has heard of, and has not acted on yet."""
         self.heard: Heard = parent.heard if parent else Heard()
@@ -61,6 +61,10 @@ class Branch:
         self.children: set[Branch] | None = None
         self.unclaimed: list[Branch] | None = None
         """Children that nobody was seen to await: strangers, and tasks that have raised."""
+
+    @property
+    def trunk(self) -> "Trunk":
+        return self._trunk or self  # type: ignore[return-value]
 
     def lineage(self) -> Iterator["Branch"]:
         """Itself, its parent, and so on."""

@@ -253,7 +253,7 @@ class Attempt:
             self._has_ended = True
         if self._steps:
             self._steps.open.close()
-            self._steps.open.interrupt(lambda step: step.call.is_wait)
+            self._steps.open.interrupt(lambda step: not step.is_wanted and step.call.is_wait)
             await self._prepare_completion()
         self._has_returned = True
         return value

@@ -155,8 +155,10 @@ class OpenStep:
     @property
     def is_wanted(self) -> bool:
         """Whether a handler that returns waits for it."""
-        if self.is_given_up or self.call.is_wait:
+        if self.is_given_up:
             return False
+        if self.call.is_wait:  # only until it has acted on a cancellation
+            return bool((task := self.call.origin.task) and task.cancelling() and not self.inside)
         return not self.is_cancelled or self.is_finishing
 
     @property

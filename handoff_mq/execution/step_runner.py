@@ -125,6 +125,8 @@ class StepRunner:
             current_step.reset(outer)
             current_branch.reset(branch)
         step.is_running = False
+        if step.trunk:
+            step.trunk.on_timeout = step.trunk.task = step.inner = None  # they lead back here
         return result
 
     async def _record(self, step: OpenStep, result: Result, started: Entry | None = None) -> Result:

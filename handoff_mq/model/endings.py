@@ -14,7 +14,7 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import NOTHING
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import why_no_refresh
-from handoff_mq.model.status import ERASED, DeliveryStatus, Kind, Reason
+from handoff_mq.model.status import ERASED, OPEN, DeliveryStatus, Kind, Reason
 from handoff_mq.model.waits import Awaited
 
 R = TypeVar("R", Delivery, Execution, Delivery | Execution)
@@ -99,9 +99,8 @@ def decide(record: R, outcome: Outcome, policy: Policy, now: int) -> R:
         if record.kind is Kind.PUBLISHER:
             return _after_publisher(record, outcome, now)
         after = _after_handler(record, outcome, policy, now)
-        return after._replace(
-            is_tidy=outcome.is_tidy, failed_step=outcome.failed_step or after.failed_step
-        )
+        is_tidy = outcome.is_tidy and after.status in OPEN
+        return after._replace(is_tidy=is_tidy, failed_step=outcome.failed_step or after.failed_step)
     if outcome.how is How.CANCELLED:
         return record.cancelled(now, _CHAIN_CANCELLED)
     if not record.sink:  # a relay records its own publishes, and leaves only its lapses to others
