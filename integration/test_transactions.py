@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from handoff_mq import TransactionError
 from tests.support import inside
-from tests.support.callers import Kind
+from tests.support.callers import POSTGRES_KINDS, Kind, kinds
 from tests.support.transaction_contract import (
     SqlTransactionContract,
     TransactionContract,
@@ -24,23 +24,9 @@ pytestmark = pytest.mark.embedded
 on_postgres, on_redis = pytest.mark.stores("postgres"), pytest.mark.stores("redis")
 
 
-def kinds(*names):
-    @pytest.fixture(params=names)
-    def kind(self, request, store_url, namespace):
-        kind = Kind(request.param, store_url, f"business_{namespace}")
-        kind.create_table()
-        return kind
-
-    return kind
-
-
 @on_postgres
 class TestPostgres(SqlTransactionContract):
-    kind = kinds(
-        *("asyncpg", "psycopg", "async_psycopg", "django", "connection+psycopg", "session+psycopg"),
-        *("async_connection+asyncpg", "async_session+asyncpg", "async_session+psycopg"),
-        "psycopg2",
-    )
+    kind = kinds(*POSTGRES_KINDS)
 
 
 @pytest.mark.stores("pgbouncer")

@@ -11,22 +11,13 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 from handoff_mq import TransactionError
-from tests.support.callers import Kind, django_connection
+from tests.support.callers import SQLITE_KINDS, Kind, django_connection
 from tests.support.transaction_contract import SqlTransactionContract
 from tests.support.waiting import failure, result, until
 
-KINDS = [
-    "sqlite3",
-    "django",
-    "connection+pysqlite",
-    "session+pysqlite",
-    "async_connection+aiosqlite",
-    "async_session+aiosqlite",
-]
-
 
 class TestSqlite(SqlTransactionContract):
-    @pytest.fixture(params=KINDS)
+    @pytest.fixture(params=SQLITE_KINDS)
     def kind(self, request, store_url):
         kind = Kind(request.param, store_url, "business")
         kind.create_table()

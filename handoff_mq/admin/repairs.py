@@ -139,7 +139,7 @@ async def _starting_point(
     if record.remote:
         _require_remotely_replayable(record, options)
         return record, []
-    rewound, drops = await rewind(repository.load, payloads, record, options)
+    rewound, drops = await rewind(repository, payloads, record, options)
     if record.kind is Kind.CONSUMER:
         await _verify(repository, payloads, record, role_of(rewound), rewound.latest)
     return rewound, drops

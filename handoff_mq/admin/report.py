@@ -140,7 +140,7 @@ async def _execution(
 ) -> Report:
     damage: Refused | MissingKey | None
     try:
-        entries, damage = await salvage_journal(repository.load, execution, payloads, trusting=True)
+        entries, damage = await salvage_journal(repository, execution, payloads, trusting=True)
     except MissingKey as lack:
         entries, damage = [], lack
     is_suspended = execution.status is ExecutionStatus.SUSPENDED

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from handoff_mq.errors import ConfigError
 from handoff_mq.execution.journal import (
     Entry,
+    counted,
     keys_of,
     possible_keys,
     salvage_journal,
@@ -19,7 +20,7 @@ from handoff_mq.model.mailbox import signal_key
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason
 from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.pools import Load
+from handoff_mq.storage.repository import Repository
 
 
 class ReplayOptions(NamedTuple):
@@ -46,10 +47,10 @@ class CannotRewind(Exception):
 
 
 async def rewind(
-    load: Load, payloads: Payloads, execution: Execution, options: ReplayOptions
+    repository: Repository, payloads: Payloads, execution: Execution, options: ReplayOptions
 ) -> tuple[Execution, list[PartKey]]:
     """The execution as the replay will find it, and the parts to drop for that."""
-    entries, damage = await salvage_journal(load, execution, payloads)
+    entries, damage = await salvage_journal(repository, execution, payloads)
     if damage and options.from_checkpoint != "start":
         fix = "--from-checkpoint start gives up its record and repeats it"
         raise CannotRewind(f"{damage.detail}; {fix}")
@@ -58,20 +59,21 @@ async def rewind(
     if options.from_checkpoint is not None:
         checkpoints = _checkpoints_up_to(checkpoints, options.from_checkpoint)
         kept = _entries_up_to(kept, checkpoints[-1].position if checkpoints else 0)
-    stored = possible_keys(execution) if damage else keys_of(execution, entries)
+    stored = keys_of(execution, entries) + (possible_keys(execution) if damage else [])
     drops = set(stored) - set(keys_of(execution, kept))
     if drops or len(checkpoints) < len(execution.checkpoints):
         execution = execution._replace(stream=None)  # so that what runs again is retracted
     positions = {entry.position for entry in kept}
+    last = max([execution.position, *positions])
     dropped = [entry for entry in entries if entry.position not in positions]
     # A wait that is given up asks anew, so its old answer must not answer it.
     drops |= {signal_key(execution.envelope.id, entry.wait.name) for entry in dropped if entry.wait}
     return execution._replace(
         checkpoints=checkpoints,
-        entries=len(kept),
+        entries=counted(kept),
         undos=sum(bool(entry.undo) for entry in kept),
         reruns=reruns(execution.reruns, dropped, kept),
-        by_name_until=execution.position if options.accept_changes else execution.by_name_until,
+        by_name_until=last if options.accept_changes else execution.by_name_until,
     ), sorted(drops)
 
 

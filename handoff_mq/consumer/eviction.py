@@ -15,7 +15,6 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.endings import Outcome
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.status import DeliveryStatus
-from handoff_mq.outbox.access import Direct
 from handoff_mq.storage.leases import LeaseKeeper
 from handoff_mq.storage.payloads import Payloads
 
@@ -66,7 +65,7 @@ async def until_between_steps(
     well: a `def` handler needs no loop to record it, and the loop may come back.
     """
     lease, give_up, pauses = work.lease, ticks() + leases.lease_ms, poll_pauses()
-    load, seen = Direct(leases.repository(), ENDLESS).load, None
+    seen = None
     while lease and is_blocked() and not work.is_overdue and ticks() < give_up:
         record = await lease.settled()
         if not isinstance(record, Execution):
@@ -74,6 +73,6 @@ async def until_between_steps(
         if record is seen:
             await asyncio.sleep(next(pauses))
             continue
-        entries, _ = await salvage_journal(load, seen := record, payloads)
+        entries, _ = await salvage_journal(leases.repository(), seen := record, payloads, ENDLESS)
         if not unknown_steps(entries) and await lease.settled() is record:
             return

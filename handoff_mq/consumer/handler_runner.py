@@ -14,7 +14,7 @@ from handoff_mq.consumer.specs import ConsumerSpec, Registry
 from handoff_mq.consumer.winding_up import CLEAN_UP_SECONDS, WindUp
 from handoff_mq.consumer.work import Exit, Stop, Work
 from handoff_mq.errors import SerializationError, Stale, StoreUnavailable, TooLarge
-from handoff_mq.execution import mismatches
+from handoff_mq.execution import joined, mismatches
 from handoff_mq.execution.attempt import Attempt, Completion, Rules, current_attempt
 from handoff_mq.execution.causes import causes, comes_of, ungrouped
 from handoff_mq.execution.context import Context, SyncContext
@@ -289,6 +289,7 @@ class HandlerCall:
         outcome = (await self._outcome(ended))._replace(was_called=self._has_reached_handler)
         forgotten, kept = [], []
         if attempt and attempt.has_progress:
+            outcome = await _unless_rolled_back(outcome, attempt)
             outcome = self._with_steps(outcome, attempt, ended)
             has_failed = ended.stop is Stop.TIMEOUT or (
                 ended.error and outcome.how is not How.CANCELLED
@@ -391,3 +392,18 @@ class HandlerCall:
         envelope, number = self.lease.record.envelope, self.lease.record.attempts
         cause = f": {locate(error)}" if error else ""
         log.warning("%s: attempt %d of %s %s%s", envelope.channel, number, envelope.id, what, cause)
+
+
+async def _unless_rolled_back(outcome: Outcome, attempt: Attempt) -> Outcome:
+    """A suspension, or a cancel's clean-up, must not end as if its steps' writes were stored."""
+    steps = attempt.steps
+    if not steps.joined.pending or outcome.how not in (How.SUSPENDED, How.CANCELLED):
+        return outcome
+    lost = await steps.joined.uncommitted()
+    if outcome.how is How.CANCELLED:
+        lost = [step.call.name for step in steps.clean_ups if step.call.name in lost]
+    return (
+        Outcome(How.FUTILE, joined.rolled_back(lost[0], outcome.how.name.lower()))
+        if lost
+        else outcome
+    )

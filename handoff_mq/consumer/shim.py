@@ -57,6 +57,7 @@ class Shim:
         falls_back: bool = False,
     ) -> None:
         self._route = route
+        self._repository = repository
         self._access = Direct(repository, ENDLESS)
         self._load = self._access.load
         self.missing_key: tuple[MissingKey, float] | None = None
@@ -81,9 +82,9 @@ class Shim:
         self._staleness_to_mend(execution)
         if key_id := execution.envelope.key_id:
             await keyring.require(self._access.rows, self._payloads.cipher, key_id)
-        entries = (
-            await read_journal(self._load, execution, self._payloads) if execution.entries else []
-        )
+        entries = []
+        if execution.entries or execution.history:
+            entries = await read_journal(self._repository, execution, self._payloads, ENDLESS)
         if execution.history and not execution.stream:
             await self._recover_stream(lease)
         loaded, entries = await self._latest_sound(lease, entries, preloaded)

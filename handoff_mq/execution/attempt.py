@@ -14,6 +14,7 @@ from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost,
 from handoff_mq.execution import undoing
 from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.emitter import Emitter
+from handoff_mq.execution.joined import JoinedSteps
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.keyless import Keyless
 from handoff_mq.execution.lending import Lender
@@ -221,7 +222,7 @@ class Attempt:
         )
         checks = Mismatches(progress, is_strict=rules.is_strict, known_patches=rules.known_patches)
         digester = Digester(envelope.id, rules.home, self.route.state.customs)
-        steps = Steps(progress, self.trunk, checks, digester)
+        steps = Steps(progress, self.trunk, checks, digester, JoinedSteps(progress, self.outbox))
         if self._has_ended:
             steps.open.close()
         return steps
@@ -309,6 +310,8 @@ class Attempt:
             raise ConfigError("a publisher is always called with its own arguments; use step()")
         steps, last = self.steps, execution.checkpoints[-1].at if execution.checkpoints else None
         undoing.require_all_findable(steps)
+        if steps.joined.pending and await steps.joined.still_open():
+            steps.joined.refuse("a checkpoint could outlive a rollback, as")
         await steps.setbacks.go_on(origin.branch, "a checkpoint")
         is_replay = bool(steps.replay.unreached) and not steps.is_live
         is_too_soon = every_ms and (

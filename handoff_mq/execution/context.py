@@ -28,6 +28,7 @@ from handoff_mq.model.envelope import HeaderValue
 from handoff_mq.model.names import Key, check_key, derive_id
 from handoff_mq.outbox.outgoing import Headers, Options
 from handoff_mq.outbox.route import Addressee, Answering
+from handoff_mq.outbox.transactions import probes
 from handoff_mq.settings import whole_number
 from handoff_mq.signatures import async_step, sync_step
 
@@ -375,13 +376,15 @@ class SyncContext(_Base):
     ) -> Any:
         """See `Context.step`."""
         call = self._step(name, fn, args, kwargs, repeat, uses, max_attempts, undo)
+        call.made.connections += probes.djangos()
 
         def run_here() -> Any:
             value = call.function()
             return bridge.on_own_loop(lambda: value) if inspect.iscoroutine(value) else value
 
         def start(caller: Caller) -> Awaitable[Any]:
-            return self._attempt.steps.run(call._replace(invoke=lambda _: caller.call(run_here)))
+            here = call._replace(invoke=lambda _: caller.call(run_here), caller=caller)
+            return self._attempt.steps.run(here)
 
         return bridge.blocking(start)
 

@@ -6,7 +6,7 @@ and the attributes of the application's objects among them, as in `order.total` 
 
 import inspect
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -20,6 +20,7 @@ from handoff_mq.execution.digests import (
     made_from,
     name_of,
 )
+from handoff_mq.outbox.transactions.probes import is_connection
 from handoff_mq.state.compare import is_same
 from handoff_mq.state.layouts.models import layout_of
 
@@ -65,6 +66,8 @@ class Call:
         self.objects: dict[str, Any] = {}
         """The arguments whose attributes are members, and watched."""
         self.live: list[object] = []
+        self.connections: list[Any] = []
+        """Those that its function has, and that `tx=` knows."""
         self.digester = digester
         self._at_default: set[str] = set()
         self._shared: set[str] = set()
@@ -104,6 +107,8 @@ class Call:
             call._add_argument(name, value)
         if type(fn) is FunctionType and (fn.__name__ == "<lambda>" or not (args or kwargs)):
             call._add_closure(fn)
+        within_reach = (*call.live, *_variables(fn)) if is_own else call.live
+        call.connections = [one for one in within_reach if is_connection(type(one))]
         return call
 
     def fingerprint(self) -> Fingerprint:
@@ -224,6 +229,15 @@ def _is_shared(value: object, digester: Digester) -> bool:
     if (key := id(value)) not in _met and type(value).__weakrefoffset__:
         _met[key] = weakref.ref(value, lambda _: _met.pop(key, None)), weakref.ref(digester)
     return key in _met and _met[key][1]() is not digester
+
+
+def _variables(fn: Any) -> Iterator[Any]:
+    """The captured and global ones that a function names."""
+    if type(fn) is FunctionType:
+        yield from map(fn.__globals__.get, fn.__code__.co_names)
+        for cell in fn.__closure__ or ():
+            with suppress(ValueError):  # it has no value yet
+                yield cell.cell_contents
 
 
 def _unwrap(

@@ -9,20 +9,23 @@ from typing import Any, NamedTuple
 
 import cbor2
 
+from handoff_mq.concurrency.retries import BRIEF, RetryBudget
 from handoff_mq.execution.changes import Change
 from handoff_mq.execution.fingerprint import Fingerprint
 from handoff_mq.model import cbor, stored
 from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.envelope import REFERENCE, PayloadRef
 from handoff_mq.model.execution import Execution
+from handoff_mq.model.names import derive_id
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.model.waits import WAIT, Awaited
+from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.storage.fetching import Fetcher
 from handoff_mq.storage.listings import NO_LISTING, Listing
 from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.pools import Load
+from handoff_mq.storage.repository import Repository
 
 _ENTRIES_PER_READ = 200
 _MISSING = "a recorded step is not in the store"
@@ -73,6 +76,8 @@ class Entry(NamedTuple):
     is_decision: bool = False
     """Nothing new may start while a replay has not reached it."""
     is_patch: bool = False
+    is_joined: bool = False
+    """It was written in the application's transaction, and so is not in the execution's count."""
     undo: Sequence[str] = ()
     """For a step that has one: the names of its undo and of its function, or empty texts."""
     max_attempts: int = 0
@@ -101,7 +106,7 @@ class Entry(NamedTuple):
         return cbor2.dumps([self.value, self.changes]) if self.changes else self.value
 
     def parts(self, execution: Execution, payloads: Payloads) -> dict[PartKey, bytes]:
-        main_key, details_key = _keys(execution, self.position)
+        main_key, details_key = keys_of(execution, [self])
         sends = [send.to_list() for send in self.sends]
         payload = _ELSEWHERE if self.stored_as else self.payload
         step = None if self.is_setback else self.step  # so that lost details are noticed
@@ -141,7 +146,44 @@ def value_key(execution: Execution, position: int) -> PartKey:
 
 
 def keys_of(execution: Execution, entries: Iterable[Entry]) -> list[PartKey]:
-    return [key for entry in entries for key in _keys(execution, entry.position)]
+    return [
+        key
+        for entry in entries
+        for key in (
+            _joined_keys(execution, derive_id("", entry.step or ""))
+            if entry.is_joined
+            else _keys(execution, entry.position)
+        )
+    ]
+
+
+def counted(entries: Iterable[Entry]) -> int:
+    """What the execution's `entries` says of these."""
+    return sum(not entry.is_joined for entry in entries)
+
+
+def joined_mark(execution: Execution) -> PartKey:
+    """An empty part, which says that there are entries outside the count."""
+    return execution.envelope.id, execution.kind + stored.JOINED_MARK
+
+
+def _joined_keys(execution: Execution, step_hash: str) -> tuple[PartKey, PartKey]:
+    handoff_id, kind = execution.envelope.id, execution.kind
+    main, details = stored.JOINED_PART, stored.JOINED_DETAILS_PART
+    return (handoff_id, kind + main + step_hash), (handoff_id, kind + details + step_hash)
+
+
+async def _all_joined_keys(
+    repository: Repository, execution: Execution, budget: RetryBudget
+) -> list[PartKey]:
+    """Only an execution that has had an attempt before can have any."""
+    if not execution.history or await repository.load([joined_mark(execution)], 0, budget) == [
+        None
+    ]:
+        return []
+    prefix = execution.kind + stored.JOINED_PART
+    names = await repository.part_names(execution.envelope.id, prefix, budget)
+    return [key for name in names for key in _joined_keys(execution, name.removeprefix(prefix))]
 
 
 def possible_keys(execution: Execution) -> list[PartKey]:
@@ -197,19 +239,28 @@ def _from_format_1(entries: list[Entry], details: list[dict[str, Any]]) -> list[
     return found
 
 
-async def read_journal(load: Load, execution: Execution, payloads: Payloads) -> list[Entry]:
+async def read_journal(
+    repository: Repository, execution: Execution, payloads: Payloads, budget: RetryBudget
+) -> list[Entry]:
     """Raises `Refused` rather than let a lost or damaged step run again unnoticed."""
-    entries, damage = await salvage_journal(load, execution, payloads)
+    entries, damage = await salvage_journal(repository, execution, payloads, budget)
     if damage:
         raise damage
     return entries
 
 
 async def salvage_journal(
-    load: Load, execution: Execution, payloads: Payloads, *, trusting: bool = False
+    repository: Repository,
+    execution: Execution,
+    payloads: Payloads,
+    budget: RetryBudget = BRIEF,
+    *,
+    trusting: bool = False,
 ) -> tuple[list[Entry], Refused | None]:
     """The entries that can be read, and what is wrong if that is not all of them."""
+    load = Direct(repository, budget).load
     keys = possible_keys(execution) if execution.entries else []
+    keys += await _all_joined_keys(repository, execution, budget)
     entries, all_details, damage, key_id = [], [], None, execution.envelope.key_id
     unseal = partial(payloads.unseal, trusting=trusting, is_encrypted=key_id)
     fetcher = Fetcher(load, payloads.cipher, bool(key_id), expanded={})
@@ -231,8 +282,8 @@ async def salvage_journal(
                 all_details.append(added)
             except Refused as refusal:
                 damage = refusal
-    if damage is None and len(entries) != execution.entries:
+    if damage is None and counted(entries) != execution.entries:
         damage = Refused(Reason.CHECKPOINT_MISSING, _MISSING)
     if not all(entry.code_version for entry in entries):
         entries = _from_format_1(entries, all_details)
-    return entries, damage
+    return sorted(entries, key=lambda entry: entry.position), damage

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.tasks import poll_pauses
-from handoff_mq.concurrency.threads import call_soon, offload
+from handoff_mq.concurrency.threads import INLINE, Caller, call_soon, offload
 from handoff_mq.execution.fingerprint import Call, label_of
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.replay import Replay
@@ -73,6 +73,8 @@ class StepCall(NamedTuple):
     made: Call
     schema: Schema
     origin: Origin
+    caller: Caller = INLINE
+    """Where blocking calls on its connections must run."""
     gate: Gate | None = None
     max_attempts: int = 1
     undo: Undo | None = None
@@ -136,6 +138,8 @@ class OpenStep:
     """What the steps inside it have raised."""
     thread: asyncio.Task[Result] | None = None
     """Waits for the thread that its function is in. Cancelling the step does not stop that."""
+    connections: dict[int, tuple[Any, object]] = field(default_factory=dict)
+    """Those that it may write to, by their ids, each with its mark from before."""
     keyless: Counter[object] = field(default_factory=Counter)
     """How many sends with no key it has made, for each place."""
     began: float = field(default_factory=ticks)

@@ -149,7 +149,9 @@ class PublisherCall:
 
         attempt: Attempt | None = None
         try:
-            entries = await read_journal(access.load, lease.record, self._payloads)
+            entries = await read_journal(
+                self._leases.repository(), lease.record, self._payloads, HANDLER
+            )
             attempt = Attempt(
                 self._outbox,
                 self._route,

@@ -9,7 +9,7 @@ from typing import Any
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.errors import LeaseLost
-from handoff_mq.execution.journal import Entry, keys_of, value_key
+from handoff_mq.execution.journal import Entry, counted, keys_of, value_key
 from handoff_mq.execution.step_records import StepRecords, reruns
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import PayloadRef
@@ -50,7 +50,7 @@ class Recorder:
         self._payloads = payloads
         self._records = records
         self._code_version = code_version
-        self._positions = itertools.count(lease.record.position + 1)
+        self._positions = itertools.count(max(lease.record.position, records.last_position) + 1)
         # Only what this attempt has verified or written, so a damaged chunk is never built on.
         self._sound = set(sound_chunks)
         self._parts_of: dict[str, set[str]] = {}
@@ -72,7 +72,7 @@ class Recorder:
             new = old.progressed(
                 lease_end,
                 position=max(old.position, entry.position if entry else 0),
-                entries=old.entries + bool(entry) - len(gone),
+                entries=old.entries + bool(entry) - counted(gone),
                 undos=old.undos + bool(entry and entry.undo) - sum(bool(e.undo) for e in gone),
             )
             if entry and entry.step is not None and not (entry.is_open or entry.timeout):
@@ -107,6 +107,15 @@ class Recorder:
             others = [name for name in new.reruns if name != entry.step]
             new = new._replace(reruns=reruns(others, undone, self._records.all()))
         return new
+
+    def give_up(self, joined: Entry) -> Future[None]:
+        """Begin to store that a step whose transaction was rolled back will be made again."""
+
+        async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
+            new = old.progressed(lease_end, reruns=(*old.reruns, joined.step))
+            return new, change(old, new)
+
+        return self._lease.begin(build, then=lambda: self._records.apply([], [joined]))
 
     def stand(self, positions: Sequence[int], to: str) -> Future[None]:
         """Begin to store that these setbacks stand."""
@@ -180,7 +189,8 @@ class Recorder:
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             now, packed = repository.clock.now(), await self._pack(repository, old, encoded)
-            parts, position = packed.parts(old.envelope.id, Role.SAVED), old.position
+            parts = packed.parts(old.envelope.id, Role.SAVED)
+            position = max(old.position, self._records.last_position)
             for entry in staged:
                 position = max(position, entry.position)
                 parts |= entry.parts(old, self._payloads)

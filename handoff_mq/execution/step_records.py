@@ -17,6 +17,7 @@ class StepRecords:
         self._spent: set[int] = set()
         self._started: dict[int, Entry] = {}
         self._has_nested = False
+        self.last_position = 0
         self.apply(entries)
 
     def __contains__(self, position: int) -> bool:
@@ -42,6 +43,7 @@ class StepRecords:
                     self._started.pop(entry.position, None)
             for entry in added:
                 self._has_nested |= bool(entry.inside)
+                self.last_position = max(self.last_position, entry.position)
                 if entry.is_open:
                     self._started[entry.position] = entry
                 self._entries[entry.position] = self._named[entry.name or ""][entry.position] = (

@@ -18,6 +18,7 @@ from handoff_mq.errors import (
 from handoff_mq.execution import changes
 from handoff_mq.execution.causes import comes_of
 from handoff_mq.execution.changes import Change
+from handoff_mq.execution.joined import JoinedSteps
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.limits import RetryAfter
 from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, current_step
@@ -41,9 +42,10 @@ class StepRunner:
     wait for a thread, and the write of any record.
     """
 
-    def __init__(self, progress: Progress, open_steps: OpenSteps) -> None:
+    def __init__(self, progress: Progress, open_steps: OpenSteps, joined: JoinedSteps) -> None:
         self._progress = progress
         self._open = open_steps
+        self._joined = joined
         self._tasks: set[asyncio.Task[Result]] = set()  # the loop holds its tasks only weakly
 
     async def run(self, step: OpenStep) -> Result:
@@ -53,6 +55,8 @@ class StepRunner:
             if call.gate:
                 with step.interruptible():
                     await call.gate.take(step)
+            if call.made.connections or self._joined.pending:
+                await self._joined.before(step)
             step.begin_a_try()
             with tracing.inner(
                 f"{'wait' if call.is_wait else 'step'} {call.name}", is_wait=call.is_wait
@@ -151,6 +155,7 @@ class StepRunner:
         progress, call = self._progress, step.call
         value = None if call.undoes else value
         encoded = await progress.payloads.encode(progress.route.name, call.schema, value)
+        holder = await self._joined.holder(step) if step.connections else None
         await self._reach(step, "during")
         made = await self._changes(step)
         progress.require_active()
@@ -163,9 +168,13 @@ class StepRunner:
             changes=made,
             max_attempts=call.max_attempts if call.undo and call.max_attempts > 1 else 0,
             undo=() if step.is_clean_up or not call.undo else call.undo.names,
-            is_decision=call.is_decision and not call.is_wait,
+            is_decision=call.is_decision,
+            is_joined=holder is not None,
         )
-        await self._write(step, entry, [*filter(None, [started]), *call.undoes])
+        if holder:
+            await self._deliverable(step, entry, self._joined.write(step, entry, *holder))
+        else:
+            await self._write(step, entry, [*filter(None, [started]), *call.undoes])
         progress.staging.mark_saved(sends)
         await self._reach(step, "after")
 
@@ -251,13 +260,16 @@ class StepRunner:
         )
 
     async def _write(self, step: OpenStep, entry: Entry, removed: list[Entry]) -> None:
-        """Its turn is taken with its position, so that the two orders are the same."""
         written = self._progress.recorder.write(entry, removed)
+        await self._deliverable(step, entry, outliving(written))
+
+    async def _deliverable(self, step: OpenStep, entry: Entry, writing: Awaitable[None]) -> None:
+        """Its turn is taken with its position, so that the two orders are the same."""
         if not step.is_cancelled:
             step.turn = step.replay.line.join(entry.position, step.call.origin)
         step.entry = entry
         try:
-            await outliving(written)
+            await writing
         except BaseException:
             step.entry = None
             raise

@@ -24,6 +24,7 @@ from handoff_mq.execution import changes, mismatches
 from handoff_mq.execution import replay as replays
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.digests import Digester
+from handoff_mq.execution.joined import JoinedSteps
 from handoff_mq.execution.journal import Entry, unknown_steps
 from handoff_mq.execution.mismatches import Mismatches, label
 from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, StepCall, current_step
@@ -46,12 +47,18 @@ class Steps:
     """Keeps the promise that a finished step is not paid for again."""
 
     def __init__(
-        self, progress: Progress, trunk: Trunk, checks: Mismatches, digester: Digester
+        self,
+        progress: Progress,
+        trunk: Trunk,
+        checks: Mismatches,
+        digester: Digester,
+        joined: JoinedSteps,
     ) -> None:
         self.open = OpenSteps()
         self.progress = progress
         self.checks = checks
         self.digester = digester
+        self.joined = joined
         self.began_as = progress.lease.record
         self.setbacks = Setbacks(progress)
         self.timeouts = Timeouts(progress, self.setbacks)
@@ -70,7 +77,7 @@ class Steps:
         self.replay = self._replay_of(
             trunk, [e for e in progress.records.all() if not e.inside], ()
         )
-        self._runner = StepRunner(progress, self.open)
+        self._runner = StepRunner(progress, self.open, joined)
         self._resumed_at: int | None = None
         self._used: set[str] = set()
         self._used_inside: defaultdict[str, list[str]] = defaultdict(list)

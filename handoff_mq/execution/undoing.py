@@ -96,9 +96,12 @@ async def _undo(steps: Steps, caller: Caller, entry: Entry) -> None:
     invoke: Callable[[OpenStep], Awaitable[Any]] = in_own_thread
     if caller is INLINE or iscoroutinefunction(fn):
         invoke = OpenStep.call_function
+    made = Call(digester, "undo")
+    made.connections = Call.of(digester, fn, (), {}).connections
     call = StepCall(
         _undo_name(name, times_undone(progress.records, name)),
-        *(entry.repeat, function, invoke, Call(digester, "undo"), schema, steps.origin()),
+        *(entry.repeat, function, invoke, made, schema, steps.origin()),
+        caller=caller,
         max_attempts=entry.max_attempts or 1,
         undoes=_going_with(entry, progress.records),
     )

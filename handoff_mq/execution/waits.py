@@ -26,6 +26,7 @@ from handoff_mq.outbox.access import Direct, Insert
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.steering.cancels import cancel_each
 
+_LONGEST_COMMIT_MS = 5000
 _UNSEEN = -1
 """The rank of a wait that nobody has looked at, and which may have ended before any other."""
 
@@ -149,6 +150,8 @@ class Waits:
 
     async def _wait(self, call: WaitCall, step: OpenStep, unseen: Turn) -> Look:
         if call.name not in self._begun:
+            if self._steps.joined.pending:
+                await self._let_commit(call, step, unseen)
             await self._begin(call, step)
         awaited = self._known.get(call.name) or self._awaited(call)
         waiter = Waiter(awaited, asyncio.current_task(), call.origin.tasks)
@@ -160,6 +163,27 @@ class Waits:
                 self.suspension.remove(waiter)
                 if not self._progress.lease.is_open:
                     loan.leave_at_once()
+
+    async def _let_commit(self, call: WaitCall, step: OpenStep, unseen: Turn) -> None:
+        """No wait begins on top of steps that may yet be rolled back. So the handler is suspended
+        for no time, which has its resources commit them."""
+        joined, now = self._steps.joined, self._progress.lease.clock.now()
+        nap = Awaited(call.name, WaitKind.SLEEP.value, now, now)
+        waiter = Waiter(nap, asyncio.current_task(), call.origin.tasks, is_idle=True)
+        pauses, give_up = poll_pauses(), ticks() + _LONGEST_COMMIT_MS
+        self.suspension.add(waiter)
+        try:
+            while await joined.still_open():
+                step.replay.endings.leave(unseen)
+                if await self.suspension.consider(waiter):
+                    await asyncio.Future()
+                if len(self._steps.open.all()) > self.suspension.count + len(step.inside):
+                    give_up = ticks() + _LONGEST_COMMIT_MS  # other steps are still running
+                if ticks() > give_up:
+                    joined.refuse(f"{step.call.label} cannot begin, as")
+                await asyncio.sleep(next(pauses))
+        finally:
+            self.suspension.remove(waiter)
 
     async def _begin(self, call: WaitCall, step: OpenStep) -> None:
         steps, repository = self._steps, self._progress.lease.repository()

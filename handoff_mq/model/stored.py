@@ -59,7 +59,8 @@ STOP_PART = "stop"
 EVENTS_PART = "events:"
 PAGE_PART = "page:"
 JOURNAL_PART, DETAILS_PART, VALUE_PART = "-journal:", "-details:", "-value:"
-"""These three follow the execution's kind."""
+JOINED_MARK, JOINED_PART, JOINED_DETAILS_PART = "-joined", "-joined:", "-joined-details:"
+"""These six follow the execution's kind."""
 
 # The keys of a journal entry's details.
 
@@ -81,6 +82,7 @@ DETAILS = {
     "deadlines": "deadlines",
     "undo": "undo",
     "tries": "max_attempts",
+    "joined": "is_joined",
 }
 """Those that are stored as they are, each with its Python field."""
 

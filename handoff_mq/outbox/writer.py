@@ -65,6 +65,10 @@ class Outbox:
         own = OwnStore(self._settings, self._repository(), self.payloads.cipher)
         return await transactions.join(own, tx, caller)
 
+    @property
+    def is_on_sqlite(self) -> bool:
+        return self._settings.store_kind == "sqlite"
+
     def serves(self, route: Route) -> bool:
         """Whether the route was declared on this store, so that one write can hold its sends."""
         return self.has_settings(route.settings())

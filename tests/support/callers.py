@@ -11,7 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from urllib.parse import urlsplit
 
+import pytest
+
 from tests.support import servers
+
+SQLITE_KINDS = [
+    *("sqlite3", "django", "connection+pysqlite", "session+pysqlite"),
+    *("async_connection+aiosqlite", "async_session+aiosqlite"),
+]
+POSTGRES_KINDS = [
+    *("asyncpg", "psycopg", "async_psycopg", "django", "connection+psycopg", "session+psycopg"),
+    *("async_connection+asyncpg", "async_session+asyncpg", "async_session+psycopg", "psycopg2"),
+]
 
 
 class Rollback(Exception):
@@ -37,8 +48,11 @@ class Transaction:
         await self.kind.call(lambda: context.complete(value, tx=self.tx))
 
     async def insert(self, name):
-        table = self.kind.table
-        await self.kind.call(lambda: self._execute(table, name))
+        await self.kind.call(lambda: self.execute(name))
+
+    def execute(self, name):
+        """The insert, for code that is already on the connection's thread."""
+        return self._execute(self.kind.table, name)
 
     def savepoint(self):
         return self.kind.enter(self._savepoint)
@@ -81,6 +95,18 @@ class Kind:
         if self.url.startswith("redis"):
             return servers.redis(self.url, "LRANGE", self.table, 0, -1)
         return [name for (name,) in servers.sql(self.url, f"SELECT name FROM {self.table}")]
+
+
+def kinds(*names):
+    """A `kind` fixture, on the store's database."""
+
+    @pytest.fixture(params=names)
+    def kind(self, request, store_url, namespace):
+        kind = Kind(request.param, store_url, f"business_{namespace}")
+        kind.create_table()
+        return kind
+
+    return kind
 
 
 def _path(url):

@@ -28,12 +28,17 @@ def _adapter(name: str) -> Any:
     return import_module(f"{__name__}.{name}")
 
 
+def library_of(cls: type) -> str | None:
+    """The name of the adapter for a class."""
+    packages = (str(base.__module__).partition(".")[0] for base in cls.__mro__)
+    return next(filter(None, map(_LIBRARIES.get, packages)), None)
+
+
 async def join(own: OwnStore, tx: Any, caller: Caller) -> Access:
     """`caller` is where the blocking calls on `tx` must run."""
-    for cls in type(tx).__mro__:
-        if adapter := _LIBRARIES.get(cls.__module__.partition(".")[0]):
-            access: Access = await _adapter(adapter).join(own, tx, caller)
-            return access
+    if adapter := library_of(type(tx)):
+        access: Access = await _adapter(adapter).join(own, tx, caller)
+        return access
     raise TransactionError(
         f"tx cannot be a {type(tx).__module__}.{type(tx).__qualname__}; it takes a connection of "
         "sqlite3, asyncpg, psycopg, psycopg2 or Django, a SQLAlchemy session or connection, "

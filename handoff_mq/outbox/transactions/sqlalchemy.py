@@ -20,7 +20,7 @@ Run = Callable[[Callable[[Connection], Any]], Awaitable[Any]]
 
 
 async def join(own: OwnStore, tx: Any, caller: Caller) -> Joined:
-    run = _runner(tx, caller)
+    run = runner(tx, caller)
     dialect, proxy = await run(lambda connection: (connection.dialect, connection.connection))
     if dialect.name == "sqlite":
         return await join_sqlite(
@@ -44,7 +44,7 @@ def _rows(result: CursorResult[Any]) -> Sequence[Any]:
     return result.fetchall() if result.returns_rows else []
 
 
-def _runner(tx: Any, caller: Caller) -> Run:
+def runner(tx: Any, caller: Caller) -> Run:
     if isinstance(tx, Connection | Session | scoped_session):
         return lambda work: caller.call(lambda: work(_connection(tx)))
     if module := sys.modules.get("sqlalchemy.ext.asyncio"):
