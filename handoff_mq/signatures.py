@@ -24,6 +24,7 @@ Gives: TypeAlias = Awaitable[T | None] | T | None
 Arg: TypeAlias = A | Callable[[A], Never]
 """Just `A`. The union has mypy read the argument after the function, and so in its light."""
 Later = Coroutine[Any, Any, T]
+Undo: TypeAlias = Callable[[T], object] | None
 
 
 class Thunk(Protocol[T_co]):
@@ -76,7 +77,7 @@ class AsyncStep(Protocol):
 
     So where both are given, only the first two positional arguments are checked. Nor are the
     keywords of a call with `model=`: SDKs overload such methods, and mypy then rejects valid calls.
-    With `uses`, only the value's type is known.
+    With `uses`, `max_attempts` or `undo`, only the value's type is known.
     """
 
     @overload
@@ -122,6 +123,26 @@ class AsyncStep(Protocol):
         self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, uses: object, **kwargs: Any
     ) -> Later[T]: ...
     @overload
+    def __call__(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        undo: Undo[T],
+        **kwargs: Any,
+    ) -> Later[T]: ...
+    @overload
+    def __call__(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        max_attempts: int,
+        **kwargs: Any,
+    ) -> Later[T]: ...
+    @overload
     def __call__(self, name: str, fn: Thunk[T], /) -> Later[T]: ...
     @overload
     def __call__(
@@ -160,6 +181,14 @@ class AsyncStep(Protocol):
     @overload
     def __call__(
         self, name: str, fn: Callable[..., T], /, *args: Any, uses: object, **kwargs: Any
+    ) -> Later[T]: ...
+    @overload
+    def __call__(
+        self, name: str, fn: Callable[..., T], /, *args: Any, undo: Undo[T], **kwargs: Any
+    ) -> Later[T]: ...
+    @overload
+    def __call__(
+        self, name: str, fn: Callable[..., T], /, *args: Any, max_attempts: int, **kwargs: Any
     ) -> Later[T]: ...
 
 
@@ -201,6 +230,14 @@ class SyncStep(Protocol):
     @overload
     def __call__(
         self, name: str, fn: Callable[..., T], /, *args: Any, uses: object, **kwargs: Any
+    ) -> T: ...
+    @overload
+    def __call__(
+        self, name: str, fn: Callable[..., T], /, *args: Any, undo: Undo[T], **kwargs: Any
+    ) -> T: ...
+    @overload
+    def __call__(
+        self, name: str, fn: Callable[..., T], /, *args: Any, max_attempts: int, **kwargs: Any
     ) -> T: ...
 
 

@@ -140,6 +140,7 @@ assert_type(asyncio.run(named(order=Order(1))), bool)
 assert_type(untyped_publisher(1), str)
 
 async def pay(order: Order, note: str = "") -> int: return 1
+async def refund(payment: int) -> None: ...
 class Line(TypedDict):
     cents: int
 
@@ -171,6 +172,18 @@ async def steps(ctx: Context, blocking: SyncContext, client: anthropic.AsyncAnth
     assert_type(blocking.step("a", call, lambda order: order.cents, None, repeat=False), int)
     assert_type(await ctx.step("a", notify, "sms", asyncio.Queue(), to="", repeat=False), int)
     await ctx.step("a", post, "u", [], repeat=False)  # type: ignore
+    assert_type(await ctx.step("a", pay, order, max_attempts=3), int)
+    assert_type(await ctx.step("a", pay, order, note="", undo=refund), int)
+    assert_type(await ctx.step("a", pay, order, undo=refund, max_attempts=3, repeat=False), int)
+    assert_type(await ctx.step("a", pay, order, undo=print, uses=mq.limit("bank")), int)
+    assert_type(await ctx.step("a", label, order, 2, undo=lambda text: text.upper()), str)
+    assert_type(await ctx.step("a", label, order, 2, max_attempts=3, uses=mq.limit("ink")), str)
+    assert_type(await ctx.step("a", lambda: pay(order), undo=refund), int)
+    assert_type(blocking.step("a", label, order, copies=2, max_attempts=3), str)
+    assert_type(blocking.step("a", label, order, 2, undo=print), str)
+    assert_type(blocking.step("a", label, order, 2, undo=print, repeat=False), str)
+    await ctx.step("a", label, order, 2, undo=refund)  # type: ignore
+    await ctx.step("a", pay, order, max_attempts="3")  # type: ignore
     for copies in range(2):
         assert_type(await ctx.step("a", lambda copies=copies: label(order, copies)), str)
         assert_type(blocking.step("a", lambda copies=copies: label(order, copies)), str)
