@@ -39,8 +39,10 @@ def test_no_module_reaches_into_the_private_names_of_another():
     ours = {name for tree in SOURCES.values() for name in private_names(tree)}
     assert list(trespasses(ast.parse("mq._engine.close()"), ours)) == ["mq._engine"]
     found = {path: list(trespasses(tree, ours)) for path, tree in SOURCES.items()}
-    # This one is asyncpg's, and only happens to share a name with one of ours.
-    assert {name for names in found.values() for name in names} <= {"connection._transport"}
+    # These only happen to share a name with one of ours. The first is asyncpg's, and the second
+    # is asyncio's, which has no public way to a timer's context.
+    allowed = {"connection._transport", "handle._context"}
+    assert {name for names in found.values() for name in names} <= allowed
 
 
 def test_each_class_says_what_it_is_for():
