@@ -102,6 +102,7 @@ def test_the_page_lists_the_keys_and_positions():
         stored.NUDGE,
         stored.WAIT,
         stored.CANCEL,
+        stored.ENDING,
         stored.SIGNAL,
         stored.PROMPT,
         stored.STREAM,
@@ -125,6 +126,13 @@ def test_the_page_lists_the_keys_and_positions():
         optional = stored.ENVELOPE_OPTIONAL if "key" in keys else stored.RECEIPT_OPTIONAL
         listed = {name for row in table(heading) for name in names(row[0])}
         assert listed == {stored.FORMAT_KEY, *keys, *optional}
+
+
+def test_the_page_lists_the_keys_of_an_entrys_details():
+    written = {stored.MADE_BY_KEY, stored.ERROR_KEY, stored.CHANGES_KEY, stored.WAIT_KEY}
+    written |= {stored.VALUE_KEY, *stored.DETAILS}
+    listed = {name for row in table("| Key | Holds |") for name in names(row[0])}
+    assert listed == written | {"call", "answers", "cut_off"}  # those three are only read
 
 
 def test_the_page_lists_the_kinds_statuses_reasons_lanes_and_parts():

@@ -8,7 +8,8 @@ from scripts import reference
 from tests.support import tutorial
 from tests.support.docs import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+PAGES += sorted((ROOT / "docs").rglob("*.md"))
 
 
 @pytest.mark.new_interpreters

@@ -11,8 +11,17 @@ from tests.released.releases import RELEASES, ROOT
 
 PAGE = (ROOT / "docs/formats.md").read_text().partition("\n## In a store")[2]
 
+_NEW_DETAILS = (
+    *("code", "made_by", "cancelled", "timeout", "stands", "changes", "lead", "deadlines"),
+    *("decision", "patch", "joined", "undo", "tries", "thread", "loose", "late"),
+)
+_NEW_PARTS = ("joined", "joined:<hash of the step's name>", "joined-details:<the same>")
+_UNRELEASED = "no release has written it yet"
+
 NOT_SAMPLED = {
     "row publisher suspended": "a publisher waits in memory, so no release writes this",
+    **{f"detail {key}": _UNRELEASED for key in _NEW_DETAILS},
+    **{f"part <kind>-{name}": _UNRELEASED for name in _NEW_PARTS},
 }
 
 _SEAL_BYTES = 64

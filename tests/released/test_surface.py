@@ -14,7 +14,14 @@ from tests.released.releases import RELEASES, ROOT
 from tests.released.surface import signature
 from tests.support.waiting import result
 
-INTENDED_BREAKS: dict[str, str] = {}
+INTENDED_BREAKS = {
+    "handoff_mq.Channel.consumer: the default of strict_steps was False and is True": (
+        "`strict_steps` defaults to True"
+    ),
+    "admin.show()['execution']['steps'][]['fallback_for'] is gone": (
+        "In `admin.show`, a step has `stands` in place of `fallback_for`"
+    ),
+}
 """Each break as `breaks` words it, and the words of the entry in CHANGELOG.md that announces it."""
 
 
