@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from handoff_mq.execution.step_records import StepRecords
+from handoff_mq.execution.setbacks import Setbacks
 from handoff_mq.execution.steps import Steps
 from handoff_mq.testing import Sandbox
 from tests.support import programs
@@ -44,10 +44,10 @@ async def test_no_finished_step_runs_again(mq, first):
 
 
 async def test_the_checker_notices_open_steps_that_are_not_waited_for(mq, monkeypatch):
-    monkeypatch.setattr(Steps, "finish_all", lambda self, error: self.open.wait(lambda _: False))
+    monkeypatch.setattr(Steps, "finish_after", lambda self, error: self.open.wait(lambda _: False))
     assert "finished in attempt" in str(await faults_of(mq, range(60)))
 
 
 async def test_the_checker_notices_a_forgotten_fallback(mq, monkeypatch):
-    monkeypatch.setattr(StepRecords, "_answered", lambda self: set())
+    monkeypatch.setattr(Setbacks, "_stand", lambda *_: None)
     assert "after its fallback" in str(await faults_of(mq, range(60)))

@@ -122,11 +122,11 @@ class Branch:
             if awaiter.trunk is self.trunk:
                 awaiter._inherit(self)
                 awaiter.news |= {Join(callback)} if has_raised and self.news else set()
-        if awaiters:
-            return
-        if has_raised:
+        if has_raised and not awaiters:
             self.parent._keep(self)
-        else:
+            return
+        self.task = None  # its context leads back here
+        if not awaiters:
             self.parent._inherit(self)
 
     def _keep(self, child: "Branch") -> None:

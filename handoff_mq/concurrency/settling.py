@@ -39,13 +39,15 @@ class _Activity:
 
     def _look(self) -> None:
         """All that was scheduled before the last look has run by now. So if nothing of a function
-        has been scheduled since, nothing of it is left to run."""
+        has been scheduled since, nothing of it is left to run. Only one of its waiters is told
+        so, since that one may set it going again."""
         active, self._active, now = self._active, set(), ticks()
         for settled, (trunk, give_up) in list(self._waiting.items()):
             if trunk not in active or now > give_up or settled.done():
                 del self._waiting[settled]
                 if not settled.done():
                     settled.set_result(None)
+                    active.add(trunk)
         self._waiting, self._joined = self._waiting | self._joined, {}
         if self._waiting:
             self._call_soon(self._look, context=Context())

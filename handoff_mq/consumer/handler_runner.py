@@ -350,7 +350,7 @@ class HandlerCall:
         if isinstance(error, Stale):
             return Outcome(How.STALE, str(error))
         if isinstance(error, UnknownPatch):
-            return Outcome(How.POSTPONED, error.detail, delay_ms=_UNKNOWN_PATCH_MS)
+            return Outcome(How.OUTAGE, error.detail, delay_ms=_UNKNOWN_PATCH_MS)
         if lack := self._runner.shim.lacking_key(self.lease.record.envelope, error):
             return lack
         await hold_limits(error, self.lease.clock.now())

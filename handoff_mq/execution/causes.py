@@ -1,10 +1,16 @@
 """Which exceptions lie behind an exception."""
 
+from collections.abc import Container
+
 from handoff_mq.errors import Reject, Stale
 
 
-def causes(error: BaseException) -> list[BaseException]:
-    """The error, what it was raised from or in place of, and what it groups, to any depth."""
+def causes(error: BaseException, relayed: Container[int] = ()) -> list[BaseException]:
+    """The error, what it was raised from or in place of, and what it groups, to any depth.
+
+    `relayed` has the ids of errors that were made elsewhere and raised again, as a step's are.
+    Like a group, such an error replaces nothing that its new raiser happened to be handling.
+    """
     found: dict[int, BaseException] = {}  # by identity: an exception may not be hashable
     waiting: list[BaseException | None] = [error]
     while waiting:
@@ -12,10 +18,11 @@ def causes(error: BaseException) -> list[BaseException]:
         if one is None or id(one) in found:
             continue
         found[id(one)] = one
-        is_from_none = one.__suppress_context__ and one.__cause__ is None
-        waiting.append(one.__context__ if is_from_none else one.__cause__)
+        waiting.append(one.__cause__)
         if isinstance(one, BaseExceptionGroup):
             waiting += one.exceptions
+        elif one.__suppress_context__ and one.__cause__ is None and id(one) not in relayed:
+            waiting.append(one.__context__)
     return list(found.values())
 
 

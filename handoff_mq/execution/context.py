@@ -20,12 +20,13 @@ from handoff_mq.execution.fingerprint import Call
 from handoff_mq.execution.keyless import origin_of
 from handoff_mq.execution.open_steps import OpenStep, StepCall
 from handoff_mq.execution.permits import Pass
+from handoff_mq.execution.uuids import Uuids
 from handoff_mq.execution.wait_calls import own_route
 from handoff_mq.execution.waits import WaitCall
 from handoff_mq.model import durations
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.envelope import HeaderValue
-from handoff_mq.model.names import Key, check_key, derive_id
+from handoff_mq.model.names import Key, check_key
 from handoff_mq.outbox.outgoing import Headers, Options
 from handoff_mq.outbox.route import Addressee, Answering
 from handoff_mq.outbox.transactions import probes
@@ -95,7 +96,10 @@ class _Base:
     def uuid(self, name: Key) -> UUID:
         """The same UUID for this name in every replay, such as a provider's idempotency key."""
         named = scopes.current(self._attempt).name(name, "UUID's name")
-        return UUID(derive_id("", origin_of(self._attempt.lease.record), "uuid", named), version=4)
+        steps = self._attempt.steps
+        if (progress := steps.progress).uuids is None:
+            progress.uuids = Uuids(origin_of(progress.lease.record), progress.records.all())
+        return progress.uuids.named(named, steps.current())
 
     def scope(self, name: Key) -> AbstractContextManager[None]:
         """Inside `with`, puts `name/` before the names of steps, waits, agent runs and UUIDs."""

@@ -82,6 +82,8 @@ class Entry(NamedTuple):
     """For a step that has one: the names of its undo and of its function, or empty texts."""
     max_attempts: int = 0
     """Of that undo, if it has more than one."""
+    uuids: Sequence[str] = ()
+    """Those of `ctx.uuid` that a step with an undo has used. The undo's own record keeps them."""
     stored_as: PayloadRef | None = None
     """A large value is a payload of its own, whose chunks it shares."""
     listing: Listing = NO_LISTING

@@ -11,6 +11,7 @@ from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.recorder import Recorder
 from handoff_mq.execution.staging import Staging
 from handoff_mq.execution.step_records import StepRecords
+from handoff_mq.execution.uuids import Uuids
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.status import ERASED, Refused
 from handoff_mq.outbox.route import Route
@@ -50,6 +51,8 @@ class Progress:
     """Why the attempt must end as a dead letter, even if the handler catches the error."""
     emitter: Emitter | None = None
     """Made once there are events."""
+    uuids: Uuids | None = None
+    """Made once one is asked for."""
     interruption: Interruption | None = None
     is_cancel_delivered: bool = False
     """The handler's own task has been cancelled."""

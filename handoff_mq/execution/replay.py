@@ -99,10 +99,11 @@ class Replay:
     async def until_first_to_end(self, turn: Turn) -> None:
         """For a turn in `endings`. Waits that were started together have all joined by then."""
         while True:
+            while not self.endings.is_first(turn):
+                await turn.rest()
             await self._settle(turn)
             if self.endings.is_first(turn):
                 return
-            await turn.rest()
 
     def is_still(self, origin: Origin) -> bool:
         """Whether no branch can go on before one of those that wait here does."""
@@ -129,9 +130,7 @@ class Replay:
             if not self.line.is_first(turn):
                 continue
             is_still: bool | None = None
-            while (due := next(iter(self._expected.values()), None)) and due.position < turn.place[
-                0
-            ]:
+            while due := self._expected_before(turn):
                 if due.timeout and self._fire(self, due):
                     self.reach([due])
                     break
@@ -146,6 +145,10 @@ class Replay:
                 self._expected.pop(due.position, None)
             else:
                 return
+
+    def _expected_before(self, turn: Turn) -> Entry | None:
+        due = next(iter(self._expected.values()), None)
+        return due if due and due.position < turn.place[0] else None
 
     def _is_overdue(self, due: Entry) -> bool:
         """Once one record has been given up on, the next does not cost the whole wait again."""

@@ -91,7 +91,7 @@ class Setbacks:
 
     def behind(self, error: BaseException | None) -> list[Entry]:
         """The records of the setbacks that an error comes of."""
-        found = set(map(id, causes(error))) if error else set()
+        found = set(map(id, causes(error, set(map(id, self.errors))))) if error else set()
         return [one.entry for one in self._all if one.error and id(one.error) in found]
 
     @property

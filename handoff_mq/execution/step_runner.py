@@ -168,6 +168,9 @@ class StepRunner:
             changes=made,
             max_attempts=call.max_attempts if call.undo and call.max_attempts > 1 else 0,
             undo=() if step.is_clean_up or not call.undo else call.undo.names,
+            uuids=progress.uuids.used_by(step)
+            if progress.uuids and call.undo
+            else [one for undone in call.undoes for one in undone.uuids],
             is_decision=call.is_decision,
             is_joined=holder is not None,
         )

@@ -371,7 +371,7 @@ class Steps:
         with suppress(LeaseLost):
             if (entry := step.cut_off) is None:
                 entry = self._runner.entry(step, is_cut_off=True)
-                unseen = [step.entry] if step.entry and step.entry.error else []
+                unseen = [e for e in [step.entry] if e and e.error and not e.stands]
                 progress.recorder.write(entry, unseen)
                 progress.records.spend(entry)
             self.setbacks.receive(call.origin.branch, entry, cancel, let_go)

@@ -21,6 +21,7 @@ from handoff_mq.execution.open_steps import OpenStep, StepCall, Undo
 from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.execution.steps import Steps
 from handoff_mq.model.status import Reason, Refused
+from handoff_mq.storage.leases import outliving
 
 _ADVICE = "make it a function at the top of one of your modules"
 
@@ -70,8 +71,12 @@ def times_undone(records: StepRecords, step: str) -> int:
 
 async def undo_all(steps: Steps, caller: Caller) -> None:
     """`caller` is the handler's own thread, if it has one."""
-    for entry in reversed(steps.progress.records.all()):
-        if entry.undo:
+    records, ending = steps.progress.records, steps.progress.lease.record.ending
+    for number, entry in reversed(list(enumerate((e for e in records.all() if e.undo), 1))):
+        if ending and number == ending.spared:
+            tries = records.named(_next_undo(records, entry.step or ""))
+            await outliving(steps.progress.recorder.write(None, [entry, *tries]))
+        else:
             await _undo(steps, caller, entry)
 
 
@@ -99,7 +104,7 @@ async def _undo(steps: Steps, caller: Caller, entry: Entry) -> None:
     made = Call(digester, "undo")
     made.connections = Call.of(digester, fn, (), {}).connections
     call = StepCall(
-        _undo_name(name, times_undone(progress.records, name)),
+        _next_undo(progress.records, name),
         *(entry.repeat, function, invoke, made, schema, steps.origin()),
         caller=caller,
         max_attempts=entry.max_attempts or 1,
@@ -122,6 +127,10 @@ def _going_with(entry: Entry, records: StepRecords) -> list[Entry]:
         if one.name in (entry.step, *entry.inside) or entry.step in one.inside
         if one.position == entry.position or not one.undo
     ]
+
+
+def _next_undo(records: StepRecords, step: str) -> str:
+    return _undo_name(step, times_undone(records, step))
 
 
 def _undo_name(step: str, times: int) -> str:

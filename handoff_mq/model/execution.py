@@ -55,6 +55,8 @@ class Ending(NamedTuple):
     status: str
     reason: str
     detail: str
+    spared: int = 0
+    """Which undo an operator has given up, counted from the oldest; 0 for none."""
 
 
 @quick_replace
@@ -269,16 +271,17 @@ class Execution(NamedTuple):
         return cleared._move(S.WAITING, now, **changes).in_order()
 
     def discarded(self, now: int) -> Self:
-        """One whose undo has failed is given up as it is."""
-        if self.undos and self.status is S.DEAD and not self.ending:
-            return self._undoing(now, Ending(S.DISCARDED, self.reason or "", self.detail))
+        """If it has died in an undo, that one is given up, and the older ones run."""
+        spared = self.undos if self.ending else 0
+        if self.undos > bool(spared) and self.status is S.DEAD:
+            return self._undoing(now, Ending(S.DISCARDED, self.reason or "", self.detail, spared))
         history = noted(self.history, now, "discarded")
         return self._move(S.DISCARDED, now, history=history, cancel=None, ending=None)
 
     def undone(self, now: int) -> Self:
         """It ends as it was about to. The undoing counts as no attempt."""
         assert self.ending is not None
-        status, reason, detail = self.ending
+        status, reason, detail, _ = self.ending
         bare = self._replace(ending=None, undos=0, reason=member(Reason, reason), detail=detail)
         if status == S.DEAD:
             ended = bare.dead(now, Reason(reason), detail)

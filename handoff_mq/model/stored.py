@@ -82,6 +82,7 @@ DETAILS = {
     "deadlines": "deadlines",
     "undo": "undo",
     "tries": "max_attempts",
+    "uuids": "uuids",
     "joined": "is_joined",
 }
 """Those that are stored as they are, each with its Python field."""
@@ -249,7 +250,7 @@ SAVED = ("number", "checkpoint", "at", "position")
 FOLLOW_UP = ("handoff", "since", "to", "receipt")
 NUDGE = ("handoff", "since", "why")
 CANCEL = ("reason", "replaced")
-ENDING = ("status", "reason", "detail")
+ENDING = ("status", "reason", "detail", "spared")
 SIGNAL = ("name", "token", "at", "data", "is_json")
 PROMPT = ("value", "type_name", "json_schema")
 WAIT = (

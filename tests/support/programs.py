@@ -140,7 +140,12 @@ def faults(program, log, report):
                 found.append(f"{step.name} returned another step's value")
             may_be_unknown |= what == "raised ConnectionError" and not step.repeat
     found += _both_branches(program, log)
-    expected = (None, "step_unknown") if may_be_unknown or crashed else (None,)
+    expected = [None, "step_unknown"] if may_be_unknown or crashed else [None]
+    tried = [
+        one for node in program.walk() if node.kind == "try" for one in node.children[0].walk()
+    ]
+    if any(node.kind == "raise" and node.fails_in for node in tried):
+        expected.append("step_mismatch")  # its own code takes another path in some attempts
     if report["reason"] not in expected:
         found.append(f"it ended as {report['reason']}: {report['detail']}")
     return found
