@@ -111,6 +111,13 @@ class Call:
         call.connections = [one for one in within_reach if is_connection(type(one))]
         return call
 
+    def watch(self, name: str, value: Any) -> None:
+        """What the step changes in it is recorded, but it is no part of which call this is."""
+        known = set(self.members)
+        self._add_argument(name, value)
+        for added in self.members.keys() - known:
+            self.members[added] = self.members[added]._replace(counts=False)
+
     def fingerprint(self) -> Fingerprint:
         """A captured variable that the step has set counts for nothing: it is the step's own."""
         members = {name: one.digest for name, one in self.members.items() if one.counts}

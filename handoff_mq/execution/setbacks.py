@@ -101,4 +101,7 @@ class Setbacks:
     def to_forget(self) -> list[Entry]:
         """After a failed attempt."""
         standing = {one.entry.position for one in self._all if one.entry.stands}
-        return forgotten(self._progress.records.all(), standing)
+        entries = self._progress.records.all()
+        # A value is one too, once a framework has found it malformed.
+        doubted = {one.entry.position for one in self._all if not one.entry.is_setback} - standing
+        return forgotten(entries, standing) + [e for e in entries if e.position in doubted]

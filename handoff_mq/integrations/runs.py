@@ -10,7 +10,7 @@ import hashlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
@@ -28,12 +28,14 @@ from handoff_mq.execution.permits import Pass
 from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.integrations import providers
 from handoff_mq.model import cbor
+from handoff_mq.model.durations import Duration
 from handoff_mq.model.history import backoff
 from handoff_mq.model.names import printable
 from handoff_mq.state.exception_parts.reading import walk_group
 
 log = logging.getLogger("handoff_mq")
 
+NOT_IN_TIME = "Nobody approved this call in time, so it was not made."
 _LONGEST_NAME = 200
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 1000, 60_000
 """After a 429 that does not say when to come back."""
@@ -55,16 +57,27 @@ class _Start(NamedTuple):
 class Run:
     """Records the calls of one run, under names that begin with the run's own."""
 
-    def __init__(self, attempt: Attempt, name: str, use: Use | None) -> None:
+    def __init__(
+        self, attempt: Attempt, name: str, use: Use | None, approval_timeout: Duration | None = None
+    ) -> None:
         self.attempt = attempt
         self.name = name
+        self.approval_timeout = approval_timeout
         self._use = use
+        self._last_reply: list[str] | None = None
+        """The last model call and the steps since, unless one of those has had an effect."""
         self._refusals: list[tuple[BaseException, RetryAfter]] = []
         self._counts: Counter[str] = Counter()
         self._is_muted = attempt.host is None
 
     @classmethod
-    async def begin(cls, label: str, *inputs: object, uses: object = None) -> Self | None:
+    async def begin(
+        cls,
+        label: str,
+        *inputs: object,
+        uses: object = None,
+        approval_timeout: Duration | None = None,
+    ) -> Self | None:
         """None outside a handler or publisher. `uses` is for each of its model calls."""
         use = None if uses is None else Use.of(uses)
         if (attempt := current_attempt.get()) is None:
@@ -77,7 +90,7 @@ class Run:
         with _taking:
             taken = _taken.setdefault(attempt, set())
             taken.add(name := _name_for(attempt, stem, made, inputs, taken))
-        run = cls(attempt, name, use)
+        run = cls(attempt, name, use, approval_timeout)
 
         async def note_start() -> list[Any]:
             return list(start)
@@ -105,22 +118,47 @@ class Run:
         repeat: bool = True,
         request: object = None,
         is_transparent: bool = False,
+        is_pure: bool = False,
+        watching: Mapping[str, object] | None = None,
     ) -> Any:
-        """`request` makes it a model call, and is what its tokens are estimated from."""
+        """`request` makes it a model call, and is what its tokens are estimated from.
+
+        A pure one, such as a policy, has no effect. What it changes in the objects that it is
+        `watching`, such as a run's context, is recorded, and made again at a replay.
+        """
         call = self._call(self.name_for(what), function)._replace(
             repeat=repeat, is_transparent=is_transparent
         )
         if request is not None:
             call = self._call(call.name, lambda: self._heeding_429(function))
             call = call._replace(gate=self.gate(request))
+        for name, value in (watching or {}).items():
+            call.made.watch(name, value)
+        if request is not None:
+            self._last_reply = []
+        if self._last_reply is not None:
+            self._last_reply.append(call.name)
         try:
-            return await self.attempt.steps.run(call)
+            value = await self.attempt.steps.run(call)
+            if request is None and not is_pure:
+                self._last_reply = None
+            return value
         except Exception as error:
             if request is not None:  # it may have come from the record
                 await self.model_failed(error)
             if emitter := self.attempt.progress.emitter:
                 emitter.retract(call.name)  # it may be tried again, under another name
             raise
+
+    def ask_again(self, error: BaseException) -> None:
+        """The framework has found the last reply malformed, and raises `error`.
+
+        The reply then counts as an error: a failed attempt forgets it, unless it stands.
+        """
+        steps, names = self.attempt.steps, self._last_reply or ()
+        entries = [e for e in steps.progress.records.all() if {e.step, *e.inside} & {*names}]
+        for entry in entries if all(entry.repeat for entry in entries) else ():
+            steps.setbacks.receive(steps.origin().branch, entry, error)
 
     def gate(self, request: object) -> Pass | None:
         use = self._use and providers.metered(self._use, request)
@@ -189,9 +227,15 @@ class Run:
         with scopes.left(self.attempt):
             await Context(self.attempt).sleep(self.name_for("sleep"), max(seconds, 0))
 
-    async def approval(self, call_id: str, tool: str, arguments: Any) -> bool:
-        prompt = {"tool": tool, "arguments": arguments}
-        return bool(await self.wait(f"approval-{call_id}", bool, prompt))
+    async def approval(self, call_id: str, tool: str, arguments: Any, own: Any = bool) -> Any:
+        """True, False, a refusal's reason as text, or one of the framework's `own` answers."""
+        name, prompt = self.name_for(f"approval-{call_id}"), {"tool": tool, "arguments": arguments}
+        try:
+            return await self.until_signal(
+                name, bool | str | own, prompt=prompt, timeout=self.approval_timeout
+            )
+        except TimeoutError:
+            return NOT_IN_TIME
 
     def emit(self, value: Any, step: str | None = None) -> None:
         """A stream that is full must not fail the call that has been paid for."""
