@@ -5,14 +5,14 @@ import importlib
 import json
 import sqlite3
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
 from tests.frameworks import killing
 from tests.frameworks.provider import ANSWER, World
 from tests.support.docs import ROOT
-from tests.support.waiting import result, until
+from tests.support.waiting import failure, result, until
 
 NAMES = ("pydantic_ai", "langgraph", "openai_agents")
 
@@ -65,7 +65,7 @@ async def test_100_turns_store_at_most_three_times_the_conversation(mq, store_ur
     assert conversation > 100_000 and stored <= 3 * conversation
 
 
-async def test_runs_are_recognised_in_any_order_and_with_a_changing_prompt(mq, framework):
+async def test_runs_are_recognised_in_any_order(mq, framework):
     async def answer_in_turn(name):
         world.scripts["boss"] = [f"answer {len(world.calls)}"]
 
@@ -78,7 +78,7 @@ async def test_runs_are_recognised_in_any_order_and_with_a_changing_prompt(mq, f
 
     @channel.consumer(backoff=0)
     async def handle(state, ctx):
-        first = await ask(f"It is attempt {ctx.attempt}.")
+        first = await ask("The first question.")
         pauses = (0, 0.5) if ctx.attempt == 1 else (0.5, 0)
         both = await asyncio.gather(*map(branch, "ab", pauses))
         seen.append([answer for answer, _ in (first, *both)])
@@ -87,6 +87,44 @@ async def test_runs_are_recognised_in_any_order_and_with_a_changing_prompt(mq, f
     await channel.send(0)
     await mq.drain()
     assert seen == [["answer 0", "answer 1", "answer 2"]] * 2 and len(world.calls) == 3
+
+
+@pytest.mark.parametrize("is_strict", [True, False])
+async def test_a_run_with_another_prompt_gets_the_record_only_by_name(mq, framework, is_strict):
+    world, channel = World({"boss": ["An answer."]}), mq.channel("c")
+    ask = framework.support(world)
+
+    @channel.consumer(backoff=0, strict_steps=is_strict)
+    async def handle(state, ctx):
+        answer, _ = await ask(f"It is attempt {ctx.attempt}.")
+        assert ctx.attempt > 1
+        return answer
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    if is_strict:
+        dead = await failure(handoff)
+        assert dead.reason == "step_mismatch" and "`input`" in dead.detail
+        await mq.admin.replay(handoff.id, accept_changes=True)
+        await mq.drain()
+    assert (await result(handoff), len(world.calls)) == ("An answer.", 1)
+
+
+@pytest.mark.parametrize("is_in_a_scope", [True, False])
+async def test_a_retry_may_skip_only_a_run_that_has_a_name_of_its_own(mq, framework, is_in_a_scope):
+    world, channel = World({"boss": ["An answer."]}), mq.channel("c")
+    ask = framework.support(world)
+
+    @channel.consumer(backoff=0)
+    async def handle(state, ctx):
+        if ctx.attempt == 1:
+            with ctx.scope("order 1") if is_in_a_scope else nullcontext():
+                await ask("What of it?")
+            raise ConnectionError
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    assert (await handoff.status()).reason == (None if is_in_a_scope else "step_mismatch")
 
 
 async def test_a_loop_that_resumes_from_its_checkpoint_makes_new_runs(mq, framework):

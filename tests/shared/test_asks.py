@@ -72,8 +72,8 @@ async def test_the_first_failure_raises_and_the_others_carry_on(mq):
 
     @workers.consumer
     async def work(number):
-        await until_status(parents.handoff("k"), execution="suspended")
         if number == 7:
+            await until_status(parents.handoff("k"), execution="suspended")
             raise Reject("unlucky")
         await gate.wait()
 
@@ -237,13 +237,20 @@ async def test_one_bad_state_sends_no_child(mq):
     assert await children(mq, handoff) == []
 
 
-async def test_other_states_get_the_recorded_children(mq, caplog):
+async def test_other_states_get_the_recorded_children_only_if_the_change_is_accepted(mq):
     parents, workers, calls = mq.channel("parents"), mq.channel("workers"), []
-    workers.consumer(lambda number, ctx: ctx.sleep("work", "400ms") or number)
+    workers.consumer(lambda number, ctx: ctx.wait("go") or number)
     parents.consumer(lambda _, ctx: ctx.ask_all("all", workers, calls.append(len(calls)) or calls))
-    async with mq.running():
-        assert await result(await parents.send(0)) == [0]
-    assert "other arguments" in caplog.text
+    handoff = await parents.send(0)
+    await mq.drain()
+    [child] = await children(mq, handoff)
+    await mq.admin.signal(child.id, "go", "null")
+    await mq.drain()
+    dead = await failure(handoff)
+    assert dead.reason == "step_mismatch" and "the ask 'all'" in dead.detail
+    await mq.admin.replay(handoff.id, accept_changes=True)
+    await mq.drain()
+    assert (await result(handoff), len(await children(mq, handoff))) == ([0], 1)
 
 
 async def test_a_child_that_leaves_no_nudge_is_found_all_the_same(mq, monkeypatch):

@@ -89,13 +89,11 @@ async def test_a_killed_steps_output_is_retracted_and_a_recorded_one_emits_nothi
     await app.worker()
     found = await collect(handoff)
     assert told(found)[3:] == [
-        ("retract", None, None),
-        ("data", None, "own"),
         ("retract", "second", None),
         ("data", "second", "second"),
         ("end", None, "completed"),
     ]
-    assert standing(found) == ["first", "own", "second"]
+    assert standing(found) == ["own", "first", "second"]
 
 
 async def test_only_what_runs_again_is_retracted(mq):
@@ -123,9 +121,9 @@ async def test_only_what_runs_again_is_retracted(mq):
     await mq.drain()
     assert standing(await collect(handoff)) == [
         "before the checkpoint",
+        "after it",
         "inner",
         "try 2",
-        "after it",
     ]
 
 

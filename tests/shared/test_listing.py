@@ -140,7 +140,7 @@ async def test_a_report_tells_queue_time_from_run_time_and_has_the_values(mq, st
     ]
     spent = time_spent(report)
     assert spent["queued"] >= 600 and 5 <= spent["running"] < 300 and spent["suspended"] > 3000
-    assert (report["state"], report["state_is"]) == ("later", "of checkpoint 3")
+    assert (report["state"], report["state_is"]) == ("later", "of checkpoint 2")
     assert (report["sent"], report["result"]) == ({"state": "sent"}, [7])
     assert report["execution"]["steps"][0]["value"] == {"idea": 1}
 

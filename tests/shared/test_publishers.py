@@ -66,7 +66,7 @@ async def test_an_exception_reaches_the_caller_and_the_next_call_keeps_its_steps
 
     @channel.publisher(key=lambda outcome: "k")
     async def price(outcome):
-        await current().step("pay", paid.append, current().attempt)
+        await current().step("pay", lambda: paid.append(current().attempt))
         return outcome()
 
     with pytest.raises(ZeroDivisionError):

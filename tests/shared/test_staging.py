@@ -52,10 +52,10 @@ async def test_from_a_task_that_outlives_its_step(mq):
             await may_stage.wait()
             stage("late")
 
-        async def start():
+        async def start(attempt):
             tasks.append(asyncio.create_task(later()))
 
-        await ctx.step(f"start {ctx.attempt}", start)
+        await ctx.step(f"start {ctx.attempt}", start, ctx.attempt)
         may_stage.set()
         await tasks[0]
 

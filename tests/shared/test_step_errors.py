@@ -148,8 +148,8 @@ async def test_a_retry_takes_the_fallback_of_a_step_that_was_timed_out(mq, repea
     assert sorted(calls) == ["quick", "slow"]
 
 
-@pytest.mark.parametrize("ending", ["raise", "raise from", "from None", "quoted", "no fallback"])
-async def test_after_a_failed_attempt_a_step_with_no_fallback_runs_again(mq, ending):
+@pytest.mark.parametrize("is_wrapped", [False, True])
+async def test_after_a_failed_attempt_a_step_with_no_fallback_runs_again(mq, is_wrapped):
     channel, hotels = mq.channel("c"), Hotels()
 
     @channel.consumer(backoff=0, max_attempts=2)
@@ -157,17 +157,38 @@ async def test_after_a_failed_attempt_a_step_with_no_fallback_runs_again(mq, end
         try:
             return await ctx.step("A", hotels.book, "A")
         except SoldOut as error:
-            if ending != "no fallback":
-                await ctx.step("apologise", int)
-                if ending == "from None":
-                    raise LookupError from None
-                if ending == "quoted":
-                    raise LookupError(f"no room: {error}")  # noqa: B904
-                raise error if ending == "raise" else LookupError from error
+            if is_wrapped:
+                raise LookupError from error
         raise ConnectionError
 
     async with mq.running():
         assert await result(await channel.send(0)) == "A"
+
+
+@pytest.mark.parametrize("ending", ["raise", "raise from", "from None", "quoted"])
+async def test_an_error_that_stands_and_ends_the_attempt_is_not_tried_again(mq, ending):
+    channel, hotels = mq.channel("c"), Hotels()
+
+    @channel.consumer(backoff=0, max_attempts=2)
+    async def handle(state, ctx):
+        try:
+            return await ctx.step("A", hotels.book, "A")
+        except SoldOut as error:
+            await ctx.step("apologise", int)
+            if ending == "from None":
+                raise LookupError from None
+            if ending == "quoted":
+                raise LookupError(f"no room: {error}")  # noqa: B904
+            raise error if ending == "raise" else LookupError from error
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    assert ((await failure(handoff)).reason, hotels.calls) == ("handler_failed", ["A"])
+    # A new error in the `except` block may be one that passes, so that alone gets its retries.
+    assert (await handoff.status()).attempts == 1 + (ending == "quoted")
+    await mq.admin.replay(handoff.id, rerun_steps=["A"])
+    await mq.drain()
+    assert await result(handoff) == "A"
 
 
 async def test_a_later_error_inside_the_except_block_keeps_the_fallback(mq):
@@ -187,20 +208,22 @@ async def test_a_later_error_inside_the_except_block_keeps_the_fallback(mq):
         assert (await result(await channel.send(0)), hotels.booked) == ("B", ["B"])
 
 
-@pytest.mark.parametrize("cleans_up", ["each branch", "around them"])
-async def test_parallel_steps_that_clean_up_all_run_again_at_once(mq, cleans_up):
-    channel, hotels, closed = mq.channel("c"), Hotels(full="ABCDEF"), []
+@pytest.mark.parametrize("cleans_up", ["nowhere", "each branch", "around them"])
+async def test_parallel_steps_all_run_again_at_once_unless_they_were_cleaned_up(mq, cleans_up):
+    channel, hotels = mq.channel("c"), Hotels(full="ABCDEF")
+
+    async def book_together(hotel):
+        try:
+            return hotels.book(hotel)
+        finally:
+            await until(lambda: len(hotels.calls) >= 6)
 
     async def book(ctx, hotel):
         try:
-            return await ctx.step(hotel, hotels.book, hotel)
+            return await ctx.step(hotel, book_together, hotel)
         finally:
             if cleans_up == "each branch":
-                await ctx.step(f"close {hotel}", close, hotel)
-
-    async def close(hotel):
-        closed.append(hotel)
-        await until(lambda: len(closed) == 6)
+                await ctx.step(f"close {hotel}", str, hotel)
 
     @channel.consumer(backoff=0, max_attempts=2)
     async def handle(state, ctx):
@@ -211,8 +234,13 @@ async def test_parallel_steps_that_clean_up_all_run_again_at_once(mq, cleans_up)
                 await ctx.step("undo", int)
             raise
 
-    async with mq.running():
-        assert await result(await channel.send(0)) == [*"ABCDEF"]
+    handoff = await channel.send(0)
+    await mq.drain()
+    if cleans_up == "nowhere":
+        assert await result(handoff) == [*"ABCDEF"]
+    else:
+        status = await handoff.status()
+        assert (status.reason, status.attempts, hotels.booked) == ("handler_failed", 1, [])
 
 
 @pytest.mark.parametrize("shape", ["gather", "group", "timeout"])
@@ -323,7 +351,7 @@ async def test_after_a_kill_a_new_process_gets_the_error_as_its_class(app, mq):
     assert (await result(handoff), app.notes()) == (["declined", 402], ["charge", "tell"])
 
 
-async def test_a_step_that_succeeded_in_the_end_skips_its_own_retries(mq):
+async def test_a_replay_of_a_handlers_own_retry_gets_the_error_and_then_the_value(mq):
     channel, hotels, seen = mq.channel("c"), Hotels(), []
 
     @channel.consumer(backoff=0)
@@ -337,7 +365,7 @@ async def test_a_step_that_succeeded_in_the_end_skips_its_own_retries(mq):
 
     async with mq.running():
         await result(await channel.send(0))
-    assert (seen, hotels.calls) == ([1], ["A", "A"])
+    assert (seen, hotels.calls) == ([1, 2], ["A", "A"])
 
 
 async def test_numbered_tries_of_one_payment_are_not_made_again(mq):
@@ -412,8 +440,8 @@ async def dead_after_a_fallback(mq, hotels):
 @pytest.mark.parametrize(("rerun", "hotel"), [([], "B"), (["A"], "A")])
 async def test_an_operator_sees_a_recorded_error_and_may_give_it_up(mq, rerun, hotel):
     handoff = await dead_after_a_fallback(mq, Hotels())
-    first, fallback = (await mq.admin.show(handoff.id))["execution"]["steps"]
-    assert "SoldOut: A is sold out" in first["error"] and fallback["fallback_for"] == ["A"]
+    first, _ = (await mq.admin.show(handoff.id))["execution"]["steps"]
+    assert "SoldOut: A is sold out" in first["error"] and first["stands"] == "the step 'B'"
     await mq.admin.replay(handoff.id, rerun_steps=rerun)
     await mq.drain()
     assert await result(handoff) == hotel

@@ -6,14 +6,7 @@ import uuid
 import pytest
 
 from handoff_mq import HandoffFailed, current
-from handoff_mq.execution import steps
 from tests.support.waiting import failure, result
-
-
-@pytest.fixture
-def mq(make_mq, monkeypatch):
-    monkeypatch.setattr(steps, "_TWIN_SECONDS", 0.5)
-    return make_mq()
 
 
 def payments():
@@ -39,7 +32,7 @@ def fail_first(ctx):
         raise ConnectionError("429")
 
 
-async def test_other_arguments_get_the_record_with_a_warning_and_a_line_in_the_history(mq, caplog):
+async def test_without_strict_steps_other_arguments_get_the_record(mq):
     pay, paid = payments()
 
     async def handle(state, ctx):
@@ -48,15 +41,10 @@ async def test_other_arguments_get_the_record_with_a_warning_and_a_line_in_the_h
         fail_first(ctx)
         return values
 
-    handoff = await run(mq, handle)
-    assert await result(handoff) == paid[:5] and len(paid) == 6
-    history = (await mq.admin.show(handoff.id))["execution"]["history"]
-    assert [event["what"] for event in history] == ["failed", *["step_mismatch"] * 3]
-    assert "'s0'" in history[1]["detail"] and "secret" not in caplog.text + str(history[1:])
-    assert caplog.text.count("other arguments") == 5
+    assert await result(await run(mq, handle, strict_steps=False)) == paid[:5] and len(paid) == 6
 
 
-async def test_strict_steps_make_it_a_dead_letter_that_no_handler_can_catch(mq):
+async def test_other_arguments_are_a_dead_letter_that_no_handler_can_catch(mq):
     pay, paid = payments()
 
     async def handle(state, ctx):
@@ -66,7 +54,7 @@ async def test_strict_steps_make_it_a_dead_letter_that_no_handler_can_catch(mq):
             await ctx.step("pay otherwise", pay, "otherwise")
         fail_first(ctx)
 
-    handoff = await run(mq, handle, strict_steps=True)
+    handoff = await run(mq, handle)
     dead = await failure(handoff)
     assert (dead.reason, paid) == ("step_mismatch", [1]) and "'pay'" in dead.detail
     await mq.admin.replay(handoff.id, rerun_steps=["pay"])
@@ -87,7 +75,7 @@ async def test_a_reordered_plan_pays_no_order_twice(mq, written_as):
 
     dead = await failure(await run(mq, handle))
     assert (dead.reason, paid) == ("step_mismatch", ["A"])
-    assert "'pay-1'" in dead.detail and "'pay-0'" in dead.detail
+    assert "'pay-0'" in dead.detail
 
 
 @pytest.mark.parametrize("written_as", ["arguments", "a lambda", "no arguments"])

@@ -181,16 +181,25 @@ async def test_a_chain_stops_while_it_is_growing(app, mq):
     assert max(map(len, app.notes())) < 60
 
 
-async def test_a_cancel_outlives_the_worker_that_should_carry_it_out(app, mq):
+async def test_a_cancel_outlives_its_worker_and_hides_no_payment_of_unknown_outcome(app, mq):
     app.write("""
+        def charge(repeat):
+            note(["began", repeat])
+            wait_for_file("never")
+
         @mq.channel("c").consumer
-        def handle(state, ctx):
-            ctx.step("charge", lambda: (note("began"), wait_for_file("never")), repeat=False)
+        def handle(repeat, ctx):
+            try:
+                ctx.step("charge", charge, repeat, repeat=repeat)
+            finally:
+                ctx.step("close", note, ["closed", repeat])
     """)
-    worker, handoff = await app.worker(), await mq.channel("c").send(0)
-    await until(app.notes)
-    assert await handoff.cancel()
+    worker, channel = await app.worker(), mq.channel("c")
+    harmless, payment = await channel.send(True), await channel.send(False)
+    await until(lambda: len(app.notes()) == 2)
+    assert all(await asyncio.gather(harmless.cancel(), payment.cancel()))
     worker.kill()
     await app.worker()
-    assert await ending(handoff) == "cancelled"
-    assert app.notes() == ["began"]
+    assert (await ending(harmless), await ending(payment)) == ("cancelled", "step_unknown")
+    assert [letter.id for letter in await mq.admin.dead_letters()] == [payment.id]
+    assert sorted(app.notes()) == [[w, r] for w in ("began", "closed") for r in (False, True)]

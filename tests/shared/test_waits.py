@@ -732,12 +732,14 @@ async def test_a_step_that_was_cancelled_before_a_wait_does_not_start_again(mq, 
     assert calls == [1]
 
 
-async def test_waits_behind_the_handlers_own_semaphore_suspend_it(mq):
-    channel = mq.channel("c")
+async def test_a_branch_that_waits_for_a_semaphore_keeps_the_handler_in_memory(mq):
+    channel, other, calls = mq.channel("c"), mq.channel("other"), []
+    other.consumer(lambda _, ctx: ctx.wait("never"))
 
     @channel.consumer
     async def handle(state, ctx):
         one_at_a_time = asyncio.Semaphore(1)
+        calls.append(state)
 
         async def approve(name):
             async with one_at_a_time:
@@ -745,13 +747,16 @@ async def test_waits_behind_the_handlers_own_semaphore_suspend_it(mq):
 
         return await asyncio.gather(approve("a"), approve("b"))
 
-    handoff = await channel.send(0)
-    for name in "ab":
-        await mq.drain()
-        assert [wait.name for wait in await handoff.waits()] == [name]
-        await handoff.signal(name, name)
-    await mq.drain()
-    assert await result(handoff) == ["a", "b"]
+    async with mq.running():
+        handoff = await channel.send(0)
+        assert [wait.name for wait in await until(handoff.waits)] == ["a"]
+        await suspended(await other.send(0))  # as the first would be by now, if it were idle
+        assert (await handoff.status()).execution == "running"
+        await handoff.signal("a", "a")
+        await suspended(handoff)
+        assert ([wait.name for wait in await handoff.waits()], calls) == (["b"], [0])
+        await handoff.signal("b", "b")
+        assert await result(handoff) == ["a", "b"]
 
 
 async def test_one_approval_never_serves_two_turns(mq):
