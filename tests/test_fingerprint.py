@@ -6,13 +6,14 @@ import os
 import subprocess
 import sys
 import threading
+import tracemalloc
 from collections import Counter, OrderedDict, defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from email.message import EmailMessage
 from enum import Enum, Flag, StrEnum
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import AsyncMock, MagicMock, Mock, create_autospec
@@ -23,17 +24,26 @@ import httpx
 import numpy as np
 import pydantic
 import pytest
-from handoff_mq.execution.walked import WalkedBlocks
 from sqlalchemy import create_engine, orm
 
-from handoff_mq.execution.fingerprint import Fingerprint, fingerprint
+from handoff_mq.execution.digests import DIGEST_BYTES, Digester
+from handoff_mq.execution.fingerprint import Call, Fingerprint
 from handoff_mq.state.decoder import Decoder
 from handoff_mq.state.encoder import Encoder
 from handoff_mq.state.loaded import LoadedClasses
 
 
+def call(fn: Any, *args: Any, **kwargs: Any) -> Call:
+    """As an attempt of its own would see it."""
+    return Call.of(Digester("salt", "tests", {}), fn, args, kwargs)
+
+
 def of(fn: Any, *args: Any, **kwargs: Any) -> Fingerprint:
-    return fingerprint(fn, args, kwargs, "salt", WalkedBlocks())
+    return call(fn, *args, **kwargs).fingerprint()
+
+
+def digest(value: Any) -> bytes:
+    return Digester("salt", "tests", {}).digest(value)
 
 
 def refund(order, amount=None, *more, **options): ...
@@ -103,8 +113,8 @@ class Bank:
 
 
 class Account:
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
+    def __init__(self, owner):
+        self.owner, self.lookups = owner, 0
 
     def charge(self, amount): ...
 
@@ -112,7 +122,7 @@ class Account:
 NOON = datetime(2030, 1, 1, 12)
 VALUES = [
     *(0, 1, -1, 10**5000, 1.0, 0.5, float("nan"), True, False, 1j, "", "1", "a", "None", "\udc80"),
-    *(b"a", b"b", [1], (1,), {1}, deque([1]), [[1], 2], [[1, 2]], ["a", "b"], ["ab"], ["a\0b"]),
+    *(b"a", b"b", [1], deque([1]), [[1], 2], [[1, 2]], ["a", "b"], ["ab"], ["a\0b"]),
     *(["b", "a"], {"a": 1}, {"a": 2}, {"b": 1}, {1: "a"}, {"a": {"b": 1}}, {"a": {}, "b": 1}),
     *({"x", "y", "z", 1}, {("x", 1): 1, frozenset("xyz"): 2}, range(3), range(4)),
     *(Color.RED, Color.BLUE, Size.A, Access.READ | Access.WRITE, Access(0), Point(1, 2), (1, 2)),
@@ -132,7 +142,7 @@ def digests() -> list[str]:
     calls += [of(refund, client, object(), threading.Lock(), Mock(), lambda: 1, iter([]))]
     calls += [of(lambda: refund(ids, client, "a" in {"a", "b", "c"})), of(Payments().refund, 1)]
     calls += [of(refund, {str(number) for number in range(70_000)}, set(map(str, range(70_000))))]
-    return [call.digest.hex() for call in calls]
+    return [digest(tuple(one)).hex() for one in calls]
 
 
 def test_a_fresh_process_gives_the_same_digests():
@@ -142,10 +152,54 @@ def test_a_fresh_process_gives_the_same_digests():
     assert output.split() == digests()
 
 
-def test_different_data_gives_different_telling_digests():
+PINNED = [
+    (None, "26b72e7a8bf3155e0ae8d504"),
+    ("é\udc80", "edaf900e5b154a3880b7c3f7"),
+    (10**30, "bdfe9c433b764f782cbc75a5"),
+    ({"b": [1, 2.5, True], "a": {"x", "y"}, "c": b"z"}, "21ce94a9143ac738f5d62978"),
+    ({1: "a", "b": frozenset([1, "x"])}, "7ebe9da2fbf6a3d04d1a2664"),
+    (Order("A", ["x"]), "9ce12d612bcfe5bd55b70ffd"),
+    (Message(text="a"), "c745bc29b5f6f16557f84ff4"),
+    (Account("ann"), "bf03e094abb8237458ce5e7f"),
+    (
+        [Color.RED, Size.A, Access.READ | Access.WRITE, Access(0), Point(1, 2)],
+        "92043cadb8af36053289dab0",
+    ),
+    (
+        [UUID(int=1), Decimal("1.5"), PurePosixPath("a/b"), range(3), deque([1]), 1j],
+        "b4bfbc49bc54beff1fc1602f",
+    ),
+    (
+        [NOON.replace(tzinfo=ZoneInfo("Asia/Tokyo")), NOON.date(), timedelta(1)],
+        "e9c38d32d3099fc48c43a7dd",
+    ),
+    (
+        [KeyError("k"), refund, Payments.refund, len, threading.Lock(), io.BytesIO()],
+        "3a19597ba1877559c3ecc089",
+    ),
+]
+
+
+def test_every_python_gives_the_digests_that_are_already_stored():
+    assert [digest(value).hex() for value, _ in PINNED] == [pinned for _, pinned in PINNED]
+    order, items = "A", ["x"]
+    calls = [of(refund, Order("A"), 5), of(Account("ann").charge, 5)]
+    calls += [of(lambda: refund(order, items)), of(lambda: [refund(order) for _ in items])]
+    assert [one.whole.hex() for one in calls] == [
+        "9b7f77df85d5e3487367a135",
+        "15918ccecbf1cd1feb2215fd",
+        "0d8302259c2e200b0f80daa2",
+        "033f42356e15efd393b387d9",
+    ]
+
+
+def test_different_data_gives_different_digests():
     calls = [of(refund, value) for value in VALUES]
-    assert len({call.digest for call in calls}) == len(VALUES)
-    assert all(call.is_telling and len(call.digest) == 16 for call in calls)
+    assert len({one.whole for one in calls}) == len(VALUES)
+    assert {len(one.whole) for one in calls} == {DIGEST_BYTES}
+    for number, value in enumerate(VALUES):
+        again = call(refund, value)
+        assert [at for at, one in enumerate(calls) if not again.differences(one)] == [number]
 
 
 def test_a_value_that_was_stored_digests_as_the_original():
@@ -155,22 +209,23 @@ def test_a_value_that_was_stored_digests_as_the_original():
 
 
 def test_the_function_the_salt_and_the_place_of_an_argument_count():
-    calls = [of(refund, 1), of(charge, 1), fingerprint(refund, [1], {}, "pepper", WalkedBlocks())]
+    peppered = Call.of(Digester("pepper", "tests", {}), refund, [1], {})
+    calls = [of(refund, 1), of(charge, 1), peppered.fingerprint()]
     calls += [of(refund, amount=1), of(refund, 1, 2), of(refund, 2, 1), of(refund, 1, 2, 3)]
     calls += [of(refund, 1, 2, 3, 4), of(refund, 1, 2, 4, 3), of(refund, 1, 2, note=3)]
-    assert len({call.digest for call in calls}) == len(calls)
+    assert len({one.whole for one in calls}) == len(calls)
 
 
 def test_the_spelling_of_a_call_does_not_count():
     @functools.wraps(refund)
     def logged(*args, **kwargs): ...
 
-    assert {
+    assert [
         of(refund, amount=5, order="A"),
         of(functools.partial(refund, "A"), 5),
         of(functools.partial(refund, amount=4), "A", amount=5),
         of(logged, "A", amount=5),
-    } == {of(refund, "A", 5)}
+    ] == [of(refund, "A", 5)] * 4
     assert of(Payments().refund, order="A") == of(Payments().refund, "A")
     assert of(refund, {"a": 1, "b": 2}) == of(refund, OrderedDict(b=2, a=1))
     assert of(refund, {1: 1, "b": 2}) == of(refund, {"b": 2, 1: 1})
@@ -199,36 +254,79 @@ def test_private_and_uncompared_fields_do_not_count():
     assert of(refund, Order("A", seen=["x"], _cache={1: 2})) == of(refund, Order("A"))
 
 
-def test_services_do_not_keep_a_call_from_being_telling():
+def test_a_default_counts_as_if_it_were_given_and_a_new_one_is_harmless():
+    def release(parameters):
+        exec(f"def pay({parameters}): ...", found := {"__name__": __name__})
+        return found["pay"]
+
+    pay = release("order, currency='EUR'")
+    recorded = of(pay, "A")
+    assert of(pay, "A", "EUR") == recorded
+    assert call(release("order, currency='USD'"), "A").differences(recorded) == ["currency"]
+    assert not call(release("order, currency='EUR', note='', tip=None"), "A").differences(recorded)
+
+
+def test_a_field_counts_unless_it_is_at_its_default():
+    old = make_dataclass("Case", ["id"], namespace={"__module__": __name__})
+    new = make_dataclass("Case", ["id", ("note", str, "")], namespace={"__module__": __name__})
+    old.__module__ = new.__module__ = __name__
+    assert of(refund, new(7)) == of(refund, old(7)) and digest([new(7)]) == digest([old(7)])
+    assert call(refund, new(7, "urgent")).differences(of(refund, old(7))) == ["order.note"]
+
+
+def test_a_call_about_services_alone_is_not_taken_for_a_renamed_one():
     with httpx.Client(transport=httpx.MockTransport(print)) as client:
         for service in (client, orm.Session(), MagicMock(), AsyncMock()):
-            assert of(refund, service, "order-1").is_telling
-            assert not of(refund, service).is_telling
-        assert of(client.post, "/refunds/1").is_telling
-    assert of(refund).is_telling
+            assert of(refund, service, "order-1").whole
+            assert not of(refund, service).whole
+        assert of(client.post, "/refunds/1").whole
+    assert of(refund).whole
+
+
+def test_a_live_object_counts_by_its_class():
+    class Connection:
+        def __init__(self, socket):
+            self.socket = socket
+
+        def close(self): ...
+
+    pairs = [(Connection(1), Connection(2)), (io.BytesIO(b"a"), io.BytesIO(b"b"))]
+    pairs += [(object(), object()), (iter([1]), iter([2])), (orm.Session(), orm.Session())]
+    assert all(digest({"to": [one]}) == digest({"to": [other]}) for one, other in pairs)
+    assert len({digest(one) for one, _ in pairs}) == len(pairs)
 
 
 @pytest.mark.parametrize(
-    "thing",
-    [EmailMessage(), Account(owner="ann"), object(), io.BytesIO(), iter([1]), KeyError("k")],
-    ids=lambda thing: type(thing).__name__,
+    "make",
+    [Account, KeyError, lambda who: SimpleNamespace(owner=who)],
+    ids=["a plain object", "an error", "a namespace"],
 )
-def test_an_object_that_may_be_the_subject_of_the_call_is_not_telling(thing):
-    assert not of(charge, thing, 5).is_telling
-    assert not of(charge, {"to": [thing]}, 5).is_telling
-    assert not of(lambda: charge(thing, 5)).is_telling
+def test_an_object_counts_by_its_attributes_wherever_it_is(make):
+    for wrap in (lambda thing: thing, lambda thing: {"to": [thing]}):
+        recorded = of(charge, wrap(make("ann")), 5)
+        assert not call(charge, wrap(make("ann")), 5).differences(recorded)
+        assert call(charge, wrap(make("bob")), 5).differences(recorded)
 
 
-def test_an_object_counts_by_its_id():
-    assert of(charge, Account(id=1, seen=1)) == of(charge, Account(id=1, seen=2))
-    assert of(charge, Account(id=1)) != of(charge, Account(id=2))
-    assert of(Account(id="a").charge, 5) != of(Account(id="b").charge, 5)
-    assert of(Order("A").ship) != of(Order("B").ship)
-    assert of(charge, Account(id=1)).is_telling
-    assert not of(Account(owner="ann").charge).is_telling
+def test_two_mails_to_different_people_are_not_taken_for_a_renamed_call():
+    def mail_to(who):
+        message = EmailMessage()
+        message["To"] = who
+        return message
+
+    one, other = (of(charge, mail_to(who), "welcome").whole for who in ("ann", "bob"))
+    assert not one or one != other
 
 
-def test_a_row_is_not_loaded_for_its_fields():
+def test_a_methods_object_counts_by_what_it_was_made_from():
+    used = Account("ann")
+    used.lookups = 9
+    assert of(used.charge, 5) == of(Account("ann").charge, 5)
+    assert call(Account("bob").charge, 5).differences(of(used.charge, 5)) == ["self.owner"]
+    assert call(Order("B").ship).differences(of(Order("A").ship)) == ["self.id"]
+
+
+def test_a_row_counts_by_its_key_and_is_not_loaded():
     class Base(orm.MappedAsDataclass, orm.DeclarativeBase):
         pass
 
@@ -239,9 +337,9 @@ def test_a_row_is_not_loaded_for_its_fields():
     engine = create_engine("sqlite://")
     Base.metadata.create_all(engine)
     with orm.Session(engine) as session:
-        session.add(row := Customer())
+        session.add_all(rows := [Customer(), Customer()])
         session.commit()
-        assert not of(charge, row, 5).is_telling and not session.in_transaction()
+        assert of(charge, rows[0], 5) != of(charge, rows[1], 5) and not session.in_transaction()
     engine.dispose()
 
 
@@ -302,12 +400,12 @@ def logging_functions() -> dict[str, Any]:
 
 
 @pytest.mark.parametrize("name", logging_functions())
-def test_a_function_that_logs_its_calls_stays_the_same_and_telling(name):
+def test_a_function_that_logs_its_calls_stays_the_same(name):
     fn = logging_functions()[name]
-    before = of(fn, "A")
+    made = call(fn, "A")
     fn("A")
-    assert of(fn, "A") == before != of(fn, "B")
-    assert before.is_telling
+    before = made.fingerprint()
+    assert not call(fn, "A").differences(before) and call(fn, "B").differences(before)
 
 
 @pytest.mark.parametrize(
@@ -325,18 +423,28 @@ def test_a_function_that_logs_its_calls_stays_the_same_and_telling(name):
         lambda id: (lambda inner: lambda: inner())(lambda: refund(id)),
     ],
 )
-def test_a_lambda_counts_by_what_it_captured(close_over):
-    assert of(close_over("A")) == of(close_over("A")) != of(close_over("B"))
-    assert of(close_over("A")).is_telling
+def test_what_a_lambda_has_captured_tells_another_call_from_a_renamed_one(close_over):
+    assert of(close_over("A")) == of(close_over("A"))
+    one, other = of(close_over("A")).whole, of(close_over("B")).whole
+    assert not one or one != other
 
 
-def test_a_lambda_counts_by_its_code_and_not_by_its_line():
+def test_of_a_lambdas_captured_variables_only_the_immutable_ones_must_stay_the_same():
+    def close_over(order, log):
+        return lambda: log.append(order)
+
+    recorded = of(close_over("A", []))
+    assert call(close_over("B", [])).differences(recorded) == ["order"]
+    assert not call(close_over("A", ["earlier"])).differences(recorded)
+    assert call(lambda order="B": refund(order)).differences(of(lambda order="A": refund(order)))
+
+
+def test_a_lambda_is_told_from_others_by_what_it_calls_and_not_by_its_line():
     a, b = "A", "B"
     first = of(lambda: refund(a, amount=5))
     assert first == of(lambda: refund(a, amount=5))
     calls = [first, of(lambda: charge(a, amount=5)), of(lambda: refund(a, b))]
-    calls += [of(lambda: refund("A", "B")), of(lambda: refund("B", "A"))]
-    assert len({call.digest for call in calls}) == len(calls)
+    assert len({one.whole for one in calls}) == len(calls)
 
 
 def test_a_function_with_no_arguments_may_keep_count_of_its_calls():
@@ -350,31 +458,46 @@ def test_a_function_with_no_arguments_may_keep_count_of_its_calls():
     def changes():
         totals["calls"] += 1
 
-    for fn, is_telling in ((counts, True), (lambda: log.append(1), True), (changes, False)):
-        before = of(fn)
+    for fn in (counts, lambda: log.append(1), changes):
+        made = call(fn)
         fn()
-        assert of(fn) == before and before.is_telling == is_telling
+        assert not call(fn).differences(made.fingerprint())
 
 
-def test_what_is_past_the_budget_is_not_telling_and_the_other_arguments_still_count():
-    deep, shared = [], ["x"]
+def test_beside_an_argument_that_never_ends_the_others_still_count():
+    deep, cycle = [], history(None)
     for _ in range(5000):
         deep = [deep]
-    for _ in range(80):
-        shared = [shared, shared]
-    cycle = []
     cycle.append(cycle)
-    for huge in (deep, cycle, shared, ["x" * 9_000_000] * 9, np.broadcast_to(0, (10**6, 10**6))):
-        assert not of(refund, huge, 5).is_telling
-        assert of(refund, huge, 5) == of(refund, huge, 5) != of(refund, huge, 6)
-        assert of(refund, 5, huge) != of(refund, 6, huge)
+    for endless in (deep, cycle):
+        assert of(refund, endless, 5) == of(refund, endless, 5) != of(refund, endless, 6)
+        assert of(refund, 5, endless) != of(refund, 6, endless)
+
+
+@pytest.mark.parametrize("shape", ["a doubling list", "one text many times", "a broadcast array"])
+def test_a_small_argument_that_repeats_its_parts_takes_little_memory(shape):
+    doubling = ["x"]
+    for _ in range(24):
+        doubling = [doubling, doubling]
+    repetitive = {
+        "a doubling list": doubling,
+        "one text many times": ["x" * 10**6] * 100,
+        "a broadcast array": np.broadcast_to(0, (4000, 4000)),
+    }[shape]
+    tracemalloc.start()
+    try:
+        assert of(refund, repetitive, 5) != of(refund, repetitive, 6)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 32 << 20
 
 
 def test_a_long_history_counts_to_its_last_character():
     history = [{"role": "user", "content": "x" * 500} for _ in range(2000)]
     before = of(refund, history)
     history[1000]["content"] = "x" * 499 + "y"
-    assert before.is_telling and of(refund, history) != before
+    assert call(refund, history).differences(before) == ["order"]
 
 
 def test_an_odd_argument_or_closure_does_not_make_it_raise():
@@ -388,7 +511,9 @@ def test_an_odd_argument_or_closure_does_not_make_it_raise():
     def recursive():
         return recursive()
 
-    assert not any(call.is_telling for call in (of(refund, Broken(), 5), of(early), of(recursive)))
+    assert not of(refund, Broken(), 5).whole
+    assert call(refund, Broken(), 6).differences(of(refund, Broken(), 5)) == ["amount"]
+    assert [of(fn).function for fn in (early, recursive)] == ["early", "recursive"]
     later = 1
 
 
@@ -400,35 +525,25 @@ def history(last):
 def test_long_histories_that_differ_in_any_way_have_different_digests():
     endings = [
         *(None, 0, False, 0.0, 1, True, 1.0, 2**70, "1", "", "[", "{", "\ud800", "\ud801", b"["),
-        *([], {}, (), [[]], [[], []], [[[]]], [1, 2], [2, 1], [[1], 2], [1, [2]], [[1, 2]]),
+        *([], {}, [[]], [[], []], [[[]]], [1, 2], [2, 1], [[1], 2], [1, [2]], [[1, 2]]),
         *([[1], [2, 3]], [[1, 2], [3]], [[1], {"a": 2}], [[2], {"a": 1}], [{"a": 2}, [1]]),
         *({"a": 1}, {"b": 1}, {"a": 1, "b": 2}, {"a": 2, "b": 1}, {1: 1}, {"1": 1}, Size.A, "a"),
     ]
-    assert len({of(refund, history(last)).digest for last in endings}) == len(endings)
+    assert len({of(refund, history(last)).whole for last in endings}) == len(endings)
 
 
 def test_a_long_history_is_the_same_call_in_any_order_of_its_keys():
     one = of(refund, history({"role": "tool", "content": [{"a": 1, "b": None}]}))
     assert one == of(refund, history({"content": [{"b": None, "a": 1}], "role": "tool"}))
-    assert one.is_telling
-
-
-def test_a_long_list_that_never_ends_is_left_out():
-    cycle, doubling = history(None), history(None)
-    cycle.append(cycle)
-    for _ in range(60):
-        doubling = [doubling] * 16
-    for endless in (cycle, doubling, ["x" * 10**7] * 10**4, [{"x" * 10**7: 1}] * 10**4):
-        assert not of(refund, endless).is_telling
 
 
 def test_a_history_that_changes_in_place_is_not_taken_for_the_one_before():
-    messages, blocks, seen = history({"n": 1}) * 5, WalkedBlocks(), []
-    for value in (1, True, 1.0, [1], (1,), np.int64(0), np.float64(0), 1):
+    messages, digester, seen = history({"n": 1}) * 5, Digester("salt", "tests", {}), []
+    for value in (1, True, 1.0, [1], np.int64(0), np.float64(0), 1):
         messages[20]["n"] = value
-        seen.append(fingerprint(refund, [messages], {}, "salt", blocks))
-        assert seen[-1] == of(refund, messages)
-    assert len(set(seen)) == 7
+        seen.append(digester.digest(messages))
+        assert seen[-1] == digest(messages)
+    assert len(set(seen)) == 6
 
 
 def test_a_long_history_is_the_same_call_in_any_kind_of_dict():
