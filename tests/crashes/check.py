@@ -50,6 +50,21 @@ async def erasing_survives_each(app, **settings):
         assert 3 + (fatal == "run think") <= life["effects"].count("run think") <= 5, name
 
 
+async def undoing_survives_each(app, why, **settings):
+    chosen, ending, clean_up = {
+        "cancelled": (windows.CANCELLED, "cancelled cancelled", ["release", "apologise"]),
+        "rejected": (windows.REJECTED, "dead rejected", []),
+    }[why]
+    undisturbed, *lives = await _lives(app, chosen, settings | {"life": why})
+    named = {effect for effect, _ in (NAMED | windows.WAITING | chosen).values()}
+    assert set(undisturbed["effects"]) - named <= {"c delivery pending"}
+    order = ["book flight", "book hotel", *clean_up, "unbook hotel", "unbook flight"]
+    for (name, (fatal, _)), life in zip(chosen.items(), lives, strict=True):
+        assert (life["exit codes"], life["ending"]) == (["-9", "0"], [ending]), name
+        runs = [one.removeprefix("run ") for one in life["effects"] if one.startswith("run")]
+        assert runs == [run for run in order for _ in range(1 + (fatal == f"run {run}"))], name
+
+
 async def survives_each(app, chosen, **settings):
     undisturbed, *lives = await _lives(app, chosen, settings)
     assert undisturbed["ending"] == ["done"]
@@ -65,7 +80,7 @@ async def survives_each(app, chosen, **settings):
         runs = [effects.count(f"run {what}") for what in ("research", "charge", "mail")]
         assert runs == [1 + (fatal == "run research"), 1, not is_open], name
         records = [at for at, one in enumerate(effects) if one == "c consumer running + journal"]
-        for run, recorded in zip(("run first choice", "run reserve"), records, strict=False):
+        for run, recorded in zip(("run first choice", "run reserve"), records[::2], strict=False):
             assert run in effects[:recorded] and run not in effects[recorded:], name
 
 

@@ -11,13 +11,16 @@ from handoff_mq.processes.supervisor import Supervisor
 
 class Effects:
     def __init__(self, log, fatal=None):
-        self._log, self._fatal, self._seen = log, fatal, defaultdict(itertools.count)
+        self._log, self._seen = log, defaultdict(itertools.count)
+        # What an object was made from counts in a call of its method, and the next process has no
+        # fatal effect. So this is not kept under its parameter's name.
+        self._dies_after = fatal
 
     def happened(self, name):
         number = next(self._seen[name]) + 1  # in one move, since steps in two threads may be here
         with open(self._log, "a") as file:
             file.write(name + "\n")
-        if self._fatal == (name, number):
+        if self._dies_after == (name, number):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def has(self, name):

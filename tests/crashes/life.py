@@ -21,6 +21,7 @@ from handoff_mq.storage import make_store
 from tests.crashes.effects import Effects
 from tests.crashes.erasing_life import ErasingLife
 from tests.crashes.ordered_life import OrderedLife
+from tests.crashes.undoing_life import CancelledLife, RejectedLife
 from tests.crashes.waiting_life import WaitingLife
 from tests.support import inside
 
@@ -31,7 +32,7 @@ ASKED_AND_ANSWERED = ("errand ask", "errand report", "c consumer running")
 class Life:
     def __init__(self, folder, settings, fatal):
         self.folder, self.effects = folder, Effects(folder / "effects", fatal)
-        self.relays_alone = fatal == ("c delivery sent", 1)
+        self._relays_alone = fatal == ("c delivery sent", 1)
         receiver_store = settings.pop("receiver_store", None)
         self.sender = self.receiver = HandoffMQ(**settings, lease=1)
         if receiver_store:
@@ -104,7 +105,7 @@ class Life:
         ending = self.folder / "ending"
         if not ending.exists():
             await self.publish()
-            if self.relays_alone:  # or the acceptance would come first, and save that write
+            if self._relays_alone:  # or the acceptance would come first, and save that write
                 async with inside.serving(self.sender, consumers=False):
                     await asyncio.Future()
             async with self.sender.running(), self.receiver.running():
@@ -122,6 +123,7 @@ def live(folder, settings, fatal):
     lost_messages.SUSPECT_AFTER_MS, lost_messages._CHECK_SECONDS = 2000, 0.2
     mirror.FIRST_QUESTION_MS = 300
     lives = {"waiting": WaitingLife, "ordered": OrderedLife, "erasing": ErasingLife, "": Life}
+    lives |= {"cancelled": CancelledLife, "rejected": RejectedLife}
     life = lives[settings.pop("life", "")]
     asyncio.run(asyncio.wait_for(life(folder, settings, fatal).live(), 60))
 

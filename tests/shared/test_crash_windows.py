@@ -1,8 +1,11 @@
+import pytest
+
 from tests.crashes import windows
 from tests.crashes.check import (
     erasing_survives_each,
     order_survives_each,
     survives_each,
+    undoing_survives_each,
     waits_survive_each,
 )
 
@@ -23,3 +26,10 @@ async def test_a_kill_between_any_two_writes_of_order_turns_and_limits(app, stor
 
 async def test_a_kill_between_any_two_writes_of_sharing_and_erasing(app, store_url, namespace):
     await erasing_survives_each(app, store=store_url, broker="embedded", namespace=namespace)
+
+
+@pytest.mark.parametrize("why", ["cancelled", "rejected"])
+async def test_a_kill_between_any_two_writes_of_cleaning_up_and_undoing(
+    app, store_url, namespace, why
+):
+    await undoing_survives_each(app, why, store=store_url, broker="embedded", namespace=namespace)
