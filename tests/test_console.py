@@ -214,3 +214,22 @@ async def test_an_erase_shows_what_would_go_and_then_asks_once_more(mq):
     assert (await handoff.status()).delivery == "pending"
     page = await console.post("/erase", data={"subject": "Ada", "action": "erase"})
     assert "Erased 1 handoff" in page.text and (await failure(handoff)).reason == "cancelled"
+
+
+async def test_a_mismatch_points_to_the_box_that_accepts_its_changes(mq):
+    @(channel := mq.channel("c")).consumer(backoff=0)
+    def handle(state, ctx):
+        first = ctx.step("the attempt", int, ctx.attempt)
+        return first if ctx.attempt > 1 else 1 / 0
+
+    handoff, site = await channel.send(0), client(mq.console())
+    await mq.drain()
+    page = (await site.get(f"/handoffs/{handoff.id}")).text
+    assert 'name="accept_changes"' in page and "--accept-changes" not in page
+    assert "tick &#34;Accept the changes&#34;" in page and "> Run the attempt again<" in page
+    form = {"action": "replay", "id": handoff.id}
+    for ticked, reason in (({}, "step_mismatch"), ({"accept_changes": "on"}, None)):
+        assert "1 done" in (await site.post("/repair", data=form | ticked)).text
+        await mq.drain()
+        assert (await handoff.status()).reason == reason
+    assert await handoff.result(timeout=0) == 1

@@ -3,6 +3,7 @@ import importlib
 import itertools
 import subprocess
 import sys
+import uuid
 from dataclasses import dataclass, make_dataclass
 
 import pytest
@@ -13,6 +14,7 @@ from handoff_mq.consumer.inbox import Inbox
 from handoff_mq.execution import open_steps
 from handoff_mq.processes.supervisor import Supervisor
 from handoff_mq.testing import Crash, Sandbox
+from tests.shared.two_ways import both_ways, consume, ending
 from tests.support.docs import python_blocks
 from tests.support.waiting import until, until_status
 
@@ -254,3 +256,49 @@ def test_a_class_that_a_fresh_worker_would_lack_is_refused(mq, tmp_path, monkeyp
         with Sandbox(mq), pytest.raises(SerializationError, match="first imported inside"):
             channel.send_sync(importlib.import_module("late_replies").Late("no"))
     channel.send_sync(sys.modules.pop("late_replies").Late("as the first release allowed"))
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@both_ways
+async def test_with_replay_a_sound_handler_is_called_twice_and_acts_once(mq, way, replay):
+    calls, paid, onward = [], [], mq.channel("onward")
+
+    async def handle(state, ctx):
+        calls.append(ctx.attempt)
+        await ctx.step("pay", paid.append, (ctx.uuid("pay"), ctx.now()), repeat=False)
+        ctx.send_on_complete(onward, state)
+        return state
+
+    channel = consume(mq, way, handle, max_attempts=1)
+    with Sandbox(mq, replay=replay) as sandbox:
+        handoffs = [await channel.send(number) for number in range(2)]
+        await sandbox.drain()
+        assert [await ending(one) for one in handoffs] == sorted(sandbox.sent(onward)) == [0, 1]
+    assert (len(calls), len(paid)) == (4 if replay else 2, 2)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@both_ways
+async def test_only_with_replay_is_a_fresh_id_in_a_steps_arguments_found(mq, way, replay):
+    async def handle(state, ctx):
+        await ctx.step("pay", str, uuid.uuid4())
+
+    channel = consume(mq, way, handle)
+    with Sandbox(mq, replay=replay) as sandbox:
+        handoff = await channel.send(0)
+        await sandbox.drain()
+        assert await ending(handoff) == ("step_mismatch" if replay else None)
+
+
+@both_ways
+async def test_the_tries_of_a_step_cost_no_time(mq, way):
+    tries = itertools.count()
+
+    async def handle(state, ctx):
+        return await ctx.step("call", lambda: 1 / next(tries), max_attempts=2)
+
+    channel = consume(mq, way, handle, backoff="1h")
+    with Sandbox(mq) as sandbox:
+        handoff = await channel.send(0)
+        await sandbox.drain()
+        assert await ending(handoff) == 1
