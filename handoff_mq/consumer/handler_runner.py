@@ -318,8 +318,9 @@ class HandlerCall:
         failed += steps.interrupted if ended.stop is Stop.TIMEOUT else []
         has_unwound = not (work.is_overrunning or work.late_error or attempt.trunk.branches)
         is_tidy = steps.is_live and not (steps.has_clean_up or steps.unknown_after_cancel())
-        is_tidy &= has_unwound or not ended.stop
-        is_tidy &= outcome.how is not How.REFUSED and not self.lease.record.is_winding_up
+        is_tidy &= not ended.stop or (ended.stop is Stop.SUSPENDED and has_unwound)
+        is_tidy &= outcome.how not in (How.REFUSED, How.OUTAGE)
+        is_tidy &= not self.lease.record.is_winding_up
         return outcome._replace(is_tidy=is_tidy, failed_step=next(filter(None, failed), ""))
 
     async def _outcome(self, ended: Exit) -> Outcome:

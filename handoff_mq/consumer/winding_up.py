@@ -50,7 +50,8 @@ class WindUp:
         steps, progress, record = self._steps, self._progress, self._progress.lease.record
         is_erased = record.cancel is not None and record.cancel.reason == ERASED
         if not is_erased:
-            await self._until_replayed(goes_on=not record.ending)
+            has_late_undo = any(entry.undo and entry.is_late for entry in progress.records.all())
+            await self._until_replayed(goes_on=has_late_undo or not record.ending)
         progress.notice_stop()
         await steps.open.wait(lambda step: step.is_finishing and not step.is_clean_up)
         # A thread that has called no step may never call one, and cannot be interrupted.

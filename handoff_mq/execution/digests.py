@@ -169,12 +169,15 @@ class _Walk:
         if issubclass(cls, dict):
             if cls is not dict:
                 return self.tree(dict(dict.items(value)), depth)
+            if all(type(key) is str for key in value):  # as if it had been written in one go
+                with suppress(UnicodeError):
+                    return Raw(_encode({k: self.tree(v, depth) for k, v in list(value.items())}))
             pairs = ([self.tree(k, depth), self.tree(v, depth)] for k, v in list(value.items()))
             return _tagged("map", *sorted(map(_encode, pairs)))
         if issubclass(cls, set | frozenset):
             return _tagged("set", *sorted(_encode(self.tree(item, depth)) for item in value))
         if issubclass(cls, list | tuple) and (cls in _CONTAINERS or not hasattr(cls, "_fields")):
-            return _tagged("list", [self.tree(item, depth) for item in value])
+            return Raw(_encode([self.tree(item, depth) for item in value]))
         if issubclass(cls, FUNCTIONS):
             return _tagged("function", name_of(value))
         if issubclass(cls, BaseException):  # all that its record is sure to keep

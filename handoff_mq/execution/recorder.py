@@ -102,10 +102,12 @@ class Recorder:
             entry.step == new.failed_step or self._records.beginning_of(entry.step)
         ):
             new = new.recovered()
-        undone = [one for one in gone if one.value is not None]
-        if new.reruns or undone:
-            others = [name for name in new.reruns if name != entry.step]
-            new = new._replace(reruns=reruns(others, undone, self._records.all()))
+        if undone := [one for one in gone if one.value is not None]:
+            first = min(one.position for one in undone)  # a later checkpoint would skip it
+            new = new._replace(
+                reruns=reruns(new.reruns, undone, self._records.all()),
+                checkpoints=tuple(saved for saved in new.checkpoints if saved.position < first),
+            )
         return new
 
     def give_up(self, joined: Entry) -> Future[None]:

@@ -142,6 +142,9 @@ class Steps:
                     result = await self._run_anew(step)
             except asyncio.CancelledError as cancel:
                 self._cut_off(step, cancel)
+                if self.setbacks.has_unreleased:  # the code that cancelled it may have gone on
+                    with suppress(LeaseLost):
+                        await self.setbacks.let_go(of_all=False)
                 raise
             finally:
                 replay.callers.pop(name, None)
@@ -159,6 +162,8 @@ class Steps:
         progress, outer = self.progress, self.current()
         if call.origin.is_cleaning_up and not (call.is_wait or outer):
             self.has_clean_up = True
+        if call.undo:
+            self.undoable[call.name] = call
         progress.require_active()
         progress.require_not_doomed()
         step = OpenStep(self, call, self.replay_here(), outer.path if outer else ())
@@ -287,8 +292,6 @@ class Steps:
             line.leave(turn)
         for change, value in made:
             changes.restore(call.made, change, value)
-        if call.undo:
-            self.undoable[call.name] = call
         return self._received(step, entry, result)
 
     def entry(self, step: OpenStep) -> Entry:
