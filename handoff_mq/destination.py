@@ -14,6 +14,7 @@ from handoff_mq.concurrency.threads import INLINE, Caller
 from handoff_mq.consumer.specs import ScheduleSpec, register_once
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError, ReceiverNotReady, StoreBusy, StoreUnavailable
+from handoff_mq.execution import sending
 from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.handoff import Handoff
 from handoff_mq.model import subjects
@@ -176,7 +177,7 @@ class Destination(Answering[T, R], Generic[T, R]):
     ) -> Handoff[R]:
         engine, route, attempt = self._engine, self._route, current_attempt.get()
         if key is None and attempt:
-            key = await attempt.key_for_send(route.name, encoded.checkpoint.sha256)
+            key = await sending.key_for_send(attempt, route.name, encoded.checkpoint.sha256)
             options = options._replace(keep_first=True)
         else:
             key = new_id() if key is None else check_key(key)
@@ -196,7 +197,7 @@ class Destination(Answering[T, R], Generic[T, R]):
             access = await outbox.join(tx, caller)
         if may_share:
             subject = options.subject or (parent.subject if parent else "")
-            chain = attempt.shelf_for(route, options) if attempt else None
+            chain = sending.shelf_for(attempt, route, options) if attempt else None
             joined = None if tx is None else access
             to = Sending(route, handoff.id, subject, options.order, budget, chain, joined)
             packed = await outbox.sharing.pack(encoded, to)

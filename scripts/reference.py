@@ -33,7 +33,7 @@ def _tree(thing):
 def _type(annotation):
     """Nothing, where it would tell a reader nothing."""
     text = ast.unparse(annotation).strip("'") if annotation else "Any"
-    text = re.sub(r"\b(builtins|typing_extensions)\.", "", text).replace("_Base", "Context")
+    text = re.sub(r"\b(builtins|typing_extensions)\.", "", text).replace("BaseContext", "Context")
     return "" if text in ("Any", "object") else text
 
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from handoff_mq.execution import finishing
 from handoff_mq.execution.setbacks import Setbacks
-from handoff_mq.execution.steps import Steps
 from handoff_mq.testing import Sandbox
 from tests.support import programs
 
@@ -44,7 +44,9 @@ async def test_no_finished_step_runs_again(mq, first):
 
 
 async def test_the_checker_notices_open_steps_that_are_not_waited_for(mq, monkeypatch):
-    monkeypatch.setattr(Steps, "finish_after", lambda self, error: self.open.wait(lambda _: False))
+    monkeypatch.setattr(
+        finishing, "finish_after", lambda steps, _: steps.open.wait(lambda _: False)
+    )
     assert "finished in attempt" in str(await faults_of(mq, range(60)))
 
 

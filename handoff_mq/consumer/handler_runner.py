@@ -8,15 +8,15 @@ from typing import Any
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import ENDLESS, NONE, LockTimeout
 from handoff_mq.concurrency.threads import Caller
+from handoff_mq.consumer import verdicts
 from handoff_mq.consumer.functions import Function
 from handoff_mq.consumer.shim import Shim
 from handoff_mq.consumer.specs import ConsumerSpec, Registry
 from handoff_mq.consumer.winding_up import CLEAN_UP_SECONDS, WindUp
 from handoff_mq.consumer.work import Exit, Stop, Work
 from handoff_mq.errors import SerializationError, Stale, StoreUnavailable, TooLarge
-from handoff_mq.execution import joined, mismatches
 from handoff_mq.execution.attempt import Attempt, Completion, Rules, current_attempt
-from handoff_mq.execution.causes import causes, comes_of, ungrouped
+from handoff_mq.execution.causes import causes, ungrouped
 from handoff_mq.execution.context import Context, SyncContext
 from handoff_mq.execution.ending import end_attempt
 from handoff_mq.execution.failures import locate, outcome_of
@@ -29,7 +29,6 @@ from handoff_mq.execution.results import store_error
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.history import MAX_EVENTS
-from handoff_mq.model.order import Deadlock
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.status import ERASED, ExecutionStatus
 from handoff_mq.outbox.access import Direct
@@ -289,8 +288,8 @@ class HandlerCall:
         outcome = (await self._outcome(ended))._replace(was_called=self._has_reached_handler)
         forgotten, kept = [], []
         if attempt and attempt.has_progress:
-            outcome = await _unless_rolled_back(outcome, attempt)
-            outcome = self._with_steps(outcome, attempt, ended)
+            outcome = await verdicts.unless_rolled_back(outcome, attempt)
+            outcome = verdicts.with_steps(outcome, attempt, ended, self._work)
             has_failed = ended.stop is Stop.TIMEOUT or (
                 ended.error and outcome.how is not How.CANCELLED
             )
@@ -310,18 +309,6 @@ class HandlerCall:
         else:
             self._log("lost its lease")
         return True
-
-    def _with_steps(self, outcome: Outcome, attempt: Attempt, ended: Exit) -> Outcome:
-        """Adds which step has failed, and whether a cancel would find anything to do."""
-        steps, work = attempt.steps, self._work
-        failed = [entry.step for entry in steps.setbacks.behind(ended.error) if not entry.inside]
-        failed += steps.interrupted if ended.stop is Stop.TIMEOUT else []
-        has_unwound = not (work.is_overrunning or work.late_error or attempt.trunk.branches)
-        is_tidy = steps.is_live and not (steps.has_clean_up or steps.unknown_after_cancel())
-        is_tidy &= not ended.stop or (ended.stop is Stop.SUSPENDED and has_unwound)
-        is_tidy &= outcome.how not in (How.REFUSED, How.OUTAGE)
-        is_tidy &= not self.lease.record.is_winding_up
-        return outcome._replace(is_tidy=is_tidy, failed_step=next(filter(None, failed), ""))
 
     async def _outcome(self, ended: Exit) -> Outcome:
         """What happened to an attempt that did not complete."""
@@ -361,17 +348,9 @@ class HandlerCall:
             if await self._is_outage(error, self._began):
                 return outcome._replace(how=How.OUTAGE)
             self._log("failed", error)
-        if not (self.attempt and self.attempt.has_progress):
-            return outcome
-        steps = self.attempt.steps
-        if standing := [entry for entry in steps.setbacks.behind(error) if entry.stands]:
-            why = mismatches.why_final(standing[0], self.lease.record.envelope.id)
-            return outcome._replace(
-                how=How.FUTILE, detail=outcome.detail.replace("\n", f" ({why})\n", 1)
-            )
-        is_deadlock = any(isinstance(cause, Deadlock) for cause in causes(error))
-        is_futile = is_deadlock or comes_of(error, steps.progress.futile)
-        return outcome._replace(how=How.FUTILE) if is_futile else outcome
+        if self.attempt and self.attempt.has_progress:
+            return verdicts.unless_futile(outcome, self.attempt, error)
+        return outcome
 
     async def _is_outage(self, error: BaseException, since: float) -> bool:
         """Whether the store is to blame, which the error's class cannot tell.
@@ -393,18 +372,3 @@ class HandlerCall:
         envelope, number = self.lease.record.envelope, self.lease.record.attempts
         cause = f": {locate(error)}" if error else ""
         log.warning("%s: attempt %d of %s %s%s", envelope.channel, number, envelope.id, what, cause)
-
-
-async def _unless_rolled_back(outcome: Outcome, attempt: Attempt) -> Outcome:
-    """A suspension, or a cancel's clean-up, must not end as if its steps' writes were stored."""
-    steps = attempt.steps
-    if not steps.joined.pending or outcome.how not in (How.SUSPENDED, How.CANCELLED):
-        return outcome
-    lost = await steps.joined.uncommitted()
-    if outcome.how is How.CANCELLED:
-        lost = [step.call.name for step in steps.clean_ups if step.call.name in lost]
-    return (
-        Outcome(How.FUTILE, joined.rolled_back(lost[0], outcome.how.name.lower()))
-        if lost
-        else outcome
-    )

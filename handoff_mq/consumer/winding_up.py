@@ -14,7 +14,7 @@ from handoff_mq.concurrency.lineage import aside
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.consumer.work import Exit, Stop, Work
-from handoff_mq.execution import mismatches, replay, undoing
+from handoff_mq.execution import finishing, mismatches, replay, undoing
 from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.failures import describe
 from handoff_mq.execution.progress import Interruption
@@ -125,7 +125,7 @@ class WindUp:
             return Outcome(
                 How.FUTILE, f"it was cancelled, and its clean-up failed: {describe(error)}"
             )
-        if unknown := steps.unknown_after_cancel():
+        if unknown := finishing.unknown_after_cancel(steps):
             detail = f"it was cancelled, but {mismatches.unknown(unknown[0]).detail}"
             return Outcome(How.REFUSED, detail, Reason.STEP_UNKNOWN)
         return Outcome(How.CANCELLED)

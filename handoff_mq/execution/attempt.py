@@ -4,14 +4,13 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.concurrency.lineage import Trunk, current_branch
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.settling import settle
 from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost, Stale, TooLarge
-from handoff_mq.execution import undoing
+from handoff_mq.execution import finishing, undoing
 from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.emitter import Emitter
 from handoff_mq.execution.joined import JoinedSteps
@@ -24,7 +23,7 @@ from handoff_mq.execution.open_steps import current_step
 from handoff_mq.execution.patches import Patches
 from handoff_mq.execution.progress import Progress
 from handoff_mq.execution.recorder import Recorder
-from handoff_mq.execution.staging import OUTSIDE, Staging
+from handoff_mq.execution.staging import Staging
 from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.execution.steps import Steps
 from handoff_mq.execution.suspension import Host
@@ -35,22 +34,16 @@ from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.events import LARGEST_EVENT, OWN_CODE
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
-from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.model.rows import NO_PARTS, Parts
-from handoff_mq.model.stored import WAITS_ABILITY
 from handoff_mq.model.subjects import require_not_erased
 from handoff_mq.outbox.access import Access
-from handoff_mq.outbox.outgoing import Options, Outgoing, address
+from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.outbox.route import Route
-from handoff_mq.outbox.sharing import Sending
 from handoff_mq.outbox.writer import Completing, Outbox
-from handoff_mq.state.schema import Encoded
-from handoff_mq.storage.chunks import CHUNKED_FROM
 from handoff_mq.storage.leases import Lease
 from handoff_mq.storage.listings import NO_LISTING, Listing
-from handoff_mq.storage.packed import Packed
 from handoff_mq.storage.pools import pool_id
-from handoff_mq.storage.shelf import Shelf, privately
+from handoff_mq.storage.shelf import Shelf
 
 
 class Completion(NamedTuple):
@@ -132,7 +125,8 @@ class Attempt:
         self.trunk = Trunk(asyncio.current_task())
         self.state: Any = None
         self._tried_tokens: tuple[int, ...] = ()
-        self._stocked_at = 0
+        self.stocked_at = 0
+        """The journal's position when its shelf was last filled from the store."""
         self._lock = threading.Lock()
         self._has_ended = self._has_returned = self._is_stopped = False
         self._waits: Waits | None = None
@@ -246,9 +240,9 @@ class Attempt:
                 raise
             self.raised = error
             if is_stop(error):
-                await steps.finish(lambda step: step.is_finishing or step.is_clean_up)
+                await finishing.finish(steps, lambda step: step.is_finishing or step.is_clean_up)
             else:
-                await steps.finish_after(error)
+                await finishing.finish_after(steps, error)
             raise
         with self._lock:
             self._has_ended = True
@@ -271,11 +265,11 @@ class Attempt:
             current_branch.reset(outer)
             trunk.has_ended = True
             if self._steps and self._steps.progress.may_clean_up and not self._is_stopped:
-                await self._steps.cancel_branches()
+                await finishing.cancel_branches(self._steps)
 
     async def _prepare_completion(self) -> None:
         steps = self.steps
-        await steps.prepare_completion(steps.origin())
+        await finishing.prepare_completion(steps, steps.origin())
         if self._keyless:
             staging = steps.progress.staging
             staging.withdraw(self._keyless.repeated(staging.everything()))
@@ -329,27 +323,6 @@ class Attempt:
         await self.progress.recorder.checkpoint(encoded, sends, reached)
         self.progress.staging.mark_saved(sends)
 
-    def stage(
-        self, route: Route, state: Any, key: str | None, options: Options, caller: FrameType
-    ) -> None:
-        self.progress.require_active()
-        payloads, shelf, owners = (
-            self.outbox.payloads,
-            self.shelf_for(route, options),
-            self._owners(),
-        )
-        encoded = payloads.encode_here(route.name, route.state, state)
-        packed = payloads.pack_here(encoded, shelf.adding_if_met if shelf else privately)
-        options = options.ordered(route, state)
-        self.steps.setbacks.note_going_on(self.steps.origin().branch, f"a send to {route.name}")
-        if key is None:  # what is saved with a step that we cannot trace has no place in a replay
-            is_placed = owners in ([OUTSIDE], [self.steps.current()]) and not _is_given_up()
-            key = self.keyless.staged(route.name, caller) if is_placed else new_id()
-        parent, now = self.lease.record.envelope, self.lease.clock.now()
-        envelope = address(route, key, packed.checkpoint, now, parent)
-        with self.outbox.tracer.create(route.name, envelope.id):
-            self.progress.staging.add(self.outbox.prepare(route, envelope, packed, options), owners)
-
     async def go_on_to_send(self, channel: str) -> None:
         if self._steps:
             await self._steps.setbacks.go_on(self._steps.origin().branch, f"a send to {channel}")
@@ -358,57 +331,6 @@ class Attempt:
         """Sends are staged with no I/O, so whether they may share is found out beforehand."""
         if self._listing.entries or any(entry.listing.entries for entry in self.entries):
             await self.progress.shelf.open()
-
-    def shelf_for(self, route: Route, options: Options) -> Shelf | None:
-        """None if a send must not share chunks with this handoff."""
-        is_same_subject = options.subject in ("", self.lease.record.envelope.subject)
-        is_local = self.outbox.serves(route) and self.outbox.sharing.stays_here(route)
-        return self.progress.shelf if is_same_subject and is_local else None
-
-    async def build_on(self, child: Envelope, result: Listing) -> None:
-        """The result of a child that it has asked stays for as long as it may run."""
-        if child.subject == self.lease.record.envelope.subject and await self.progress.shelf.open():
-            self.progress.shelf.keep(result)
-
-    async def pack(self, route: Route, id_: str, encoded: Encoded, options: Options) -> Packed:
-        """For a send that is written under this attempt's lease."""
-        payloads = self.outbox.payloads
-        if encoded.checkpoint.size < CHUNKED_FROM:
-            return payloads.pack_here(encoded)
-        if options.order:
-            subject = options.subject or self.lease.record.envelope.subject
-            to = Sending(route, id_, subject, options.order, HANDLER)
-            return await self.outbox.sharing.pack(encoded, to)
-        if not ((shelf := self.shelf_for(route, options)) and await shelf.open()):
-            return await payloads.pack(encoded)
-        running = self.lease.record
-        if not running.needs & WAITS_ABILITY:
-            return await payloads.pack(encoded, shelf.adding_if_met)
-        if self._stocked_at != running.position:  # it may have asked before it was suspended
-            self._stocked_at = running.position
-            await self.outbox.sharing.restock(shelf, running.envelope.id, HANDLER)
-        return await payloads.pack(encoded, shelf.adding)
-
-    def _owners(self) -> list[object]:
-        if current_attempt.get() is not self:  # a pool's thread, which any open step may have used
-            running = [step for step in self.steps.open.all() if step.is_running]
-            return [step for step in running if not step.call.is_wait] or [OUTSIDE]
-        return [self.steps.current() or OUTSIDE]
-
-    async def key_for_send(self, channel: str, sha256: bytes) -> str:
-        """The key of a keyless send: the same one if its step is cut off and sends it again."""
-        step = current_step.get()
-        if step is None or step.owner is not self.steps:
-            raise ConfigError(
-                "a send with no key would be repeated by a retry; "
-                "give it a key, send it inside ctx.step, or use ctx.send_on_complete"
-            )
-        key = self.keyless.sent(step, channel)
-        if self.lease.record.history and not any(entry.code_version for entry in self.entries):
-            old = self.keyless.sent_by_format_1(step, channel, sha256)
-            if (await self.lease.repository().read(derive_id(channel, old), HANDLER)).delivery:
-                return old
-        return key
 
     async def complete(self, value: Any, access: Access) -> None:
         if not self._has_returned:
@@ -464,11 +386,6 @@ class Attempt:
         records = await self.lease.repository().read(running.envelope.id, HANDLER)
         stored = getattr(records, running.kind)
         return stored is not None and stored.token in self._tried_tokens
-
-
-def _is_given_up() -> bool:
-    step = current_step.get()
-    return step is not None and step.is_given_up
 
 
 def is_stop(error: BaseException) -> bool:

@@ -10,6 +10,7 @@ from handoff_mq.concurrency.retries import BRIEF, HANDLER
 from handoff_mq.concurrency.spawning import Scope, current_scope
 from handoff_mq.concurrency.tasks import poll_pauses, uninterrupted
 from handoff_mq.errors import ConfigError, HandoffError, HandoffFailed, Stale, TransactionError
+from handoff_mq.execution import sending
 from handoff_mq.execution.attempt import (
     Attempt,
     Completion,
@@ -141,7 +142,9 @@ class PublisherCall:
             assert attempt is not None
             encoded = await self._payloads.encode(self._route.name, self._route.state, value)
             options = Options().ordered(self._route, value)
-            packed = await attempt.pack(self._route, lease.record.envelope.id, encoded, options)
+            packed = await sending.pack(
+                attempt, self._route, lease.record.envelope.id, encoded, options
+            )
             envelope = lease.record.envelope._replace(checkpoint=packed.checkpoint, sent_at=now)
             with self._outbox.tracer.create(envelope.channel, envelope.id):
                 send = self._outbox.prepare(self._route, envelope, packed, options)

@@ -10,7 +10,7 @@ A replay repeats what happened, or stops before any effect:
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,10 +22,9 @@ from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import ConfigError, LeaseLost
 from handoff_mq.execution import changes, mismatches
 from handoff_mq.execution import replay as replays
-from handoff_mq.execution.causes import causes
 from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.joined import JoinedSteps
-from handoff_mq.execution.journal import Entry, unknown_steps
+from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.mismatches import Mismatches, label
 from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, StepCall, current_step
 from handoff_mq.execution.progress import Progress
@@ -38,9 +37,6 @@ from handoff_mq.model.status import Refused
 from handoff_mq.state.exceptions import restore_exception
 from handoff_mq.state.schema import Schema
 from handoff_mq.storage.payloads import decode
-
-_TIMED_OUT_SECONDS = 10
-"""How much longer a failed attempt waits for a thread that the handler itself has timed out."""
 
 
 class Steps:
@@ -367,7 +363,7 @@ class Steps:
 
         async def let_go() -> None:
             if call.name not in self._used:
-                self._give_up_threads([call.name])
+                self.give_up_threads([call.name])
             if call.let_go:
                 await call.let_go()
 
@@ -381,66 +377,12 @@ class Steps:
 
     async def _outlast_cancelled_call(self, name: str) -> None:
         """A name whose caller was cancelled can be called again while its step is still open."""
-        self._give_up_threads([name])
+        self.give_up_threads([name])
         await self.open.wait(lambda step: step.call.name == name and not step.is_given_up)
 
-    def _give_up_threads(self, names: Collection[str] | None = None) -> None:
+    def give_up_threads(self, names: Collection[str] | None = None) -> None:
         """Stop waiting for the threads of these steps, if they are cancelled and may repeat."""
         for step in self.open.all():
             is_left_in_thread = step.is_cancelled and step.is_running and not step.call.must_finish
             if is_left_in_thread and (names is None or step.call.name in names):
                 self._runner.give_up(step)
-
-    async def finish(self, which: Callable[[OpenStep], bool]) -> None:
-        """Wait for these of the open steps, apart from those that the caller is in."""
-        own = self.current()
-        around = own.path if own else ()
-        await self.open.wait(lambda step: which(step) and step.call.name not in around)
-        self._give_up_threads()
-
-    async def prepare_completion(self, origin: Origin) -> None:
-        """Waits for the steps that have not been cancelled, and checks that none was left out."""
-        if self.open:
-            await self.finish(lambda step: step.is_wanted)
-        if self.progress.interruption or self.progress.lease.record.is_winding_up:
-            return
-        await self.setbacks.let_go(of_all=True)
-        if not self.current():
-            await self.checks.require_reached(self.replay, origin)
-
-    async def finish_after(self, error: BaseException) -> None:
-        """The handler has raised `error`. Wait until the steps that have begun are recorded."""
-        self.open.has_failed = True
-        self.open.interrupt(lambda s: s.call.is_wait or not s.has_begun or s.pause_ms is not None)
-        is_timeout = any(isinstance(cause, TimeoutError) for cause in causes(error))
-        loop = asyncio.get_running_loop()
-        timer = loop.call_later(
-            _TIMED_OUT_SECONDS, self._give_up_threads, None if is_timeout else ()
-        )
-        try:
-            await self.open.wait(lambda step: not step.is_given_up)
-        finally:
-            timer.cancel()
-
-    async def cancel_branches(self) -> None:
-        """The cancelled handler has ended. Its branches that are still in a call get the cancel
-        too, and all get to finish their clean-up."""
-        loop = asyncio.get_running_loop()
-        for step in self.open.all():
-            task = step.call.origin.task
-            if task and task.get_loop() is loop and not (step.inside or step.is_clean_up):
-                await self.open.wait(lambda one: one.is_finishing and not one.is_clean_up)
-                if not task.cancelling() and task is not self.trunk.task:
-                    task.cancel()
-        self.progress.is_cancel_delivered = True
-        while ending := [
-            task for task in self.trunk.tasks_on(loop) if task.cancelling() and not task.done()
-        ]:
-            await asyncio.wait(ending)
-        await self.open.wait(lambda step: step.is_clean_up)
-
-    def unknown_after_cancel(self) -> list[Entry]:
-        """Those with no outcome, and those whose uncertain error no code has dealt with."""
-        entries = self.progress.records.all()
-        standing = {entry.step for entry in entries if entry.error and entry.stands}
-        return [entry for entry in unknown_steps(entries) if entry.step not in standing]

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution import scopes
+from handoff_mq.execution import scopes, sending
 from handoff_mq.execution.asking import Children
 from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.fingerprint import Call
@@ -41,8 +42,8 @@ def ask(
     children = Children(
         attempt.outbox,
         attempt.lease,
-        attempt.pack,
-        attempt.build_on,
+        partial(sending.pack, attempt),
+        partial(sending.build_on, attempt),
         route,
         listed,
         options,

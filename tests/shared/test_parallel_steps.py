@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from handoff_mq import ConfigError, LeaseLost, Reject, current
-from handoff_mq.execution import steps
+from handoff_mq.execution import finishing
 from tests.support.waiting import failure, result, until, until_status
 
 
@@ -210,7 +210,7 @@ async def test_a_step_that_must_not_repeat_outlasts_wait_for_and_can_be_awaited_
 async def test_a_hung_thread_that_the_handler_timed_out_holds_nothing_up(
     mq, monkeypatch, is_caught
 ):
-    monkeypatch.setattr(steps, "_TIMED_OUT_SECONDS", 0.1)
+    monkeypatch.setattr(finishing, "_TIMED_OUT_SECONDS", 0.1)
     channel, onward, hung = mq.channel("c"), mq.channel("next"), Work()
 
     def call():
