@@ -147,6 +147,8 @@ class Watcher:
             return None
         if await self._repository.overdue(1, NONE):
             return expiry
+        if (await self._repository.survey(Phase.LIVE, NONE)).next_expiry != expiry:
+            return expiry  # it was ours, and has just expired, which may have left it undos to run
         self._next_look = ticks() + _LOOK_PAST_NEWER_MS
         return None
 
