@@ -25,6 +25,8 @@ _FRAMEWORKS = ("pydantic_ai", "pydantic_graph", "langgraph")
 """These start tasks of their own for one run of an agent."""
 _WAITS_FOR_A_TASK = ("Event.wait", "Queue.get", "AsyncQueue.wait")
 """In the code of a framework, which uses them only between its own tasks."""
+_MCP_CLIENTS = ("mcp", "fastmcp")
+"""Their tasks only serve a connection. Whoever has a request on it is busy in their stead."""
 
 
 def first_busy(tasks: Collection[Task], waiting: Collection[Task | None]) -> Task | None:
@@ -38,9 +40,13 @@ def _is_joining(task: Task, tasks: Collection[Task]) -> bool:
     future: Any = getattr(task, "_fut_waiter", None)
     if not asyncio.isfuture(future) or future.done():
         return False
-    if _depends_on(future, tasks):
+    if starter_of(task) in _MCP_CLIENTS:
         return True
     frames = list(_frames(task))
+    if any(first_package([frame]) in _MCP_CLIENTS for frame in frames):
+        return False
+    if _depends_on(future, tasks):
+        return True
     for frame in frames:
         if frame.f_code.co_qualname in _JOINS:
             return True
