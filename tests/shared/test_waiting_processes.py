@@ -189,6 +189,7 @@ async def test_a_cancel_outlives_its_worker_and_hides_no_payment_of_unknown_outc
 
         @mq.channel("c").consumer
         def handle(repeat, ctx):
+            ctx.step("open", int)  # a handler with no record is not called again after a cancel
             try:
                 ctx.step("charge", charge, repeat, repeat=repeat)
             finally:
