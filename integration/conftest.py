@@ -93,3 +93,15 @@ def pytest_generate_tests(metafunc):
         )
         marked = [pytest.param(store, marks=pytest.mark.exhaustive) for store in further]
         metafunc.parametrize("store", [*usual, *marked])
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """Of a handler's two ways, each server gets one, and the other is `exhaustive` there."""
+    for item in items:
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        if (chosen.get("store"), chosen.get("way")) in [
+            ("redis", "async def"),
+            ("postgres", "def"),
+        ]:
+            item.add_marker(pytest.mark.exhaustive)
