@@ -4,14 +4,21 @@ Each checkpoint holds the whole conversation. We compress a record with the ones
 dictionary, so that only what is new takes room, whatever shape the state has.
 """
 
-from collections.abc import Iterable, Iterator
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from enum import IntEnum
 from typing import NamedTuple
 
 import cbor2
 import zstandard
 
+from handoff_mq.concurrency import bridge
+from handoff_mq.integrations.runs import Run
 from handoff_mq.model import cbor
+from handoff_mq.storage.leases import outliving
 
 
 class Kind(IntEnum):
@@ -20,16 +27,21 @@ class Kind(IntEnum):
     CHECKPOINT = 0
     WRITES = 1
     DELETION = 2
+    NOTE = 3
+    """Something that the run itself remembers, such as a model's reply. Empty, it is forgotten."""
+    MARK = 4
+    """A checkpoint that the run is about to give to the graph's own checkpointer."""
 
 
 class Record(NamedTuple):
-    """One change to a checkpointer."""
+    """One change to a checkpointer, or to the notes."""
 
     kind: int
     thread: str
     namespace: str
     """Of a subgraph, its parent's, a bar and its own name, which ends in its task's id."""
     task: str
+    """Of a note, its topic, a space and its key. Of a mark, the checkpoint's id."""
     data: bytes
 
 
@@ -68,7 +80,7 @@ class Codec:
 
     def _follow(self, record: Record) -> None:
         scope = record.thread, record.namespace
-        if record.kind == Kind.WRITES:
+        if record.kind in (Kind.WRITES, Kind.NOTE):
             self._tails[scope] = self._tails.get(scope, b"") + record.data
             return
         self._tails = {key: tail for key, tail in self._tails.items() if not is_inside(key, scope)}
@@ -81,5 +93,75 @@ def is_inside(scope: tuple[str, str], outer: tuple[str, str]) -> bool:
     return scope[0] == outer[0] and is_nested
 
 
-def read_all(log: Iterable[bytes]) -> Iterator[Record]:
-    return map(Codec().read, log)
+class Log:
+    """One run's log, in the handler's journal. Any thread may use it."""
+
+    def __init__(self, run: Run, apply: Callable[[Record], None]) -> None:
+        """`apply` is given each change to the checkpointer, old and new."""
+        self.lock = threading.Lock()
+        self.marks: dict[str, str] = {}
+        """For each checkpoint's id, its parent's."""
+        self._run = run
+        self._apply = apply
+        self._prefix = f"{run.name}/graph/"
+        entries = [e for e in run.attempt.entries if e.step and e.step.startswith(self._prefix)]
+        self._stored = [entry.value for entry in entries if entry.value and not entry.call]
+        self._notes: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        self._codec = Codec()
+        self._last_write: Future[None] | None = None
+        for stored in self._stored:
+            self._take(self._codec.read(stored))
+
+    def step_name(self, what: str) -> str:
+        return self._prefix + what
+
+    def changes(self) -> Iterator[Record]:
+        """All that were made to the checkpointer."""
+        records = map(Codec().read, self._stored.copy())
+        return (record for record in records if record.kind not in (Kind.NOTE, Kind.MARK))
+
+    def notes(self, topic: str) -> dict[str, bytes]:
+        with self.lock:
+            return self._notes.get(topic, {}).copy()
+
+    def note(self, topic: str, key: str, data: bytes, near: tuple[str, str]) -> Future[None]:
+        """`near` is the thread and namespace whose records it is likely to repeat."""
+        return self.append("note", Record(Kind.NOTE, *near, f"{topic} {key}", data))
+
+    def append(self, what: str, record: Record) -> Future[None]:
+        """A record cannot be read without those before it, so each waits for the last's write."""
+        progress = self._run.attempt.progress
+        progress.require_active()
+
+        async def write(stored: bytes, before: Future[None] | None) -> None:
+            if before:
+                await asyncio.wrap_future(before)
+            name = self.step_name(what)
+            entry = progress.recorder.entry(name, value=stored, code_version=0)  # with no details
+            await outliving(progress.recorder.write(entry))
+
+        with self.lock:
+            self._stored.append(self._codec.write(record))
+            self._take(record)
+            self._last_write = bridge.submit(write(self._stored[-1], self._last_write))
+            return self._last_write
+
+    async def written(self) -> None:
+        if self._last_write:
+            await outliving(self._last_write)
+
+    def _take(self, record: Record) -> None:
+        topic, _, key = record.task.partition(" ")
+        if record.kind == Kind.MARK:
+            self.marks[record.task] = record.data.decode()
+        elif record.kind != Kind.NOTE:
+            self._apply(record)
+        elif record.data:
+            self._notes[topic][key] = record.data
+        else:
+            self._notes[topic].pop(key, None)
+
+
+def task_name(task: str) -> str:
+    """From a task's id or its namespace. It names the record that holds the task's output."""
+    return f"task-{task[-12:]}"

@@ -1,7 +1,6 @@
 """A LangGraph checkpointer for one run, which keeps its records in the handler's journal."""
 
-import asyncio
-import threading
+import copy
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -20,9 +19,10 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
     writes_sort_key,
 )
+from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from handoff_mq.concurrency import bridge
-from handoff_mq.integrations.graph_log import Codec, Kind, Record, is_inside, read_all
+from handoff_mq.integrations.graph_log import Kind, Log, Record, is_inside, task_name
+from handoff_mq.integrations.graph_values import pack, unpack
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model import cbor
 from handoff_mq.storage.leases import outliving
@@ -82,37 +82,20 @@ class _Index:
 class JournalSaver(BaseCheckpointSaver[Any]):
     """Memory holds the compressed log and the latest checkpoints. The log has the older ones."""
 
-    def __init__(self, run: Run, theirs: BaseCheckpointSaver[Any] | None = None) -> None:
-        """`theirs` is the graph's own checkpointer, whose serializer and versions we go by."""
-        super().__init__(serde=theirs.serde if theirs else None)
-        self._run = run
-        self._theirs = theirs
-        self._prefix = f"{run.name}/graph/"
-        entries = [e for e in run.attempt.entries if e.step and e.step.startswith(self._prefix)]
-        self._log = [entry.value for entry in entries if entry.value and not entry.call]
-        self._codec = Codec()
-        self._latest = _Index(map(self._codec.read, self._log), keeps_all=False)
-        self._lock = threading.Lock()
-        self._last_write: Future[None] | None = None
-
-    def task_name(self, task_id: str) -> str:
-        """The step whose record holds that task's output."""
-        return f"{self._prefix}task-{task_id[-12:]}"
-
-    def get_next_version(self, current: Any, channel: None) -> Any:
-        if self._theirs:
-            return self._theirs.get_next_version(current, channel)
-        return super().get_next_version(current, channel)
+    def __init__(self, run: Run, serde: SerializerProtocol | None = None) -> None:
+        super().__init__(serde=serde)
+        self._latest = _Index(keeps_all=False)
+        self.log = Log(run, self._latest.apply)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread, namespace = _scope(config)
         wanted = config["configurable"].get("checkpoint_id")
-        with self._lock:
+        with self.log.lock:
             index = self._latest
             if (key := index.find(thread, namespace, wanted)) is None:
                 if (thread, namespace) not in index.scopes:
                     return None
-                index = _Index(read_all(self._log), keeps_all=True)
+                index = _Index(self.log.changes(), keeps_all=True)
                 key = index.find(thread, namespace, wanted)
             return self._tuple(index, key) if key else None
 
@@ -127,7 +110,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         given = config["configurable"] if config else {}
         wanted = [given.get(name) for name in ("thread_id", "checkpoint_ns", "checkpoint_id")]
         last = before["configurable"].get("checkpoint_id") if before else None
-        index = _Index(read_all(self._log.copy()), keeps_all=True)
+        index = _Index(self.log.changes(), keeps_all=True)
         keys = [
             key
             for key in sorted(index.checkpoints, key=lambda key: key[2], reverse=True)
@@ -144,56 +127,40 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         order = sorted(writes, key=lambda at: writes_sort_key(writes[at][0], *at))
         return CheckpointTuple(
             _config(*key),
-            self.serde.loads_typed(tuple(checkpoint)),
-            self.serde.loads_typed(tuple(metadata)),
+            unpack(self.serde, checkpoint),
+            unpack(self.serde, metadata),
             _config(*key[:2], parent) if parent else None,
-            [(at[0], writes[at][1], self.serde.loads_typed(tuple(writes[at][2]))) for at in order],
+            [(at[0], writes[at][1], unpack(self.serde, writes[at][2])) for at in order],
         )
 
     def _put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> tuple[RunnableConfig, Future[None]]:
         scope, parent = _scope(config), config["configurable"].get("checkpoint_id")
-        dumped = map(
-            self.serde.dumps_typed, (checkpoint, get_checkpoint_metadata(config, metadata))
+        dumped = (
+            pack(self.serde, checkpoint),
+            pack(self.serde, get_checkpoint_metadata(config, metadata)),
         )
         data = cbor2.dumps([checkpoint["id"], parent, *dumped])
-        written = self._append(f"{self._prefix}state", Record(Kind.CHECKPOINT, *scope, "", data))
+        written = self.log.append("state", Record(Kind.CHECKPOINT, *scope, "", data))
         return _config(*scope, checkpoint["id"]), written
 
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
     ) -> Future[None]:
         dumped = [
-            [WRITES_IDX_MAP.get(channel, index), channel, self.serde.dumps_typed(value)]
+            [WRITES_IDX_MAP.get(channel, index), channel, pack(self.serde, value)]
             for index, (channel, value) in enumerate(writes)
         ]
         data = cbor2.dumps([config["configurable"]["checkpoint_id"], path, dumped])
         # After an error or an interrupt the task runs again, so what it emitted is not settled.
         has_ended = any(channel not in WRITES_IDX_MAP for channel, _ in writes)
-        name = self.task_name(task_id) if has_ended else f"{self._prefix}pause"
-        return self._append(name, Record(Kind.WRITES, *_scope(config), task_id, data))
+        name = task_name(task_id) if has_ended else "pause"
+        return self.log.append(name, Record(Kind.WRITES, *_scope(config), task_id, data))
 
     def _delete_thread(self, thread_id: str) -> Future[None]:
         record = Record(Kind.DELETION, str(thread_id), "", "", b"")
-        return self._append(f"{self._prefix}deletion", record)
-
-    def _append(self, name: str, record: Record) -> Future[None]:
-        """A record cannot be read without those before it, so each waits for the last's write."""
-        progress = self._run.attempt.progress
-        progress.require_active()
-
-        async def write(stored: bytes, before: Future[None] | None) -> None:
-            if before:
-                await asyncio.wrap_future(before)
-            entry = progress.recorder.entry(name, value=stored, code_version=0)  # with no details
-            await outliving(progress.recorder.write(entry))
-
-        with self._lock:
-            self._log.append(self._codec.write(record))
-            self._latest.apply(record)
-            self._last_write = bridge.submit(write(self._log[-1], self._last_write))
-            return self._last_write
+        return self.log.append("deletion", record)
 
     def put(
         self,
@@ -243,6 +210,15 @@ class JournalSaver(BaseCheckpointSaver[Any]):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self.get_tuple(config)
+
+    def get_delta_channel_history(self, **asked: Any) -> Any:
+        """It visits every ancestor, so the log is read once for all of them."""
+        whole = copy.copy(self)
+        whole._latest = _Index(self.log.changes(), keeps_all=True)
+        return BaseCheckpointSaver.get_delta_channel_history(whole, **asked)
+
+    async def aget_delta_channel_history(self, **asked: Any) -> Any:
+        return self.get_delta_channel_history(**asked)
 
     async def alist(
         self, config: RunnableConfig | None, **options: Any

@@ -1,0 +1,190 @@
+"""Where a run's checkpoints go: to the graph's own thread if it has one, or else to the journal.
+
+A thread stays the truth, and we copy nothing. We mark each checkpoint that the run gives it,
+just before it does. So a replay can tell whether the run has begun, and whether another has cut in.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NoReturn
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.channels.transcript import TranscriptChannel
+from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
+from langgraph.pregel import Pregel
+from langgraph.pregel._loop import put_writes_accepts_task_path  # type: ignore[attr-defined]
+from langgraph.types import StateSnapshot
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.integrations.graph_log import Kind, Record, task_name
+from handoff_mq.integrations.graph_saver import JournalSaver
+from handoff_mq.integrations.runs import Run
+from handoff_mq.model.status import Reason, Refused
+from handoff_mq.storage.leases import outliving
+
+Graph = Pregel[Any, Any, Any, Any]
+
+_ONE_AT_A_TIME = "give the handoffs of one thread the same order_key, so that they take turns"
+
+
+class Thread:
+    """One run's checkpoints."""
+
+    def __init__(self, run: Run, graph: Graph, thread_id: object) -> None:
+        theirs = graph.checkpointer if isinstance(graph.checkpointer, BaseCheckpointSaver) else None
+        self._run = run
+        self._journal = JournalSaver(run, theirs.serde if theirs else None)
+        self.is_own = theirs is not None and thread_id is not None
+        self.id = "run" if thread_id is None else str(thread_id)
+        self.config: RunnableConfig = {"configurable": {"thread_id": self.id, "checkpoint_ns": ""}}
+        self.log = self._journal.log
+        self.namespaces: set[str] = set()
+        """Of the graphs that have used the checkpointer."""
+        self.speakers: set[str] = set()
+        """The tasks that have emitted."""
+        self._found: str | None = None
+        """The thread's last checkpoint when we looked."""
+        saver: Any = theirs if self.is_own else self._journal
+        self._saver: Any = graph._apply_checkpointer_allowlist(saver)
+        self.serde = self._saver.serde
+        self.graph = graph.copy({"checkpointer": self._watched()})
+        if not self.is_own:
+            _refuse_transcripts(graph)
+
+    def _watched(self) -> Any:
+        """A copy keeps the checkpointer's class, as LangGraph's own copies do."""
+        watched = copy.copy(self._saver)
+        if self.is_own:
+            watched.aput, watched.aput_writes = self._put, self._put_writes
+
+        def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(method)
+            def call(config: Any, *args: Any, **options: Any) -> Any:
+                self.namespaces.add((config or {}).get("configurable", {}).get("checkpoint_ns", ""))
+                return method(config, *args, **options)
+
+            return call
+
+        for name in ("get_tuple", "aget_tuple", "list", "alist"):
+            setattr(watched, name, noting(getattr(self._saver, name)))
+        return watched
+
+    async def _put(self, config: Any, checkpoint: Any, *more: Any) -> Any:
+        if not config["configurable"].get("checkpoint_ns"):
+            last = await self._saver.aget_tuple(self.config)
+            if _id(last) != self._found and not await self._is_ours(last):
+                if self.log.marks:
+                    self.moved_on()
+                raise ConnectionAbortedError(f"the thread {self.id!r} is in use; {_ONE_AT_A_TIME}")
+            await self._mark(checkpoint["id"], config)
+        return await self._saver.aput(config, checkpoint, *more)
+
+    async def _mark(self, checkpoint_id: str, parent: Any) -> None:
+        parent_id = parent["configurable"].get("checkpoint_id") or ""
+        mark = Record(Kind.MARK, self.id, "", checkpoint_id, parent_id.encode())
+        await outliving(self.log.append("state", mark))
+
+    async def _put_writes(
+        self, config: Any, writes: Any, task_id: str, task_path: str = ""
+    ) -> None:
+        """A record under a finished task's name settles what the task has emitted."""
+        path = [task_path] if put_writes_accepts_task_path(self._saver.aput_writes) else []
+        await self._saver.aput_writes(config, writes, task_id, *path)
+        name = task_name(task_id)
+        if name in self.speakers and any(channel not in WRITES_IDX_MAP for channel, _ in writes):
+            await outliving(self.log.append(name, Record(Kind.NOTE, self.id, "", name, b"")))
+
+    async def _is_ours(self, last: CheckpointTuple | None) -> bool:
+        """An `update_state` on top of it, such as a reviewer's edit, leaves it ours."""
+        while last and _id(last) not in self.log.marks:
+            if last.metadata.get("source") != "update" or not last.parent_config:
+                return False
+            last = await self._saver.aget_tuple(last.parent_config)
+        return last is not None
+
+    async def has_begun(self) -> bool:
+        """Whether the last checkpoint is this run's. If it no longer is, the handoff stops."""
+        if self.is_own and self._journal.get_tuple(self.config) and not self.log.notes("moved"):
+            await self._move_from_journal()
+        last = await self._saver.aget_tuple(self.config)
+        self._found = _id(last)
+        if not self.is_own:
+            return last is not None
+        if await self._is_ours(last):
+            return True
+        for mark in reversed(self.log.marks):
+            if await self.read(mark):
+                self.moved_on()
+        if not self.log.marks.keys().isdisjoint(self.log.marks.values()):  # so one was saved
+            self._stop(
+                f"the graph's checkpointer has lost this run's checkpoints in the thread "
+                f"{self.id!r}, so its nodes would run again; use one that outlives the process"
+            )
+        return False
+
+    async def read(self, checkpoint_id: str | None, namespace: str = "") -> CheckpointTuple | None:
+        ids = {"thread_id": self.id, "checkpoint_ns": namespace}
+        ids |= {"checkpoint_id": checkpoint_id} if checkpoint_id else {}
+        return await self._saver.aget_tuple({"configurable": ids})  # type: ignore[no-any-return]
+
+    async def _move_from_journal(self) -> None:
+        """Format 1 kept a thread's half-finished run in the journal."""
+        for one in reversed(list(self._journal.list(None))):
+            if one.config["configurable"]["checkpoint_ns"] == "":
+                await self._mark(one.checkpoint["id"], one.parent_config or self.config)
+            if not await self._saver.aget_tuple(one.config):
+                parent = {"configurable": one.config["configurable"] | {"checkpoint_id": None}}
+                versions = one.checkpoint["channel_versions"]
+                await self._saver.aput(
+                    one.parent_config or parent, one.checkpoint, one.metadata, versions
+                )
+            for task in dict.fromkeys(write[0] for write in one.pending_writes or ()):
+                writes = [write[1:] for write in one.pending_writes or () if write[0] == task]
+                await self._saver.aput_writes(one.config, writes, task)
+        await outliving(self.log.note("moved", "", b"1", (self.id, "")))
+
+    async def require_nodes(self, state: StateSnapshot, graph: Any = None) -> None:
+        """LangGraph passes over a node that it no longer has, and ends with the work undone."""
+        graph, ids = graph or self.graph, state.config["configurable"]
+        if not (saved := await self.read(ids.get("checkpoint_id"), ids.get("checkpoint_ns", ""))):
+            return
+        values = saved.checkpoint["channel_values"]
+        due = [name.removeprefix("branch:to:") for name in values if name.startswith("branch:to:")]
+        due += [send.node for send in values.get("__pregel_tasks") or ()]
+        gone = [name for name in due if name not in graph.nodes]
+        gone += [
+            n for n in values if n.startswith("join:") and values[n] and n not in graph.channels
+        ]
+        if gone:
+            self._stop(
+                f"the run has come to {gone[0]!r}, which the graph no longer has; keep a node's "
+                "name until the handoffs that are in it are over, and replay"
+            )
+        subgraphs = dict(graph.get_subgraphs())
+        for task in state.tasks:
+            if isinstance(task.state, StateSnapshot) and task.name in subgraphs:
+                await self.require_nodes(task.state, subgraphs[task.name])
+
+    def moved_on(self) -> NoReturn:
+        self._stop(
+            f"another run has gone on in the thread {self.id!r} before this one had ended, so one "
+            f"of them would be lost from it; {_ONE_AT_A_TIME}"
+        )
+
+    def _stop(self, why: str) -> NoReturn:
+        self._run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+
+
+def _id(saved: CheckpointTuple | None) -> str | None:
+    return saved.checkpoint["id"] if saved else None
+
+
+def _refuse_transcripts(graph: Graph) -> None:
+    for one in (graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))):
+        for name, channel in getattr(one, "channels", {}).items():
+            if isinstance(channel, TranscriptChannel):
+                raise ConfigError(
+                    f"{name!r} is a TranscriptChannel, which needs a checkpointer of the graph's "
+                    "own; compile the graph with one, and pass a thread_id"
+                )
