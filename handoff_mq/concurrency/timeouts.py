@@ -12,7 +12,10 @@ from typing import Any
 
 from handoff_mq.concurrency.lineage import Branch, Trunk, current_branch
 
-_SETTERS = ("asyncio.timeouts", "asyncio.tasks", "anyio._backends._asyncio", "async_timeout")
+_SETTERS = (
+    *("asyncio.timeouts", "asyncio.tasks", "anyio._backends._asyncio", "async_timeout"),
+    "pydantic_ai._cancel",
+)
 """The modules of `timeout`, `wait_for`, `wait`, `as_completed`, `fail_after` and their like."""
 
 

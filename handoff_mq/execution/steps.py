@@ -10,8 +10,9 @@ A replay repeats what happened, or stops before any effect:
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,10 @@ from handoff_mq.model.status import Refused
 from handoff_mq.state.exceptions import restore_exception
 from handoff_mq.state.schema import Schema
 from handoff_mq.storage.payloads import decode
+
+
+names_used: ContextVar[Sequence[list[str]]] = ContextVar("handoff_mq_names_used", default=())
+"""Lists that hear of each step and wait, for a framework that may start the calling code again."""
 
 
 class Steps:
@@ -82,6 +87,10 @@ class Steps:
         """The step of this attempt whose function the calling code is in."""
         step = current_step.get()
         return step if step and step.is_running and step in self.open else None
+
+    def free(self, names: Collection[str]) -> None:
+        """The code that has used these names starts again, and is to get their records."""
+        self._used.difference_update(names)
 
     def now(self) -> int:
         """When the last record that the calling code has received was written, or else the send."""
@@ -176,6 +185,8 @@ class Steps:
             progress.futile.append(mistake)  # a retry from a checkpoint would get the old record
             raise mistake
         self._used.add(call.name)
+        for names in names_used.get():
+            names.append(call.name)
         if outer:
             self._used_inside[outer.call.name].append(call.name)
         try:

@@ -31,7 +31,6 @@ from handoff_mq.model import cbor
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.history import backoff
 from handoff_mq.model.names import printable
-from handoff_mq.state.exception_parts.reading import walk_group
 
 log = logging.getLogger("handoff_mq")
 
@@ -171,23 +170,26 @@ class Run:
             await self.model_failed(error)  # before its permit goes to the next call
             raise
 
-    async def model_failed(self, error: BaseException) -> None:
-        """A 429 holds the limit at once. The framework still sees it, and may fall back."""
-        for one in filter(providers.is_rate_limit, walk_group(error)):
-            if not any(one is known for known, _ in self._refusals):
-                await self._hold(one)
+    async def model_failed(self, error: BaseException, *, is_new: bool = True) -> None:
+        """A refusal holds the limit at once. The framework still sees it, and may fall back.
 
-    async def _hold(self, error: BaseException) -> None:
-        if (seconds := providers.seconds_asked(error)) is None:
+        One that comes from a record is not new, and has had its hold.
+        """
+        for refusal in providers.refusals(error):
+            if not any(refusal.error is known for known, _ in self._refusals):
+                await self._hold(refusal, is_new)
+
+    async def _hold(self, refusal: providers.Refusal, is_new: bool) -> None:
+        if (seconds := refusal.seconds) is None:
             tries = self.attempt.lease.record.postponements + 1
             seconds = min(backoff(_FIRST_PAUSE_MS, tries), _LONGEST_PAUSE_MS) / 1000
-        later = RetryAfter(seconds, self._use.limit if self._use else None)
-        self._refusals.append((error, later))
+        later = RetryAfter(seconds, self._use.limit if self._use and is_new else None)
+        self._refusals.append((refusal.error, later))
         await hold_limits(later, self.attempt.lease.clock.now())
 
     @contextmanager
     def postponing(self) -> Iterator[None]:
-        """Put it around the run. A 429 that ends a handler's run comes out as `RetryAfter`."""
+        """Put it around the run. A refusal that ends a handler's run comes out as `RetryAfter`."""
         try:
             yield
         except Exception as error:
@@ -283,12 +285,12 @@ def _has_input(entry: Entry, made: Call) -> bool:
     return bool(entry.call and entry.call.members and not made.differences(entry.call))
 
 
-def _format_1_digest(salt: str, inputs: tuple[object, ...]) -> bytes | None:
+def _format_1_digest(salt: str, inputs: tuple[object, ...]) -> bytes:
     """For an input of text, so that runs which that format recorded side by side are told apart."""
     parts = [salt, "_input"]
     for number, value in enumerate(inputs):
         if not isinstance(value, str | int):
-            return None
+            break
         text = f"'{value}" if isinstance(value, str) else f"int {value:x}"
         parts += f"{number}=", f"{len(text)}:{text}"
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).digest()[:16]
