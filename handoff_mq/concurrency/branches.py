@@ -66,8 +66,11 @@ def place_of(task: Task) -> str:
 
 
 def _depends_on(future: Any, tasks: Collection[Task]) -> bool:
-    if future.done() or future in tasks:
+    if future is None or future.done() or future in tasks:
         return True
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        if getattr(callback, "__qualname__", "").startswith("shield.<locals>."):
+            return _depends_on(inspect.getclosurevars(callback).nonlocals.get("inner"), tasks)
     gathered = getattr(future, "_children", None)
     return gathered is not None and all(_depends_on(child, tasks) for child in gathered)
 

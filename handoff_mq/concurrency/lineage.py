@@ -223,7 +223,7 @@ def is_handling_a_cancel() -> bool:
     """Whether the calling code is in an `except` or `finally` block that a cancellation reached."""
     error, seen = sys.exception(), set()
     while error is not None and id(error) not in seen:
-        if isinstance(error, asyncio.CancelledError):
+        if isinstance(error, asyncio.CancelledError | GeneratorExit):  # as `aclosing` passes it on
             return True
         seen.add(id(error))
         error = error.__context__

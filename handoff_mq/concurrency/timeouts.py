@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
+from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import Branch, Trunk, current_branch
 
 _SETTERS = (
@@ -17,6 +18,7 @@ _SETTERS = (
     "pydantic_ai._cancel",
 )
 """The modules of `timeout`, `wait_for`, `wait`, `as_completed`, `fail_after` and their like."""
+_END_OF_A_SLEEP = vars(asyncio.futures)["_set_result_unless_cancelled"]
 
 
 class Timeout:
@@ -28,10 +30,15 @@ class Timeout:
         self.branch = branch
         self.loop = asyncio.get_running_loop()
         self.is_due = False
+        self.set_at = self.loop.time()
+        self.heard, self.lead_ms = branch.heard, ticks() - branch.heard_at
+        """The last record that its branch had received, and how long before."""
         self.deadline: int | None = None
         """By the store's clock, once it is recorded with a wait."""
         self.anchor: tuple[str, int] | None = None
         """That wait's name, and this timeout's place among those around it."""
+        self.calls: dict[str, int] = {}
+        """Those that its own branch has made inside it, each with its place around that call."""
         self._callback, self._args = callback, args
         self._has_fired = False
         branch.trunk.timeouts = [*pending(branch.trunk), self]
@@ -54,6 +61,9 @@ class Timeout:
         """Call it on the timeout's loop."""
         if self.is_pending:
             self._has_fired = True
+            if hasattr(scope := getattr(self._callback, "__self__", None), "cancel_called"):
+                scope.deadline = self.loop.time()  # type: ignore[union-attr]
+                return  # anyio's callback would look at the clock, and set its timer again
             self._callback(*self._args)
 
 
@@ -83,13 +93,21 @@ def _watching(schedule: Callable[..., asyncio.TimerHandle]) -> Callable[..., asy
         when: float, callback: Any, *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
         branch = current_branch.get()
-        if branch is None or not _is_timeout(callback):
+        if branch and branch.parent and callback is _END_OF_A_SLEEP and _only_sleeps(branch):
+            branch = branch.parent
+        elif branch is None or not _is_timeout(callback):
             return schedule(when, callback, *args, context=context)
         timeout = Timeout(branch, callback, args)
         timeout.handle = schedule(when, timeout.run_out, context=context)
         return timeout.handle
 
     return watched
+
+
+def _only_sleeps(branch: Branch) -> bool:
+    """A task that is made of `asyncio.sleep` serves its parent as a timeout, in a race."""
+    work = branch.task and branch.task.get_coro()
+    return getattr(work, "cr_code", None) is asyncio.sleep.__code__
 
 
 def _is_timeout(callback: object) -> bool:

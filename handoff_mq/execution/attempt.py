@@ -21,7 +21,7 @@ from handoff_mq.execution.mismatches import Mismatches
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.open_steps import current_step
 from handoff_mq.execution.patches import Patches
-from handoff_mq.execution.progress import Progress
+from handoff_mq.execution.progress import Interruption, Progress
 from handoff_mq.execution.recorder import Recorder
 from handoff_mq.execution.staging import Staging
 from handoff_mq.execution.step_records import StepRecords
@@ -324,7 +324,11 @@ class Attempt:
         self.progress.staging.mark_saved(sends)
 
     async def go_on_to_send(self, channel: str) -> None:
+        """A suspension only looks like a cancel, so what the handler says at a cancel is unsaid."""
         if self._steps:
+            if self.progress.interruption is Interruption.SUSPENDED and current_branch.get():
+                self._steps.has_clean_up = True
+                self.progress.require_uninterrupted()
             await self._steps.setbacks.go_on(self._steps.origin().branch, f"a send to {channel}")
 
     async def open_shelf(self) -> None:

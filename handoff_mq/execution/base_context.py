@@ -12,7 +12,7 @@ from uuid import UUID
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.errors import ConfigError
 from handoff_mq.execution import scopes, sending, undoing
-from handoff_mq.execution.attempt import Attempt
+from handoff_mq.execution.attempt import Attempt, current_attempt
 from handoff_mq.execution.fingerprint import Call
 from handoff_mq.execution.keyless import origin_of
 from handoff_mq.execution.open_steps import OpenStep, StepCall
@@ -30,6 +30,10 @@ from handoff_mq.settings import whole_number
 T = TypeVar("T")
 
 NOT_GIVEN: Any = object()
+_NO_SCOPE_IN_A_POOL = (
+    "a pool's thread is outside the handler's ctx.scope, so two scopes would share this UUID; "
+    "ask for it before you submit the job, or open the scope inside the job"
+)
 
 
 class BaseContext:
@@ -86,14 +90,18 @@ class BaseContext:
 
     def uuid(self, name: Key) -> UUID:
         """The same UUID for this name in every replay, such as a provider's idempotency key."""
-        named = scopes.current(self._attempt).name(name, "UUID's name")
-        steps = self._attempt.steps
+        scope, steps = scopes.current(self._attempt), self._attempt.steps
+        named = scope.name(name, "UUID's name")
+        if steps.has_scopes and not (scope.prefix or current_attempt.get() is self._attempt):
+            steps.progress.futile.append(mistake := ConfigError(_NO_SCOPE_IN_A_POOL))
+            raise mistake
         if (progress := steps.progress).uuids is None:
             progress.uuids = Uuids(origin_of(progress.lease.record), progress.records.all())
         return progress.uuids.named(named, steps.current())
 
     def scope(self, name: Key) -> AbstractContextManager[None]:
         """Inside `with`, puts `name/` before the names of steps, waits, agent runs and UUIDs."""
+        self._attempt.steps.has_scopes |= current_attempt.get() is self._attempt
         return scopes.entered(self._attempt, check_key(name, "scope's name"))
 
     def require_fresh(self, margin: Duration = 0) -> None:

@@ -21,6 +21,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.msgpack import Encoder, Ext
 
+from handoff_mq.execution import library_data
 from handoff_mq.state.allowlist import Custom, registered_base
 from handoff_mq.state.compare import is_same
 from handoff_mq.state.exception_parts.reading import message_of
@@ -68,7 +69,7 @@ class Digester:
     def attributes(self, value: Any) -> dict[str, Any] | None:
         """Those of an object of the application's own, and None for any other value."""
         cls = type(value)
-        if self.is_library(cls) and cls.__name__ != "SimpleNamespace":
+        if self.is_library(cls) and cls.__name__ not in ("SimpleNamespace", "Namespace"):
             return None
         if issubclass(cls, (*_SCALARS, *_CONTAINERS, Enum, BaseException, type)) or _row_key(value):
             return None
@@ -178,8 +179,10 @@ class _Walk:
             return _tagged("set", *sorted(_encode(self.tree(item, depth)) for item in value))
         if issubclass(cls, list | tuple) and (cls in _CONTAINERS or not hasattr(cls, "_fields")):
             return Raw(_encode([self.tree(item, depth) for item in value]))
+        if cls is partial:
+            return _tagged("partial", self.tree([value.func, value.args, value.keywords], depth))
         if issubclass(cls, FUNCTIONS):
-            return _tagged("function", name_of(value))
+            return _tagged("function", name_of(value), self.tree(_captured_by(value), depth))
         if issubclass(cls, BaseException):  # all that its record is sure to keep
             return _tagged(cls.__name__, self.tree(message_of(value), depth))
         if cls is Lazy:
@@ -187,7 +190,10 @@ class _Walk:
         if (held := self._digester.attributes(value)) is not None:
             return self._object(cls, held, depth)
         if form := form_of(cls):
-            return _tagged(form.name, self.tree(list(form.split(value)), depth))
+            with suppress(Exception):  # as for an array of objects
+                return _tagged(form.name, self.tree(list(form.split(value)), depth))
+        if (data := library_data.contents(value)) is not None:
+            return _tagged(cls.__name__, self.tree(data, depth))
         if key := _row_key(value):
             return _tagged(cls.__name__, self.tree(key, depth))
         return self._library_object(value, cls, depth)
@@ -210,6 +216,16 @@ class _Walk:
             raise _HoldsALiveObject
         self._live.append(value)
         return _tagged("live", name_of(value))
+
+
+def _captured_by(fn: Any) -> dict[str, Any]:
+    """The variables of a lambda that cannot change."""
+    found = {}
+    if type(fn) is FunctionType and fn.__name__ == "<lambda>":
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                found[name] = cell.cell_contents
+    return {name: value for name, value in found.items() if is_immutable(value)}
 
 
 def _tagged(*parts: Any) -> Ext:

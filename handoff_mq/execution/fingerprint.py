@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from handoff_mq.execution.digests import (
@@ -185,7 +185,7 @@ class Call:
 
     def _add_closure(self, fn: FunctionType) -> None:
         if fn.__name__ == "<lambda>":  # it has no name of its own to be told from others by
-            self._capture("<names>", sorted(fn.__code__.co_names))
+            self._capture("<names>", sorted(_names_in(fn.__code__)))
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
                 if is_immutable(value := cell.cell_contents):
@@ -238,10 +238,16 @@ def _is_shared(value: object, digester: Digester) -> bool:
     return key in _met and _met[key][1]() is not digester
 
 
+def _names_in(code: CodeType) -> set[str]:
+    """With those of its comprehensions, which only some Pythons compile apart."""
+    inner = (_names_in(one) for one in code.co_consts if type(one) is CodeType)
+    return set(code.co_names).union(*inner)
+
+
 def _variables(fn: Any) -> Iterator[Any]:
     """The captured and global ones that a function names."""
     if type(fn) is FunctionType:
-        yield from map(fn.__globals__.get, fn.__code__.co_names)
+        yield from map(fn.__globals__.get, _names_in(fn.__code__))
         for cell in fn.__closure__ or ():
             with suppress(ValueError):  # it has no value yet
                 yield cell.cell_contents

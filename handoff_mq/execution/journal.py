@@ -27,6 +27,8 @@ from handoff_mq.storage.listings import NO_LISTING, Listing
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
+UNDO_PREFIX = "undo: "
+"""Begins the name of the step that undoes another."""
 _ENTRIES_PER_READ = 200
 _MISSING = "a recorded step is not in the store"
 _ELSEWHERE = b"\xff"
@@ -55,6 +57,8 @@ class Entry(NamedTuple):
     took_ms: int = 0
     """How long before `at` the step began."""
     changes: Sequence[Change] = ()
+    aliases: Sequence[Sequence[Any]] = ()
+    """The parts of its value that were the very objects which it had been given."""
     code_version: int = 0
     """The channel's version when it was written; 0 in format 1."""
     stands: str = ""

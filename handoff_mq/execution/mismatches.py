@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from handoff_mq.execution.fingerprint import Call, Fingerprint, label_of
-from handoff_mq.execution.journal import Entry
+from handoff_mq.execution.journal import UNDO_PREFIX, Entry
 from handoff_mq.execution.open_steps import OpenStep, StepCall
 from handoff_mq.execution.progress import Progress
 from handoff_mq.execution.replay import Replay
@@ -15,6 +15,10 @@ from handoff_mq.model.status import Reason, Refused
 _FRESH = (
     "If that is a time, an id or something that is read anew each time, take it from ctx.now(), "
     "ctx.uuid(name) or a step."
+)
+_REMADE = (
+    "Other steps have been undone since, and made again, so it may stand on what was taken back. "
+    "It has no undo of its own, so find out whether it is safe to repeat."
 )
 _DEPLOY = "If the code has changed, guard the change with `if await ctx.patched(name)`, and replay."
 
@@ -54,8 +58,14 @@ class Mismatches:
                 entry, call.made, [one.call for one in others() if one is not step]
             )
             if names := [n for n in differing if excused.isdisjoint([n, n.partition(".")[0]])]:
-                listed = ", ".join(f"`{name}`" for name in names[:10])
+                listed = ", ".join(map(_shown, names[:10]))
                 how = f"was recorded with another value of {listed}"
+                if any(
+                    one.position > entry.position and (one.step or "").startswith(UNDO_PREFIX)
+                    for one in self._progress.records.all()
+                ):
+                    why = f"{label(entry)} {how}. {_REMADE}"
+                    self.stop(step.replay, entry, why, may_accept=False)
                 self.stop(step.replay, entry, f"{label(entry)} {how}. {_FRESH} {_DEPLOY}")
 
     def _excused(self, entry: Entry, made: Call, others: list[StepCall]) -> set[str]:
@@ -102,7 +112,10 @@ class Mismatches:
         for entry in list(replay.unreached.values()):
             is_twin = made and made.whole and entry.call and entry.call.whole == made.whole
             is_renamed = is_twin and entry.name not in replay.called and not entry.is_cut_off
-            if (is_renamed or entry.is_decision) and not (is_rerun or self.is_by_name(entry)):
+            is_due = not entry.timeout or (entry.stands and entry.step in replay.called)
+            if (is_renamed or (entry.is_decision and is_due)) and not (
+                is_rerun or self.is_by_name(entry)
+            ):
                 return entry
         return None
 
@@ -132,7 +145,13 @@ class Mismatches:
 
 
 def label(entry: Entry) -> str:
+    if entry.timeout:
+        return f"the timeout around {entry.step!r}"
     return label_of(entry.call.function if entry.call else "", entry.name or "")
+
+
+def _shown(member: str) -> str:
+    return f"`{member}` (in its *args, from 1)" if member.startswith("#") else f"`{member}`"
 
 
 def why_final(standing: Entry, handoff_id: str) -> str:

@@ -14,6 +14,7 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller, call_soon, offload
+from handoff_mq.execution.changes import Change
 from handoff_mq.execution.fingerprint import Call, label_of
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.replay import Replay
@@ -126,6 +127,8 @@ class OpenStep:
     is_clean_up: bool = False
     """It runs after a cancel, or undoes a step."""
     is_loose: bool = False
+    changes: Sequence[tuple[Change, Any]] = ()
+    """What it had changed when it was cut off, which a replay changes again at that moment."""
     entry: Entry | None = None
     """The record that its caller is about to get."""
     turn: Turn | None = None

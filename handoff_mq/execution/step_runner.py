@@ -15,17 +15,17 @@ from handoff_mq.errors import (
     StoreUnavailable,
     TooLarge,
 )
-from handoff_mq.execution import changes
+from handoff_mq.execution import aliases, changes
 from handoff_mq.execution.causes import comes_of
 from handoff_mq.execution.changes import Change
 from handoff_mq.execution.joined import JoinedSteps
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.limits import RetryAfter
-from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, current_step
+from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, StepCall, current_step
 from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.execution.progress import Progress
 from handoff_mq.model.history import backoff
-from handoff_mq.state.exceptions import store_exception
+from handoff_mq.state.exceptions import restore_exception, store_exception
 from handoff_mq.storage.leases import outliving
 from handoff_mq.telemetry import tracing
 
@@ -166,6 +166,7 @@ class StepRunner:
             version=self._version_of(value),
             sends=sends,
             changes=made,
+            aliases=aliases.found(call.made, value),
             max_attempts=call.max_attempts if call.undo and call.max_attempts > 1 else 0,
             undo=() if step.is_clean_up or not call.undo else call.undo.names,
             uuids=progress.uuids.used_by(step)
@@ -199,7 +200,7 @@ class StepRunner:
                 made: list[Change] = []
                 with suppress(SerializationError, TooLarge):
                     made = await self._changes(step)
-                entry = self.entry(step, error=store_exception(error), changes=made)
+                entry = self.entry(step, error=_stored(error), changes=made)
                 await self._write(step, entry, removed)
             elif removed:
                 await outliving(progress.recorder.write(None, removed))
@@ -220,10 +221,20 @@ class StepRunner:
         Other branches may change them too. So they are read when those have acted on every earlier
         record, which is how a replay will find them.
         """
-        call, progress = step.call, self._progress
-        if next(changes.changed(call.made), None) is None:
+        if next(changes.changed(step.call.made), None) is None:
             return []
-        await step.replay.catch_up(call.origin, last=True)
+        await step.replay.catch_up(step.call.origin, last=True)
+        return self._changes_now(step.call)
+
+    def cut_off(self, step: OpenStep) -> Entry:
+        """Its caller may go on with what it has changed so far, such as a buffer."""
+        made: list[Change] = []
+        with suppress(SerializationError, TooLarge, RuntimeError):  # its thread may be at work
+            made = self._changes_now(step.call) if step.has_begun and not step.entry else []
+        return self.entry(step, is_cut_off=True, changes=made)
+
+    def _changes_now(self, call: StepCall) -> list[Change]:
+        progress = self._progress
         found: dict[str, Change] = {}
         for name, was, now in changes.changed(call.made):
             value, argument = now.value, name.partition(".")[0]
@@ -236,8 +247,9 @@ class StepRunner:
                 if now.owner is not None and changes.is_incidental(name):
                     continue
                 problem = f"the step {call.name!r} has changed `{name}`, and a replay could not"
-                advice = "return what has changed, and apply it outside the step"
-                raise SerializationError(f"{problem}: {error}; or {advice}", name) from error
+                advice = "Return what has changed, and apply it outside the step"
+                why = str(error).removeprefix(f"{name}: ").removeprefix("state: ")
+                raise SerializationError(f"{problem}: {why}. {advice}", name) from error
             is_state = self._version_of(value) or value is progress.state
             version = progress.route.state.version if is_state else 0
             found[name] = Change(name, was.digest, now.digest, data, version)
@@ -309,3 +321,14 @@ class StepRunner:
         self._progress.staging.abandon(step)  # whatever was not saved with its value
         if step.call.gate:
             step.call.gate.release()
+
+
+def _stored(error: BaseException) -> bytes:
+    """A record cuts secrets and length from a message. The handler may pass that message to a
+    step, so the live error is made to say the same."""
+    data = store_exception(error)
+    if len(error.args) == 1 and type(message := error.args[0]) is str:
+        with suppress(Exception):  # of its `__str__`
+            if message == str(error):
+                error.args = (str(restore_exception(data)),)
+    return data

@@ -21,8 +21,9 @@ from handoff_mq.concurrency.lineage import Heard, Trunk
 from handoff_mq.concurrency.settling import settle
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import ConfigError, LeaseLost
-from handoff_mq.execution import changes, mismatches
+from handoff_mq.execution import aliases, changes, mismatches
 from handoff_mq.execution import replay as replays
+from handoff_mq.execution.changes import Change
 from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.joined import JoinedSteps
 from handoff_mq.execution.journal import Entry
@@ -38,7 +39,6 @@ from handoff_mq.model.status import Refused
 from handoff_mq.state.exceptions import restore_exception
 from handoff_mq.state.schema import Schema
 from handoff_mq.storage.payloads import decode
-
 
 names_used: ContextVar[Sequence[list[str]]] = ContextVar("handoff_mq_names_used", default=())
 """Lists that hear of each step and wait, for a framework that may start the calling code again."""
@@ -68,6 +68,7 @@ class Steps:
         self.undoable: dict[str, StepCall] = {}
         """The calls with an undo that it has come to."""
         self.clean_ups: list[OpenStep] = []
+        self.has_scopes = False
         self.has_clean_up = False
         """It has tried to call a step as it was stopped, and so would do at a cancel."""
         self.interrupted: list[str | None] = []
@@ -136,6 +137,8 @@ class Steps:
         step = await self._admit(call)
         name, replay = call.name, step.replay
         replay.callers[name] = call.origin
+        if replay.trunk.timeouts:
+            self.timeouts.enclose(name, call.origin)
         try:
             try:
                 with step.interruptible():
@@ -262,7 +265,7 @@ class Steps:
         """Waits for whatever cancelled the step the first time to do so again."""
         replay, origin, pauses = step.replay, step.call.origin, poll_pauses(0.05)
         self.progress.records.spend(entry)
-        step.cut_off = entry
+        step.cut_off, step.changes = entry, await self._changes_in(entry, step.call)
         await replay.catch_up(origin)
         give_up = step.began + 2 * entry.took_ms + replays.PATIENCE_MS
         while ticks() < give_up and not self.progress.notice_stop():
@@ -276,7 +279,7 @@ class Steps:
         await self._heed_interruption(step)
         if entry.stands:
             self.checks.stop_at_cut_off(replay, entry)
-        step.cut_off = None
+        step.cut_off, step.changes = None, ()
         self.progress.recorder.write(None, [entry])
 
     async def _recall(self, step: OpenStep, entry: Entry) -> Result:
@@ -288,18 +291,23 @@ class Steps:
                 result = Result(error=restore_exception(entry.error))
             else:
                 result = await call.finish(await self.read(entry, call.schema))
-            saved = self.checks.in_checkpoint(entry, call.made) if entry.changes else ()
-            made = [
-                (change, await self._decode(entry, call.schema, change.data, change.version))
-                for change in entry.changes
-                if change.member.partition(".")[0] not in saved
-            ]
+            made = await self._changes_in(entry, call)
             await step.replay.take(turn)
         finally:
             line.leave(turn)
         for change, value in made:
             changes.restore(call.made, change, value)
+        if entry.aliases:
+            result = Result(aliases.restored(call.made, entry.aliases, result.value))
         return self._received(step, entry, result)
+
+    async def _changes_in(self, entry: Entry, call: StepCall) -> list[tuple[Change, Any]]:
+        saved = self.checks.in_checkpoint(entry, call.made) if entry.changes else ()
+        return [
+            (change, await self._decode(entry, call.schema, change.data, change.version))
+            for change in entry.changes
+            if change.member.partition(".")[0] not in saved
+        ]
 
     def entry(self, step: OpenStep) -> Entry:
         return self._runner.entry(step)
@@ -378,9 +386,11 @@ class Steps:
             if call.let_go:
                 await call.let_go()
 
+        for change, value in step.changes:
+            changes.restore(call.made, change, value)
         with suppress(LeaseLost):
             if (entry := step.cut_off) is None:
-                entry = self._runner.entry(step, is_cut_off=True)
+                entry = self._runner.cut_off(step)
                 unseen = [e for e in [step.entry] if e and e.error and not e.stands]
                 progress.recorder.write(entry, unseen)
                 progress.records.spend(entry)

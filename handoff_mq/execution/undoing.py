@@ -16,7 +16,7 @@ from handoff_mq.errors import ConfigError
 from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.failures import describe
 from handoff_mq.execution.fingerprint import Call
-from handoff_mq.execution.journal import Entry
+from handoff_mq.execution.journal import UNDO_PREFIX, Entry
 from handoff_mq.execution.open_steps import OpenStep, StepCall, Undo
 from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.execution.steps import Steps
@@ -134,7 +134,7 @@ def _next_undo(records: StepRecords, step: str) -> str:
 
 
 def _undo_name(step: str, times: int) -> str:
-    return f"undo: {step}" + f" #{times + 1}" * bool(times)
+    return UNDO_PREFIX + step + f" #{times + 1}" * bool(times)
 
 
 def _name_of(fn: object, digester: Digester) -> str:

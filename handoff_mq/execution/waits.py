@@ -220,6 +220,8 @@ class Waits:
             step.replay.endings.leave(unseen)
             self._progress.require_active()
             waiter.awaited, waiter.is_idle = look.awaited, ticks() >= idle_from
+            if waiter.is_idle and step.replay.trunk.timeouts:
+                self._steps.timeouts.adopt(step.call.origin)
             if await self.suspension.consider(waiter):
                 await asyncio.Future()  # until the worker cancels it, as it does every branch
             if self._is_all_that_runs():

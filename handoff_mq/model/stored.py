@@ -83,6 +83,7 @@ DETAILS = {
     "undo": "undo",
     "tries": "max_attempts",
     "uuids": "uuids",
+    "aliases": "aliases",
     "joined": "is_joined",
 }
 """Those that are stored as they are, each with its Python field."""

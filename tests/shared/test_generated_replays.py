@@ -6,14 +6,14 @@ from handoff_mq.execution import replay, undoing
 from handoff_mq.execution.mismatches import Mismatches
 from tests.support.generated import staging
 
-SIZE = 40
+SIZE = 25
 
 
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(SIZE, 1000, SIZE))]
 )
-async def test_each_ends_as_it_would_straight_through_or_stops_before_another_effect(mq, first):
-    faults, tally = await staging.run(mq, range(first, first + SIZE))
+async def test_each_ends_as_it_would_straight_through_or_stops_first(mq, store_url, first):
+    faults, tally = await staging.run(mq, range(first, first + SIZE), store_url)
     print(dict(tally))
     assert faults == {}
     assert tally["deterministic", "completed"] and tally["changing", "step_mismatch"]

@@ -155,6 +155,7 @@ class Play:
             case "sleep":
                 return await ctx.sleep(node.name, "1h") or value
             case "ask":
+                self._world.log.append(("asked", id, value))
                 return await ctx.ask(node.name, self._child, [key, id, value, outcome])
             case "wait" | "expiring wait":
                 timeout = None if node.kind == "wait" else "1h"

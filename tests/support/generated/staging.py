@@ -33,7 +33,7 @@ class Blocking:
         return call
 
 
-async def run(mq, seeds):
+async def run(mq, seeds, store=None):
     """The faults by seed, and how many handlers ended in which way."""
     child, on_the_loop, in_a_thread = map(mq.channel, ["child", "async", "def"])
     child.consumer(answer, concurrency=8)
@@ -50,7 +50,10 @@ async def run(mq, seeds):
             return end.value
 
     worlds.clear()
-    with Sandbox(mq, replay=True) as sandbox, patch.object(crashes, "_LAPSES_OF_A_CRASH_LOOP", 999):
+    with (
+        Sandbox(mq, store=store, replay=True) as sandbox,
+        patch.object(crashes, "_LAPSES_OF_A_CRASH_LOOP", 999),
+    ):
         handoffs = {}
         for script in map(generate, seeds):
             world = World(str(script.seed), script)
