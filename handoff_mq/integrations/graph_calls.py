@@ -5,22 +5,21 @@ the two base classes that all calls pass through. Outside a run the wrappers onl
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import aclosing, closing, contextmanager, nullcontext, suppress
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.tools import BaseTool
 
-from handoff_mq.concurrency import bridge
 from handoff_mq.errors import HandoffError
-from handoff_mq.integrations.graph_nodes import Call, Node, current_node, is_pause
+from handoff_mq.integrations.graph_nodes import Node, current_node
+from handoff_mq.integrations.graph_notes import Call, is_pause
 from handoff_mq.storage.leases import outliving
 
-ToolT = TypeVar("ToolT", bound=BaseTool)
 Method = Callable[..., Any]
 
 _FOR_TRACING = ("callbacks", "tags", "metadata", "run_name", "run_id", "config")
@@ -82,7 +81,7 @@ def intercept() -> None:
 
 
 @contextmanager
-def _under_way(node: Node, key: str) -> Iterator[Future[None] | None]:
+def under_way(node: Node, key: str) -> Iterator[Future[None] | None]:
     """Gives the end of the same call, if an earlier try at the node is still making it."""
     calls, ending = node.nodes.under_way, Future[None]()
     earlier, calls[node.name, key] = calls.get((node.name, key)), ending
@@ -103,11 +102,12 @@ def _making(call: Call) -> Iterator[None]:
     try:
         with call.entered():
             yield
-    except Exception as error:
-        if not is_pause(error):
-            call.node.unsay(call)  # it may be tried again, or another model may answer
+    except (Exception, asyncio.CancelledError) as error:
         with suppress(HandoffError):  # if the attempt is over, its own error is the one to raise
-            call.record(error=error)
+            if not is_pause(error):
+                call.node.unsay(call)  # it may be tried again, or another model may answer
+            if isinstance(error, Exception):
+                call.record(error=error)
         raise
 
 
@@ -116,7 +116,7 @@ def _awaited(method: Method, kind: _Kind) -> Method:
         if (node := current_node()) is None:
             return await method(*args, **options)
         call = kind.call(node, *args, **options)
-        with _under_way(node, call.key) as earlier:
+        with under_way(node, call.key) as earlier:
             if earlier and call.is_recorded:
                 await outliving(earlier)
             if found := call.recall():
@@ -135,7 +135,7 @@ def _blocking(method: Method, kind: _Kind) -> Method:
         if (node := current_node()) is None:
             return method(*args, **options)
         call = kind.call(node, *args, **options)
-        with _under_way(node, call.key) as earlier:
+        with under_way(node, call.key) as earlier:
             if earlier and call.is_recorded:
                 earlier.result()
             if found := call.recall():
@@ -193,84 +193,3 @@ def _blocking_stream(method: Method, kind: _Kind) -> Method:
             written.result()
 
     return recorded
-
-
-def tool(wrapped: ToolT, *, repeat: bool = True) -> ToolT:
-    """A copy of a LangChain tool whose every call is a step of its own, as `repeat=False` needs."""
-    base: Any = type(wrapped)
-
-    async def ainvoke(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        def call() -> Awaitable[Any]:
-            return base.ainvoke(self, input, config, **options)  # type: ignore[no-any-return]
-
-        node = _node_to_record(self)
-        return await (_as_a_step(node, self, input, call, repeat) if node else call())
-
-    def invoke(self: Any, input: Any, config: Any = None, **options: Any) -> Any:
-        if _node_to_record(self) is None:
-            return base.invoke(self, input, config, **options)
-        return bridge.on_own_loop(lambda: ainvoke(self, input, config, **options))
-
-    members = {"ainvoke": ainvoke, "invoke": invoke, "__module__": base.__module__}
-    copy = wrapped.model_copy()
-    copy.__class__ = type(base.__name__, (base,), members)
-    return copy
-
-
-class _ToolStep(Call):
-    """Stands for a step around a tool, so that the calls inside it are still recorded."""
-
-    tool: BaseTool
-
-
-def _node_to_record(called: BaseTool) -> Node | None:
-    """None in that tool's own step, since `ainvoke` may call `invoke`."""
-    outer = (node := current_node()) and node.current_call()
-    return None if isinstance(outer, _ToolStep) and outer.tool is called else node
-
-
-async def _as_a_step(
-    node: Node, called: BaseTool, input: Any, call: Callable[[], Awaitable[Any]], repeat: bool
-) -> Any:
-    """An `interrupt()` is no outcome, so the call after it is the next step. After an error it is
-    the same step, and so a `repeat=False` tool that may have acted is not tried again."""
-    is_tool_call = isinstance(input, dict) and input.get("type") == "tool_call"
-    call_id, pauses = input.get("id") if is_tool_call else "", []
-    stem, run = f"{node.name}/{called.name}-{call_id}".removesuffix("-"), node.nodes.run
-    around = _ToolStep(node, stem)
-    around.tool, around.key = called, stem
-
-    async def until_a_pause() -> list[Any]:
-        around.step = run.attempt.steps.current()
-        try:
-            with around.entered():
-                return [await call()]
-        except Exception as error:
-            if not is_pause(error):
-                raise
-            pauses.append(error)
-            return []
-
-    while not (found := node.results.get(stem)):
-        node.counts[stem] += 1
-        name = around.key = stem + (f"#{count}" if (count := node.counts[stem]) > 1 else "")
-        with _under_way(node, name) as earlier:
-            if earlier:
-                await outliving(earlier)
-            try:
-                found = await _step(run, name, until_a_pause, repeat)
-            except (Exception, asyncio.CancelledError):
-                node.counts[stem] -= node.counts[stem] == count
-                raise
-        if pauses:
-            raise pauses[0]
-        if found:
-            break
-    if call_id and not repeat:
-        node.results[stem] = found
-    return found[0]
-
-
-async def _step(run: Any, name: str, function: Callable[[], Awaitable[Any]], repeat: bool) -> Any:
-    run._counts.pop(name, None)  # the node counts, since it may start again
-    return await run.step(name, function, repeat=repeat)

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,8 @@ from langgraph._internal._constants import (
     NULL_TASK_ID,
 )
 from langgraph.errors import GraphRecursionError, is_invalid_resume
+from langgraph.pregel._loop import PregelLoop
+from langgraph.pregel.main import _coerce_context
 from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime
 from langgraph.types import Command, Interrupt, StateSnapshot
@@ -55,7 +57,8 @@ class GraphRun:
         self._run = run
         self._thread = Thread(run, graph, thread_id)
         self._graph, self._log = self._thread.graph, self._thread.log
-        self._nodes, self._models = Nodes(run, self._thread), ModelCalls(run)
+        context = _coerce_context(graph.context_schema, options.get("context"))
+        self._nodes, self._models = Nodes(run, self._thread, context), ModelCalls(run)
         ids = {"thread_id": "run" if thread_id is None else thread_id, "checkpoint_ns": ""}
         # As a subgraph does, the graph then takes our writer, which knows the node that calls it.
         writer = {
@@ -69,6 +72,7 @@ class GraphRun:
         self._options: dict[str, Any] = options | {
             "stream_mode": ["values", "updates", *["messages"] * stream],
             "output_keys": options.get("output_keys") or graph.output_channels,
+            "context": context,
             "durability": "sync",
             "subgraphs": True,
         }
@@ -77,6 +81,7 @@ class GraphRun:
     async def outcome(self, input: Any) -> Any:
         """A run that has ended ends in the same way again, whatever has become of its thread."""
         steps, name = self._run.attempt.steps, f"{self._run.name}/error"
+        self._nodes.context.restore()
         if entry := steps.progress.records.next_for(name):
             error = restore_exception(entry.error or b"")
             steps.setbacks.receive(steps.origin().branch, entry, error)
@@ -110,18 +115,20 @@ class GraphRun:
             with self._run.postponing(), self._run.resuming():
                 return await self._within_its_limit(input)
         except Exception:
-            await self._finish_calls()
+            await self._wind_up()
             raise
         finally:
             self._models.release_all()
             following.reset(outer)
 
-    async def _finish_calls(self) -> None:
+    async def _wind_up(self) -> None:
         """A tool whose neighbour has failed is still recorded, unless it waits."""
         steps, pauses = self._run.attempt.steps, poll_pauses(0.05)
         while self._nodes.under_way and not any(step.call.is_wait for step in steps.open.all()):
             await asyncio.sleep(next(pauses))
         with suppress(HandoffError):
+            for node in set(self._nodes.tries.values()):
+                node.forget()
             await self._log.written()
 
     async def _within_its_limit(self, input: Any) -> Any:
@@ -148,6 +155,7 @@ class GraphRun:
                 self._starts_at = None
             else:
                 await self._require_start()
+            self._thread.counts.forget()
             await self._note("answered", list(answers))
             questions = await self._go_on(Command(resume=answers))
         if (await self._graph.aget_state(self._thread.config)).next:
@@ -238,6 +246,20 @@ class GraphRun:
 
     async def _note(self, key: str, value: Any) -> None:
         await outliving(self._log.note("run", key, cbor2.dumps(value), (self._thread.id, "")))
+
+
+class _NothingToSave:
+    """With `durability="sync"`, LangGraph waits for each step's checkpoint even in a subgraph that
+    has no checkpointer, and raises `AttributeError`. This is what it then finds."""
+
+    def result(self) -> None:
+        pass
+
+    def __await__(self) -> Iterator[None]:
+        return iter(())
+
+
+PregelLoop._put_checkpoint_fut = _NothingToSave()  # type: ignore[assignment]
 
 
 async def _nothing() -> None:

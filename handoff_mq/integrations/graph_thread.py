@@ -7,16 +7,19 @@ just before it does. So a replay can tell whether the run has begun, and whether
 import copy
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import ERROR, ERROR_SOURCE_NODE
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.pregel import Pregel
 from langgraph.pregel._loop import put_writes_accepts_task_path  # type: ignore[attr-defined]
 from langgraph.types import StateSnapshot
 
 from handoff_mq.errors import ConfigError
+from handoff_mq.integrations.graph_counts import Counts
 from handoff_mq.integrations.graph_log import Kind, Record, task_name
 from handoff_mq.integrations.graph_saver import JournalSaver
 from handoff_mq.integrations.runs import Run
@@ -25,7 +28,7 @@ from handoff_mq.storage.leases import outliving
 
 Graph = Pregel[Any, Any, Any, Any]
 
-_ONE_AT_A_TIME = "give the handoffs of one thread the same order_key, so that they take turns"
+_ONE_AT_A_TIME = "give the channel an order_by, so that the handoffs of one thread take turns"
 
 
 class Thread:
@@ -35,10 +38,13 @@ class Thread:
         theirs = graph.checkpointer if isinstance(graph.checkpointer, BaseCheckpointSaver) else None
         self._run = run
         self._journal = JournalSaver(run, theirs.serde if theirs else None)
-        self.is_own = theirs is not None and thread_id is not None
+        # In format 1 a run ended by copying its last checkpoint to the thread, in this step.
+        is_copied = run.attempt.progress.records.named(f"{run.name}/thread#2")
+        self.is_own = theirs is not None and thread_id is not None and not is_copied
         self.id = "run" if thread_id is None else str(thread_id)
         self.config: RunnableConfig = {"configurable": {"thread_id": self.id, "checkpoint_ns": ""}}
         self.log = self._journal.log
+        self.counts = Counts(self.log, graph.channels, self.id)
         self.namespaces: set[str] = set()
         """Of the graphs that have used the checkpointer."""
         self.speakers: set[str] = set()
@@ -46,8 +52,8 @@ class Thread:
         self._found: str | None = None
         """The thread's last checkpoint when we looked."""
         saver: Any = theirs if self.is_own else self._journal
-        self._saver: Any = graph._apply_checkpointer_allowlist(saver)
-        self.serde = self._saver.serde
+        self._saver = cast(Any, graph._apply_checkpointer_allowlist(saver))
+        self.serde: SerializerProtocol = self._saver.serde
         self.graph = graph.copy({"checkpointer": self._watched()})
         if not self.is_own:
             _refuse_transcripts(graph)
@@ -55,8 +61,9 @@ class Thread:
     def _watched(self) -> Any:
         """A copy keeps the checkpointer's class, as LangGraph's own copies do."""
         watched = copy.copy(self._saver)
+        watched.put_writes, watched.aput_writes = self._put_writes_sync, self._put_writes
         if self.is_own:
-            watched.aput, watched.aput_writes = self._put, self._put_writes
+            watched.aput = self._put
 
         def noting(method: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(method)
@@ -66,9 +73,15 @@ class Thread:
 
             return call
 
-        for name in ("get_tuple", "aget_tuple", "list", "alist"):
+        watched.aget_tuple = noting(self._get)
+        for name in ("get_tuple", "list", "alist"):
             setattr(watched, name, noting(getattr(self._saver, name)))
         return watched
+
+    async def _get(self, config: Any) -> Any:
+        saved, ids = await self._saver.aget_tuple(config), config["configurable"]
+        is_last = saved and not (ids.get("checkpoint_ns") or ids.get("checkpoint_id"))
+        return self.counts.added_to(saved) if is_last else saved
 
     async def _put(self, config: Any, checkpoint: Any, *more: Any) -> Any:
         if not config["configurable"].get("checkpoint_ns"):
@@ -89,11 +102,15 @@ class Thread:
         self, config: Any, writes: Any, task_id: str, task_path: str = ""
     ) -> None:
         """A record under a finished task's name settles what the task has emitted."""
-        path = [task_path] if put_writes_accepts_task_path(self._saver.aput_writes) else []
-        await self._saver.aput_writes(config, writes, task_id, *path)
-        name = task_name(task_id)
-        if name in self.speakers and any(channel not in WRITES_IDX_MAP for channel, _ in writes):
+        path = [task_path] * put_writes_accepts_task_path(self._saver.aput_writes)
+        await self._saver.aput_writes(config, writes := _if_finished(writes), task_id, *path)
+        name, has_ended = task_name(task_id), any(w[0] not in WRITES_IDX_MAP for w in writes)
+        if self.is_own and has_ended and name in self.speakers:
             await outliving(self.log.append(name, Record(Kind.NOTE, self.id, "", name, b"")))
+
+    def _put_writes_sync(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+        path = [task_path] * put_writes_accepts_task_path(self._saver.put_writes)
+        self._saver.put_writes(config, _if_finished(writes), task_id, *path)
 
     async def _is_ours(self, last: CheckpointTuple | None) -> bool:
         """An `update_state` on top of it, such as a reviewer's edit, leaves it ours."""
@@ -174,6 +191,14 @@ class Thread:
 
     def _stop(self, why: str) -> NoReturn:
         self._run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+
+
+def _if_finished(writes: Any) -> Any:
+    """LangGraph stores what a failed or cancelled task had written, and takes it for its output."""
+    channels = {channel for channel, _ in writes}
+    if ERROR not in channels or ERROR_SOURCE_NODE in channels:
+        return writes
+    return [write for write in writes if write[0] in WRITES_IDX_MAP]
 
 
 def _id(saved: CheckpointTuple | None) -> str | None:

@@ -14,8 +14,9 @@ with needing("langgraph"):
     from langchain_core.runnables.config import merge_configs
     from langgraph.pregel import Pregel
 
-    from handoff_mq.integrations.graph_calls import intercept, tool
+    from handoff_mq.integrations.graph_calls import intercept
     from handoff_mq.integrations.graph_run import NO_BREAKPOINTS, GraphRun
+    from handoff_mq.integrations.graph_tools import tool
     from handoff_mq.integrations.graph_values import without_ids
 
 __all__ = ["run", "tool"]

@@ -1,0 +1,174 @@
+"""Records the model and tool calls that a node makes.
+
+A checkpointer has only what a whole node has returned. So each call is a note in the run's log,
+which answers that call when the node starts again. A note is not a step: a handler can be suspended
+inside the call, and the checkpoint that repeats its value takes no more room.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cbor2
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph._internal._constants import (
+    CONFIG_KEY_READ,
+    CONFIG_KEY_SCRATCHPAD,
+    CONFIG_KEY_SEND,
+    RESUME,
+)
+from langgraph.errors import GraphBubbleUp, is_invalid_resume
+
+from handoff_mq.errors import HandoffError
+from handoff_mq.integrations.graph_values import pack, unpack
+from handoff_mq.model import cbor
+from handoff_mq.state.exceptions import restore_exception, store_exception
+
+if TYPE_CHECKING:
+    from handoff_mq.integrations.graph_nodes import Node
+
+log = logging.getLogger("handoff_mq")
+
+_COUNTERS = ("interrupt_counter", "subgraph_counter", "call_counter")
+"""LangGraph knows a node's interrupts, subgraphs and tasks by the numbers that these give."""
+
+current_call: ContextVar["Call | None"] = ContextVar("handoff_mq_graph_call", default=None)
+
+
+def is_pause(error: BaseException) -> bool:
+    """Whether it stops a node without being its outcome."""
+    return isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
+
+
+class _Note(NamedTuple):
+    """The record of a call. The order is stored."""
+
+    outcome: list[Any]
+    """What it has emitted, what it has written to the state, and its value."""
+    error: Any
+    context: dict[str, bytes]
+    numbers: dict[str, list[int]]
+    answers: list[Any] | None
+    """If it has interrupted, the node's answers so far, which LangGraph stores only later."""
+
+
+class Call:
+    """One call of a model or a tool. It is known by its request, and by how often that has come."""
+
+    def __init__(self, node: "Node", *request: Any, has_id: bool = False) -> None:
+        attempt = node.nodes.run.attempt
+        attempt.lease.require_open()  # or it would be paid for in vain
+        attempt.progress.require_not_doomed()
+        self.node = node
+        self.has_id = has_id
+        """It is a tool call that a model has asked for."""
+        self.outer = node.current_call()
+        self.step = attempt.steps.current()
+        self.is_recorded: bool = self.step is (self.outer or node).step and (
+            self.outer is None or self.outer.is_recorded
+        )
+        """Inside a step, that step's record has it."""
+        self.stem: str = attempt.digester.digest([self.outer and self.outer.key, *request]).hex()
+        node.counts[self.stem] += self.is_recorded
+        self.key: str = f"{self.stem}#{node.counts[self.stem]}"
+        self.numbers: defaultdict[str, list[int]] = defaultdict(list)
+        self.error: BaseException | None = None
+        self.names_before = 0
+        _keep_numbers(node)
+        self._context_before = node.nodes.context.digests()
+        self._writes_before = len(node.writes)
+
+    def lineage(self) -> list["Call"]:
+        return [self, *(self.outer.lineage() if self.outer else ())]
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        outer = current_call.set(self)
+        try:
+            yield
+        finally:
+            current_call.reset(outer)
+
+    def recall(self, *, is_silent: bool = False) -> list[Any]:
+        """Its value in a list, if it has a note. Raises a noted error."""
+        thread = self.node.nodes.thread
+        if not (self.is_recorded and (note := thread.log.notes(self.node.name).get(self.key))):
+            return []
+        packed, error, changes, *_ = _Note(*cbor.loads(note))
+        self.node.nodes.context.apply(changes)
+        said, writes, value = unpack(thread.serde, packed)
+        self.node.writes.extend(writes)
+        self._own_writes()
+        with self.entered():
+            for one in () if is_silent else said:
+                self.node.say(one)
+        self._end(restore_exception(error) if error else None)
+        if self.error:
+            raise self.error
+        return [value]
+
+    def record(self, value: Any = None, error: Exception | None = None) -> Future[None] | None:
+        if error and is_pause(error):
+            return None
+        self._end(error)
+        is_a_steps = isinstance(error, HandoffError) or self.step is not self.node.step
+        if not self.is_recorded or (error and is_a_steps):
+            return None
+        said = [one.value for one in self.node.said if one.call and self in one.call.lineage()]
+        try:
+            packed = pack(serde := self.node.nodes.thread.serde, [said, self._own_writes(), value])
+        except TypeError as problem:
+            why = f"{self.node.namespace}: LangGraph cannot store what a call has returned"
+            log.warning("%s, so it is made again if the node is cut off: %s", why, problem)
+            return None
+        answers = pack(serde, self.node.answers) if "interrupt_counter" in self.numbers else None
+        changes = self.node.nodes.context.changes(self._context_before)
+        note = _Note(packed, error and store_exception(error), changes, dict(self.numbers), answers)
+        return self.node.note(self.key, cbor2.dumps(note))
+
+    def _own_writes(self) -> list[Any]:
+        """Such as a deep agent's files. Of calls side by side, the first to end takes them."""
+        since = list(enumerate(list(self.node.writes)))[self._writes_before :]
+        own = [
+            (at, w) for at, w in since if self in self.node.writers.setdefault(at, self).lineage()
+        ]
+        return [write for _, write in own if write[0] != RESUME]
+
+    def _end(self, error: BaseException | None) -> None:
+        self.error, self.names_before = error, len(self.node.names)
+        if self.is_recorded:
+            self.node.calls.append(self)
+
+
+def _keep_numbers(node: "Node") -> None:
+    """A call that is not made again keeps its numbers, or the next would get its approval."""
+    given = (var_child_runnable_config.get() or {}).get("configurable", {})
+    is_own = given.get("checkpoint_ns") == node.namespace
+    if node.answers is not None or not (is_own and (pad := given.get(CONFIG_KEY_SCRATCHPAD))):
+        return
+    node.answers, thread = pad.resume, node.nodes.thread
+    node.writes = given[CONFIG_KEY_READ].args[-1].writes
+    notes = [_Note(*cbor.loads(note)) for note in thread.log.notes(node.name).values()]
+    for name in _COUNTERS:
+        kept = {number for note in notes for number in note.numbers.get(name, ())}
+        object.__setattr__(pad, name, _counter(node, name, getattr(pad, name), kept))
+    for answers in filter(None, (note.answers for note in notes)):
+        pad.resume.extend(unpack(thread.serde, answers)[len(pad.resume) :])
+        given[CONFIG_KEY_SEND]([(RESUME, pad.resume)])  # as its `interrupt()` would have
+
+
+def _counter(
+    node: "Node", name: str, count: Callable[[], int], kept: set[int]
+) -> Callable[[], int]:
+    def next_number() -> int:
+        while (number := count()) in kept:
+            pass
+        for call in one.lineage() if (one := node.current_call()) else ():
+            call.numbers[name].append(number)
+        return number
+
+    return next_number
