@@ -11,7 +11,7 @@ from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError, HandoffFailed
 from handoff_mq.execution.lending import Wait, current_slot
 from handoff_mq.maintenance.expiry import read_settled
-from handoff_mq.model.events import CURSORS_PER_BATCH, Emitted, end_cursor
+from handoff_mq.model.events import CURSORS_PER_BATCH, CUT, Emitted, end_cursor
 from handoff_mq.model.names import shown
 from handoff_mq.model.records import Record, has_ended
 from handoff_mq.model.status import Refused
@@ -33,12 +33,12 @@ _LONGEST_WATCH_SECONDS = 5
 class Event:
     """One of a handoff's events."""
 
-    kind: Literal["data", "retract", "end"]
+    kind: Literal["data", "retract", "cut", "end"]
     cursor: int
     """Rises from each event to the next. Pass it as `after` to go on from here."""
     value: Any
     """For `data`, what was emitted. For `retract`, the cursor from which on the step's events are
-    withdrawn. For `end`, the handoff's status."""
+    withdrawn. For `cut`, which marks a gap, None. For `end`, the handoff's status."""
     step: str | None = None
     """None for the handler's own code."""
 
@@ -108,4 +108,6 @@ def _event(schema: Schema, cursor: int, emitted: Emitted) -> Event:
     step, data = emitted
     if isinstance(data, int):
         return Event("retract", cursor, data, step or None)
+    if data == CUT:
+        return Event("cut", cursor, None, step or None)
     return Event("data", cursor, decode_or_outline(schema, data), step or None)

@@ -13,7 +13,7 @@ from handoff_mq.execution.journal import Entry, salvage_journal
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import to_datetime
 from handoff_mq.model.envelope import NO_STATE, PayloadRef
-from handoff_mq.model.events import Emitted
+from handoff_mq.model.events import CUT, Emitted
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import is_huge_int
 from handoff_mq.model.records import Record, Records
@@ -117,6 +117,8 @@ async def _events(
 
 
 def _event(event: Emitted) -> Report:
+    if event.data == CUT:
+        return {"step": event.step or None, "cut": True}
     what = {"value": outline(event.data)} if isinstance(event.data, bytes) else {"retract": True}
     return {"step": event.step or None} | what
 

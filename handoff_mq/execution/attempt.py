@@ -192,12 +192,21 @@ class Attempt:
             data = schema.encode(value, LARGEST_EVENT).data
         except TooLarge as error:
             raise TooLarge("event", error.size, LARGEST_EVENT, "ctx.emit") from None
-        if step is None:
-            inside = current_step.get()
-            if inside and inside.owner is self.steps and inside.is_given_up:
-                return  # its retry may be running, and must not be mixed up with it
-            step = inside.call.name if inside and inside.owner is self.steps else OWN_CODE
-        self.emitter.emit(step, data)
+        if (speaker := self._speaker(step)) is not None:
+            self.emitter.emit(speaker, data)
+
+    def cut_events(self, step: str | None = None) -> bool:
+        """Tells readers that an event was left out. False if the step has said so before."""
+        return (speaker := self._speaker(step)) is not None and self.emitter.cut(speaker)
+
+    def _speaker(self, step: str | None) -> str | None:
+        """None for a step that was given up, which must not be mixed up with its retry."""
+        if step is not None:
+            return step
+        inside = current_step.get()
+        if inside and inside.owner is self.steps:
+            return None if inside.is_given_up else inside.call.name
+        return OWN_CODE
 
     def _make_steps(self) -> Steps:
         payloads, entries = self.outbox.payloads, self.entries

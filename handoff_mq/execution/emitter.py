@@ -13,7 +13,7 @@ from handoff_mq.concurrency.retries import HANDLER, LockTimeout, log_failure
 from handoff_mq.concurrency.tasks import next_beat
 from handoff_mq.errors import LeaseLost, TooLarge, TooManyEvents
 from handoff_mq.model import events
-from handoff_mq.model.events import OWN_CODE, Emitted, Stream
+from handoff_mq.model.events import CUT, OWN_CODE, Emitted, Stream
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.records import change
 from handoff_mq.model.rows import Change, PartKey, Parts
@@ -48,6 +48,8 @@ class Emitter:
         """How many events precede the pending ones."""
         self._size = stream.size
         self._unsettled = set(stream.unsettled)
+        self._cut: set[str] = set()
+        """The steps whose readers have been told of a gap."""
         self._is_flushing = False
         self._said: deque[tuple[int, bytes]] = deque()
         """What the handler's own code said before and has yet to say again, with the cursors."""
@@ -82,17 +84,27 @@ class Emitter:
                 self._retract_unsaid()
             if (size := self._size + len(data)) > events.MOST_BYTES:
                 raise TooLarge("handoff's stream of events", size, events.MOST_BYTES, "ctx.emit")
-            if self._before + len(self._pending) >= events.MOST_EVENTS:
+            if self._before + len(self._pending) >= events.MOST_EVENTS and data != CUT:
                 raise TooManyEvents(events.MOST_EVENTS)
             self._size = size
             self._unsettled.add(step)
             self._add(Emitted(step, data))
+
+    def cut(self, step: str) -> bool:
+        """Marks a step's first gap, even in a full stream. False if it has been marked."""
+        with self._lock:
+            if step in self._cut:
+                return False
+            self._cut.add(step)
+        self.emit(step, CUT)
+        return True
 
     def retract(self, step: str) -> None:
         """The step is about to run again. This does nothing unless it has emitted."""
         with self._lock:
             if step in self._unsettled:
                 self._unsettled.remove(step)
+                self._cut.discard(step)
                 self._add(Emitted(step, 0))
 
     def _add(self, event: Emitted) -> None:

@@ -144,7 +144,7 @@ class Run:
             return value
         except Exception as error:
             if request is not None:  # it may have come from the record
-                await self.model_failed(error)
+                await self.model_failed(error, is_new=False)
             if emitter := self.attempt.progress.emitter:
                 emitter.retract(call.name)  # it may be tried again, under another name
             raise
@@ -240,15 +240,14 @@ class Run:
             return NOT_IN_TIME
 
     def emit(self, value: Any, step: str | None = None) -> None:
-        """A stream that is full must not fail the call that has been paid for."""
+        """What does not fit must not fail the call that has been paid for. Readers get a `cut`."""
         if not self._is_muted:
             try:
                 self.attempt.emit(value, step)
             except TooLarge as error:
-                self._is_muted, handoff_id = True, self.attempt.lease.record.envelope.id
-                log.warning(
-                    "%s: %s streams no more: %s", self.attempt.route.name, handoff_id, error
-                )
+                if self.attempt.cut_events(step):
+                    handoff = self.attempt.route.name, self.attempt.lease.record.envelope.id
+                    log.warning("%s: the stream of %s is cut: %s", *handoff, error)
 
 
 def _name_for(

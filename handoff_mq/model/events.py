@@ -13,6 +13,8 @@ CURSORS_PER_BATCH = 1000
 """A cursor is its batch's number times this, plus its place. The last place is kept for the end."""
 OWN_CODE = ""
 """Stands for the step of what a handler emits outside any."""
+CUT = b""
+"""In place of an encoded value, which is never empty: the step has left events out."""
 
 
 class Emitted(NamedTuple):

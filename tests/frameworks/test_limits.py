@@ -6,13 +6,15 @@ from collections import Counter
 import httpx2
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
+from openai import RateLimitError
 from pydantic_ai import Agent
 from pydantic_ai.models.fallback import FallbackModel
 
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.integrations.langgraph import run
-from handoff_mq.integrations.providers import seconds_asked
+from handoff_mq.integrations.providers import refusals
 from handoff_mq.integrations.pydantic_ai import Durable
+from handoff_mq.integrations.runs import Run
 from handoff_mq.storage.limiter import read_usage
 from handoff_mq.testing import Sandbox
 from tests.frameworks import with_langgraph, with_pydantic_ai
@@ -105,7 +107,8 @@ async def test_an_account_without_credit_is_a_failure(mq, framework):
 )
 def test_the_header_is_read_in_each_of_its_forms(headers, seconds):
     response = httpx2.Response(429, headers=headers)
-    assert seconds_asked(httpx2.HTTPStatusError("", request=None, response=response)) == seconds
+    [found] = refusals(httpx2.HTTPStatusError("", request=None, response=response))
+    assert found.seconds == seconds
 
 
 async def test_a_429_from_every_model_of_a_fallback_postpones(mq):
@@ -124,6 +127,29 @@ async def test_a_429_from_every_model_of_a_fallback_postpones(mq):
         assert (await usage_of(mq)).held_until > inside.repository(mq).clock.now() + 500_000
         await sandbox.drain(through_waits=True)
         assert await result(handoff) == "A"
+
+
+async def test_a_429_that_a_fallback_has_survived_holds_nothing_in_a_replay(mq):
+    channel, limit, world = mq.channel("c"), mq.limit("llm"), World({"a": ["A"]})
+    world.refusals["a", 0] = refusal(**{"retry-after": "600"})
+
+    async def ask():
+        await world.client().chat.completions.create(model="a", messages=[])
+
+    @channel.consumer(max_attempts=1)
+    async def handle(_, ctx):
+        recorded = await Run.begin("agent", uses=limit)
+        with pytest.raises(RateLimitError):
+            await recorded.step("model", ask, request="Hello")
+        await ctx.sleep("next day", "1d")
+
+    with Sandbox(mq) as sandbox:
+        handoff = await channel.send(None)
+        await sandbox.drain()
+        held_until = (await usage_of(mq)).held_until
+        await sandbox.drain(through_waits=True)
+        await result(handoff)
+        assert (await usage_of(mq)).held_until <= held_until > 0
 
 
 async def through_a_node(mq, node, limit):
