@@ -166,13 +166,14 @@ class Admin:
         return await self._repair(id, repairs.mark_delivered, seen)
 
     async def signal(
-        self, id: str, name: str, json: str = "null", *, early: bool = False
+        self, id: str, name: str, json: str = "null", *, reason: str = "", early: bool = False
     ) -> Repair:
         """Give a wait its value, as JSON text, which is checked against the type that it expects.
 
+        A yes-or-no wait also takes `yes` and `no`. `reason` goes with the refusal of an approval.
         While the handoff waits for other signals only, the name is refused, unless `early`.
         """
-        return await self._operator().signal(check_id(id), name, json, early=early)
+        return await self._operator().signal(check_id(id), name, json, reason, early=early)
 
     async def cancel(self, id: str, reason: str = "", *, chain: bool = False) -> Repair:
         """As `Handoff.cancel`."""

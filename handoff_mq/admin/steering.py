@@ -1,11 +1,11 @@
 """An operator's signal or cancel, which names its handoff by id and needs none of its classes."""
 
 import json
-from typing import Any, NoReturn
+from typing import Any
 
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.concurrency.retries import BRIEF
-from handoff_mq.errors import ConfigError, HandoffFailed, TooLarge
+from handoff_mq.errors import HandoffFailed, TooLarge
 from handoff_mq.model.names import printable
 from handoff_mq.model.records import Records, has_ended
 from handoff_mq.model.status import Refused
@@ -13,6 +13,7 @@ from handoff_mq.model.waits import WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.settings import Settings
 from handoff_mq.steering import prompts
+from handoff_mq.steering.approvals import Question, read_answer
 from handoff_mq.steering.signals import open_wait
 from handoff_mq.steering.steering import Steering
 from handoff_mq.storage.payloads import Payloads
@@ -29,8 +30,14 @@ class Operator:
         self._payloads = payloads
         self._steering = Steering(Direct(repository, BRIEF), repository, payloads, settings)
 
-    async def signal(self, handoff_id: str, name: str, text: str, *, early: bool) -> Repair:
-        value = _parse(text)
+    async def signal(
+        self, handoff_id: str, name: str, text: str, reason: str, *, early: bool
+    ) -> Repair:
+        try:
+            question = await self._steering.question(handoff_id, name)
+        except Refused as damage:
+            raise HandoffFailed(damage.reason, damage.detail) from damage
+        value = read_answer(question, text, reason)
         data, limit = json.dumps(value).encode(), self._payloads.max_state_bytes
         if len(data) > limit:
             raise TooLarge("signal", len(data), limit, "max_state_bytes")
@@ -39,7 +46,9 @@ class Operator:
             return Repair(handoff_id, "refused", _NO_SUCH_HANDOFF)
         if record.envelope.signature and not self._payloads.signer.has_keys:
             return Repair(handoff_id, "refused", "it is signed, so a signal needs signing_keys")
-        if not has_ended(record) and (why := await self._misfit(records, name, value, early)):
+        # Any approval takes a reason wherever it takes False.
+        checked = False if question is Question.APPROVAL and isinstance(value, str) else value
+        if not has_ended(record) and (why := await self._misfit(records, name, checked, early)):
             return Repair(handoff_id, "refused", why)
         verdict = await self._steering.signal(handoff_id, name, data, is_json=True)
         return Repair(handoff_id, "done" if verdict.has_won else "skipped", verdict.why_not)
@@ -71,17 +80,6 @@ class Operator:
         if chain:
             return Repair(handoff_id, "done", f"{stands}, so only its descendants were cancelled")
         return Repair(handoff_id, "skipped", stands)
-
-
-def _parse(text: str) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not JSON")
-
-    try:
-        return json.loads(text.removeprefix("\ufeff").strip() or "null", parse_constant=refuse)
-    except ValueError as error:
-        examples = """true, "yes" or {"approved": true}"""
-        raise ConfigError(f"the value must be JSON, such as {examples}: {error}") from None
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

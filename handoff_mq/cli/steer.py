@@ -20,6 +20,9 @@ _Channel = Annotated[str, typer.Argument(metavar="CHANNEL")]
 @with_groups
 def signal(
     words: Annotated[list[str], typer.Argument(metavar="(ID | CHANNEL KEY) NAME [JSON]")],
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="With false: why an approval is refused.")
+    ] = "",
     early: Annotated[
         bool, typer.Option("--early", help="It is for a wait that the handler has not reached.")
     ] = False,
@@ -28,6 +31,7 @@ def signal(
 ) -> None:
     """Give a waiting handoff its value. A JSON of - is read from standard input.
 
+    An approval takes true or false, or the words yes and no.
     Exits 1 if the value does not fit, or another signal or the timeout came first.
     """
     if unknown := [word for word in words if word.startswith("--")]:
@@ -39,7 +43,9 @@ def signal(
     handoff_id, name, value = options.parse_handoff(words[:named_by]), rest[0], "".join(rest[1:])
     typed = options.standard_input() if value == "-" else value
     mq = target.connect()
-    outcome = options.run(mq, lambda: mq.admin.signal(handoff_id, name, typed, early=early))
+    outcome = options.run(
+        mq, lambda: mq.admin.signal(handoff_id, name, typed, reason=reason, early=early)
+    )
     _report(outcome, "signalled", as_json=as_json)
 
 

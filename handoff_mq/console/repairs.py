@@ -83,8 +83,8 @@ class Repairs:
         except ConfigError as error:
             repair = Repair(fields["id"], "refused", str(error))
         if repair.outcome == "refused" and (report := await self._admin.show(repair.id)):
-            again = {"name": fields.get("name"), "typed": fields.get("value", "")}
-            return render(request, "answer", 400, report=report, problem=repair.detail, **again)
+            again = {name: fields.get(name, "") for name in ("name", "value", "reason")}
+            return render(request, "answer", 400, report=report, problem=repair.detail, again=again)
         query = Results.of("signal", [repair]).to_query()
         return RedirectResponse(f"{root(request)}/repaired?{query}", 303)
 
@@ -116,7 +116,7 @@ class Repairs:
             )
         if action == "signal":
             name, value = fields.get("name", ""), fields.get("value", "")
-            return lambda one, _: admin.signal(one, name, value)
+            return lambda one, _: admin.signal(one, name, value, reason=fields.get("reason", ""))
         if action == "cancel":
             reason, chain = fields.get("reason", "").strip(), "chain" in fields
             return lambda one, _: admin.cancel(one, reason, chain=chain)

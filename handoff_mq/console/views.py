@@ -17,6 +17,7 @@ from handoff_mq.console.sessions import Role
 from handoff_mq.errors import ConfigError
 from handoff_mq.execution.failures import headline
 from handoff_mq.model.durations import describe
+from handoff_mq.steering.approvals import question_of
 
 ROLE = "handoff_mq.role"
 """The key of a signed-in visitor's role, in a request's scope."""
@@ -62,6 +63,7 @@ _templates.filters |= {
     "page_of": wording.page_of,
     "reading": lambda alert: reading(alert.name, alert.value),
     "example": _example,
+    "question": question_of,
     "stamp": stamps.of_letter,
 }
 

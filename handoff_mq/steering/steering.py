@@ -1,6 +1,7 @@
 """A whole signal or cancel, for a handle and for an operator alike."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from handoff_mq.model.names import check_key, new_token, printable
 from handoff_mq.model.status import Refused
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.settings import Settings
-from handoff_mq.steering import cancels
-from handoff_mq.steering.signals import Signals, Verdict
+from handoff_mq.state.outline import outline
+from handoff_mq.steering import approvals, cancels, prompts
+from handoff_mq.steering.approvals import Question
+from handoff_mq.steering.signals import Signals, Verdict, open_wait
 from handoff_mq.steering.standing import read_standing
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
@@ -26,6 +29,8 @@ log = logging.getLogger("handoff_mq")
 
 ANSWER_SECONDS = 5
 """For how long a call waits for the word of another service that runs the handoff."""
+_LONGEST_CONSENT_BYTES = 2000
+"""A longer value is not decoded to see whether it is text that says yes."""
 
 
 @dataclass(eq=False)
@@ -46,6 +51,7 @@ class Steering:
         signal = Signal(check_key(name, "signal name"), new_token(), 0, data, is_json)
         signals = Signals(self._access, self._payloads, bool(self._settings.transit))
         try:
+            await self._check_text(handoff_id, signal.name, data, is_json)
             verdict = await signals.give(handoff_id, signal)
             if not (verdict.is_forwarded and self._is_committed):
                 return verdict
@@ -56,6 +62,25 @@ class Steering:
         if kept and kept.token == signal.token:
             return verdict
         return Verdict(False, "at its receiver, another signal or the end of the wait came first")
+
+    async def _check_text(self, handoff_id: str, name: str, data: bytes, is_json: bool) -> None:
+        """Text refuses an approval, so it must not say yes. No other value costs a read."""
+        if len(data) > _LONGEST_CONSENT_BYTES:
+            return
+        value = json.loads(data) if is_json else outline(data)
+        is_doubtful = approvals.may_be_consent(value)
+        if is_doubtful and await self.question(handoff_id, name) is Question.APPROVAL:
+            raise approvals.misread(name, value)
+
+    async def question(self, handoff_id: str, name: str) -> Question | None:
+        """What kind of wait this is, as far as can be told. Raises `Refused`."""
+        [(records, _)] = await read_standing(self._access, [handoff_id])
+        schema = ""
+        if records.decisive and (wait := open_wait(records, name)):
+            envelope = records.decisive.envelope
+            prompt = await prompts.read(self._access.load, self._payloads, envelope, wait)
+            schema = prompt.json_schema
+        return approvals.question_of(name, json.loads(schema or "null"))
 
     async def has_signal(self, handoff_id: str, name: str) -> bool:
         [part] = await self._access.load([signal_key(handoff_id, name)], 0)
