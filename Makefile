@@ -7,7 +7,7 @@ INSTALL_TOOLS ?= $(BIN)/pip install --no-compile
 # Tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo app test test-newest check reference chaos bench
+.PHONY: demo app test test-newest test-frameworks check reference chaos bench
 
 demo: .venv/has-library
 	$(BIN)/handoff-mq demo
@@ -24,6 +24,14 @@ test: .venv/has-tools
 # The tests that need no server, on the newest Python. It comes from conda-forge.
 test-newest: .venv-newest/has-tools
 	.venv-newest/bin/python -m pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive" tests
+
+# The agent frameworks' tests on their newest releases. Each pin becomes a floor, and each run upgrades.
+test-frameworks: | .venv/has-tools
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-frameworks
+	sed 's/==/>=/' requirements-dev.txt | $(BIN)/uv pip install --quiet --upgrade --python .venv-frameworks \
+		--editable ".[langgraph,openai-agents,pydantic-ai]" --requirements -
+	$(BIN)/uv pip freeze --quiet --python .venv-frameworks | grep -E '^(deepagents|lang|openai|pydantic-ai)'
+	.venv-frameworks/bin/python -m pytest -q tests/frameworks
 
 check: .venv/has-tools
 	$(BIN)/ruff check .
