@@ -21,7 +21,7 @@ _JOINS = (
     "_AsCompletedIterator._wait_for_one",
 )
 """The functions of asyncio and anyio that wait for the caller's own tasks."""
-_FRAMEWORKS = ("pydantic_ai", "pydantic_graph", "langgraph")
+FRAMEWORKS = {"pydantic_ai", "pydantic_graph", "langgraph"}
 """These start tasks of their own for one run of an agent."""
 _WAITS_FOR_A_TASK = ("Event.wait", "Queue.get", "AsyncQueue.wait")
 """In the code of a framework, which uses them only between its own tasks."""
@@ -53,7 +53,7 @@ def _is_joining(task: Task, tasks: Collection[Task]) -> bool:
         if frame.f_code is asyncio.wait.__code__:
             return all(_depends_on(one, tasks) for one in frame.f_locals["fs"])
     if frames and frames[-1].f_code.co_qualname in _WAITS_FOR_A_TASK:
-        return (first_package(reversed(frames)) or starter_of(task)) in _FRAMEWORKS
+        return (first_package(reversed(frames)) or starter_of(task)) in FRAMEWORKS
     # Before Python 3.12, `wait_for` runs what it is given in a task.
     is_in_wait_for = bool(frames) and frames[-1].f_code is asyncio.wait_for.__code__
     return is_in_wait_for and _depends_on(frames[-1].f_locals["fut"], tasks)

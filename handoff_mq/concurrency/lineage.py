@@ -5,6 +5,7 @@ awaits have heard by their end. It hears nothing from its siblings.
 """
 
 import asyncio
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import thread as pools
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 Task = asyncio.Task[Any]
 
+moments = itertools.count()
+"""Tells which of a branch and a timeout came first."""
 _POOL_JOB = pools._WorkItem.run.__code__
 
 
@@ -42,11 +45,12 @@ class Branch:
 
     __slots__ = (
         *("children", "heard", "heard_at", "is_cleaning_up", "is_stranger", "news", "parent"),
-        *("_trunk", "task", "unclaimed", "was_left"),
+        *("_trunk", "task", "unclaimed", "was_left", "born"),
     )
 
     def __init__(self, parent: "Branch | None", task: Task | None = None) -> None:
         self.parent, self.task = parent, task
+        self.born = next(moments)
         self._trunk = parent.trunk if parent else None
         self.news: frozenset[Any] = parent.news if parent else frozenset()
         """What it has heard of, and has not acted on yet."""

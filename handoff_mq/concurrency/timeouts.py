@@ -11,7 +11,7 @@ from contextvars import Context
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.lineage import Branch, Trunk, current_branch
+from handoff_mq.concurrency.lineage import Branch, Trunk, current_branch, moments
 
 _SETTERS = (
     *("asyncio.timeouts", "asyncio.tasks", "anyio._backends._asyncio", "async_timeout"),
@@ -30,7 +30,7 @@ class Timeout:
         self.branch = branch
         self.loop = asyncio.get_running_loop()
         self.is_due = False
-        self.set_at = self.loop.time()
+        self.born, self.set_at = next(moments), self.loop.time()
         self.heard, self.lead_ms = branch.heard, ticks() - branch.heard_at
         """The last record that its branch had received, and how long before."""
         self.deadline: int | None = None
@@ -38,7 +38,7 @@ class Timeout:
         self.anchor: tuple[str, int] | None = None
         """That wait's name, and this timeout's place among those around it."""
         self.calls: dict[str, int] = {}
-        """Those that its own branch has made inside it, each with its place around that call."""
+        """Those that have been made inside its block, each with its place around that call."""
         self._callback, self._args = callback, args
         self._has_fired = False
         branch.trunk.timeouts = [*pending(branch.trunk), self]
@@ -46,6 +46,11 @@ class Timeout:
     @property
     def is_pending(self) -> bool:
         return not (self._has_fired or self.handle.cancelled())
+
+    def encloses(self, branch: Branch) -> bool:
+        """Whether that is its own branch, or comes of a task that was started in its block."""
+        started = next((one for one in branch.lineage() if one.parent is self.branch), None)
+        return branch is self.branch or (started is not None and started.born > self.born)
 
     def run_out(self) -> None:
         if self.is_pending and not self.is_due:

@@ -204,6 +204,9 @@ class Attempt:
         if step is not None:
             return step
         inside = current_step.get()
+        if current_attempt.get() is not self:  # a pool's thread, which a running step may have used
+            running = [s for s in self.steps.open.all() if s.is_running and not s.call.is_wait]
+            inside = inside or (running[0] if len(running) == 1 else None)
         if inside and inside.owner is self.steps:
             return None if inside.is_given_up else inside.call.name
         return OWN_CODE

@@ -52,6 +52,8 @@ class Digester:
     home: str
     """The handler's package, which is the application's own even if it is installed."""
     customs: Mapping[type, Custom]
+    undoable: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """By their ids, the values of steps that may be undone, and then made again with others."""
 
     def digest(self, value: Any, live: list[object] | None = None) -> bytes:
         """Empty if the value cannot be read. The live objects in it are added to `live`."""
@@ -233,10 +235,12 @@ def _tagged(*parts: Any) -> Ext:
 
 
 def _row_key(value: Any) -> list[Any] | None:
-    """A row of SQLAlchemy or Django counts by its primary key. Reading more may run a query."""
+    """A row of SQLAlchemy or Django counts by its primary key, as reading more may run a query."""
     cls = type(value)
     if hasattr(cls, "_sa_class_manager"):
-        return [vars(value)["_sa_instance_state"].identity]
+        state = vars(value)["_sa_instance_state"]
+        unsaved = {n: v for n, v in vars(value).items() if n in state.mapper.column_attrs}
+        return [state.identity or unsaved]
     return [value.pk] if type(getattr(cls, "_meta", None)).__name__ == "Options" else None
 
 

@@ -20,7 +20,7 @@ from handoff_mq.execution.digests import (
     made_from,
     name_of,
 )
-from handoff_mq.outbox.transactions.probes import is_connection
+from handoff_mq.outbox.transactions.probes import connections_among
 from handoff_mq.state.compare import is_same
 from handoff_mq.state.layouts.models import layout_of
 
@@ -107,8 +107,8 @@ class Call:
             call._add_argument(name, value)
         if type(fn) is FunctionType and (fn.__name__ == "<lambda>" or not (args or kwargs)):
             call._add_closure(fn)
-        within_reach = (*call.live, *_variables(fn)) if is_own else call.live
-        call.connections = [one for one in within_reach if is_connection(type(one))]
+        within_reach = [*call.live, *named.values(), *(_variables(fn) if is_own else ())]
+        call.connections = connections_among(within_reach)
         return call
 
     def watch(self, name: str, value: Any) -> None:
@@ -188,7 +188,7 @@ class Call:
             self._capture("<names>", sorted(_names_in(fn.__code__)))
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
-                if is_immutable(value := cell.cell_contents):
+                if is_immutable(value := cell.cell_contents) or id(value) in self.digester.undoable:
                     self.members[name] = Member(value, self.digester.digest(value), True)
                     self._cells[name] = cell
                 else:

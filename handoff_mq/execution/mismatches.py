@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import NoReturn
 
 from handoff_mq.execution.fingerprint import Call, Fingerprint, label_of
@@ -15,6 +16,10 @@ from handoff_mq.model.status import Reason, Refused
 _FRESH = (
     "If that is a time, an id or something that is read anew each time, take it from ctx.now(), "
     "ctx.uuid(name) or a step."
+)
+_RESUMED = (
+    "The handler has resumed from a later checkpoint, with a later state. Skip that call when the "
+    "state says that it has been made, or give each such call a name of its own."
 )
 _REMADE = (
     "Other steps have been undone since, and made again, so it may stand on what was taken back. "
@@ -60,23 +65,26 @@ class Mismatches:
             if names := [n for n in differing if excused.isdisjoint([n, n.partition(".")[0]])]:
                 listed = ", ".join(map(_shown, names[:10]))
                 how = f"was recorded with another value of {listed}"
-                if any(
-                    one.position > entry.position and (one.step or "").startswith(UNDO_PREFIX)
-                    for one in self._progress.records.all()
-                ):
-                    why = f"{label(entry)} {how}. {_REMADE}"
-                    self.stop(step.replay, entry, why, may_accept=False)
-                self.stop(step.replay, entry, f"{label(entry)} {how}. {_FRESH} {_DEPLOY}")
+                self._stop_at_arguments(step.replay, entry, f"{label(entry)} {how}.")
+
+    def _stop_at_arguments(self, replay: Replay, entry: Entry, what: str) -> NoReturn:
+        later = [one for one in self._progress.records.all() if one.position > entry.position]
+        if any((one.step or "").startswith(UNDO_PREFIX) for one in later):
+            self.stop(replay, entry, f"{what} {_REMADE}", may_accept=False)
+        cause = _RESUMED if entry.position <= self._first_position else _FRESH
+        self.stop(replay, entry, f"{what} {cause} {_DEPLOY}")
 
     def _excused(self, entry: Entry, made: Call, others: list[StepCall]) -> set[str]:
-        """The members that may differ: one that already is as the step left it, one that another
-        open step may have been changing, and the state, if a checkpoint has come since."""
+        """The members that may differ: one that is as the step left it, one that another open step
+        may have been changing, and the state or a time, if a checkpoint has come since."""
         now = {name: member.digest for name, member in made.members.items()}
         excused = {
             change.member for change in entry.changes if now.get(change.member) == change.after
         }
         in_use = {id(value) for other in others for value in other.made.mutable().values()}
         excused |= {name for name, value in made.mutable().items() if id(value) in in_use}
+        if entry.position <= self._first_position:  # where `ctx.now()` has moved on to
+            excused |= {n for n, member in made.members.items() if type(member.value) is datetime}
         return excused | self.in_checkpoint(entry, made)
 
     def in_checkpoint(self, entry: Entry, made: Call) -> set[str]:
@@ -95,7 +103,7 @@ class Mismatches:
                 continue
             what = f"would start {new.label}" if new else "would complete"
             how = f"the handler {what} without having come to {label(skipped)}, which is recorded"
-            if not skipped.is_decision:
+            if not skipped.is_decision and not (new and self._progress.records.named(new.name)):
                 how = f"{new and new.label} is the same call as {label(skipped)}, which is recorded"
                 how += " and was not reached, so it seems to have been renamed"
             advice = (
@@ -109,13 +117,14 @@ class Mismatches:
         self, replay: Replay, new: StepCall | None, made: Fingerprint | None
     ) -> Entry | None:
         is_rerun = new is not None and new.name in self._progress.lease.record.reruns
+        earlier = self._progress.records.named(new.name) if new and replay.unreached else ()
+        fallbacks = {entry.stands for entry in earlier if entry.stands}
         for entry in list(replay.unreached.values()):
             is_twin = made and made.whole and entry.call and entry.call.whole == made.whole
             is_renamed = is_twin and entry.name not in replay.called and not entry.is_cut_off
             is_due = not entry.timeout or (entry.stands and entry.step in replay.called)
-            if (is_renamed or (entry.is_decision and is_due)) and not (
-                is_rerun or self.is_by_name(entry)
-            ):
+            is_needed = (entry.is_decision and is_due) or (fallbacks and label(entry) in fallbacks)
+            if (is_renamed or is_needed) and not (is_rerun or self.is_by_name(entry)):
                 return entry
         return None
 

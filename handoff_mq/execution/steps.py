@@ -369,6 +369,8 @@ class Steps:
         branch = step.call.origin.branch
         branch.hear(Heard(entry.at, step.call.name))
         step.entry, step.is_answered = None, not entry.error
+        if entry.undo:
+            self.digester.undoable[id(result.value)] = result.value
         if entry.error:
             self.progress.records.spend(entry)
             self.setbacks.receive(branch, entry, result.error)

@@ -35,7 +35,7 @@ class Timeouts:
     def enclose(self, name: str, origin: Origin) -> None:
         """A call is being made. A timeout may yet fire after it, and cut off what follows."""
         for number, one in enumerate(timeouts.around(origin.branch), 1):
-            if one.branch is origin.branch:
+            if one.encloses(origin.branch):
                 one.calls[name] = number
 
     def fire_again(self, replay: Replay, entry: Entry) -> bool:

@@ -276,12 +276,13 @@ async def test_a_uuid_that_would_miss_its_scope_in_a_pool_is_refused(mq):
 
 
 @both_ways
-async def test_a_step_that_stood_on_an_undone_one_says_so(mq, way):
+@pytest.mark.parametrize("how", ["given", "captured"])
+async def test_a_step_that_stood_on_an_undone_one_says_so(mq, way, how):
     numbers, verdicts = count(), [Reject]
 
     async def handle(_, ctx):
-        booking = await ctx.step("book", numbers.__next__, undo=lambda _: None)
-        await ctx.step("confirm", str, booking)
+        booking = await ctx.step("book", lambda: [next(numbers)], undo=lambda _: None)
+        await ctx.step("confirm", *([str, booking] if how == "given" else [lambda: str(booking)]))
         if verdicts:
             raise Reject
 
@@ -290,3 +291,70 @@ async def test_a_step_that_stood_on_an_undone_one_says_so(mq, way):
     await replayed(mq, handoff)
     detail = (await failure(handoff)).detail
     assert "have been undone since" in detail and "--accept-changes" not in detail
+
+
+async def test_wait_for_cuts_off_the_same_steps_of_a_coroutine_in_a_replay(mq):
+    did, is_replay = [], []
+
+    async def handle(_, ctx):
+        async def both():
+            await ctx.step("a", str, "a")
+            if not is_replay:
+                await asyncio.Event().wait()
+            await ctx.step("b", did.append, "b")
+
+        with suppress(TimeoutError):
+            await asyncio.wait_for(both(), 1)
+        return await ctx.wait("go")
+
+    handoff = await start(mq, "async def", handle)
+    is_replay.append(True)
+    await answer(mq, handoff, value="done")
+    assert (await ending(handoff), did) == ("done", [])
+
+
+@both_ways
+async def test_a_step_is_not_tried_once_more_in_front_of_its_recorded_fallback(mq, way):
+    tries, limit = [], [1]
+
+    def fail():
+        tries.append(None)
+        raise ConnectionError
+
+    async def handle(_, ctx):
+        for _ in range(limit[0]):  # as when it goes by a clock
+            with suppress(ConnectionError):
+                return await ctx.step("first choice", fail)
+        await ctx.step("fallback", str, "b")
+        await ctx.sleep("a while", 0)
+        limit[0] = 2
+        raise ConnectionError
+
+    detail = (await failure(await start(mq, way, handle))).detail
+    assert (len(tries), "without having come to the step 'fallback'" in detail) == (1, True)
+
+
+@both_ways
+async def test_a_step_before_a_checkpoint_may_be_given_the_time(mq, way):
+    async def handle(state, ctx):
+        await ctx.step("set up", str, ctx.now())
+        if not state:
+            await ctx.checkpoint(1)
+        return await ctx.wait("go")
+
+    await answer(mq, handoff := await start(mq, way, handle), value="done")
+    assert await ending(handoff) == "done"
+
+
+async def test_what_a_step_emits_from_a_pool_is_that_steps_event(mq):
+    async def handle(_, ctx):
+        def speak():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(ctx.emit, "hello").result()
+
+        await ctx.step("speak", speak)
+        await ctx.wait("go")
+
+    await answer(mq, handoff := await start(mq, "def", handle))
+    events = [(event.kind, event.step) async for event in handoff.events()]
+    assert events == [("data", "speak"), ("end", None)]

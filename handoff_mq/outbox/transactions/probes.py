@@ -2,7 +2,7 @@
 
 import sqlite3
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any
@@ -30,7 +30,29 @@ def _is_connection(cls: type) -> bool:
     return not names.isdisjoint(_CONNECTIONS)
 
 
-is_connection: Callable[[type], bool] = lru_cache(maxsize=1024)(_is_connection)
+@lru_cache(maxsize=1024)
+def _way_to_a_connection(cls: Any) -> Callable[[Any], Any] | None:
+    if _is_connection(cls):
+        return lambda connection: connection
+    if hasattr(cls, "_sa_class_manager"):
+        return lambda row: (state := vars(row)["_sa_instance_state"]).async_session or state.session
+    if cls.__name__ == "scoped_session" and library_of(cls):
+        return lambda scoped: scoped()
+    if cls.__module__.startswith("flask_sqlalchemy.") and cls.__name__ == "SQLAlchemy":
+        return lambda db: db.session()
+    return None
+
+
+def connections_among(values: Iterable[Any]) -> list[Any]:
+    """With the sessions behind SQLAlchemy's rows and registries."""
+    found = {}
+    for value in values:
+        cls: Any = type(value)
+        if way := _way_to_a_connection(cls):
+            with suppress(RuntimeError):  # Flask has no session outside its context
+                connection = way(value)
+                found[id(connection)] = connection
+    return [connection for connection in found.values() if connection is not None]
 
 
 def djangos() -> list[Any]:
