@@ -121,13 +121,15 @@ async def test_an_answer_in_doubt_leaves_the_wait_open(mq, waiting):
     assert len(await handoff.waits()) == 1
 
 
-async def test_a_wait_for_a_bool_takes_words_and_no_reason(mq, waiting):
+async def test_a_wait_for_a_bool_takes_only_true_or_false(mq, waiting):
     handoff = await waiting("go", bool)
     with pytest.raises(ConfigError, match="takes no reason"):
         await mq.admin.signal(handoff.id, "go", "false", reason="Too much.")
     assert (await mq.admin.signal(handoff.id, "go", '"false"')).outcome == "refused"
     assert "<textarea" not in (await console(mq).get("/waits")).text
-    await mq.admin.signal(handoff.id, "go", "No")
+    with pytest.raises(ConfigError, match="give true or false"):
+        await mq.admin.signal(handoff.id, "go", "No")
+    await mq.admin.signal(handoff.id, "go", "false")
     assert await received(mq, handoff) == "False"
 
 
@@ -173,3 +175,14 @@ async def test_the_console_has_two_buttons_and_a_reason(mq, waiting, button, rea
     answer = await visitor.post("/repair", data=form | {"value": button, "reason": reason})
     assert answer.status_code == 303
     assert await received(mq, handoff) == repr(value)
+
+
+async def test_the_console_takes_a_frameworks_own_answer(mq, waiting):
+    handoff, visitor = await waiting(), console(mq)
+    assert 'name="other"' in (await visitor.get("/waits")).text
+    form = {"action": "signal", "id": handoff.id, "name": AGENTS, "redirect": "on"}
+    form["other"] = '{"override_args": {"cents": 5}}'
+    unsure = await visitor.post("/repair", data=form | {"value": "true"})
+    assert unsure.status_code == 400 and form["other"] in html.unescape(unsure.text)
+    assert (await visitor.post("/repair", data=form)).status_code == 303
+    assert await received(mq, handoff) == repr(ToolApproved(override_args={"cents": 5}))

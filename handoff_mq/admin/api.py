@@ -170,7 +170,7 @@ class Admin:
     ) -> Repair:
         """Give a wait its value, as JSON text, which is checked against the type that it expects.
 
-        A yes-or-no wait also takes `yes` and `no`. `reason` goes with the refusal of an approval.
+        An approval also takes `yes` and `no`, and a `reason` with its refusal.
         While the handoff waits for other signals only, the name is refused, unless `early`.
         """
         return await self._operator().signal(check_id(id), name, json, reason, early=early)

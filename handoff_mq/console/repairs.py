@@ -83,10 +83,19 @@ class Repairs:
         except ConfigError as error:
             repair = Repair(fields["id"], "refused", str(error))
         if repair.outcome == "refused" and (report := await self._admin.show(repair.id)):
-            again = {name: fields.get(name, "") for name in ("name", "value", "reason")}
+            again = {name: fields.get(name, "") for name in ("name", "value", "reason", "other")}
             return render(request, "answer", 400, report=report, problem=repair.detail, again=again)
         query = Results.of("signal", [repair]).to_query()
         return RedirectResponse(f"{root(request)}/repaired?{query}", 303)
+
+    async def _signal(self, handoff_id: str, fields: QueryParams) -> Repair:
+        """An approval's form has its buttons in `value`, and a field for JSON in `other`."""
+        name, value, other = (fields.get(name, "") for name in ("name", "value", "other"))
+        if value and other.strip():
+            raise ConfigError('an answer is typed in as JSON: press "Signal" for it, or clear it')
+        return await self._admin.signal(
+            handoff_id, name, value or other, reason=fields.get("reason", "")
+        )
 
     async def _repaired(self, request: Request) -> Response:
         return await self._tell(request, Results.from_query(request.query_params))
@@ -115,8 +124,7 @@ class Repairs:
                 seen=seen,
             )
         if action == "signal":
-            name, value = fields.get("name", ""), fields.get("value", "")
-            return lambda one, _: admin.signal(one, name, value, reason=fields.get("reason", ""))
+            return lambda one, _: self._signal(one, fields)
         if action == "cancel":
             reason, chain = fields.get("reason", "").strip(), "chain" in fields
             return lambda one, _: admin.cancel(one, reason, chain=chain)

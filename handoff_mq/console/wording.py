@@ -14,6 +14,9 @@ _PHRASES = {
     "--from-checkpoint": '"Start from" on its page',
     "add --rerun-step NAME": 'tick "Run it again" for that step on its page',
     "give false, or leave it out": 'press "Refuse", or clear the reason to approve',
+    "give true to approve, or false to refuse; a reason goes in --reason": (
+        'press "Approve" or "Refuse"'
+    ),
     "; for a later wait, add --early": "",
     "handoff-mq status says why": "the list of workers says why",
     "then run handoff-mq resolve. handoff-mq unknown lists them": "then mark or resend each one",

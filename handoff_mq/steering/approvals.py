@@ -59,9 +59,9 @@ def misread(name: str, text: str) -> ConfigError:
 
 
 def read_answer(question: Question | None, typed: str, reason: str) -> Any:
-    """What an operator has typed: JSON, or for a question also a bare word such as `yes`."""
+    """What an operator has typed: JSON, or for an approval also a bare word such as `yes`."""
     typed, reason = typed.removeprefix("\ufeff").strip(), reason.strip()
-    value = _WORDS.get(typed.lower()) if question else None
+    value: Any = _WORDS.get(typed.lower()) if question is Question.APPROVAL else None
     if value is None and not (reason and not typed):
         value = _from_json(typed or "null", question)
     if reason:
