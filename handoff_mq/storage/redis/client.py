@@ -55,6 +55,8 @@ def _framed(arguments: Sequence[Any]) -> bytes:
 class _Pooled(AbstractConnection):
     """Adds the ways in which our pool checks and ends a connection without awaiting anything."""
 
+    _should_reconnect = False  # redis-py has its own from version 7
+
     def is_usable(self) -> bool:
         return not (self._reader is None or self._reader.at_eof() or self._should_reconnect)
 

@@ -43,7 +43,7 @@ def in_our_terms(error: Exception, server: str, tried_tls: bool | None = None) -
     text = str(error).partition(", with args")[0]
     if isinstance(error, exceptions.AuthenticationError):
         return ConfigError(f"{server} refused the user name or password: {text}")
-    if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+    if isinstance(cause := error.__context__, ssl.SSLCertVerificationError):
         fix = "check the host's name, or name its authority's file in ssl_ca_certs"
         return ConfigError(f"{server} failed the certificate check: {cause.verify_message}; {fix}")
     if isinstance(error, _CLUSTER_ERRORS):

@@ -49,7 +49,8 @@ class Primary:
         if watching:
             watching.cancel()
             await asyncio.wait([watching])
-        await self._sentinel.aclose()
+        for sentinel in self._sentinel.sentinels:
+            await sentinel.aclose()
 
     async def _watch(self) -> None:
         """Keep asking the sentinels, so that we leave a replaced primary promptly.
