@@ -1,11 +1,9 @@
 """Makes a pydantic-ai agent durable: `Agent(..., capabilities=[Durable()])`."""
 
-import asyncio
 import copy
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
-from contextlib import nullcontext
-from contextvars import ContextVar
 from datetime import timedelta
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from handoff_mq.errors import HandoffFailed, LeaseLost
@@ -13,23 +11,34 @@ from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.execution.context import Context
 from handoff_mq.execution.limits import Limit, Use
 from handoff_mq.integrations.extras import needing
-from handoff_mq.integrations.runs import Run
+from handoff_mq.integrations.pydantic_version import require_hooks
+from handoff_mq.model.durations import Duration
 
 with needing("pydantic-ai"):
     from pydantic import JsonValue
     from pydantic_ai import (
         AgentRunResult,
         AgentStreamEvent,
-        DeferredToolRequests,
-        DeferredToolResults,
+        ModelRequestContext,
+        ModelSettings,
         PartDeltaEvent,
         PartStartEvent,
+        RetryFeedbackPart,
         RunContext,
         TextPart,
         TextPartDelta,
+        UnexpectedModelBehavior,
+        UserPromptNode,
     )
     from pydantic_ai.agent import AbstractAgent
-    from pydantic_ai.capabilities import AbstractCapability, WrapRunHandler
+    from pydantic_ai.capabilities import (
+        AbstractCapability,
+        AgentNode,
+        CombinedCapability,
+        OutputContext,
+        WrapOutputProcessHandler,
+        WrapRunHandler,
+    )
     from pydantic_ai.durable_exec import (
         BaseDurabilityCapability,
         DurabilityEngineSpec,
@@ -40,13 +49,22 @@ with needing("pydantic-ai"):
         ModelRequestId,
         RoleBasedOperationConfig,
         ToolsetCallToolId,
+        ToolsetValidateToolArgumentsId,
+        conversation_id_from_run_id,
     )
     from pydantic_ai.models import Model
+    from pydantic_ai.models.wrapper import WrapperModel
     from pydantic_ai.tools import AgentDepsT
 
-__all__ = ["Durable"]
+    from handoff_mq.integrations import pydantic_callbacks as callbacks
+    from handoff_mq.integrations.pydantic_inputs import inputs_of, run_id_for
+    from handoff_mq.integrations.pydantic_runs import AgentRun, current_run, place
+    from handoff_mq.integrations.pydantic_toolsets import may_repeat
+    from handoff_mq.integrations.pydantic_verdicts import Verdicts
 
-_run: ContextVar[Run] = ContextVar("handoff_mq_pydantic_ai_run")
+require_hooks()
+
+__all__ = ["Durable"]
 
 Options = dict[str, bool]
 
@@ -56,8 +74,8 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
 
     A tool with `metadata={"repeat": False}` is never repeated. The text of a streamed run goes to
     the handoff's events, and `stream` streams every run. `models` registers the `Model` instances
-    that a run may name besides the agent's own. Each model call `uses` the given limit.
-    Outside a handler this does nothing.
+    that a run may name besides the agent's own. Each model call `uses` the given limit. A call that
+    nobody has approved after `approval_timeout` is refused. Outside a handler this does nothing.
     """
 
     engine_spec: ClassVar[DurabilityEngineSpec] = DurabilityEngineSpec(
@@ -75,16 +93,19 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         *,
         stream: bool = False,
         models: Mapping[str, Model] | None = None,
+        approval_timeout: Duration | None = None,
     ) -> None:
         super().__init__(models=models, event_stream_handler=_emit_text)
         self._streams = stream
         self._uses = None if uses is None else Use.of(uses)
+        self._approval_timeout = approval_timeout
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
         """The framework wants a name, and we tell runs apart without one."""
         named = copy.copy(self)
         named.name = agent.name or "agent"
-        return super(Durable, named).for_agent(agent)
+        callbacks.record_instructions(agent)
+        return CombinedCapability([Verdicts(), super(Durable, named).for_agent(agent)])
 
     @property
     def in_durable_context(self) -> bool:
@@ -96,23 +117,104 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         )
         return _Steps(agent_name=self.name, default_model_id=self.default_model_id, config=config)
 
+    async def _get_default_run_id_for_inputs(self, get_inputs: Callable[[], Any]) -> str | None:
+        if (attempt := current_attempt.get()) is None:
+            return None
+        given = map(get_inputs().get, ("prompt", "messages", "deps"))
+        return run_id_for(attempt, inputs_of(attempt.digester, *given))
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
+
     async def wrap_run(
         self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        run = await Run.begin(self.name, ctx.prompt, len(ctx.messages), uses=self._uses)
-        if run is None:
+        if (attempt := current_attempt.get()) is None:
             return await handler()
-        outer = _run.set(run)
+        inputs = inputs_of(attempt.digester, ctx.prompt, ctx.messages, ctx.deps)
+        run = await AgentRun.begin(
+            self.name, *inputs, uses=self._uses, approval_timeout=self._approval_timeout
+        )
+        assert run is not None
+        run.enter(ctx)
+        (ctx.root_capability or self).apply(callbacks.record_capability)
+        outer = current_run.set(run)
         try:
             return await super().wrap_run(ctx, handler=handler)
         finally:
-            _run.reset(outer)
+            current_run.reset(outer)
+
+    async def before_node_run(
+        self, ctx: RunContext[AgentDepsT], *, node: "AgentNode[AgentDepsT]"
+    ) -> "AgentNode[AgentDepsT]":
+        if isinstance(node, UserPromptNode) and (run := AgentRun.of(ctx)):
+            callbacks.record_system_prompts(node)
+            if node.deferred_tool_results:  # an input too, which `wrap_run` is not shown
+                await AgentRun.begin(f"{run.name}/resumed", node.deferred_tool_results)
+        return await super().before_node_run(ctx, node=node)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        """Comes before each try, so a second one in a turn means a fallback or a retry."""
+        request_context = await super().prepare_model_request(ctx, request_context)
+        if run := AgentRun.of(ctx):
+            feedback = ctx.messages[-1].parts if ctx.messages else ()
+            is_refused = any(isinstance(part, RetryFeedbackPart) for part in feedback)
+            if is_refused or run.reply_turn == ctx.run_step:
+                run.retract_reply()
+            run.replies, run.reply_turn = [], ctx.run_step
+            run.stamp(ctx.messages)
+            if self._uses and not isinstance(request_context.model, _TimedFromItsPermit):
+                request_context.model = _TimedFromItsPermit(request_context.model)
+        return request_context
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[AgentDepsT],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: WrapOutputProcessHandler,
+    ) -> Any:
+        """An output function and the validators are one step."""
+        has_functions = output_context.has_function or getattr(
+            ctx.agent, "_output_validators", None
+        )
+        if not (has_functions and (run := AgentRun.of(ctx))):
+            return await handler(output)
+
+        async def process() -> list[Any]:
+            result = await handler(output)
+            return [] if result is output else [result]
+
+        [result] = await run.record(
+            ctx,
+            "partial-output" if ctx.partial_output else "output",
+            process,
+            watching={"output": output},
+            repeat=ctx.partial_output or may_repeat(output_context.tool_def),
+            is_pure=ctx.partial_output or not output_context.has_function,
+            is_transparent=ctx.partial_output,  # how many there are depends on the reader
+        ) or [output]
+        return result
+
+    async def after_run(
+        self, ctx: RunContext[AgentDepsT], *, result: AgentRunResult[Any]
+    ) -> AgentRunResult[Any]:
+        if run := AgentRun.of(ctx):
+            run.stamp(result.all_messages())
+        return result
 
     async def on_run_error(
         self, ctx: RunContext[AgentDepsT], *, error: BaseException
     ) -> AgentRunResult[Any]:
-        with _run.get().postponing() if self.in_durable_context else nullcontext():
-            return await super().on_run_error(ctx, error=error)
+        if (run := AgentRun.of(ctx)) is None:
+            raise error
+        if isinstance(error, UnexpectedModelBehavior) and error is not run.delegates_error:
+            run.ask_again(error)
+        with run.postponing():
+            raise error
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
@@ -126,33 +228,15 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         async for event in stream:
             yield event
 
-    async def handle_deferred_tool_calls(
-        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
-    ) -> DeferredToolResults | None:
-        if not self.in_durable_context:
-            return None
-        run, calls = _run.get(), [*requests.approvals, *requests.calls]
-        waits = [
-            run.approval(c.tool_call_id, c.tool_name, c.args_as_dict()) for c in requests.approvals
-        ]
-        for call in requests.calls:
-            prompt = {"tool": call.tool_name, "arguments": call.args_as_dict()}
-            waits.append(run.wait(f"result-{call.tool_call_id}", None, prompt))
-        answers = list(
-            zip((c.tool_call_id for c in calls), await asyncio.gather(*waits), strict=True)
-        )
-        count = len(requests.approvals)
-        return requests.build_results(approvals=dict(answers[:count]), calls=dict(answers[count:]))
-
     async def durable_sleep(self, seconds: float) -> None:
-        await _run.get().sleep(seconds)
+        await current_run.get().sleep(seconds)
 
     def external_event_waiter(self) -> ExternalEventWaiter:
         return _Waiter()
 
 
 class _Steps(JournalCallableOperationBackend[Options]):
-    """Names a step by its turn and tool call, so that tools may run and end in any order."""
+    """Makes a step of each operation of the framework's kit."""
 
     async def execute(
         self,
@@ -164,26 +248,36 @@ class _Steps(JournalCallableOperationBackend[Options]):
         config: Options,
     ) -> object:
         ctx = next((part for part in cache_key if isinstance(part, RunContext)), None)
-        what = name.partition("__")[2]
+        run, what = current_run.get(), name.partition("__")[2]
+        if ctx is None:
+            return await run.step(what, body)
         if isinstance(operation_id, ModelRequestId):
-            what = "model"
-        elif isinstance(operation_id, ToolsetCallToolId):
-            what = str(cache_key[0])
-        if ctx is not None:
-            what = f"turn-{ctx.run_step}/{what}{f'-{ctx.tool_call_id}' * bool(ctx.tool_call_id)}"
-        request = _Request(ctx) if isinstance(operation_id, ModelRequestId) else None
-        return await _run.get().step(what, body, repeat=config.get("repeat", True), request=request)
+            return await run.ask_model(ctx, body, _Request(ctx))
+        if isinstance(operation_id, ToolsetCallToolId):
+            tool, repeat = str(cache_key[0]), config["repeat"]
+            return await run.record(ctx, tool, body, has_own_ctx=True, repeat=repeat)
+        if isinstance(operation_id, ToolsetValidateToolArgumentsId):
+            return await run.record(ctx, what, body, has_own_ctx=True, is_pure=True)
+        return await run.step(place(ctx, what), body, watching={"deps": ctx.deps})
+
+
+class _TimedFromItsPermit(WrapperModel):
+    """Leaves `request_timeout` to the step, which starts it once the call has its permit."""
+
+    def _start_request_deadline(
+        self, model_settings: ModelSettings | None, *, stream: bool
+    ) -> None:
+        start = partial(self.wrapped._start_request_deadline, model_settings, stream=stream)
+        current_run.get().deadline = start
 
 
 class _Request(NamedTuple):
     """Prints as the conversation's content, without its bookkeeping."""
 
-    ctx: RunContext[Any] | None
+    ctx: RunContext[Any]
 
     def __str__(self) -> str:
-        parts = (
-            [part for message in self.ctx.messages for part in message.parts] if self.ctx else []
-        )
+        parts = [part for message in self.ctx.messages for part in message.parts]
         return "".join(str(getattr(p, "content", None) or getattr(p, "args", "")) for p in parts)
 
 
@@ -193,7 +287,7 @@ class _Waiter(ExternalEventWaiter):
     async def wait(
         self, name: str, *, ask: Callable[[str], Awaitable[JsonValue]], timeout: timedelta | None
     ) -> JsonValue:
-        run = _run.get()
+        run = current_run.get()
         ctx, signal = Context(run.attempt), run.name_for(name)
         answer: JsonValue = await run.step(f"{name}/ask", lambda: ask(f"{ctx.id} {signal}"))
         try:
@@ -203,8 +297,7 @@ class _Waiter(ExternalEventWaiter):
 
 
 def _options_of(_operation: DurableOperationId, tool: object | None, _name: str) -> Options:
-    metadata = getattr(getattr(tool, "tool_def", None), "metadata", None) or {}
-    return {"repeat": bool(metadata.get("repeat", True))}
+    return {"repeat": may_repeat(getattr(tool, "tool_def", None))}
 
 
 async def _emit_text(_: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
@@ -213,5 +306,5 @@ async def _emit_text(_: RunContext[Any], events: AsyncIterable[AgentStreamEvent]
             case (
                 PartStartEvent(part=TextPart(content=text))
                 | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
-            ) if text:
-                _run.get().emit(text)
+            ):
+                current_run.get().say(text)

@@ -5,8 +5,8 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from handoff_mq.integrations.pydantic_ai import Durable
 
 
-def model(world, name):
-    return OpenAIChatModel(name, provider=OpenAIProvider(openai_client=world.client()))
+def model(world, name, **options):
+    return OpenAIChatModel(name, provider=OpenAIProvider(openai_client=world.client()), **options)
 
 
 def support(world, stream=False, repeat=False, uses=None):

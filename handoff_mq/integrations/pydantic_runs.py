@@ -1,0 +1,235 @@
+"""One run of a pydantic-ai agent: the steps that the application's functions become."""
+
+import copy
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic_ai import ModelMessage, ModelRequest, RunContext, RunUsage, UnexpectedModelBehavior
+
+from handoff_mq.execution.context import Context
+from handoff_mq.execution.open_steps import OpenStep
+from handoff_mq.integrations.runs import Run
+
+T = TypeVar("T")
+
+_LONGEST_TEXT = 8000
+"""In characters, so that an event is never too large."""
+
+current_run: ContextVar["AgentRun"] = ContextVar("handoff_mq_pydantic_ai_run")
+_inner_steps: ContextVar[tuple["AgentRun", list[str]] | None] = ContextVar(
+    "handoff_mq_pydantic_ai_inner_steps", default=None
+)
+
+
+class _Additions(NamedTuple):
+    """What one step has added to its run."""
+
+    usage: list[RunUsage]
+    enqueued: list[Any]
+    steps: list[str]
+
+    @contextmanager
+    def collected(self, ctx: RunContext[Any], *, is_apart: bool) -> Iterator[None]:
+        """Tools run side by side, each with its own `ctx`. So each adds to copies, apart."""
+        usage, queue = ctx.usage, ctx.pending_messages
+        usage_before, queue_before = copy.deepcopy(usage), list(queue or ())
+        if is_apart:
+            ctx.usage, ctx.pending_messages = copy.deepcopy(usage), queue_before.copy()
+        try:
+            yield
+        finally:
+            if ctx.usage != usage_before:
+                self.usage.append(ctx.usage - usage_before)
+            self.enqueued.extend(m for m in ctx.pending_messages or () if m not in queue_before)
+            ctx.usage, ctx.pending_messages = usage, queue
+
+    def apply(self, ctx: RunContext[Any]) -> None:
+        for usage in self.usage:
+            ctx.usage.incr(usage)
+        for message in self.enqueued:
+            ctx._queue_pending(message, call_order=ctx._tool_call_order())
+
+
+class AgentRun(Run):
+    """Names a step by its turn and tool call, so that tools may run and end in any order."""
+
+    run_id: str | None
+    """The framework's."""
+    around: OpenStep | None
+    """The step that the run is in, such as another agent's tool."""
+    began: datetime
+    reply_turn = 0
+    deadline: Callable[[], Any] | None = None
+    """Starts the model's `request_timeout`, if that must wait for a permit."""
+    delegates_error: BaseException | None = None
+    """An agent that a tool has called gave up on a reply, which was not this run's."""
+
+    @staticmethod
+    def of(ctx: RunContext[Any]) -> "AgentRun | None":
+        """None if that run is not durable, or if the caller is recorded as part of a step."""
+        run = current_run.get(None)
+        is_own = run and run.run_id == ctx.run_id and run.attempt.steps.current() is run.around
+        return run if is_own else None
+
+    def enter(self, ctx: RunContext[Any]) -> None:
+        self.run_id, self.around = ctx.run_id, self.attempt.steps.current()
+        self.began = datetime.now(UTC)
+        self.replies: list[str] = []
+        """The names under which the last reply has streamed."""
+        self._answers: dict[str, object] = {}
+        self._stamps: set[datetime] = set()
+
+    async def ask_model(
+        self, ctx: RunContext[Any], call: Callable[[], Awaitable[T]], request: object
+    ) -> T:
+        """Its text has a name of its own, since a recorded step's events cannot be retracted."""
+
+        async def in_time() -> T:
+            self.retract_reply([text])
+            deadline = self.deadline and self.deadline()
+            try:
+                with deadline.enforce() if deadline else nullcontext():
+                    return await call()
+            except BaseException:
+                self.retract_reply([text])
+                raise
+
+        self.replies.append(text := self.next_name(what := place(ctx, "model")) + "/text")
+        reply: T = await self.step(what, in_time, request=request)
+        return reply
+
+    def say(self, text: str) -> None:
+        for at in range(0, len(text), _LONGEST_TEXT):
+            self.emit(text[at : at + _LONGEST_TEXT], self.replies[-1])
+
+    def ask_again(self, error: BaseException) -> None:
+        if self._last_reply:
+            self.retract_reply()
+        super().ask_again(error)
+
+    def retract_reply(self, names: Iterable[str] = ()) -> None:
+        """A reader must not be left with the text of a reply that the run does not use."""
+        for name in names or self.replies:
+            if emitter := self.attempt.progress.emitter:
+                emitter.retract(name)
+
+    async def record(
+        self,
+        ctx: RunContext[Any],
+        what: str,
+        function: Callable[[], Awaitable[T]],
+        *,
+        has_own_ctx: bool = False,
+        watching: dict[str, object] | None = None,
+        **options: bool,
+    ) -> T:
+        """Makes a step of `function`, with what it changes in `deps` and adds to the run."""
+        what, added, has_run = place(ctx, what), _Additions([], [], []), False
+
+        async def call() -> T:
+            nonlocal has_run
+            has_run, token = True, _inner_steps.set((self, added.steps))
+            try:
+                with added.collected(ctx, is_apart=has_own_ctx):
+                    return await function()
+            finally:
+                _inner_steps.reset(token)
+
+        watching = {"deps": ctx.deps, **added._asdict(), **(watching or {})}
+        try:
+            value: T = await self.step(what, call, watching=watching, **options)
+            return value
+        except UnexpectedModelBehavior as error:
+            self.delegates_error = error
+            raise
+        finally:
+            if has_own_ctx or not has_run:
+                added.apply(ctx)
+            for name in () if has_run else added.steps:  # a later call must not get their records
+                self.name_for(name)
+            if (outer := _inner_steps.get()) and outer[0] is self:
+                outer[1].extend([what, *added.steps])
+
+    async def decide(
+        self, ctx: RunContext[Any], what: str, function: Callable[[], Awaitable[T]]
+    ) -> T:
+        """For a function that is asked in every turn. Its answer is stored when it changes.
+
+        `ctx` must be the function's own.
+        """
+
+        async def changed() -> list[T]:
+            answer = await function()
+            return [] if what in self._answers and self._answers[what] == answer else [answer]
+
+        for answer in await self.record(ctx, what, changed, has_own_ctx=True, is_pure=True):
+            self._answers[what] = copy.deepcopy(answer)
+        return copy.deepcopy(self._answers[what])  # type: ignore[return-value]
+
+    async def hold_to(
+        self,
+        what: str,
+        hooks: Callable[[], Awaitable[T]],
+        errors: tuple[type[Exception], ...] = (),
+    ) -> T:
+        """Holds a replay to what the hooks first returned, or else to which of `errors` came.
+
+        They cannot be a step, since they may wait for a person. If they come to a step or a wait,
+        then that has the record.
+        """
+
+        def heard() -> object:
+            branch = self.attempt.steps.origin().branch
+            return branch.heard, branch.heard_at
+
+        async def verdict() -> T:
+            if refusal:
+                raise refusal
+            return value
+
+        refusal, before = None, heard()
+        if not self.has_record(what):
+            try:
+                value = await hooks()
+                if errors or heard() != before:
+                    return value
+            except errors as error:
+                if heard() != before:
+                    raise
+                refusal = error
+        recorded: T = await self.step(what, verdict, is_pure=True)
+        return recorded
+
+    def has_record(self, what: str) -> bool:
+        entries = self.attempt.progress.records.named(self.next_name(what))
+        return any(entry.value is not None or entry.error for entry in entries)
+
+    def next_name(self, what: str) -> str:
+        name = self.name_for(what)
+        self._counts[what] -= 1
+        return name
+
+    def stamp(self, messages: Iterable[ModelMessage]) -> None:
+        """Gives the run's own requests times that are the same in every replay."""
+        self._stamps.add(now := Context(self.attempt).now())
+        for request in (message for message in messages if isinstance(message, ModelRequest)):
+            holder: Any
+            for holder in (request, *request.parts):
+                at = getattr(holder, "timestamp", None)
+                if at and at.tzinfo and at >= self.began and at not in self._stamps:
+                    holder.timestamp = now
+
+
+def place(ctx: RunContext[Any], what: str) -> str:
+    return f"turn-{ctx.run_step}/{what}{f'-{ctx.tool_call_id}' * bool(ctx.tool_call_id)}"
+
+
+def is_foreign(definition: object) -> bool:
+    """Whether a class or function is not the framework's, whose own ones do the same each time."""
+    definition = definition.func if isinstance(definition, partial) else definition
+    module = getattr(definition, "__module__", None) or ""
+    return module.partition(".")[0] != "pydantic_ai" and not module.startswith(__package__)
