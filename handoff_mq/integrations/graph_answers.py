@@ -6,18 +6,27 @@ MISFIT = object()
 """The answer does not fit the question, which is then asked again."""
 
 
+def answer_type(question: Any) -> Any:
+    """By this type the console and the command line know a wait for an approval."""
+    return bool | str | dict[str, Any] if _is_for_one(question) or _is_for_many(question) else None
+
+
+def _is_for_one(question: Any) -> bool:
+    return isinstance(question, dict) and question.get("type") == "tool_approval"
+
+
+def _is_for_many(question: Any) -> bool:
+    return isinstance(question, dict) and question.keys() == {"action_requests", "review_configs"}
+
+
 def resume_value(question: Any, answer: Any) -> Any:
     """`HumanInTheLoopMiddleware` also takes True, False, or a refusal's reason as text.
 
     Where it asks about several calls at once it has no schema, and LangGraph keeps an answer that
     makes it fail for every later try. So we check that answer first.
     """
-    if not isinstance(question, dict):
-        return answer
-    if question.get("type") == "tool_approval":
-        return _decision(answer)
-    if question.keys() != {"action_requests", "review_configs"}:
-        return answer
+    if not _is_for_many(question):
+        return _decision(answer) if _is_for_one(question) else answer
     allowed = [review["allowed_decisions"] for review in question["review_configs"]]
     if isinstance(answer, bool | str):
         answer = {"decisions": [answer] * len(allowed)}

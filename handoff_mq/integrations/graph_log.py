@@ -7,7 +7,7 @@ dictionary, so that only what is new takes room, whatever shape the state has.
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from enum import IntEnum
 from typing import NamedTuple
@@ -16,8 +16,10 @@ import cbor2
 import zstandard
 
 from handoff_mq.concurrency import bridge
+from handoff_mq.execution.staging import OUTSIDE
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model import cbor
+from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.storage.leases import outliving
 
 
@@ -109,6 +111,7 @@ class Log:
         self._notes: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         self._codec = Codec()
         self._last_write: Future[None] | None = None
+        self._staged_before = {send.envelope.id for send in self._unsaved_sends()}
         for stored in self._stored:
             self._take(self._codec.read(stored))
 
@@ -128,7 +131,7 @@ class Log:
         """`near` is the thread and namespace whose records it is likely to repeat."""
         return self.append("note", Record(Kind.NOTE, *near, f"{topic} {key}", data))
 
-    def append(self, what: str, record: Record) -> Future[None]:
+    def append(self, what: str, record: Record, sends: Sequence[Outgoing] = ()) -> Future[None]:
         """A record cannot be read without those before it, so each waits for the last's write."""
         progress = self._run.attempt.progress
         progress.require_active()
@@ -137,14 +140,25 @@ class Log:
             if before:
                 await asyncio.wrap_future(before)
             name = self.step_name(what)
-            entry = progress.recorder.entry(name, value=stored, code_version=0)  # with no details
+            # With no code version it has no details.
+            entry = progress.recorder.entry(name, value=stored, sends=sends, code_version=0)
             await outliving(progress.recorder.write(entry))
+            progress.staging.mark_saved(sends)
 
         with self.lock:
             self._stored.append(self._codec.write(record))
             self._take(record)
             self._last_write = bridge.submit(write(self._stored[-1], self._last_write))
             return self._last_write
+
+    def save_sends(self, near: tuple[str, str]) -> None:
+        """What the graph has staged so far is saved, since a replay may not run that code again."""
+        if sends := [s for s in self._unsaved_sends() if s.envelope.id not in self._staged_before]:
+            self.append("sends", Record(Kind.NOTE, *near, "", b""), sends)
+
+    def _unsaved_sends(self) -> list[Outgoing]:
+        steps = self._run.attempt.steps
+        return [] if steps.current() else steps.progress.staging.unsaved(OUTSIDE)
 
     async def written(self) -> None:
         if self._last_write:

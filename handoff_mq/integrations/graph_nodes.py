@@ -61,6 +61,7 @@ class Nodes(BaseCallbackHandler):
         node = self.tries[namespace] = Node(self, namespace, outer)
         names_used.set([one.names for one in node.lineage()])
         node.retract(node.stream)
+        node.name_place()
 
     def _is_kept(self, namespace: str, outer: "Node", tags: list[str]) -> bool:
         """With no checkpointer, a node has a new id each time, so it counts as part of `outer`."""
@@ -72,6 +73,7 @@ class Nodes(BaseCallbackHandler):
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
         namespace, step = self._open.pop(run_id, ("", 0))
         if (node := self.tries.pop(namespace, None)) and node.namespace == namespace:
+            self.thread.log.save_sends((self.thread.id, ""))
             self.context.note(node.context_before)
             if "|" not in namespace:
                 self.thread.counts.note(namespace.rpartition(":")[2], step, outputs)
@@ -140,6 +142,12 @@ class Node:
 
     def current_call(self) -> "Call | None":
         return call if (call := current_call.get()) and call.node.name == self.name else None
+
+    def name_place(self, call: str = "") -> None:
+        """A staged send with no key is known by the last record that its code has heard of. The
+        space sorts first, so that the name does not pass to the code that awaits this."""
+        branch = self.nodes.run.attempt.steps.trunk.here()
+        branch.heard = branch.heard._replace(name=f" {self.name}/{call}")
 
     def say(self, value: Any) -> None:
         step = self.nodes.run.attempt.steps.current()

@@ -78,6 +78,7 @@ class Call:
         self.numbers: defaultdict[str, list[int]] = defaultdict(list)
         self.error: BaseException | None = None
         self.names_before = 0
+        node.name_place(self.key)
         _keep_numbers(node)
         self._context_before = node.nodes.context.digests()
         self._writes_before = len(node.writes)
@@ -128,6 +129,8 @@ class Call:
         answers = pack(serde, self.node.answers) if "interrupt_counter" in self.numbers else None
         changes = self.node.nodes.context.changes(self._context_before)
         note = _Note(packed, error and store_exception(error), changes, dict(self.numbers), answers)
+        if not error:
+            self.node.nodes.thread.log.save_sends((self.node.nodes.thread.id, ""))
         return self.node.note(self.key, cbor2.dumps(note))
 
     def _own_writes(self) -> list[Any]:

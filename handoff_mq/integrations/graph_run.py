@@ -25,7 +25,7 @@ from langgraph.types import Command, Interrupt, StateSnapshot
 
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import ConfigError, HandoffError
-from handoff_mq.integrations.graph_answers import MISFIT, resume_value
+from handoff_mq.integrations.graph_answers import MISFIT, answer_type, resume_value
 from handoff_mq.integrations.graph_models import ModelCalls
 from handoff_mq.integrations.graph_nodes import Nodes, following
 from handoff_mq.integrations.graph_thread import Graph, Thread
@@ -233,7 +233,10 @@ class GraphRun:
         while True:
             name = self._run.name_for(f"interrupt-{question.id[:12]}")
             answer = await self._run.until_signal(
-                name, prompt=question.value, timeout=self._run.approval_timeout
+                name,
+                answer_type(question.value),
+                prompt=question.value,
+                timeout=self._run.approval_timeout,
             )
             if (value := resume_value(question.value, answer)) is not MISFIT:
                 return question.id, value

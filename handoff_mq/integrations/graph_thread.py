@@ -103,6 +103,8 @@ class Thread:
     ) -> None:
         """A record under a finished task's name settles what the task has emitted."""
         path = [task_path] * put_writes_accepts_task_path(self._saver.aput_writes)
+        if self.is_own:
+            await self.log.written()  # what the task has noted, since it will not run again
         await self._saver.aput_writes(config, writes := _if_finished(writes), task_id, *path)
         name, has_ended = task_name(task_id), any(w[0] not in WRITES_IDX_MAP for w in writes)
         if self.is_own and has_ended and name in self.speakers:

@@ -113,8 +113,12 @@ def crash_after_every_log_record(monkeypatch):
     """But not while another call is between its effect and its record. Returns the crashes."""
     append, crashes = Log.append, set()
 
-    def crashing(log, what, record):
-        written, nodes, attempt = append(log, what, record), following.get(), log._run.attempt
+    def crashing(log, what, record, *more):
+        written, nodes, attempt = (
+            append(log, what, record, *more),
+            following.get(),
+            log._run.attempt,
+        )
         key = log._run.name, record._replace(task="") if record.kind == Kind.MARK else record
 
         async def then_crash():

@@ -22,7 +22,7 @@ from typing_extensions import TypedDict
 from handoff_mq import current
 from handoff_mq.integrations import langgraph
 from handoff_mq.testing import Sandbox
-from tests.frameworks.comparison import compare
+from tests.frameworks.comparison import compare, durable
 from tests.frameworks.graph_scenes import (
     GO,
     THREAD,
@@ -261,3 +261,29 @@ async def test_a_transcript_without_a_thread_is_refused(mq):
 
     handoff = await drained(mq, handling(mq, chain(Talk, lambda _: {}).compile()), GO)
     assert "'messages' is a TranscriptChannel" in (await failure(handoff)).detail
+
+
+@pytest.mark.parametrize("has_thread", [False, True])
+async def test_each_send_that_a_finished_node_or_tool_has_staged_leaves_once(
+    mq, monkeypatch, has_thread
+):
+    mails, received = mq.channel("mails"), []
+    mails.consumer(lambda text, ctx: ctx.step("read", lambda: received.append(text)))
+
+    @tool
+    def mail(text: str) -> str:
+        """Mail."""
+        current().send_on_complete(mails, text)
+        return text
+
+    async def write(state):
+        current().send_on_complete(mails, turn := str(len(state["log"])))
+        return {"log": [await mail.ainvoke(turn + "a") + await mail.ainvoke(turn + "b")]}
+
+    def scenario(is_durable):
+        graph = chain(Log, write, ask, write).compile(InMemorySaver() if has_thread else None)
+        return scene(Shop(boss=[]), is_durable, graph, EMPTY, answer=str.upper)
+
+    crash_after_every_log_record(monkeypatch)
+    await durable(mq, scenario)
+    assert sorted(received) == ["0", "0a", "0b", "2", "2a", "2b"]
