@@ -13,7 +13,18 @@ PAGE = (ROOT / "docs/formats.md").read_text().partition("\n## In a store")[2]
 
 _NEW_DETAILS = (
     *("code", "made_by", "cancelled", "timeout", "stands", "changes", "lead", "deadlines"),
-    *("decision", "patch", "joined", "undo", "tries", "thread", "loose", "late"),
+    *(
+        "decision",
+        "patch",
+        "joined",
+        "undo",
+        "tries",
+        "thread",
+        "loose",
+        "late",
+        "uuids",
+        "aliases",
+    ),
 )
 _NEW_PARTS = ("joined", "joined:<hash of the step's name>", "joined-details:<the same>")
 _UNRELEASED = "no release has written it yet"
