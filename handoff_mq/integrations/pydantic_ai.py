@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -27,6 +28,7 @@ with needing("pydantic-ai"):
         RunContext,
         TextPart,
         TextPartDelta,
+        ToolDefinition,
         UnexpectedModelBehavior,
         UserPromptNode,
     )
@@ -168,6 +170,12 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
             if self._uses and not isinstance(request_context.model, _TimedFromItsPermit):
                 request_context.model = _TimedFromItsPermit(request_context.model)
         return request_context
+
+    async def prepare_output_tools(
+        self, ctx: RunContext[AgentDepsT], tool_defs: list[ToolDefinition]
+    ) -> list[ToolDefinition]:
+        """Each runs alone, so that its record has no other call's usage."""
+        return [replace(t, sequential=True) for t in tool_defs] if AgentRun.of(ctx) else tool_defs
 
     async def wrap_output_process(
         self,

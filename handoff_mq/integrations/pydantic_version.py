@@ -14,7 +14,8 @@ _HOOKS = {
     "pydantic_ai.capabilities:AbstractCapability": """
         _get_default_run_id_for_inputs _handles_deferred_tool_calls after_run before_node_run
         get_default_conversation_id get_wrapper_toolset handle_deferred_tool_calls on_run_error
-        prepare_model_request wrap_output_process wrap_run wrap_run_event_stream wrap_tool_execute
+        prepare_model_request prepare_output_tools wrap_output_process wrap_run
+        wrap_run_event_stream wrap_tool_execute
     """,
     "pydantic_ai.durable_exec:BaseDurabilityCapability": "durable_sleep external_event_waiter",
 }

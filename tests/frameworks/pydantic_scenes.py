@@ -81,9 +81,8 @@ def scenario(*script, answer=True, has=(), lacks=(), streams=False, **scripts):
                 said = [(part.part_kind, getattr(part, "content", None)) for part in parts]
                 return result.output, result.usage, said
 
-            return Scene(
-                play, desk.observe, lambda _: answer, (streams and (lambda: desk.shown)) or None
-            )
+            shown = (lambda: desk.shown) if streams else None
+            return Scene(play, desk.observe, lambda _: answer, shown)
 
         SCENARIOS[build.__name__] = scene, has, lacks
         return build
