@@ -152,9 +152,15 @@ class Run:
     def ask_again(self, error: BaseException) -> None:
         """The framework has found the last reply malformed, and raises `error`.
 
-        The reply then counts as an error: a failed attempt forgets it, unless it stands.
+        The reply then counts as an error: a failed attempt forgets it, unless it stands. But not
+        if the run once went on from that reply, as when a deploy has since removed a tool.
         """
         steps, names = self.attempt.steps, self._last_reply or ()
+        own = [
+            e for e in steps.progress.records.all() if (e.step or "").startswith(f"{self.name}/")
+        ]
+        if not all(entry.inside or entry.step in steps.replay_here().called for entry in own):
+            return
         entries = [e for e in steps.progress.records.all() if {e.step, *e.inside} & {*names}]
         for entry in entries if all(entry.repeat for entry in entries) else ():
             steps.setbacks.receive(steps.origin().branch, entry, error)

@@ -1,0 +1,190 @@
+"""Where in a run of the OpenAI Agents SDK some code is, and how we get in front of its calls.
+
+The SDK has no hook around a call, so `hook` wraps a function in the place where the SDK looks for
+it. Nothing is copied, so every object keeps its class and identity, and a clone is hooked as its
+original is. A wrapper only passes the call on, unless the SDK makes it in a run of ours.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any
+
+from handoff_mq.execution.journal import Entry
+from handoff_mq.integrations.runs import Run
+
+_OWNER, _NOTES = "_handoff_mq_owner", "handoff_mq notes"
+_NEVER: Any = object()
+
+
+class AgentRun(Run):
+    """A run that can be asked about its records."""
+
+    def next_name(self, what: str) -> str:
+        """What `name_for` will give."""
+        name = self.name_for(what)
+        self._counts[what] -= 1
+        return name
+
+    def records_under(self, prefix: str) -> list[Entry]:
+        entries, start = self.attempt.steps.progress.records.all(), f"{self.name}/{prefix}"
+        return [entry for entry in entries if (entry.step or "").startswith(start)]
+
+    def ask_again(self, error: BaseException) -> None:
+        """But not if the run once went on from that reply, as when a deploy has removed a tool."""
+        called = self.attempt.steps.replay_here().called
+        if all(entry.inside or entry.step in called for entry in self.records_under("")):
+            super().ask_again(error)
+
+
+class Scope:
+    """One agent's run: the handler's own, or that of an agent which is used as a tool."""
+
+    def __init__(self, run: AgentRun, agent: Any, prefix: str = "", *, repeat: bool = True) -> None:
+        self.run = run
+        self.prefix = prefix
+        self.repeat = repeat
+        """If not, none of its tools may be repeated."""
+        self.expected = agent
+        """The agent that the SDK is about to run. Any other is the application's own affair."""
+        self.turn = 0
+        """How many replies it has had."""
+        self.inner: dict[str, Scope] = {}
+        self.is_replaying = bool(run.records_under(prefix))
+        self.context: Any = None
+        self.config: Any = None
+        self.session: Any = None
+        self.has_used_session = False
+        self.tools: list[Any] = []
+        self.request: object = None
+        """What the model is about to be asked."""
+        self.model_step = ""
+        """The name of the latest model call."""
+        self._latest: dict[str, Any] = {}
+
+    @property
+    def text(self) -> str:
+        """What the latest reply streams under. A step's own events stand once it is recorded."""
+        return f"{self.model_step}/text"
+
+    def retract_text(self) -> None:
+        if emitter := self.run.attempt.progress.emitter:
+            emitter.retract(self.text)
+
+    def in_turn(self, what: str) -> str:
+        return f"turn-{self.turn}/{what}"
+
+    async def step(self, what: str, call: Callable[[], Any], **options: Any) -> Any:
+        """Records a call, sync or async, with what it changes in the run's context."""
+
+        async def function() -> Any:
+            self.is_replaying = False
+            with entered(None):
+                return await resolved(call())
+
+        watching = {"context": self.context} | options.pop("watching", {})
+        return await self.run.step(self.prefix + what, function, watching=watching, **options)
+
+    async def decide(self, what: str, call: Callable[[], Any]) -> bool:
+        """Records a policy's verdict."""
+
+        async def verdict() -> bool:
+            return bool(await resolved(call()))
+
+        return bool(await self.step(self.in_turn(what), verdict, is_pure=True))
+
+    async def read(self, what: str, call: Callable[[], Any]) -> Any:
+        """Records what is read before each turn. Its value is stored only when it has changed."""
+
+        async def if_changed() -> list[Any]:
+            value = await resolved(call())
+            return [] if value == self._latest.get(what, _NEVER) else [value]
+
+        for value in await self.step(self.in_turn(what), if_changed, is_pure=True):
+            self._latest[what] = value
+        return self._latest[what]
+
+
+_current: ContextVar[Scope | None] = ContextVar("handoff_mq_agents_scope", default=None)
+
+
+@contextmanager
+def entered(scope: Scope | None) -> Iterator[None]:
+    outer = _current.set(scope)
+    try:
+        yield
+    finally:
+        _current.reset(outer)
+
+
+Around = Callable[..., Any]
+"""Stands in for a call. It gets the scope, and the call as a `partial` with its arguments."""
+
+
+def hook(owner: Any, name: str, around: Around) -> None:
+    """Wraps what a module, a class or an instance has under this name, if that can be called.
+
+    An instance's method is wrapped in its class, so `around` finds `self` among the arguments.
+    """
+    if not isinstance(owner, type) and name not in getattr(owner, "__dict__", ()):
+        owner = type(owner)
+    found = inspect.getattr_static(owner, name, None)
+    kind = type(found) if isinstance(found, classmethod | staticmethod) else None
+    function: Any = found.__func__ if kind else found
+    if not callable(function):
+        return
+    hooked, hooked_for = getattr(function, _OWNER, (None, None))
+    if hooked is function:  # and not a decorator that has copied its attributes
+        if isinstance(owner, type) or hooked_for == id(owner):
+            return
+        function = hooked.__wrapped__  # the owner is a copy, and has options of its own
+    wrapper = _wrapper(function, around)
+    setattr(wrapper, _OWNER, (wrapper, id(owner)))
+    setattr(owner, name, kind(wrapper) if kind else wrapper)
+
+
+def _wrapper(function: Callable[..., Any], around: Around) -> Callable[..., Any]:
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        call = partial(function, *arguments, **options)
+        return around(scope, call) if (scope := _current.get()) else call()
+
+    async def async_wrapper(*arguments: Any, **options: Any) -> Any:
+        return await wrapper(*arguments, **options)
+
+    return wraps(function)(async_wrapper if inspect.iscoroutinefunction(function) else wrapper)
+
+
+def hook_sdk(owner: Any, name: str, around: Around, *parameters: str) -> None:
+    """Refuses an SDK that lacks the function, since its calls would then go unrecorded."""
+    function = getattr(owner, name, None)
+    if not function or not {*parameters} <= {*inspect.signature(function).parameters}:
+        raise ImportError(
+            f"this version of openai-agents has no {owner.__name__}.{name}({', '.join(parameters)})"
+            ", which handoff-mq needs in order to record a run; upgrade handoff-mq, or pin "
+            "openai-agents to a version that has it"
+        )
+    hook(owner, name, around)
+
+
+def argument(call: partial[Any], name: str) -> Any:
+    """One of a call's arguments, however it was passed."""
+    if name in call.keywords:
+        return call.keywords[name]
+    return dict(zip(inspect.signature(call.func).parameters, call.args, strict=False)).get(name)
+
+
+async def resolved(value: Any | Awaitable[Any]) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def noted(value: Any, **notes: Any) -> Any:
+    """A step's value, with what else a replay needs to know. Most values need no notes."""
+    kept = {name: note for name, note in notes.items() if note}
+    return {_NOTES: kept, "value": value} if kept else value
+
+
+def unnoted(stored: Any) -> tuple[Any, dict[str, Any]]:
+    has_notes = type(stored) is dict and _NOTES in stored
+    return (stored["value"], stored[_NOTES]) if has_notes else (stored, {})
