@@ -105,8 +105,13 @@ class Run:
 
     def name_for(self, what: str) -> str:
         """The same thing may come twice, such as a request that is retried."""
+        name = self.next_name(what)
         self._counts[what] += 1
-        again = f"#{count}" if (count := self._counts[what]) > 1 else ""
+        return name
+
+    def next_name(self, what: str) -> str:
+        """What `name_for` will give."""
+        again = f"#{count + 1}" if (count := self._counts[what]) else ""
         return _short(f"{self.name}/{what}{again}")
 
     async def step(
