@@ -208,11 +208,6 @@ class AgentRun(Run):
         entries = self.attempt.progress.records.named(self.next_name(what))
         return any(entry.value is not None or entry.error for entry in entries)
 
-    def next_name(self, what: str) -> str:
-        name = self.name_for(what)
-        self._counts[what] -= 1
-        return name
-
     def stamp(self, messages: Iterable[ModelMessage]) -> None:
         """Gives the run's own requests times that are the same in every replay."""
         self._stamps.add(now := Context(self.attempt).now())
