@@ -12,37 +12,16 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
-from handoff_mq.execution.journal import Entry
 from handoff_mq.integrations.runs import Run
 
 _OWNER, _NOTES = "_handoff_mq_owner", "handoff_mq notes"
 _NEVER: Any = object()
 
 
-class AgentRun(Run):
-    """A run that can be asked about its records."""
-
-    def next_name(self, what: str) -> str:
-        """What `name_for` will give."""
-        name = self.name_for(what)
-        self._counts[what] -= 1
-        return name
-
-    def records_under(self, prefix: str) -> list[Entry]:
-        entries, start = self.attempt.steps.progress.records.all(), f"{self.name}/{prefix}"
-        return [entry for entry in entries if (entry.step or "").startswith(start)]
-
-    def ask_again(self, error: BaseException) -> None:
-        """But not if the run once went on from that reply, as when a deploy has removed a tool."""
-        called = self.attempt.steps.replay_here().called
-        if all(entry.inside or entry.step in called for entry in self.records_under("")):
-            super().ask_again(error)
-
-
 class Scope:
     """One agent's run: the handler's own, or that of an agent which is used as a tool."""
 
-    def __init__(self, run: AgentRun, agent: Any, prefix: str = "", *, repeat: bool = True) -> None:
+    def __init__(self, run: Run, agent: Any, prefix: str = "", *, repeat: bool = True) -> None:
         self.run = run
         self.prefix = prefix
         self.repeat = repeat
@@ -52,7 +31,8 @@ class Scope:
         self.turn = 0
         """How many replies it has had."""
         self.inner: dict[str, Scope] = {}
-        self.is_replaying = bool(run.records_under(prefix))
+        entries, start = run.attempt.steps.progress.records.all(), f"{run.name}/{prefix}"
+        self.is_replaying = any((entry.step or "").startswith(start) for entry in entries)
         self.context: Any = None
         self.config: Any = None
         self.session: Any = None

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from handoff_mq.concurrency import branches
 from handoff_mq.errors import ConfigError
 from handoff_mq.execution.limits import Limit, Use
-from handoff_mq.integrations.agents_scope import AgentRun, Scope, entered
+from handoff_mq.integrations.agents_scope import Scope, entered
 from handoff_mq.integrations.extras import needing
+from handoff_mq.integrations.runs import Run
 from handoff_mq.model.durations import Duration
 
 with needing("openai-agents"):
@@ -62,7 +63,7 @@ async def run(
     limit. A call that nobody has approved within `approval_timeout` is refused, and the model is
     told so. Outside a handler this is `Runner.run`.
     """
-    recorded = await AgentRun.begin(
+    recorded = await Run.begin(
         agent.name, *_inputs(input, options), uses=uses, approval_timeout=approval_timeout
     )
     if recorded is None:
@@ -137,7 +138,7 @@ async def _until_a_pause(
     return result
 
 
-async def _approval(recorded: AgentRun, item: ToolApprovalItem) -> Any:
+async def _approval(recorded: Run, item: ToolApprovalItem) -> Any:
     """True, False, or a refusal's reason."""
     answer = await recorded.approval(
         item.call_id or "", item.name or "", _arguments(item), own=MCPToolApprovalFunctionResult
