@@ -76,17 +76,20 @@ def _is_expected(scope: Scope, call: partial[Any]) -> bool:
     scope.expected, scope.session = None, argument(call, "session")
     scope.config = argument(call, "run_config")
     _hook_hooks(argument(call, "hooks"), RunHooks, "hooks")
-    hook_agents(agent, scope.config, set())
+    hook_agents(scope, agent, scope.config, set())
     return True
 
 
-def hook_agents(agent: Any, config: RunConfig | None, seen: set[int]) -> None:
+def hook_agents(scope: Scope, agent: Any, config: RunConfig | None, seen: set[int]) -> None:
     """This agent, and all that it can hand off to or use as tools."""
     if id(agent) in seen:
         return
     seen.add(id(agent))
     _require_recordable(agent, config)
-    hook(agent, "get_all_tools", _tools)  # a subclass may have its own
+    scope.deeds.add_agent(agent)
+    hook(agent, "get_all_tools", _tools)  # a subclass may have its own of these three
+    hook(agent, "get_system_prompt", lambda scope, call: scope.read("instructions", call))
+    hook(agent, "get_prompt", lambda scope, call: scope.read("prompt", call))
     hook(agent, "tool_use_behavior", _tool_use_behavior)
     _hook_hooks(agent.hooks, AgentHooks, "agent-hooks")
     for server in agent.mcp_servers:
@@ -94,12 +97,12 @@ def hook_agents(agent: Any, config: RunConfig | None, seen: set[int]) -> None:
     for tool in agent.tools:
         agents_tools.hook_tool(tool)
         if inner := getattr(tool, "_agent_instance", None):
-            hook_agents(inner, tool._resolve_agent_tool_run_config(config), seen)
+            hook_agents(scope, inner, tool._resolve_agent_tool_run_config(config), seen)
     for target in agent.handoffs:
         if isinstance(target, Handoff):
             hook(target, "is_enabled", partial(agents_tools.is_enabled, target.tool_name))
             hook(target, "on_invoke_handoff", partial(_hand_off, target))
-        hook_agents(_agent_of(target), config, seen)
+        hook_agents(scope, _agent_of(target), config, seen)
 
 
 def _agent_of(target: Any) -> Any:
@@ -142,7 +145,7 @@ def _require_recordable(agent: Any, config: RunConfig | None) -> None:
 async def _tools(scope: Scope, call: partial[Any]) -> Any:
     """Comes before each turn. A hook may have changed the agent, and a sandbox runs a clone."""
     if isinstance(agent := next(iter(call.args), None), Agent):
-        hook_agents(agent, scope.config, set())
+        hook_agents(scope, agent, scope.config, set())
     scope.tools = await call()
     for tool in scope.tools:
         agents_tools.hook_tool(tool)
@@ -180,13 +183,15 @@ async def _guardrail(scope: Scope, call: partial[Any]) -> Any:
     guardrail = call.args[0]
     name = f"guardrail-{guardrail.get_name()}"
     if isinstance(guardrail, ToolInputGuardrail | ToolOutputGuardrail):
-        call_id = argument(call, "data").context.tool_call_id
-        return await scope.step(f"{name}-{call_id}", call, is_pure=True)
+        data = argument(call, "data")
+        name, watching = f"{name}-{data.context.tool_call_id}", {"output": vars(data).get("output")}
+        return await scope.step(name, call, is_pure=True, watching=watching)
 
     async def verdict() -> Any:
         return (await call()).output
 
-    output = await scope.step(name, verdict, is_pure=True)
+    watching = {"output": argument(call, "agent_output"), "input": argument(call, "input")}
+    output = await scope.step(name, verdict, is_pure=True, watching=watching)
     if isinstance(guardrail, InputGuardrail):
         return InputGuardrailResult(guardrail, output)
     judged = {name: argument(call, name) for name in ("agent", "agent_output")}
@@ -205,21 +210,13 @@ def _hook_hooks(hooks: Any, base: Any, label: str) -> None:
 async def _lifecycle(what: str, scope: Scope, call: partial[Any]) -> None:
     given = (*call.args, *call.keywords.values())
     call_id = next((one.tool_call_id for one in given if hasattr(one, "tool_call_id")), None)
-    agents, has_run = [one for one in given if isinstance(one, Agent)], False
 
-    async def invoke() -> bool:
-        nonlocal has_run
-        has_run, before = True, _parts(agents)
+    async def invoke() -> None:
         await resolved(call())
-        return list(map(id, before)) != list(map(id, _parts(agents)))
 
-    name = scope.in_turn(f"{what}-{call_id}" if call_id else what)
+    # Its last argument is what it is told of: the model's input or reply, or an output.
     watching = {} if isinstance(given[0], RunContextWrapper) else {"self": given[0]}
-    if await scope.step(name, invoke, is_pure=True, watching=watching) and not has_run:
-        with entered(None):  # it sets its agent up, as with new tools, which no record could do
-            await resolved(call())
-
-
-def _parts(agents: list[Agent[Any]]) -> list[object]:
-    public = [v for agent in agents for name, v in vars(agent).items() if name[0] != "_"]
-    return [part for value in public for part in (value if isinstance(value, list) else [value])]
+    if what.endswith(("_end", "on_llm_start")):
+        watching["subject"] = given[-1]
+    name = scope.in_turn(f"{what}-{call_id}" if call_id else what)
+    await scope.step(name, invoke, may_set_up=True, is_pure=True, watching=watching)

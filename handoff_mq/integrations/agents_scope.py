@@ -12,16 +12,26 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
+from handoff_mq.errors import ConfigError
+from handoff_mq.integrations.agents_deeds import UNSTORED, Deed, Deeds
 from handoff_mq.integrations.runs import Run
 
-_OWNER, _NOTES = "_handoff_mq_owner", "handoff_mq notes"
+_OWNER, _NOTES, _DEEDS = "_handoff_mq_owner", "handoff_mq notes", "handoff_mq deeds"
 _NEVER: Any = object()
 
 
 class Scope:
     """One agent's run: the handler's own, or that of an agent which is used as a tool."""
 
-    def __init__(self, run: Run, agent: Any, prefix: str = "", *, repeat: bool = True) -> None:
+    def __init__(
+        self,
+        run: Run,
+        agent: Any,
+        prefix: str = "",
+        *,
+        repeat: bool = True,
+        outer: Deeds | None = None,
+    ) -> None:
         self.run = run
         self.prefix = prefix
         self.repeat = repeat
@@ -33,6 +43,7 @@ class Scope:
         self.inner: dict[str, Scope] = {}
         entries, start = run.attempt.steps.progress.records.all(), f"{run.name}/{prefix}"
         self.is_replaying = any((entry.step or "").startswith(start) for entry in entries)
+        self.deeds = Deeds(outer)
         self.context: Any = None
         self.config: Any = None
         self.session: Any = None
@@ -56,16 +67,44 @@ class Scope:
     def in_turn(self, what: str) -> str:
         return f"turn-{self.turn}/{what}"
 
-    async def step(self, what: str, call: Callable[[], Any], **options: Any) -> Any:
-        """Records a call, sync or async, with what it changes in the run's context."""
+    async def step(
+        self, what: str, call: Callable[[], Any], *, may_set_up: bool = False, **options: Any
+    ) -> Any:
+        """Records a call, sync or async, with what it changes in the run and in its context.
+
+        One that `may_set_up` an agent is called in each replay, if no record can hold its change.
+        """
+        has_run = False
 
         async def function() -> Any:
-            self.is_replaying = False
-            with entered(None):
-                return await resolved(call())
+            nonlocal has_run
+            has_run, self.is_replaying = True, False
+            with entered(None), self.deeds.noting() as done:
+                value = await resolved(call())
+            if may_set_up and _sets_up(done) and (step := self.run.attempt.steps.current()):
+                step.call.made.members.clear()  # it will make its other changes again too
+                step.call.made.objects.clear()
+            return {_DEEDS: done, "value": value} if done else value
 
         watching = {"context": self.context} | options.pop("watching", {})
-        return await self.run.step(self.prefix + what, function, watching=watching, **options)
+        stored = await self.run.step(self.prefix + what, function, watching=watching, **options)
+        if type(stored) is not dict or _DEEDS not in stored:
+            return stored
+        if not has_run and may_set_up and _sets_up(stored[_DEEDS]):
+            with entered(None):
+                return await resolved(call())
+        with self.refusing():
+            for deed in () if has_run else stored[_DEEDS]:
+                self.deeds.redo(self.prefix + what, deed)
+        return stored["value"]
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self.run.attempt.progress.futile.append(error)  # a retry would be refused too
+            raise
 
     async def decide(self, what: str, call: Callable[[], Any]) -> bool:
         """Records a policy's verdict."""
@@ -85,6 +124,10 @@ class Scope:
         for value in await self.step(self.in_turn(what), if_changed, is_pure=True):
             self._latest[what] = value
         return self._latest[what]
+
+
+def _sets_up(done: list[Deed]) -> bool:
+    return any(deed[0] == UNSTORED for deed in done)
 
 
 _current: ContextVar[Scope | None] = ContextVar("handoff_mq_agents_scope", default=None)
@@ -128,7 +171,10 @@ def hook(owner: Any, name: str, around: Around) -> None:
 def _wrapper(function: Callable[..., Any], around: Around) -> Callable[..., Any]:
     def wrapper(*arguments: Any, **options: Any) -> Any:
         call = partial(function, *arguments, **options)
-        return around(scope, call) if (scope := _current.get()) else call()
+        if (scope := _current.get()) is None:
+            return call()
+        scope.deeds.meet(*arguments, *options.values())
+        return around(scope, call)
 
     async def async_wrapper(*arguments: Any, **options: Any) -> Any:
         return await wrapper(*arguments, **options)

@@ -116,7 +116,8 @@ async def _function(scope: Scope, call: partial[Any]) -> Any:
             usage=after != before and _added(before, after),
         )
 
-    output, notes = unnoted(await scope.step(name, invoke, repeat=repeat))
+    watching = {"self": getattr(getattr(tool, "__wrapped__", None), "__self__", None)}
+    output, notes = unnoted(await scope.step(name, invoke, repeat=repeat, watching=watching))
     context._custom_data = notes.get("custom_data")
     if "usage" in notes:
         shared.add(notes["usage"])
@@ -142,7 +143,9 @@ class _RanAnAgent(BaseException):
 
 async def _agent(scope: Scope, name: str, call: partial[Any], agent: Any, repeat: bool) -> Any:
     if name not in scope.inner:  # it is called again after each of its approvals
-        scope.inner[name] = Scope(scope.run, agent, f"{scope.prefix}{name}/", repeat=repeat)
+        scope.inner[name] = Scope(
+            scope.run, agent, f"{scope.prefix}{name}/", repeat=repeat, outer=scope.deeds
+        )
     inner = scope.inner[name]
     inner.expected = agent
 

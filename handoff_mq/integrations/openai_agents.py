@@ -10,9 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from handoff_mq.concurrency import branches
-from handoff_mq.errors import ConfigError
 from handoff_mq.execution.limits import Limit, Use
-from handoff_mq.integrations.agents_scope import Scope, entered
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model.durations import Duration
@@ -23,6 +21,7 @@ with needing("openai-agents"):
         InputGuardrailTripwireTriggered,
         MCPToolApprovalFunctionResult,
         ModelBehaviorError,
+        ModelRefusalError,
         OutputGuardrailTripwireTriggered,
         Runner,
         RunResult,
@@ -38,6 +37,7 @@ with needing("openai-agents"):
         agents_sessions,
         agents_tools,
     )
+    from handoff_mq.integrations.agents_scope import Scope, entered
 
 __all__ = ["run", "tool"]
 
@@ -75,12 +75,9 @@ async def run(
             for kind, handler in handlers.items()
         }
     try:
-        with entered(scope), recorded.postponing():
+        with entered(scope), scope.refusing(), recorded.postponing():
             return await _through_approvals(scope, agent, input, stream, options)
-    except ConfigError as error:
-        recorded.attempt.progress.futile.append(error)  # a retry would be refused too
-        raise
-    except ModelBehaviorError as error:
+    except (ModelBehaviorError, ModelRefusalError) as error:
         scope.retract_text()
         recorded.ask_again(error)
         raise

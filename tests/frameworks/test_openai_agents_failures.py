@@ -21,7 +21,7 @@ from tests.frameworks.openai_agents_parts import (
     plain,
     whole_and_streamed,
 )
-from tests.frameworks.openai_agents_world import Stage, call, delta, events, reply
+from tests.frameworks.openai_agents_world import Stage, call, delta, events, reply, text
 from tests.support.waiting import failure, result
 
 
@@ -47,9 +47,12 @@ class Watching(RunHooks):
 
 
 @whole_and_streamed
-@pytest.mark.parametrize("fault", ["malformed", "no such tool", "500", "500 after retries"])
+@pytest.mark.parametrize(
+    "fault", ["malformed", "declined", "no such tool", "500", "500 after retries"]
+)
 async def test_a_failed_attempt_asks_the_model_again(mq, fault, stream):
-    bad = {"malformed": ["{"], "no such tool": [call("steal")]}.get(fault)
+    declined = text("") | {"content": [{"type": "refusal", "refusal": "No."}]}
+    bad = {"malformed": ["{"], "declined": [declined], "no such tool": [call("steal")]}.get(fault)
     bad = bad or [httpx2.Response(500, json={}) for _ in range(3 if "retries" in fault else 1)]
     stage, session = Stage(boss=[call("refund"), *bad, '{"is_fine": true}']), SQLiteSession("s")
     settings = ModelSettings(retry=RETRY(policy=lambda _: "retries" in fault))

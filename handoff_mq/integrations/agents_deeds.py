@@ -1,0 +1,142 @@
+"""What a step does to its run of the OpenAI Agents SDK, noted so that a replay can do it again.
+
+A callback may add to the run's usage, approve or reject a call, or change one of the run's agents.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any
+
+from agents import Agent, ModelSettings, RunContextWrapper, ToolApprovalItem, Usage
+
+from handoff_mq.errors import ConfigError
+
+Deed = list[Any]
+"""Its kind, and then the arguments with which `Deeds.redo` does it."""
+
+UNSTORED = "unstored"
+"""The kind of a change to an agent that no record can hold, such as a new tool."""
+
+_noting: ContextVar[tuple[tuple["Deeds", list[Deed]], ...]] = ContextVar(
+    "handoff_mq_agents_deeds", default=()
+)
+
+
+class Deeds:
+    """Knows the parts of one run that its steps can change."""
+
+    def __init__(self, outer: "Deeds | None") -> None:
+        self.wrapper: Any = None
+        self.usage: Any = None
+        self._agents: dict[str, Agent[Any]] = outer._agents if outer else {}
+        self._labels: dict[int, str] = outer._labels if outer else {}
+
+    def meet(self, *things: object) -> None:
+        for thing in things:
+            if isinstance(thing, RunContextWrapper):
+                self.wrapper, self.usage = thing, thing.usage
+
+    def add_agent(self, agent: Agent[Any]) -> None:
+        if id(agent) not in self._labels:
+            label = agent.name
+            while label in self._agents:
+                label += "'"
+            self._agents[label], self._labels[id(agent)] = agent, label
+
+    @contextmanager
+    def noting(self) -> Iterator[list[Deed]]:
+        """Around a step's function. An assignment is heard, and a change in place is looked for."""
+        done: list[Deed] = []
+        before = [
+            (agent, field, value, _parts(value))
+            for agent in self._agents.values()
+            for field, value in vars(agent).items()
+            if isinstance(value, list | ModelSettings)
+        ]
+        outer = _noting.set((*_noting.get(), (self, done)))
+        try:
+            yield done
+        finally:
+            _noting.reset(outer)
+        for agent, field, value, parts in before:
+            if getattr(agent, field) is value and [*map(id, parts)] != [*map(id, _parts(value))]:
+                done += self.assigned(agent, field, value)
+        for deed in done:  # a value may have been changed further since it was assigned
+            if deed[0] in ("set", UNSTORED):
+                value = getattr(self._agents[deed[1]], deed[2])
+                is_data = isinstance(value, str | bool | None) or (
+                    isinstance(value, ModelSettings) and not value.retry
+                )
+                deed[0], deed[3] = ("set", value) if is_data else (UNSTORED, _names(value))
+
+    def assigned(self, agent: Any, field: str, value: Any) -> list[Deed]:
+        label = self._labels.get(id(agent))
+        return [["set", label, field, None]] if label and field[0] != "_" else []
+
+    def added(self, usage: Any, other: Any) -> list[Deed]:
+        return [["usage", copy.deepcopy(other)]] if usage is self.usage else []
+
+    def decided(
+        self, wrapper: Any, approval_item: Any, *args: Any, kind: str, **options: Any
+    ) -> list[Deed]:
+        label = self._labels.get(id(approval_item.agent))
+        if not label or wrapper._approvals is not self.wrapper._approvals:
+            return []
+        item = {n: getattr(approval_item, n) for n in ("raw_item", "tool_name", "tool_namespace")}
+        return [[kind, label, item, args, options]]
+
+    def redo(self, step: str, deed: Deed) -> None:
+        match deed:
+            case ["usage", usage]:
+                self.usage.add(usage)
+            case [_, label, *_] if label not in self._agents:
+                raise ConfigError(f"the step {step!r} acted on the agent {label!r}, which is gone")
+            case ["set", label, field, value]:
+                setattr(self._agents[label], field, value)
+            case [kind, label, item, args, options]:
+                approval = ToolApprovalItem(self._agents[label], **item)
+                getattr(self.wrapper, kind)(approval, *args, **options)
+            case [_, label, field, names] if names != _names(getattr(self._agents[label], field)):
+                raise ConfigError(
+                    f"the step {step!r} has changed `{field}` of the agent {label!r}, and a replay "
+                    "cannot; make that change in a hook, or choose with is_enabled"
+                )
+
+
+def _hear(owner: type, name: str, describe: Callable[..., list[Deed]]) -> None:
+    """Tells the steps under way of each call of this method that their own code makes."""
+    method = getattr(owner, name)
+
+    @wraps(method)
+    def heard(*arguments: Any, **options: Any) -> None:
+        method(*arguments, **options)
+        for deeds, done in _noting.get():
+            done += describe(deeds, *arguments, **options)
+
+    setattr(owner, name, heard)
+
+
+_hear(Agent, "__setattr__", Deeds.assigned)
+_hear(Usage, "add", Deeds.added)
+for _kind in ("approve_tool", "reject_tool"):
+    _hear(RunContextWrapper, _kind, partial(Deeds.decided, kind=_kind))
+
+
+def _parts(value: Any) -> list[Any]:
+    return [*value] if isinstance(value, list) else [*vars(value).values()]
+
+
+def _names(value: Any) -> list[str]:
+    """Enough to tell whether an agent that outlives the handler still has this value."""
+    if isinstance(value, ModelSettings):
+        return [repr(part) for part in vars(value).values() if part is not value.retry]
+    return [
+        next(
+            (str(getattr(part, n)) for n in ("name", "tool_name", "__name__") if hasattr(part, n)),
+            f"{type(part).__name__} {getattr(part, 'model', '')}",
+        )
+        for part in (value if isinstance(value, list) else [value])
+    ]
