@@ -116,10 +116,6 @@ class AsyncStep(Protocol):
     ) -> Later[T]: ...
     @overload
     def __call__(
-        self, name: str, *, fn: Callable[..., Awaitable[T]], **kwargs: Any
-    ) -> Later[T]: ...
-    @overload
-    def __call__(
         self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, uses: object, **kwargs: Any
     ) -> Later[T]: ...
     @overload
@@ -177,8 +173,6 @@ class AsyncStep(Protocol):
         **kwargs: Any,
     ) -> Later[T]: ...
     @overload
-    def __call__(self, name: str, *, fn: Callable[..., T], **kwargs: Any) -> Later[T]: ...
-    @overload
     def __call__(
         self, name: str, fn: Callable[..., T], /, *args: Any, uses: object, **kwargs: Any
     ) -> Later[T]: ...
@@ -225,8 +219,6 @@ class SyncStep(Protocol):
         repeat: bool,
         **kwargs: Any,
     ) -> T: ...
-    @overload
-    def __call__(self, name: str, *, fn: Callable[..., T], **kwargs: Any) -> T: ...
     @overload
     def __call__(
         self, name: str, fn: Callable[..., T], /, *args: Any, uses: object, **kwargs: Any

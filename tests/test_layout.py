@@ -39,9 +39,9 @@ def test_no_module_reaches_into_the_private_names_of_another():
     ours = {name for tree in SOURCES.values() for name in private_names(tree)}
     assert list(trespasses(ast.parse("mq._engine.close()"), ours)) == ["mq._engine"]
     found = {path: list(trespasses(tree, ours)) for path, tree in SOURCES.items()}
-    # These only happen to share a name with one of ours. The first is asyncpg's, and the second
-    # is asyncio's, which has no public way to a timer's context.
-    allowed = {"connection._transport", "handle._context"}
+    # These only happen to share a name with one of ours. They are asyncpg's, asyncio's, the Agents
+    # SDK's and pydantic-ai's, which have no public way to them.
+    allowed = {"connection._transport", "handle._context", "input._context", "capability._registry"}
     assert {name for names in found.values() for name in names} <= allowed
 
 

@@ -161,7 +161,7 @@ async def steps(ctx: Context, blocking: SyncContext, client: anthropic.AsyncAnth
     blocking.step("a", label, order, 2, 3)  # type: ignore
     assert_type(await ctx.step("a", pay, order, note="", repeat=False), int)
     assert_type(await ctx.step("a", label, order=order, copies=2, repeat=False), str)
-    assert_type(await ctx.step(name="a", fn=lambda: pay(order), repeat=False), int)
+    await ctx.step(name="a", fn=lambda: pay(order))  # type: ignore
     assert_type(await asyncio.create_task(ctx.step("a", max, [1.5])), float)
     assert_type(blocking.step("a", label, order, copies=2), str)
     assert_type(await ctx.step("a", post, "u", {"k": "v"}, repeat=False), int)

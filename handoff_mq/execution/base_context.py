@@ -29,7 +29,6 @@ from handoff_mq.settings import whole_number
 
 T = TypeVar("T")
 
-NOT_GIVEN: Any = object()
 _NO_SCOPE_IN_A_POOL = (
     "a pool's thread is outside the handler's ctx.scope, so two scopes would share this UUID; "
     "ask for it before you submit the job, or open the scope inside the job"
@@ -140,8 +139,8 @@ class BaseContext:
 
     def _step(
         self,
-        name: Any,
-        fn: Any,
+        name: str,
+        fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         repeat: bool,
@@ -149,14 +148,7 @@ class BaseContext:
         max_attempts: int,
         undo: object,
     ) -> StepCall:
-        """Runs in the caller's own thread, which alone knows where in the handler it is.
-
-        A keyword `name` or `fn` belongs to the step's function, unless ours was left out.
-        """
-        name = kwargs.pop("name", name) if name is NOT_GIVEN else name
-        fn = kwargs.pop("fn", fn) if fn is NOT_GIVEN else fn
-        if name is NOT_GIVEN or fn is NOT_GIVEN:
-            raise TypeError("step() takes a name, a function, and that function's arguments")
+        """Runs in the caller's own thread, which alone knows where in the handler it is."""
         if not callable(fn):
             raise ConfigError("a step takes a function and its arguments, not the result of a call")
         attempt, scope = self._attempt, scopes.current(self._attempt)

@@ -11,7 +11,7 @@ from handoff_mq.concurrency.threads import INLINE, Caller
 from handoff_mq.errors import ConfigError
 from handoff_mq.execution import wait_calls
 from handoff_mq.execution.attempt import current_attempt
-from handoff_mq.execution.base_context import NOT_GIVEN, BaseContext
+from handoff_mq.execution.base_context import BaseContext
 from handoff_mq.execution.waits import WaitCall
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.names import Key
@@ -39,8 +39,8 @@ class Context(BaseContext):
     @async_step
     async def step(
         self,
-        name: Any = NOT_GIVEN,
-        fn: Any = NOT_GIVEN,
+        name: str,
+        fn: Callable[..., Any],
         /,
         *args: Any,
         repeat: bool = True,
@@ -205,8 +205,8 @@ class SyncContext(BaseContext):
     @sync_step
     def step(
         self,
-        name: Any = NOT_GIVEN,
-        fn: Any = NOT_GIVEN,
+        name: str,
+        fn: Callable[..., Any],
         /,
         *args: Any,
         repeat: bool = True,

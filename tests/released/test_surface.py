@@ -12,7 +12,6 @@ from tests.released.checks import each_release
 from tests.released.compatibility import breaks
 from tests.released.releases import RELEASES, ROOT
 from tests.released.surface import signature
-from tests.support.waiting import result
 
 INTENDED_BREAKS = {
     "handoff_mq.Channel.consumer: the default of strict_steps was False and is True": (
@@ -21,6 +20,12 @@ INTENDED_BREAKS = {
     "admin.show()['execution']['steps'][]['fallback_for'] is gone": (
         "In `admin.show`, a step has `stands` in place of `fallback_for`"
     ),
+} | {
+    f"handoff_mq.{context}.step: the default of {name} was <object object> and is None": (
+        "`ctx.step` takes its name and function by position only"
+    )
+    for context in ("Context", "SyncContext")
+    for name in ("name", "fn")
 }
 """Each break as `breaks` words it, and the words of the entry in CHANGELOG.md that announces it."""
 
@@ -117,21 +122,3 @@ def test_breaks_that_are_planted_in_the_released_code_are_all_found(release, tmp
 def test_a_signature_may_only_grow(today, why):
     found = breaks({"f": signature(lambda a, b=1, *rest, c=2: 0)}, {"f": signature(today)})
     assert f"f: {why}" in found if why else found == []
-
-
-async def test_a_step_takes_its_name_and_function_by_keyword(mq):
-    async def awaiting(state, ctx):
-        return [await ctx.step(name="a", fn=list), await ctx.step("b", fn=int, repeat=False)]
-
-    def blocking(state, ctx):
-        return [ctx.step(name="a", fn=list), ctx.step("b", fn=int, repeat=False)]
-
-    sent = []
-    for handler in (awaiting, blocking):
-        (channel := mq.channel(handler.__name__)).consumer(handler)
-        sent.append(await channel.send(0))
-    await mq.drain()
-    for handoff in sent:
-        assert await result(handoff) == [[], 0]
-        steps = (await mq.admin.show(handoff.id))["execution"]["steps"]
-        assert [step["name"] for step in steps] == ["a", "b"]

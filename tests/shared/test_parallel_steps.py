@@ -168,7 +168,7 @@ async def test_a_stop_cancels_the_steps_that_a_failed_handler_left_open(mq):
     assert raised[0].cancelled() and (await handoff.status()).execution == "waiting"
 
 
-async def test_a_handler_that_returns_waits_only_for_steps_that_must_not_repeat(mq):
+async def test_a_handler_that_returns_waits_only_for_steps_that_it_has_not_cancelled(mq):
     channel, onward, paid, hedge, tasks = mq.channel("c"), mq.channel("next"), Work(), Work(), []
 
     async def pay():
@@ -177,16 +177,17 @@ async def test_a_handler_that_returns_waits_only_for_steps_that_must_not_repeat(
     @channel.consumer
     async def handle(state, ctx):
         tasks.append(asyncio.create_task(ctx.step("hedge", hedge.awaiting, "x")))
-        tasks.append(asyncio.create_task(ctx.step("pay", pay, repeat=False)))
+        tasks.append(asyncio.create_task(ctx.step("pay", pay)))
+        await until(lambda: hedge.started)
+        tasks[0].cancel()
 
     async with mq.running():
         handoff = await channel.send(0)
-        await until(lambda: paid.started)
+        await until(lambda: paid.started and tasks[0].cancelled())
         assert (await handoff.status()).execution == "running"
         paid.may_end.set()
         await result(handoff)
     assert (await onward.handoff("k").status()).delivery and not hedge.finished
-    tasks[0].cancel()
 
 
 @STYLES
@@ -277,23 +278,21 @@ async def test_keywords_pass_to_the_function(mq):
     async def handle(state, ctx):
         with pytest.raises(ConfigError, match="uses takes one limit"):
             await ctx.step("reserved", greet, uses=1)
-        with pytest.raises(TypeError, match="takes a name, a function"):
-            await ctx.step("nothing to call")
+        with pytest.raises(TypeError, match="missing 2 required positional"):
+            await ctx.step(name="b", fn=greet)
         return [
             await ctx.step("a", greet, "hi", name="Ada", fn=1, repeat=False),
-            await ctx.step(name="b", fn=greet),
-            await ctx.step("c", fn=greet, name="Ada"),
+            await ctx.step("b", greet, name="Ada"),
         ]
 
     @blocking.consumer(max_attempts=1)
     def handle_blocking(state, ctx):
         return [
             ctx.step("a", greet, "hi", name="Ada", fn=1, repeat=False),
-            ctx.step(name="b", fn=greet),
-            ctx.step("c", fn=greet, name="Ada"),
+            ctx.step("b", greet, name="Ada"),
         ]
 
-    expected = [["hi", "Ada", 1], ["hello", "nobody", None], ["hello", "Ada", None]]
+    expected = [["hi", "Ada", 1], ["hello", "Ada", None]]
     async with mq.running():
         for channel in (awaiting, blocking):
             assert await result(await channel.send(0)) == expected
