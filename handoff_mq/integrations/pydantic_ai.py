@@ -7,12 +7,13 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from handoff_mq.errors import HandoffFailed, LeaseLost
+from handoff_mq.errors import HandoffFailed, LeaseLost, Reject
 from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.execution.context import Context
 from handoff_mq.execution.limits import Limit, Use
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.pydantic_version import require_hooks
+from handoff_mq.integrations.runs import Run
 from handoff_mq.model.durations import Duration
 
 with needing("pydantic-ai"):
@@ -54,6 +55,7 @@ with needing("pydantic-ai"):
         ToolsetValidateToolArgumentsId,
         conversation_id_from_run_id,
     )
+    from pydantic_ai.durable_exec._workspace import WORKSPACE_OPERATION_ID
     from pydantic_ai.models import Model
     from pydantic_ai.models.wrapper import WrapperModel
     from pydantic_ai.tools import AgentDepsT
@@ -161,6 +163,12 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         """Comes before each try, so a second one in a turn means a fallback or a retry."""
         request_context = await super().prepare_model_request(ctx, request_context)
         if run := AgentRun.of(ctx):
+            for tool in request_context.model_request_parameters.function_tools:
+                if tool.durable is False and not may_repeat(tool):
+                    raise Reject(
+                        f"the tool {tool.name!r} must not repeat, but has durable=False, so every "
+                        "replay would call it; remove one of the two"
+                    )
             feedback = ctx.messages[-1].parts if ctx.messages else ()
             is_refused = any(isinstance(part, RetryFeedbackPart) for part in feedback)
             if is_refused or run.reply_turn == ctx.run_step:
@@ -189,7 +197,9 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         has_functions = output_context.has_function or getattr(
             ctx.agent, "_output_validators", None
         )
-        if not (has_functions and (run := AgentRun.of(ctx))):
+        if (run := AgentRun.of(ctx)) and not ctx.partial_output:
+            await run.keep_defaults(ctx, output)
+        if not (has_functions and run):
             return await handler(output)
 
         async def process() -> list[Any]:
@@ -256,7 +266,9 @@ class _Steps(JournalCallableOperationBackend[Options]):
         config: Options,
     ) -> object:
         ctx = next((part for part in cache_key if isinstance(part, RunContext)), None)
-        run, what = current_run.get(), name.partition("__")[2]
+        run, what = current_run.get(None), name.partition("__")[2]
+        if run is None or operation_id == WORKSPACE_OPERATION_ID:
+            return await _step_apart(what, body, ctx, cache_key)
         if ctx is None:
             return await run.step(what, body)
         if isinstance(operation_id, ModelRequestId):
@@ -265,8 +277,24 @@ class _Steps(JournalCallableOperationBackend[Options]):
             tool, repeat = str(cache_key[0]), config["repeat"]
             return await run.record(ctx, tool, body, has_own_ctx=True, repeat=repeat)
         if isinstance(operation_id, ToolsetValidateToolArgumentsId):
-            return await run.record(ctx, what, body, has_own_ctx=True, is_pure=True)
-        return await run.step(place(ctx, what), body, watching={"deps": ctx.deps})
+            await run.keep_defaults(ctx, arguments := cache_key[1])
+            own = {"arguments": arguments}
+            return await run.record(ctx, what, body, has_own_ctx=True, watching=own, is_pure=True)
+        return await run.step(place(ctx, what), body, watching=run.memory(ctx))
+
+
+async def _step_apart(
+    what: str,
+    body: Callable[[], Awaitable[object]],
+    ctx: RunContext[Any] | None,
+    inputs: tuple[object, ...],
+) -> object:
+    """For an operation that may come before or after its run. It is recognised as a run is."""
+    if ctx and (attempt := current_attempt.get()):
+        inputs = inputs_of(attempt.digester, ctx.prompt, ctx.messages, ctx.deps)
+    run = await Run.begin(what, *inputs)
+    assert run is not None
+    return await run.step("call", body, watching={"deps": ctx and ctx.deps})
 
 
 class _TimedFromItsPermit(WrapperModel):

@@ -8,10 +8,19 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from pydantic_ai import ModelMessage, ModelRequest, RunContext, RunUsage, UnexpectedModelBehavior
+from pydantic_ai import (
+    FunctionToolset,
+    ModelMessage,
+    ModelRequest,
+    RunContext,
+    RunUsage,
+    UnexpectedModelBehavior,
+)
 
+from handoff_mq.errors import Reject
 from handoff_mq.execution.context import Context
 from handoff_mq.execution.open_steps import OpenStep
+from handoff_mq.integrations.pydantic_memory import generated_fields, history_unchanged, parts_of
 from handoff_mq.integrations.runs import Run
 
 T = TypeVar("T")
@@ -54,6 +63,19 @@ class _Additions(NamedTuple):
             ctx._queue_pending(message, call_order=ctx._tool_call_order())
 
 
+class _Tools(dict[str, Any]):
+    """A function toolset's tools. A step of a run that uses them may not add one."""
+
+    def __setitem__(self, name: str, tool: Any) -> None:
+        inner = _inner_steps.get()
+        if inner and any(getattr(one, "tools", None) is self for one in inner[0].shared):
+            raise Reject(
+                f"the tool {name!r} cannot be added from a step of the run, since a replay would "
+                "lack it; add it beforehand, and offer it with `prepare` or `filtered`"
+            )
+        super().__setitem__(name, tool)
+
+
 class AgentRun(Run):
     """Names a step by its turn and tool call, so that tools may run and end in any order."""
 
@@ -82,6 +104,35 @@ class AgentRun(Run):
         """The names under which the last reply has streamed."""
         self._answers: dict[str, object] = {}
         self._stamps: set[datetime] = set()
+        self.shared = parts_of(ctx.agent.root_capability, *ctx.agent.toolsets) if ctx.agent else []
+        """The agent's capabilities and toolsets, which its other runs use too."""
+        self._capabilities = self.own("capability", ctx.root_capability)
+        for one in self.shared:
+            if isinstance(one, FunctionToolset) and not isinstance(one.tools, _Tools):
+                one.tools = _Tools(one.tools)
+
+    def own(self, kind: str, whole: object) -> dict[str, object]:
+        """The application's capabilities or toolsets in it that hold the state of this run."""
+        shared = set(map(id, self.shared))
+        parts = [p for p in parts_of(whole) if is_foreign(type(p)) and id(p) not in shared]
+        return {f"{kind}-{at}": part for at, part in enumerate(parts)}
+
+    def memory(self, ctx: RunContext[Any]) -> dict[str, object]:
+        """What any step of the run may change."""
+        return {"deps": ctx.deps, "metadata": ctx.metadata, **self._capabilities}
+
+    async def keep_defaults(self, ctx: RunContext[Any], parsed: object) -> None:
+        """A replay parses an output or a tool's arguments again, with new ids and times."""
+
+        async def defaults() -> list[object]:
+            return [getattr(*field) for field in fields]
+
+        if fields := list(generated_fields(parsed)):
+            values = await self.step(
+                place(ctx, "defaults"), defaults, is_pure=True, is_transparent=True
+            )
+            for field, value in zip(fields, values, strict=False):
+                object.__setattr__(*field, value)
 
     async def ask_model(
         self, ctx: RunContext[Any], call: Callable[[], Awaitable[T]], request: object
@@ -127,19 +178,23 @@ class AgentRun(Run):
         watching: dict[str, object] | None = None,
         **options: bool,
     ) -> T:
-        """Makes a step of `function`, with what it changes in `deps` and adds to the run."""
+        """Makes a step of `function`, with what it changes in memory and adds to the run."""
         what, added, has_run = place(ctx, what), _Additions([], [], []), False
+        is_tool = has_own_ctx and not options.get("is_pure")
 
         async def call() -> T:
             nonlocal has_run
             has_run, token = True, _inner_steps.set((self, added.steps))
             try:
-                with added.collected(ctx, is_apart=has_own_ctx):
+                with (
+                    added.collected(ctx, is_apart=has_own_ctx),
+                    history_unchanged(ctx) if is_tool else nullcontext(),
+                ):
                     return await function()
             finally:
                 _inner_steps.reset(token)
 
-        watching = {"deps": ctx.deps, **added._asdict(), **(watching or {})}
+        watching = {**self.memory(ctx), **added._asdict(), **(watching or {})}
         try:
             value: T = await self.step(what, call, watching=watching, **options)
             return value

@@ -28,6 +28,7 @@ from pydantic_ai.durable_exec._toolset import (
 from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 
 from handoff_mq.integrations.pydantic_callbacks import Recorded, keeping, record_toolset
+from handoff_mq.integrations.pydantic_memory import parts_of
 from handoff_mq.integrations.pydantic_runs import AgentRun, current_run, is_foreign
 
 Toolset = AbstractToolset[Any]
@@ -71,10 +72,7 @@ class _Prepared(Recorded):
     """Stands in for the capabilities' `prepare_tools`, if any of those is the application's."""
 
     async def __call__(self, ctx: RunContext[Any], *arguments: Any) -> Any:
-        found: list[AbstractCapability[Any]] = []
-        if ctx.root_capability:
-            ctx.root_capability.apply(found.append)
-        if any(map(_prepares_tools, found)):
+        if any(map(_prepares_tools, parts_of(ctx.root_capability))):
             return await super().__call__(ctx, *arguments)
         return await self.function(ctx, *arguments)
 
@@ -160,9 +158,29 @@ class _Called(WrapperToolset[Any]):
         if run is None or run.run_id != ctx.run_id or tool.tool_def.durable is False:
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
 
-        def call() -> Any:
-            return wrap_tool_call_result(self.wrapped.call_tool(name, tool_args, ctx, tool))
+        # A wrapper is watched by a copy of its own attributes, without the toolsets in it.
+        has_state = isinstance(self.wrapped, WrapperToolset) and is_foreign(self.wrapped.for_run)
+        attributes = vars(self.wrapped) if has_state else {}
+        state = {key: value for key, value in attributes.items() if key != "wrapped"}
+        before, has_run = state.copy(), False
+
+        async def call() -> Any:
+            nonlocal has_run
+            has_run = True
+            try:
+                return await wrap_tool_call_result(
+                    self.wrapped.call_tool(name, tool_args, ctx, tool)
+                )
+            finally:
+                state.update({key: value for key, value in attributes.items() if key != "wrapped"})
 
         what, repeat = self.prefix + name, may_repeat(tool.tool_def)
-        result = await run.record(ctx, what, call, has_own_ctx=True, repeat=repeat)
+        own = {"wrapper": state, **run.own("toolset", self.wrapped)}
+        try:
+            result = await run.record(
+                ctx, what, call, has_own_ctx=True, watching=own, repeat=repeat
+            )
+        finally:
+            if not has_run:
+                attributes.update({k: v for k, v in state.items() if v is not before.get(k)})
         return unwrap_tool_call_result(result)

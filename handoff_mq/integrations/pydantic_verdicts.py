@@ -56,6 +56,7 @@ class Verdicts(AbstractCapability[Any]):
     ) -> Any:
         if (run := AgentRun.of(ctx)) is None:
             return await handler(args)
+        await run.keep_defaults(ctx, args)
         name = run.next_name(made := place(ctx, call.tool_name))
 
         async def hooks() -> Any:
