@@ -18,6 +18,7 @@ from handoff_mq.errors import (
     StoreUnavailable,
     TooLarge,
     TransactionError,
+    UnknownHandoff,
 )
 from handoff_mq.execution.context import Context, SyncContext, current
 from handoff_mq.execution.limits import Limit, RetryAfter
@@ -59,5 +60,6 @@ __all__ = [
     "SyncContext",
     "TooLarge",
     "TransactionError",
+    "UnknownHandoff",
     "current",
 ]

@@ -75,6 +75,18 @@ class KeyConflict(HandoffError):
         self.key = key
 
 
+class UnknownHandoff(HandoffError, LookupError):
+    """A signal or cancel names a key that the store has no handoff under. Nothing was stored."""
+
+    def __init__(self, channel: str, key: str) -> None:
+        super().__init__(
+            f"nothing has been sent to {channel!r} under the key {key!r}, or it has been pruned; "
+            "check the key, or pass early=True if the send is still to come"
+        )
+        self.channel = channel
+        self.key = key
+
+
 class StoreBusy(StoreUnavailable):
     """Someone's open transaction holds a lock that the write needs. Nothing was written."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -9,9 +10,9 @@ from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF, HANDLER, RetryBudget
 from handoff_mq.concurrency.tasks import poll_pauses
-from handoff_mq.concurrency.threads import INLINE, Caller
+from handoff_mq.concurrency.threads import INLINE, Caller, offload
 from handoff_mq.engine import Engine
-from handoff_mq.errors import HandoffError, HandoffFailed
+from handoff_mq.errors import HandoffError, HandoffFailed, UnknownHandoff
 from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.execution.lending import Lender, Wait, current_slot
 from handoff_mq.execution.results import read_result
@@ -24,10 +25,11 @@ from handoff_mq.model.newer import explain
 from handoff_mq.model.order import require_no_deadlock
 from handoff_mq.model.queues import Phase
 from handoff_mq.model.records import Record, Records, has_succeeded
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Place, Reason
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Place, Reason, Refused
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
 from handoff_mq.state.allowlist import Custom
+from handoff_mq.steering.fitting import require_fit
 from handoff_mq.steering.open_waits import OpenWait, open_waits
 from handoff_mq.steering.steering import Steering
 from handoff_mq.storage.lookout import POLL_SECONDS, Watch
@@ -150,28 +152,39 @@ class Handoff(Generic[R]):
         events = self.events(after)
         return iter(lambda: bridge.blocking(lambda _: anext(events, None)), None)
 
-    async def signal(self, name: str, value: Any = None, *, tx: object = None) -> bool:
-        """Give `value` to the handler's `ctx.wait(name)`. It is kept if it comes early.
+    async def signal(
+        self, name: str, value: Any = None, *, early: bool = False, tx: object = None
+    ) -> bool:
+        """Give `value` to the handler's `ctx.wait(name)`. It is kept if it comes before the wait.
 
-        False if another signal or the timeout came first, or the handoff has ended.
+        False if another signal or the timeout came first, or the handoff has ended. Raises
+        `SchemaError` if the wait is open and the value does not fit it, and `UnknownHandoff` if
+        nothing has been sent under the key, unless `early`.
         """
-        return await self._signal(name, await self._encode(value), tx, INLINE)
+        return await self._signal(name, await self._encode(value), type(value), early, tx, INLINE)
 
-    def signal_sync(self, name: str, value: Any = None, *, tx: object = None) -> bool:
+    def signal_sync(
+        self, name: str, value: Any = None, *, early: bool = False, tx: object = None
+    ) -> bool:
         data = self._engine.payloads.encode_here(
             self._route.name, self._route.schema_for(value), value
         ).data
-        return bridge.blocking(lambda caller: self._signal(name, data, tx, caller))
+        return bridge.blocking(lambda here: self._signal(name, data, type(value), early, tx, here))
 
-    async def cancel(self, reason: str = "", *, chain: bool = False, tx: object = None) -> bool:
+    async def cancel(
+        self, reason: str = "", *, chain: bool = False, early: bool = False, tx: object = None
+    ) -> bool:
         """Stop it for good, with the children that it asked. False if it had ended.
 
-        `chain` stops all its descendants, even if it has ended itself.
+        `chain` stops all its descendants, even if it has ended itself. Raises `UnknownHandoff` if
+        nothing has been sent under the key, unless `early`.
         """
-        return await self._cancel(reason, chain, tx, INLINE)
+        return await self._cancel(reason, chain, early, tx, INLINE)
 
-    def cancel_sync(self, reason: str = "", *, chain: bool = False, tx: object = None) -> bool:
-        return bridge.blocking(lambda caller: self._cancel(reason, chain, tx, caller))
+    def cancel_sync(
+        self, reason: str = "", *, chain: bool = False, early: bool = False, tx: object = None
+    ) -> bool:
+        return bridge.blocking(lambda caller: self._cancel(reason, chain, early, tx, caller))
 
     async def waits(self) -> list[OpenWait]:
         """What its handler is waiting for now."""
@@ -187,14 +200,33 @@ class Handoff(Generic[R]):
         payloads = self._engine.payloads
         return (await payloads.encode(self._route.name, self._route.schema_for(value), value)).data
 
-    async def _signal(self, name: str, data: bytes, tx: object, caller: Caller) -> bool:
-        steering = await self._steering(tx, caller)
-        return (await steering.signal(self.id, name, data)).has_won
+    async def _signal(
+        self, name: str, data: bytes, cls: type, early: bool, tx: object, caller: Caller
+    ) -> bool:
+        steering, route = await self._steering(tx, caller), self._route
 
-    async def _cancel(self, reason: str, chain: bool, tx: object, caller: Caller) -> bool:
+        async def vet(records: Records) -> None:
+            if not (records.decisive or early or self._is_about_to_be_sent(steering)):
+                raise UnknownHandoff(route.name, self.key)
+            with suppress(Refused):  # a damaged prompt leaves the check to the worker
+                if (prompt := await steering.prompt(records, name)).type_name:
+                    await offload(lambda: require_fit(name, prompt, data, cls, route.signal_type))
+
+        return (await steering.signal(self.id, name, data, vet=vet)).has_won
+
+    async def _cancel(
+        self, reason: str, chain: bool, early: bool, tx: object, caller: Caller
+    ) -> bool:
         steering = await self._steering(tx, caller)
         address = Envelope(self.id, self._route.name, self.key, NO_STATE, 0)
-        return await steering.cancel(address, reason, chain=bool(chain))
+        early = early or self._is_about_to_be_sent(steering)
+        return await steering.cancel(address, reason, chain=bool(chain), early=early)
+
+    def _is_about_to_be_sent(self, steering: Steering) -> bool:
+        """Whether the caller has staged its send, or has queued it in the same transaction."""
+        attempt = current_attempt.get()
+        is_staged = attempt and attempt.has_progress and self.id in attempt.progress.staging
+        return is_staged or steering.is_sending(self.id)
 
     async def _steering(self, tx: object, caller: Caller) -> Steering:
         engine = self._engine

@@ -171,12 +171,12 @@ class Admin:
         """Give a wait its value, as JSON text, which is checked against the type that it expects.
 
         An approval also takes `yes` and `no`, and a `reason` with its refusal.
-        While the handoff waits for other signals only, the name is refused, unless `early`.
+        Unless `early`, it is refused if the handoff is unknown, or waits for other signals only.
         """
         return await self._operator().signal(check_id(id), name, json, reason, early=early)
 
     async def cancel(self, id: str, reason: str = "", *, chain: bool = False) -> Repair:
-        """As `Handoff.cancel`."""
+        """As `Handoff.cancel`. An id that the store does not have is refused."""
         return await self._operator().cancel(check_id(id), reason, chain=chain)
 
     async def pause(self, channel: str | Addressee[Any]) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.errors import HandoffFailed, TooLarge
-from handoff_mq.model.names import printable
 from handoff_mq.model.records import Records, has_ended
 from handoff_mq.model.status import Refused
 from handoff_mq.model.waits import WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.settings import Settings
+from handoff_mq.state.signal_types import violation
 from handoff_mq.steering import prompts
 from handoff_mq.steering.approvals import Question, read_answer
 from handoff_mq.steering.signals import open_wait
@@ -23,7 +23,7 @@ _NO_SUCH_HANDOFF = "there is no such handoff: it was never sent to this store, o
 
 
 class Operator:
-    """Unlike a handle, it refuses a handoff that is not there, since that is most likely a typo."""
+    """It answers with a refusal where a handle raises."""
 
     def __init__(self, repository: Repository, payloads: Payloads, settings: Settings) -> None:
         self._repository = repository
@@ -42,13 +42,14 @@ class Operator:
         if len(data) > limit:
             raise TooLarge("signal", len(data), limit, "max_state_bytes")
         records = await self._repository.read(handoff_id)
-        if (record := records.decisive) is None:
+        if (record := records.decisive) is None and not early:
             return Repair(handoff_id, "refused", _NO_SUCH_HANDOFF)
-        if record.envelope.signature and not self._payloads.signer.has_keys:
+        if record and record.envelope.signature and not self._payloads.signer.has_keys:
             return Repair(handoff_id, "refused", "it is signed, so a signal needs signing_keys")
         # Any approval takes a reason wherever it takes False.
         checked = False if question is Question.APPROVAL and isinstance(value, str) else value
-        if not has_ended(record) and (why := await self._misfit(records, name, checked, early)):
+        is_open = record and not has_ended(record)
+        if is_open and (why := await self._misfit(records, name, checked, early)):
             return Repair(handoff_id, "refused", why)
         verdict = await self._steering.signal(handoff_id, name, data, is_json=True)
         return Repair(handoff_id, "done" if verdict.has_won else "skipped", verdict.why_not)
@@ -67,7 +68,7 @@ class Operator:
             prompt = await prompts.read(self._repository.load, self._payloads, envelope, wait)
         except Refused as damage:
             raise HandoffFailed(damage.reason, damage.detail) from damage
-        problem = prompt.json_schema and _violation(prompt.json_schema, value)
+        problem = violation(prompt.json_schema, value)
         return f"the value is no {prompt.type_name}: {problem}" if problem else None
 
     async def cancel(self, handoff_id: str, reason: str, *, chain: bool) -> Repair:
@@ -80,20 +81,3 @@ class Operator:
         if chain:
             return Repair(handoff_id, "done", f"{stands}, so only its descendants were cancelled")
         return Repair(handoff_id, "skipped", stands)
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """A field that the class would ignore is most likely a typo, and the first signal wins."""
-    is_class = schema.get("type") == "object" and "properties" in schema
-    return {"additionalProperties": False} | schema if is_class else schema
-
-
-def _violation(json_schema: str, value: Any) -> str | None:
-    from jsonschema import Draft202012Validator
-    from jsonschema.exceptions import best_match
-    from referencing import Registry
-
-    schema = json.loads(json_schema, object_hook=_closed)
-    # An empty registry, or a `$ref` to a URL would be fetched.
-    error = best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
-    return error and printable(f"{error.json_path.replace('$', 'value', 1)}: {error.message}", 400)

@@ -24,7 +24,7 @@ def signal(
         str, typer.Option(metavar="TEXT", help="With false: why an approval is refused.")
     ] = "",
     early: Annotated[
-        bool, typer.Option("--early", help="It is for a wait that the handler has not reached.")
+        bool, typer.Option("--early", help="Keep it for a send or a wait that is still to come.")
     ] = False,
     as_json: Json = False,
     target: Target = GROUP,
@@ -57,13 +57,28 @@ def cancel(
     chain: Annotated[
         bool, typer.Option("--chain", help="All its descendants too, even if it has ended.")
     ] = False,
+    early: Annotated[
+        bool, typer.Option("--early", help="Also if nothing has been sent under the key yet.")
+    ] = False,
     as_json: Json = False,
     target: Target = GROUP,
 ) -> None:
     """Stop a handoff for good, with the children that it asked. Exits 1 if it had ended."""
+    if early and len(words) != 2:
+        raise ConfigError("--early needs a channel and a key, not an id")
     handoff_id, mq = options.parse_handoff(words), target.connect()
-    outcome = options.run(mq, lambda: mq.admin.cancel(handoff_id, reason, chain=chain))
-    _report(outcome, "cancelled", as_json=as_json)
+
+    async def act() -> Repair:
+        outcome = await mq.admin.cancel(handoff_id, reason, chain=chain)
+        if not (early and outcome.outcome == "refused"):
+            return outcome
+        handoff = mq.channel(words[0]).handoff(words[1])
+        has_won = await handoff.cancel(reason, chain=chain, early=True)
+        return (
+            Repair(handoff_id, "done") if has_won else Repair(handoff_id, "skipped", "it has ended")
+        )
+
+    _report(options.run(mq, act), "cancelled", as_json=as_json)
 
 
 @app.command()

@@ -174,7 +174,7 @@ class Context(BaseContext):
     ) -> Any:
         """Wait for the value that `handoff.signal` gives this name, or raise `TimeoutError`.
 
-        A value that does not fit `type` is set aside. `prompt` is shown to whoever should answer.
+        Only a value that fits `type` ends the wait. `prompt` is shown to whoever should answer.
         """
         return await self._attempt.waits.run(
             wait_calls.wait(self._attempt, name, type, timeout, prompt)

@@ -76,7 +76,7 @@ class Listening:
         payloads, route = self._progress.payloads, self._progress.route
         until = None if self._timeout_ms is None else now + self._timeout_ms
         awaited = Awaited(name, WaitKind.SIGNAL.value, now, until, timeout=self._timeout_ms or 0)
-        prompt = Prompt(None, self._type.name, self._type.json_schema)
+        prompt = Prompt(None, self._type.name, self._type.json_schema, self._type.path)
         if self._prompt is not None:
             schema = route.schema_for(self._prompt)
             encoded = await payloads.encode(route.name, schema, self._prompt)

@@ -22,6 +22,9 @@ class Staging:
         self._owners: dict[str, set[object]] = {}
         self._lock = threading.Lock()
 
+    def __contains__(self, handoff_id: str) -> bool:
+        return handoff_id in self._sends
+
     def add(self, send: Outgoing, owners: Collection[object]) -> None:
         envelope = send.envelope
         with self._lock:

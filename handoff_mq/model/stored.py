@@ -253,7 +253,7 @@ NUDGE = ("handoff", "since", "why")
 CANCEL = ("reason", "replaced")
 ENDING = ("status", "reason", "detail", "spared")
 SIGNAL = ("name", "token", "at", "data", "is_json")
-PROMPT = ("value", "type_name", "json_schema")
+PROMPT = ("value", "type_name", "json_schema", "type_path")
 WAIT = (
     *("name", "kind", "since", "until", "prompt", "set_aside", "problem"),
     *("channel", "prefix", "children", "ended", "fails_fast", "timeout"),

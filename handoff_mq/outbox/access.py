@@ -59,6 +59,9 @@ class Access(Protocol):
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]: ...
 
+    def has_queued(self, handoff_id: str) -> bool:
+        """Whether it holds a send of this handoff that its own reads do not show yet."""
+
 
 class Direct:
     """Our own connections. A write is durable when it returns."""
@@ -84,3 +87,6 @@ class Direct:
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]:
         return await self._repository.load(keys, size, self._budget)
+
+    def has_queued(self, handoff_id: str) -> bool:
+        return False

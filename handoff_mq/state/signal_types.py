@@ -1,14 +1,21 @@
 """The type that a wait expects, and how a signal from code or from an operator is read as it."""
 
 import json
+import math
+import operator
 from collections import Counter
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, reduce
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from handoff_mq.errors import SerializationError, TooLarge
+from handoff_mq.model.names import printable
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.state.allowlist import AllowList
+from handoff_mq.state.class_names import in_module
+from handoff_mq.state.decoder import parse
 from handoff_mq.state.faults import Fault
+from handoff_mq.state.loaded import name_of
 from handoff_mq.state.migration import Rebuilder
 from handoff_mq.state.schema import Schema
 
@@ -16,6 +23,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 _ANY_SIZE = 2**31
+_UNION = "union"
 
 
 class SignalType:
@@ -43,12 +51,15 @@ class SignalType:
         """For the command and the console, which have none of the application's classes."""
         return json.dumps(self._adapter.json_schema()) if self.name and self._adapter else ""
 
+    @cached_property
+    def path(self) -> Any:
+        """What `find_type` takes."""
+        return _path_of(self.schema.hint) if self.name else ""
+
     def read(self, data: bytes, *, is_json: bool) -> Any:
-        """Raises `Refused` if the value does not fit."""
+        """Raises `Refused` if the value is neither of the type, nor the JSON form of one."""
         try:
-            if is_json:
-                data = self.schema.encode(self._from_json(data), _ANY_SIZE).data
-            return self.schema.decode(data, self.schema.version)
+            return self._from_json(data) if is_json else self._from_code(data)
         except Refused as refusal:
             problem = refusal.detail
         except Fault as fault:
@@ -57,7 +68,22 @@ class SignalType:
             problem = str(error)
         raise Refused(Reason.SCHEMA_MISMATCH, problem.replace("state", "value", 1))
 
+    def _from_code(self, data: bytes) -> Any:
+        try:
+            return self.schema.decode(data, self.schema.version)
+        except Refused:
+            if not is_json_shaped(value := parse(data)):
+                raise
+        # The schema is stricter than pydantic, which would take "no" for False.
+        if problem := violation(self.json_schema, value):
+            raise Refused(Reason.SCHEMA_MISMATCH, problem)
+        return self._from_json(json.dumps(value).encode())
+
     def _from_json(self, data: bytes) -> Any:
+        encoded = self.schema.encode(self._build(data), _ANY_SIZE)
+        return self.schema.decode(encoded.data, self.schema.version)
+
+    def _build(self, data: bytes) -> Any:
         from pydantic import ValidationError
 
         if self._adapter is None:
@@ -69,3 +95,53 @@ class SignalType:
             raise SerializationError(
                 first["msg"], ".".join(["state", *map(str, first["loc"])])
             ) from None
+
+
+def _path_of(hint: Any) -> Any:
+    if (origin := get_origin(hint)) is None:
+        return name_of(hint) if isinstance(hint, type) else ""
+    head = _UNION if origin in (Union, UnionType) else _path_of(origin)
+    return [head, *map(_path_of, get_args(hint))]
+
+
+def find_type(path: Any) -> Any:
+    """None unless this process has loaded each class that the path names. Imports nothing."""
+    if path == name_of(NoneType):
+        return NoneType
+    if isinstance(path, str):
+        modules, _, qualname = path.partition(":")
+        return next(filter(None, (in_module(one, qualname) for one in modules.split("|"))), None)
+    head, *rest = path
+    if not (arguments := tuple(map(find_type, rest))) or None in arguments:
+        return None
+    if head == _UNION:
+        return reduce(operator.or_, arguments)
+    return (origin := find_type(head)) and origin[arguments]
+
+
+def is_json_shaped(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and is_json_shaped(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(is_json_shaped, value))
+    return (
+        math.isfinite(value) if type(value) is float else type(value) in (str, int, bool, NoneType)
+    )
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A field that the class would ignore is most likely a typo, and the first signal wins."""
+    is_class = schema.get("type") == "object" and "properties" in schema
+    return {"additionalProperties": False} | schema if is_class else schema
+
+
+def violation(json_schema: str, value: Any) -> str | None:
+    """Why a JSON value does not fit. A type that has no schema takes any."""
+    from jsonschema import Draft202012Validator
+    from jsonschema.exceptions import best_match
+    from referencing import Registry
+
+    schema = json.loads(json_schema or "{}", object_hook=_closed)
+    # An empty registry, or a `$ref` to a URL would be fetched.
+    error = best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
+    return error and printable(f"{error.json_path.replace('$', 'value', 1)}: {error.message}", 400)

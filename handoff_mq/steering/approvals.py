@@ -51,7 +51,9 @@ def may_be_consent(value: object) -> bool:
     return isinstance(value, str) and bool(_NO_REASON.fullmatch(value))
 
 
-def misread(name: str, text: str) -> ConfigError:
+def misread(name: str, text: object) -> ConfigError:
+    if text == {}:
+        return ConfigError(f"{name!r} is an approval, and {{}} is no answer: give true or false")
     return ConfigError(
         f"{name!r} is an approval, so the text {shown(text, 80)} would refuse it, as a reason. "
         'To approve, give the boolean true. To refuse, give false, or text such as "No: ..."'

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
+from handoff_mq.errors import UnknownHandoff
 from handoff_mq.model import cancelling
 from handoff_mq.model.cancelling import Cancelling
 from handoff_mq.model.envelope import Envelope
@@ -17,10 +18,14 @@ _BATCH = 200
 _AT_ONCE = 16
 
 
-async def cancel(access: Access, address: Envelope, reason: str, *, chain: bool) -> Cancelling:
-    """`address` needs only its id, channel and key."""
+async def cancel(
+    access: Access, address: Envelope, reason: str, *, chain: bool, early: bool = True
+) -> Cancelling:
+    """`address` needs only its id, channel and key. Unless `early`, it must have been sent."""
     while True:
         [(records, mailbox)] = await read_standing(access, [address.id])
+        if not (early or records.decisive):
+            raise UnknownHandoff(address.channel, address.key)
         now = await access.now()
         placeholder = address._replace(sent_at=now)
         plan = cancelling.cancel(placeholder, records, mailbox, now, reason, chain=chain)

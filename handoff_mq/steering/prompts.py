@@ -22,6 +22,8 @@ class Prompt(NamedTuple):
     value: bytes | None = None
     type_name: str = ""
     json_schema: str = ""
+    type_path: Any = ""
+    """By which a signaller that has the same classes finds the type."""
 
     def encode(self) -> bytes:
         return cbor2.dumps(_LAYOUT.write(self))

@@ -1,5 +1,6 @@
 """Stores and reads signals. The first value for a name wins, unless its timeout comes first."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ from handoff_mq.storage.payloads import Payloads
 
 _SIGNAL = ArrayLayout(Signal, stored.SIGNAL)
 _USUAL_BYTES = 1024
+
+Vet = Callable[[Records], Awaitable[None]]
+"""Sees the records that a signal is about to be stored beside, and raises to prevent that."""
 
 
 class Verdict(NamedTuple):
@@ -56,7 +60,7 @@ class Signals:
         place = signal_key(handoff_id, signal.name)
         return self._payloads.cipher.decrypt(place, signal.data or b"", is_encrypted)
 
-    async def give(self, handoff_id: str, signal: Signal) -> Verdict:
+    async def give(self, handoff_id: str, signal: Signal, vet: Vet | None = None) -> Verdict:
         cipher, place = self._payloads.cipher, signal_key(handoff_id, signal.name)
         signal = signal._replace(data=cipher.encrypt(place, signal.data or b""))
         while True:
@@ -66,6 +70,8 @@ class Signals:
                 return verdict
             if record := standing.records.decisive:
                 await keyring.require(self._access.rows, cipher, record.envelope.key_id)
+            if vet:
+                await vet(standing.records)
             write = self._write(handoff_id, standing, signal._replace(at=now), first)
             if await self._access.amend(write):
                 return Verdict(True, is_forwarded=_is_remote(standing.records))

@@ -14,13 +14,15 @@ from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.history import MAX_DETAIL
 from handoff_mq.model.mailbox import Mailbox, Signal, signal_key
 from handoff_mq.model.names import check_key, new_token, printable
+from handoff_mq.model.records import Records
 from handoff_mq.model.status import Refused
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.settings import Settings
 from handoff_mq.state.outline import outline
 from handoff_mq.steering import approvals, cancels, prompts
 from handoff_mq.steering.approvals import Question
-from handoff_mq.steering.signals import Signals, Verdict, open_wait
+from handoff_mq.steering.prompts import Prompt
+from handoff_mq.steering.signals import Signals, Verdict, Vet, open_wait
 from handoff_mq.steering.standing import read_standing
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
@@ -46,13 +48,19 @@ class Steering:
         self._is_committed = type(self._access) is Direct
 
     async def signal(
-        self, handoff_id: str, name: str, data: bytes, *, is_json: bool = False
+        self,
+        handoff_id: str,
+        name: str,
+        data: bytes,
+        *,
+        is_json: bool = False,
+        vet: Vet | None = None,
     ) -> Verdict:
         signal = Signal(check_key(name, "signal name"), new_token(), 0, data, is_json)
         signals = Signals(self._access, self._payloads, bool(self._settings.transit))
         try:
             await self._check_text(handoff_id, signal.name, data, is_json)
-            verdict = await signals.give(handoff_id, signal)
+            verdict = await signals.give(handoff_id, signal, vet)
             if not (verdict.is_forwarded and self._is_committed):
                 return verdict
             await self._answer(handoff_id, lambda mailbox: signal.name not in mailbox.unanswered)
@@ -64,33 +72,43 @@ class Steering:
         return Verdict(False, "at its receiver, another signal or the end of the wait came first")
 
     async def _check_text(self, handoff_id: str, name: str, data: bytes, is_json: bool) -> None:
-        """Text refuses an approval, so it must not say yes. No other value costs a read."""
+        """Text refuses an approval, so it must not say yes. `{}` must not approve by defaults."""
         if len(data) > _LONGEST_CONSENT_BYTES:
             return
         value = json.loads(data) if is_json else outline(data)
-        is_doubtful = approvals.may_be_consent(value)
+        is_doubtful = value == {} or approvals.may_be_consent(value)
         if is_doubtful and await self.question(handoff_id, name) is Question.APPROVAL:
             raise approvals.misread(name, value)
 
     async def question(self, handoff_id: str, name: str) -> Question | None:
         """What kind of wait this is, as far as can be told. Raises `Refused`."""
         [(records, _)] = await read_standing(self._access, [handoff_id])
-        schema = ""
-        if records.decisive and (wait := open_wait(records, name)):
-            envelope = records.decisive.envelope
-            prompt = await prompts.read(self._access.load, self._payloads, envelope, wait)
-            schema = prompt.json_schema
+        schema = (await self.prompt(records, name)).json_schema
         return approvals.question_of(name, json.loads(schema or "null"))
+
+    async def prompt(self, records: Records, name: str) -> Prompt:
+        """That of the open wait for this signal, or an empty one. Raises `Refused`."""
+        if not (records.decisive and (wait := open_wait(records, name))):
+            return Prompt()
+        return await prompts.read(
+            self._access.load, self._payloads, records.decisive.envelope, wait
+        )
+
+    def is_sending(self, handoff_id: str) -> bool:
+        """Whether the caller's transaction holds a send that its own reads do not show."""
+        return self._access.has_queued(handoff_id)
 
     async def has_signal(self, handoff_id: str, name: str) -> bool:
         [part] = await self._access.load([signal_key(handoff_id, name)], 0)
         return part is not None
 
-    async def cancel(self, address: Envelope, reason: str, *, chain: bool) -> bool:
+    async def cancel(
+        self, address: Envelope, reason: str, *, chain: bool, early: bool = True
+    ) -> bool:
         if not isinstance(reason, str):
             raise ConfigError(f"a cancel's reason is text, not {type(reason).__name__}")
         plan = await cancels.cancel(
-            self._access, address, printable(reason, MAX_DETAIL), chain=chain
+            self._access, address, printable(reason, MAX_DETAIL), chain=chain, early=early
         )
         if not self._is_committed:
             return plan.has_won

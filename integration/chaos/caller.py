@@ -41,7 +41,8 @@ async def approval(case, channel):
 
     async def tell():
         books.write("told", case, value := random.getrandbits(48), None)
-        books.write("told", case, value, await channel.handoff(case).signal("verdict", value))
+        has_won = await channel.handoff(case).signal("verdict", value, early=True)
+        books.write("told", case, value, has_won)
 
     if case % 40 == 2:
         await tell()
@@ -63,7 +64,7 @@ async def errand(case, channel):
 
     async def cancel():
         books.write("cancels", case, None, None)
-        books.write("cancels", case, await channel.handoff(case).cancel(), time.time())
+        books.write("cancels", case, await channel.handoff(case).cancel(early=True), time.time())
 
     if case % 50 == 4:
         await cancel()

@@ -89,7 +89,7 @@ async def test_the_receivers_store_decides_between_two_signals(pair):
 async def test_signals_that_come_early_or_while_everything_is_down(pair, monkeypatch):
     a, b = pair
     channel = a.channel("c")
-    assert await channel.handoff("unsent").signal("approval", Decision("1"))
+    assert await channel.handoff("unsent").signal("approval", Decision("1"), early=True)
     handoffs = [await channel.send(0, key=key) for key in ("unsent", "unaccepted", "suspended")]
     assert await handoffs[1].signal("approval", Decision("22"))
     async with a.running(), b.running():
@@ -131,7 +131,7 @@ async def test_a_cancel_that_arrives_before_its_handoff(service, monkeypatch):
     there, channel = b.channel("c"), a.channel("c")
     there.consumer(ran.append)
     monkeypatch.setattr(steering, "ANSWER_SECONDS", 0.1)
-    assert await there.handoff("cancelled there").cancel()
+    assert await there.handoff("cancelled there").cancel(early=True)
     async with inside.serving(a):
         handoffs = [
             await channel.send(key, key=key) for key in ("in the broker", "cancelled there")

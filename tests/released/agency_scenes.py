@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
 
 import httpx
 
@@ -85,7 +86,8 @@ async def _leave_suspended(here):
         ("raced_waits", "yes", None),
         ("emitting", "first", None),
     ):
-        assert await here.handoff(channel).signal(name, value)
+        with patch("handoff_mq.handoff.require_fit"):  # as if it had come before its wait
+            assert await here.handoff(channel).signal(name, value)
         await here.mq.drain()
     async with here.mq.running():
         for name in names:
@@ -124,7 +126,7 @@ async def _leave_ended(here):
     damaged = await here.send("chores", "waiting, damaged")
     await here.mq.drain()
     assert await cancelled.cancel("no longer needed")
-    assert await here.handoff("chores", "cancelled unsent").cancel()
+    assert await here.handoff("chores", "cancelled unsent").cancel(early=True)
     assert not (await admin.erase("ada")).unfinished
     await accidents.damage(here.mq, damaged)
     await here.mq.drain()
@@ -183,7 +185,7 @@ async def _leave_running(here, app):
 async def _leave_unseen(here):
     """News that no worker or relay has looked at."""
     assert await here.handoff("chores", "waiting, signalled").signal("go")
-    assert await here.handoff("chores", "waiting, unsent").signal("go")
+    assert await here.handoff("chores", "waiting, unsent").signal("go", early=True)
     assert await here.handoff("errands", "chain").cancel(chain=True)
     assert await here.handoff("chat", "left/waiting").cancel()
     await here.send("chat", "talk/joining")

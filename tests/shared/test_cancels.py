@@ -23,7 +23,7 @@ async def test_it_never_starts_wherever_it_was(mq):
     unsent = [channel.handoff("unsent"), sink.handoff("unsent")]
     handoffs = [accepted, await channel.send("pending"), await sink.send("mail"), *unsent]
     for handoff in handoffs:
-        assert await handoff.cancel("changed my mind") is True
+        assert await handoff.cancel("changed my mind", early=handoff in unsent) is True
         assert await handoff.cancel() is False
     await channel.send("late", key="unsent")
     await sink.send("late", key="unsent")
@@ -44,7 +44,7 @@ async def test_it_never_starts_wherever_it_was(mq):
 async def test_a_key_that_was_cancelled_stops_a_staged_send_and_a_publisher(mq):
     first, second = mq.channel("first"), mq.channel("second")
     first.consumer(lambda state, ctx: ctx.send_on_complete(second, 1, key="k"))
-    assert await asyncio.to_thread(second.handoff("k").cancel_sync)
+    assert await asyncio.to_thread(second.handoff("k").cancel_sync, early=True)
     handoff = await first.send(0)
     await mq.drain()
     await result(handoff)

@@ -144,7 +144,7 @@ async def test_a_plain_signal_event_or_result_is_refused(make_mq):
         ctx.emit("event")
         return await ctx.wait("go", str)
 
-    assert await bare.channel("c").handoff("k").signal("go", "plain, and early")
+    assert await bare.channel("c").handoff("k").signal("go", "plain, and early", early=True)
     handoff = await channel.send(0, key="k")
     await mq.drain()
     assert "plain or damaged" in (await mq.admin.show(handoff.id))["waits"][0]["problem"]

@@ -157,10 +157,11 @@ class Run:
                 assert await self.channel.handoff(key).result(timeout=0) == value
 
     async def signal(self, key, value):
-        assert await self.channel.handoff(key).signal("go", value) == self.model.signal(key, value)
+        has_won = await self.channel.handoff(key).signal("go", value, early=True)
+        assert has_won == self.model.signal(key, value)
 
     async def cancel(self, key):
-        assert await self.channel.handoff(key).cancel() == self.model.cancel(key)
+        assert await self.channel.handoff(key).cancel(early=True) == self.model.cancel(key)
 
     async def nudge(self):
         """It must wake nothing, as no wait has ended that a signal has not seen to already."""

@@ -105,7 +105,7 @@ async def test_an_early_signal_is_kept_and_the_first_wins(mq):
         calls.append(state)
         return await ctx.wait("go", timeout=0)
 
-    assert await channel.handoff("unsent").signal("go", "before the send")
+    assert await channel.handoff("unsent").signal("go", "before the send", early=True)
     handoffs = [await channel.send(key, key=key) for key in ("unsent", "unaccepted")]
     assert await handoffs[1].signal("go", "before the inbox")
     assert [await handoff.signal("go", "second") for handoff in handoffs] == [False, False]
@@ -169,25 +169,29 @@ async def test_a_signal_is_too_late_even_if_no_worker_has_seen_the_timeout(mq):
         assert await result(handoff) == "second chance"
 
 
-async def test_a_value_that_does_not_fit_is_set_aside(mq):
+async def test_a_misfit_that_its_caller_could_not_know_of_is_set_aside(mq):
     channel = mq.channel("c")
-    channel.consumer(lambda state, ctx: ctx.wait("approval", Decision).approved)
+
+    class Local(Positive):
+        """No signaller can import it, so only the worker runs its validator."""
+
+    channel.consumer(lambda state, ctx: ctx.wait("approval", Local).number)
     handoff = await channel.send(0)
     assert await handoff.signal("approval", Vote(True))
     await mq.drain()
-    assert await handoff.signal("approval", {"approved": True})
+    assert await handoff.signal("approval", {"number": -1})
     await mq.drain()
     report = await mq.admin.show(handoff.id, state=True)
     assert report["status"] == "suspended"
-    assert "Decision" in report["waits"][0]["problem"]
+    assert "must be positive" in report["waits"][0]["problem"]
     assert [signal["outcome"] for signal in report["signals"]] == ["set aside"] * 2
-    assert report["signals"][1]["value"] == {"approved": True}
+    assert report["signals"][1]["value"] == {"number": -1}
     history = [event["detail"] for event in report["execution"]["history"]]
-    assert any("expected Decision, found Vote" in detail for detail in history)
-    assert await handoff.signal("approval", Decision(True))
-    assert await handoff.signal("approval", Decision(False)) is False
+    assert any("expected Local, found Vote" in detail for detail in history)
+    assert await handoff.signal("approval", Local(number=1))
+    assert await handoff.signal("approval", Local(number=2)) is False
     await mq.drain()
-    assert await result(handoff) is True
+    assert await result(handoff) == 1
 
 
 @pytest.mark.parametrize(
@@ -565,7 +569,7 @@ async def test_a_suspended_handoff_is_not_backlog(mq):
 async def test_signals_go_with_their_handoff(mq):
     channel = mq.channel("c")
     channel.consumer(lambda state, ctx: ctx.wait("go"))
-    await channel.handoff("never sent").signal("go")
+    await channel.handoff("never sent").signal("go", early=True)
     done, waiting = await channel.send(0, key="done"), await channel.send(0, key="waiting")
     await done.signal("go", "old")
     await waiting.signal("later", "kept")

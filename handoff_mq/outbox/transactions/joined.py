@@ -30,6 +30,9 @@ class Joined(ABC):
     @abstractmethod
     async def _newest(self, queue: str) -> list[Row]: ...
 
+    def has_queued(self, handoff_id: str) -> bool:
+        return False
+
     async def now(self) -> int:
         return await self._repository.now()
 

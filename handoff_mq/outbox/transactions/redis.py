@@ -87,6 +87,10 @@ class JoinedRedis(Direct):
         self._repository.wakeups.written([put.row for put in change.puts], committed=False)
         return True
 
+    def has_queued(self, handoff_id: str) -> bool:
+        member = f"{handoff_id}:{Kind.DELIVERY}"
+        return any(member in command for command, _ in self._pipeline.command_stack)
+
     async def _newest(self, queue: str) -> list[Row]:
         return await self._repository.newest(Queue.named(queue), 1)
 
