@@ -1,23 +1,26 @@
-"""Takes the model and tool calls that the nodes of a run make to their records.
+"""Takes the model, tool and retriever calls that the nodes of a run make to their records.
 
 A node can reach any model or tool, and a callback cannot answer a call. So we wrap the methods of
-the two base classes that all calls pass through. Outside a run the wrappers only pass a call on.
+the base classes that all calls pass through. Outside a run the wrappers only pass a call on.
 """
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import aclosing, closing, contextmanager, nullcontext, suppress
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
-from langchain_core.language_models import BaseChatModel
-from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.outputs import ChatGeneration, Generation, LLMResult
+from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
 
-from handoff_mq.errors import HandoffError
+from handoff_mq.errors import ConfigError, HandoffError
 from handoff_mq.integrations.graph_nodes import Node, current_node
 from handoff_mq.integrations.graph_notes import Call, is_pause
+from handoff_mq.model.status import Reason, Refused
 from handoff_mq.storage.leases import outliving
 
 Method = Callable[..., Any]
@@ -37,47 +40,93 @@ class _Kind(NamedTuple):
 def _tool_call(node: Node, tool: Any, tool_input: Any, *_: Any, **options: Any) -> Call:
     call_id, is_dict = options.get("tool_call_id"), isinstance(tool_input, dict)
     arguments = tool._filter_injected_args(tool_input) if is_dict else tool_input
-    return Call(node, tool.name, call_id, arguments, has_id=bool(call_id))
+    call = Call(node, tool.name, call_id, arguments, has_id=bool(call_id))
+    call.label, call.config = f"the tool {tool.name}", {"callbacks": options.get("callbacks")}
+    call.watch(arguments if is_dict else {})
+    return call
+
+
+def _request(node: Node, callee: Any, request: Any, options: dict[str, Any]) -> Call:
+    settings = {k: v for k, v in options.items() if k not in _FOR_TRACING}
+    identity = dict(getattr(callee, "_identifying_params", {}))
+    call = Call(node, type(callee), identity, request, settings)
+    call.label = type(callee).__name__
+    call.config = options.get("config") or {"callbacks": options.get("callbacks")}
+    return call
 
 
 def _model_call(node: Node, model: Any, messages: Any, *_: Any, **options: Any) -> Call:
+    node.nodes.models.require_room(len(messages))
     prompts = [[(m.type, m.content, getattr(m, "tool_calls", 0)) for m in one] for one in messages]
-    settings = {k: v for k, v in options.items() if k not in _FOR_TRACING}
-    return Call(node, type(model), dict(model._identifying_params), prompts, settings)
+    return _request(node, model, prompts, options)
 
 
-def _stream_call(node: Node, model: Any, input: Any, *_: Any, **options: Any) -> Call:
-    return _model_call(
-        node, model, [model._convert_input(input).to_messages()], **options, chunks=1
-    )
+def _completion_call(node: Node, model: Any, prompts: Any, *_: Any, **options: Any) -> Call:
+    return _request(node, model, prompts, options | {"callbacks": None})
+
+
+def _search_call(node: Node, retriever: Any, input: Any, *_: Any, **options: Any) -> Call:
+    return _request(node, retriever, input, options)
+
+
+def _stream_call(node: Node, model: Any, input: Any, config: Any = None, **options: Any) -> Call:
+    messages = [model._convert_input(input).to_messages()]
+    call = _model_call(node, model, messages, **options, config=config, chunks=1)
+    call.chunks = []
+    return call
 
 
 def _dump_reply(reply: Any) -> Any:
-    choices = [[(one.message, one.generation_info) for one in each] for each in reply.generations]
+    choices = [
+        [
+            (one.message if hasattr(one, "message") else one.text, one.generation_info)
+            for one in each
+        ]
+        for each in reply.generations
+    ]
     return choices, reply.llm_output
 
 
 def _load_reply(stored: Any) -> LLMResult:
-    choices: Any = [
-        [ChatGeneration(message=message, generation_info=info) for message, info in each]
-        for each in stored[0]
-    ]
+    def choice(said: Any, info: Any) -> Generation:
+        if isinstance(said, str):
+            return Generation(text=said, generation_info=info)
+        return ChatGeneration(message=said, generation_info=info)
+
+    choices: Any = [[choice(*one) for one in each] for each in stored[0]]
     return LLMResult(generations=choices, llm_output=stored[1])
 
 
 @cache
 def intercept() -> None:
-    tools, models = _Kind(_tool_call), _Kind(_model_call, _dump_reply, _load_reply)
-    for cls, name, wrap, kind in (
-        (BaseTool, "arun", _awaited, tools),
-        (BaseTool, "run", _blocking, tools),
-        (BaseChatModel, "agenerate", _awaited, models),
-        (BaseChatModel, "generate", _blocking, models),
-        (BaseChatModel, "astream", _awaited_stream, _Kind(_stream_call)),
-        (BaseChatModel, "stream", _blocking_stream, _Kind(_stream_call)),
+    chats, completions = (
+        _Kind(c, _dump_reply, _load_reply) for c in (_model_call, _completion_call)
+    )
+    streams = _Kind(_stream_call)
+    for cls, name, wrappers, kind in (
+        (BaseTool, "run", _CALLS, _Kind(_tool_call)),
+        (BaseRetriever, "invoke", _CALLS, _Kind(_search_call)),
+        (BaseChatModel, "generate", _CALLS, chats),
+        (BaseChatModel, "stream", _STREAMS, streams),
+        (BaseLLM, "generate", _CALLS, completions),
+        (BaseLLM, "stream", _STREAMS, streams),
+        (BaseChatModel, "stream_events", (_refused, _refused), streams),
     ):
-        method = getattr(cls, name)
-        setattr(cls, name, wraps(method)(wrap(method, kind)))
+        for prefix, wrap in zip(("", "a"), wrappers, strict=True):
+            method = getattr(cls, prefix + name)
+            setattr(cls, prefix + name, wraps(method)(wrap(method, kind)))
+
+
+def _refused(method: Method, kind: _Kind) -> Method:
+    def checked(*args: Any, **options: Any) -> Any:
+        if (node := current_node()) and node.nodes.run.attempt.steps.current() is node.step:
+            raise ConfigError(
+                f"a node cannot record a model's {method.__name__}; use stream or astream, or "
+                "call it in a step"
+            )
+        return method(*args, **options)
+
+    return checked
 
 
 @contextmanager
@@ -108,6 +157,8 @@ def _making(call: Call) -> Iterator[None]:
                 call.node.unsay(call)  # it may be tried again, or another model may answer
             if isinstance(error, Exception):
                 call.record(error=error)
+            else:
+                call.leave(next(call.node.clock))
         raise
 
 
@@ -120,6 +171,8 @@ def _awaited(method: Method, kind: _Kind) -> Method:
             if earlier and call.is_recorded:
                 await outliving(earlier)
             if found := call.recall():
+                if call.is_left:
+                    await asyncio.Future()  # until the node cancels it again
                 return kind.load(found[0])
             with _making(call):
                 value = await method(*args, **options)
@@ -149,13 +202,30 @@ def _blocking(method: Method, kind: _Kind) -> Method:
     return recorded
 
 
+@contextmanager
+def _giving(call: Call, chunk: Any) -> Iterator[None]:
+    """The node may change the chunk, or read no further."""
+    assert call.chunks is not None
+    call.chunks.append(copy.copy(chunk))
+    given = next(call.node.clock)  # a generator may be closed long after its last use
+    try:
+        yield
+    except GeneratorExit:
+        call.leave(given)
+        raise
+
+
 def _awaited_stream(method: Method, kind: _Kind) -> Method:
     async def recorded(*args: Any, **options: Any) -> AsyncIterator[Any]:
-        node, chunks = current_node(), []
+        node = current_node()
         call = kind.call(node, *args, **options) if node else None
         if call and (found := call.recall()):
             for chunk in found[0]:
                 yield chunk
+            if call.error:
+                raise call.error
+            if call.is_left:
+                await asyncio.Future()  # until the node cancels it again
             return
         async with aclosing(method(*args, **options)) as stream:
             while True:
@@ -163,9 +233,9 @@ def _awaited_stream(method: Method, kind: _Kind) -> Method:
                     chunk = await anext(stream, _END)
                 if chunk is _END:
                     break
-                chunks.append(chunk)
-                yield chunk
-        if call and (written := call.record(chunks)):
+                with _giving(call, chunk) if call else nullcontext():
+                    yield chunk
+        if call and (written := call.record()):
             await outliving(written)
 
     return recorded
@@ -173,13 +243,17 @@ def _awaited_stream(method: Method, kind: _Kind) -> Method:
 
 def _blocking_stream(method: Method, kind: _Kind) -> Method:
     def recorded(*args: Any, **options: Any) -> Iterator[Any]:
-        node, chunks = current_node(), []
-        if node is None:
+        if (node := current_node()) is None:
             yield from method(*args, **options)
             return
         call = kind.call(node, *args, **options)
         if found := call.recall():
             yield from found[0]
+            if call.error:
+                raise call.error
+            if call.is_left:
+                why = f"a node reads further in a stream of {call.label} than it did before"
+                node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
             return
         with closing(method(*args, **options)) as stream:
             while True:
@@ -187,9 +261,12 @@ def _blocking_stream(method: Method, kind: _Kind) -> Method:
                     chunk = next(stream, _END)
                 if chunk is _END:
                     break
-                chunks.append(chunk)
-                yield chunk
-        if written := call.record(chunks):
+                with _giving(call, chunk):
+                    yield chunk
+        if written := call.record():
             written.result()
 
     return recorded
+
+
+_CALLS, _STREAMS = (_blocking, _awaited), (_blocking_stream, _awaited_stream)

@@ -1,6 +1,7 @@
 """Takes the calls of LangChain's chat models through a limit, and watches them for a 429."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -34,6 +35,18 @@ class ModelCalls(AsyncCallbackHandler):
         self._refused: dict[object, object] = {}
         """For each node whose last call met a 429, the model that gave it."""
 
+    def require_room(self, count: int) -> None:
+        """Before any callback, as LangChain would leave the others' coroutines unawaited."""
+        if not ((gate := self._run.gate("")) and gate.places):
+            return
+        with suppress(RuntimeError):  # a thread has no task
+            count += sum(call.task is asyncio.current_task() for call in self._open.copy().values())
+        if count > gate.places:
+            raise ConfigError(
+                f"this node holds every permit of {gate.exclusive!r}, so its next model call could "
+                "wait for ever; close a stream before the next call, and use abatch, not agenerate"
+            )
+
     async def on_chat_model_start(
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **more: Any
     ) -> None:
@@ -45,11 +58,6 @@ class ModelCalls(AsyncCallbackHandler):
         request = [message.content for prompt in messages for message in prompt]
         if not (gate := self._run.gate(request)):
             return
-        if gate.places and gate.places == sum(call.task is task for call in self._open.values()):
-            raise ConfigError(
-                f"this node holds every permit of {gate.exclusive!r}, so its next model call could "
-                "wait for ever; close a stream before the next call, and use abatch, not agenerate"
-            )
         await gate.take_unrecorded(self._run.unrecorded(f"model-{run_id.hex[-8:]}"))
         self._open[run_id] = _Call(gate, node, model, task)
 

@@ -1,5 +1,6 @@
 """Follows each try at a node or `@task`: what it calls, what it emits, and how it ends."""
 
+import itertools
 from collections import Counter
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -15,18 +16,25 @@ from handoff_mq.execution.causes import causes
 from handoff_mq.execution.steps import names_used
 from handoff_mq.integrations.graph_context import RunContext
 from handoff_mq.integrations.graph_log import task_name
+from handoff_mq.integrations.graph_models import ModelCalls
 from handoff_mq.integrations.graph_notes import Call, current_call, is_pause
 from handoff_mq.integrations.graph_thread import Thread
+from handoff_mq.integrations.graph_usage import Usage, spent_on
 from handoff_mq.integrations.runs import Run
 
 following: ContextVar["Nodes | None"] = ContextVar("handoff_mq_graph_nodes", default=None)
+_last_started: ContextVar["Node | None"] = ContextVar("handoff_mq_graph_node", default=None)
 
 
 def current_node() -> "Node | None":
     nodes, config = following.get(), var_child_runnable_config.get() or {}
     if nodes is None or nodes.run.attempt is not current_attempt.get():
         return None
-    return nodes.tries.get(config.get("metadata", {}).get("langgraph_checkpoint_ns", ""))
+    if namespace := config.get("metadata", {}).get("langgraph_checkpoint_ns"):
+        return nodes.tries.get(namespace)
+    # A chain that is given metadata of its own has lost the node's.
+    lineage = last.lineage() if (last := _last_started.get()) else ()
+    return next((n for n in lineage if nodes.tries.get(n.namespace) is n and not n.has_ended), None)
 
 
 class Nodes(BaseCallbackHandler):
@@ -34,8 +42,12 @@ class Nodes(BaseCallbackHandler):
 
     run_inline = raise_error = True
 
-    def __init__(self, run: Run, thread: Thread, context: Any) -> None:
+    def __init__(
+        self, run: Run, thread: Thread, context: Any, models: ModelCalls, usage: Usage
+    ) -> None:
         self.run = run
+        self.models = models
+        self.usage = usage
         self.thread = thread
         self.context = RunContext(context, thread, run.attempt.digester)
         self.tries: dict[str, Node] = {}
@@ -58,7 +70,9 @@ class Nodes(BaseCallbackHandler):
         if last:
             last.forget()
             self.run.attempt.steps.free(last.names)
+        self.context.take_back(task_name(namespace))
         node = self.tries[namespace] = Node(self, namespace, outer)
+        _last_started.set(node)
         names_used.set([one.names for one in node.lineage()])
         node.retract(node.stream)
         node.name_place()
@@ -74,7 +88,7 @@ class Nodes(BaseCallbackHandler):
         namespace, step = self._open.pop(run_id, ("", 0))
         if (node := self.tries.pop(namespace, None)) and node.namespace == namespace:
             self.thread.log.save_sends((self.thread.id, ""))
-            self.context.note(node.context_before)
+            self.context.note(node.name, node.context_before)
             if "|" not in namespace:
                 self.thread.counts.note(namespace.rpartition(":")[2], step, outputs)
 
@@ -91,6 +105,10 @@ class Nodes(BaseCallbackHandler):
         is_shown = chunk is not None and "nostream" not in (details.get("tags") or ())
         if is_shown and (text := str(chunk.text)):
             self.say(text)
+
+    def on_llm_end(self, response: Any, **_: Any) -> None:
+        for one in call.lineage() if (call := current_call.get()) else ():
+            one.spent += spent_on(response)
 
     def say(self, value: Any) -> None:
         if node := current_node():
@@ -123,6 +141,9 @@ class Node:
         self.counts: Counter[str] = Counter()
         self.calls: list[Call] = []
         """Those that have ended, in that order."""
+        self.clock = itertools.count(1)
+        self.left: dict[Call, int] = {}
+        """The calls that it has cancelled or stopped reading, and when, until it goes on."""
         self.results: dict[str, Any] = {}
         """Of its `repeat=False` tool calls."""
         self.said: list[_Said] = []
@@ -190,8 +211,10 @@ class Node:
         forgotten = {c.key for c in self.calls if c.error and c.stem in {b.stem for b in blamed}}
         for call in reversed(self.calls):
             is_acted_on = call.has_id or call.names_before < len(self.names)
-            if not call.error and (is_acted_on or not is_own):
+            if not (call.error or call.is_left) and (is_acted_on or not is_own):
                 break
             forgotten.add(call.key)
+        later = itertools.dropwhile(lambda call: call.key not in forgotten, self.calls)
+        forgotten |= {call.key for call in later if call.is_left}  # an error may have cancelled it
         for key in forgotten & self.nodes.thread.log.notes(self.name).keys():
             self.note(key, b"")

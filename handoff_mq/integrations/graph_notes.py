@@ -5,7 +5,6 @@ which answers that call when the node starts again. A note is not a step: a hand
 inside the call, and the checkpoint that repeats its value takes no more room.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cbor2
-from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langgraph._internal._constants import (
     CONFIG_KEY_READ,
     CONFIG_KEY_SCRATCHPAD,
@@ -24,14 +23,12 @@ from langgraph._internal._constants import (
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 
 from handoff_mq.errors import HandoffError
-from handoff_mq.integrations.graph_values import pack, unpack
+from handoff_mq.integrations.graph_context import Watched
 from handoff_mq.model import cbor
 from handoff_mq.state.exceptions import restore_exception, store_exception
 
 if TYPE_CHECKING:
     from handoff_mq.integrations.graph_nodes import Node
-
-log = logging.getLogger("handoff_mq")
 
 _COUNTERS = ("interrupt_counter", "subgraph_counter", "call_counter")
 """LangGraph knows a node's interrupts, subgraphs and tasks by the numbers that these give."""
@@ -50,10 +47,14 @@ class _Note(NamedTuple):
     outcome: list[Any]
     """What it has emitted, what it has written to the state, and its value."""
     error: Any
-    context: dict[str, bytes]
+    context: dict[str, Any]
     numbers: dict[str, list[int]]
     answers: list[Any] | None
     """If it has interrupted, the node's answers so far, which LangGraph stores only later."""
+    arguments: dict[str, Any]
+    """What a tool has changed in them."""
+    spent: list[Any]
+    is_left: bool
 
 
 class Call:
@@ -78,10 +79,26 @@ class Call:
         self.numbers: defaultdict[str, list[int]] = defaultdict(list)
         self.error: BaseException | None = None
         self.names_before = 0
+        self._began = next(node.clock)
+        self.label = "a call"
+        self.config: Any = {}
+        """Has the callbacks that it was given."""
+        self.chunks: list[Any] | None = None
+        """Of a stream, what it has given so far. They are its value, even if it fails."""
+        self.is_left = False
+        """The node has cancelled it, or has stopped reading it."""
+        self.spent: list[Any] = []
+        """The usage of each reply in it."""
+        self.watch({})
         node.name_place(self.key)
         _keep_numbers(node)
         self._context_before = node.nodes.context.digests()
         self._writes_before = len(node.writes)
+
+    def watch(self, arguments: Any) -> None:
+        nodes, what = self.node.nodes, f"{self.label}'s argument"
+        self._arguments = Watched(arguments, what, nodes.thread, nodes.run.attempt.digester)
+        self._arguments_before = self._arguments.digests()
 
     def lineage(self) -> list["Call"]:
         return [self, *(self.outer.lineage() if self.outer else ())]
@@ -95,42 +112,59 @@ class Call:
             current_call.reset(outer)
 
     def recall(self, *, is_silent: bool = False) -> list[Any]:
-        """Its value in a list, if it has a note. Raises a noted error."""
+        """Its value in a list, if it has a note. Raises a noted error, unless it is a stream."""
         thread = self.node.nodes.thread
         if not (self.is_recorded and (note := thread.log.notes(self.node.name).get(self.key))):
             return []
-        packed, error, changes, *_ = _Note(*cbor.loads(note))
+        packed, error, changes, _, _, arguments, spent, self.is_left = _Note(*cbor.loads(note))
         self.node.nodes.context.apply(changes)
-        said, writes, value = unpack(thread.serde, packed)
+        self._arguments.apply(arguments)
+        self.node.nodes.usage.recall(spent, ensure_config(self.config))
+        for outer in self.lineage():
+            outer.spent += spent
+        said, writes, value = thread.values.unpack(packed)
         self.node.writes.extend(writes)
         self._own_writes()
         with self.entered():
             for one in () if is_silent else said:
                 self.node.say(one)
         self._end(restore_exception(error) if error else None)
-        if self.error:
+        if self.error and self.chunks is None:
             raise self.error
         return [value]
+
+    def leave(self, at: int) -> None:
+        """As with a step, that stands once the node has gone on, with a call begun after `at`."""
+        self.is_left = True
+        self.node.left[self] = at
 
     def record(self, value: Any = None, error: Exception | None = None) -> Future[None] | None:
         if error and is_pause(error):
             return None
+        if not (self.is_left or self.node.has_ended or self.outer):
+            for call, at in self.node.left.copy().items():
+                if at < self._began and self.node.left.pop(call, None):
+                    call.record()
         self._end(error)
         is_a_steps = isinstance(error, HandoffError) or self.step is not self.node.step
         if not self.is_recorded or (error and is_a_steps):
             return None
+        nodes, pack = self.node.nodes, self.node.nodes.thread.values.pack
         said = [one.value for one in self.node.said if one.call and self in one.call.lineage()]
-        try:
-            packed = pack(serde := self.node.nodes.thread.serde, [said, self._own_writes(), value])
-        except TypeError as problem:
-            why = f"{self.node.namespace}: LangGraph cannot store what a call has returned"
-            log.warning("%s, so it is made again if the node is cut off: %s", why, problem)
-            return None
-        answers = pack(serde, self.node.answers) if "interrupt_counter" in self.numbers else None
-        changes = self.node.nodes.context.changes(self._context_before)
-        note = _Note(packed, error and store_exception(error), changes, dict(self.numbers), answers)
+        outcome = [said, self._own_writes(), value if self.chunks is None else self.chunks]
+        has_asked = "interrupt_counter" in self.numbers
+        note = _Note(
+            pack(outcome, f"what {self.label} has returned"),
+            error and store_exception(error),
+            nodes.context.changes(self._context_before),
+            dict(self.numbers),
+            pack(self.node.answers, "an answer") if has_asked else None,
+            self._arguments.changes(self._arguments_before),
+            self.spent,
+            self.is_left,
+        )
         if not error:
-            self.node.nodes.thread.log.save_sends((self.node.nodes.thread.id, ""))
+            nodes.thread.log.save_sends((nodes.thread.id, ""))
         return self.node.note(self.key, cbor2.dumps(note))
 
     def _own_writes(self) -> list[Any]:
@@ -160,7 +194,7 @@ def _keep_numbers(node: "Node") -> None:
         kept = {number for note in notes for number in note.numbers.get(name, ())}
         object.__setattr__(pad, name, _counter(node, name, getattr(pad, name), kept))
     for answers in filter(None, (note.answers for note in notes)):
-        pad.resume.extend(unpack(thread.serde, answers)[len(pad.resume) :])
+        pad.resume.extend(thread.values.unpack(answers)[len(pad.resume) :])
         given[CONFIG_KEY_SEND]([(RESUME, pad.resume)])  # as its `interrupt()` would have
 
 

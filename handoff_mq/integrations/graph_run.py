@@ -29,7 +29,7 @@ from handoff_mq.integrations.graph_answers import MISFIT, answer_type, resume_va
 from handoff_mq.integrations.graph_models import ModelCalls
 from handoff_mq.integrations.graph_nodes import Nodes, following
 from handoff_mq.integrations.graph_thread import Graph, Thread
-from handoff_mq.integrations.graph_values import pack, unpack
+from handoff_mq.integrations.graph_usage import Usage
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model import cbor
 from handoff_mq.state.exceptions import restore_exception, store_exception
@@ -58,16 +58,16 @@ class GraphRun:
         self._thread = Thread(run, graph, thread_id)
         self._graph, self._log = self._thread.graph, self._thread.log
         context = _coerce_context(graph.context_schema, options.get("context"))
-        self._nodes, self._models = Nodes(run, self._thread, context), ModelCalls(run)
+        self._models, self._usage = ModelCalls(run), Usage(self._thread, graph.config, config)
+        self._nodes = Nodes(run, self._thread, context, self._models, self._usage)
+        hooks: list[Any] = [self._models, self._nodes, self._usage]
         ids = {"thread_id": "run" if thread_id is None else thread_id, "checkpoint_ns": ""}
         # As a subgraph does, the graph then takes our writer, which knows the node that calls it.
         writer = {
             CONFIG_KEY_STREAM: StreamProtocol(lambda _: None, set()),
             CONFIG_KEY_RUNTIME: Runtime(store=graph.store, stream_writer=self._nodes.say),
         }
-        self._config = merge_configs(
-            config, {"configurable": ids | writer, "callbacks": [self._models, self._nodes]}
-        )
+        self._config = merge_configs(config, {"configurable": ids | writer, "callbacks": hooks})
         self._starts_at = self._config["configurable"].pop("checkpoint_id", None)
         self._options: dict[str, Any] = options | {
             "stream_mode": ["values", "updates", *["messages"] * stream],
@@ -82,19 +82,20 @@ class GraphRun:
         """A run that has ended ends in the same way again, whatever has become of its thread."""
         steps, name = self._run.attempt.steps, f"{self._run.name}/error"
         self._nodes.context.restore()
+        self._usage.restore()
         if entry := steps.progress.records.next_for(name):
             error = restore_exception(entry.error or b"")
             steps.setbacks.receive(steps.origin().branch, entry, error)
             raise error
         if stored := self._log.notes("run").get("output"):
-            output = unpack(self._thread.serde, cbor.loads(stored))
+            output = self._thread.values.unpack(cbor.loads(stored))
         else:
             try:
                 output = await self._with_hooks(input)
             except Exception as error:
                 await self._record_error(name, error)
                 raise
-            await self._note("output", pack(self._thread.serde, output))
+            await self._note("output", self._thread.values.pack(output, "the graph's output"))
         await self._run.step("end", _nothing)  # so that runs which race end in the same order
         return output
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import cbor2
 from langchain_core.runnables import RunnableConfig
+from langgraph._internal._constants import ERROR
 from langgraph.checkpoint.base import (
     WRITES_IDX_MAP,
     BaseCheckpointSaver,
@@ -22,7 +23,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from handoff_mq.integrations.graph_log import Kind, Log, Record, is_inside, task_name
-from handoff_mq.integrations.graph_values import pack, unpack
+from handoff_mq.integrations.graph_values import Values
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model import cbor
 from handoff_mq.storage.leases import outliving
@@ -86,6 +87,12 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         super().__init__(serde=serde)
         self._latest = _Index(keeps_all=False)
         self.log = Log(run, self._latest.apply)
+        self._attempt = run.attempt
+
+    @property
+    def _values(self) -> Values:
+        """LangGraph gives its copies of a checkpointer serializers of their own."""
+        return Values(self.serde, self._attempt)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         thread, namespace = _scope(config)
@@ -127,10 +134,10 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         order = sorted(writes, key=lambda at: writes_sort_key(writes[at][0], *at))
         return CheckpointTuple(
             _config(*key),
-            unpack(self.serde, checkpoint),
-            unpack(self.serde, metadata),
+            self._values.unpack(checkpoint),
+            self._values.unpack(metadata),
             _config(*key[:2], parent) if parent else None,
-            [(at[0], writes[at][1], unpack(self.serde, writes[at][2])) for at in order],
+            [(at[0], writes[at][1], self._values.unpack(writes[at][2])) for at in order],
         )
 
     def _put(
@@ -138,8 +145,8 @@ class JournalSaver(BaseCheckpointSaver[Any]):
     ) -> tuple[RunnableConfig, Future[None]]:
         scope, parent = _scope(config), config["configurable"].get("checkpoint_id")
         dumped = (
-            pack(self.serde, checkpoint),
-            pack(self.serde, get_checkpoint_metadata(config, metadata)),
+            self._values.pack(checkpoint, "the graph's state"),
+            self._values.pack(get_checkpoint_metadata(config, metadata), "the graph's metadata"),
         )
         data = cbor2.dumps([checkpoint["id"], parent, *dumped])
         written = self.log.append("state", Record(Kind.CHECKPOINT, *scope, "", data))
@@ -149,7 +156,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
     ) -> Future[None]:
         dumped = [
-            [WRITES_IDX_MAP.get(channel, index), channel, pack(self.serde, value)]
+            [WRITES_IDX_MAP.get(channel, index), channel, self._written(channel, value)]
             for index, (channel, value) in enumerate(writes)
         ]
         data = cbor2.dumps([config["configurable"]["checkpoint_id"], path, dumped])
@@ -157,6 +164,11 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         has_ended = any(channel not in WRITES_IDX_MAP for channel, _ in writes)
         name = task_name(task_id) if has_ended else "pause"
         return self.log.append(name, Record(Kind.WRITES, *_scope(config), task_id, data))
+
+    def _written(self, channel: str, value: Any) -> Sequence[Any]:
+        if channel == ERROR:  # LangGraph keeps only its text
+            return self.serde.dumps_typed(value)
+        return self._values.pack(value, f"what the graph has written to {channel!r}")
 
     def _delete_thread(self, thread_id: str) -> Future[None]:
         record = Record(Kind.DELETION, str(thread_id), "", "", b"")

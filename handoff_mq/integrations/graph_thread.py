@@ -13,7 +13,6 @@ from langchain_core.runnables import RunnableConfig
 from langgraph._internal._constants import ERROR, ERROR_SOURCE_NODE
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
-from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.pregel import Pregel
 from langgraph.pregel._loop import put_writes_accepts_task_path  # type: ignore[attr-defined]
 from langgraph.types import StateSnapshot
@@ -22,6 +21,7 @@ from handoff_mq.errors import ConfigError
 from handoff_mq.integrations.graph_counts import Counts
 from handoff_mq.integrations.graph_log import Kind, Record, task_name
 from handoff_mq.integrations.graph_saver import JournalSaver
+from handoff_mq.integrations.graph_values import Values
 from handoff_mq.integrations.runs import Run
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.storage.leases import outliving
@@ -53,7 +53,7 @@ class Thread:
         """The thread's last checkpoint when we looked."""
         saver: Any = theirs if self.is_own else self._journal
         self._saver = cast(Any, graph._apply_checkpointer_allowlist(saver))
-        self.serde: SerializerProtocol = self._saver.serde
+        self.values = Values(self._saver.serde, run.attempt)
         self.graph = graph.copy({"checkpointer": self._watched()})
         if not self.is_own:
             _refuse_transcripts(graph)

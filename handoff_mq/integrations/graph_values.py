@@ -1,7 +1,9 @@
 """A graph's values as we store and compare them."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -9,21 +11,95 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
+from handoff_mq.errors import SerializationError
+from handoff_mq.execution.attempt import Attempt
+from handoff_mq.model.status import Reason, Refused
+
 Path = Sequence[int | str]
 """Positions in lists and dicts, and names of attributes."""
 
-
-def pack(serde: SerializerProtocol, value: Any) -> list[Any]:
-    """LangGraph's serializer turns a tuple into a list, so we add where the tuples were."""
-    return [*serde.dumps_typed(value), *_tuples_in(value, ())]
+_OURS = "handoff_mq"
+_SCALARS = (str, int, float, bytes, type(None))
 
 
-def unpack(serde: SerializerProtocol, packed: Sequence[Any]) -> Any:
-    kind, data, *paths = packed
-    value = serde.loads_typed((kind, data))
-    for path in paths:
-        value = _with_tuple_at(value, path)
-    return value
+class Values:
+    """Stores a value so that it reads back as it was, or else ends the handoff.
+
+    LangGraph's serializer turns a tuple into a list, and a `Counter` or a model whose class it
+    cannot import into a dict. So we add where the tuples were, and each part that it has changed.
+    Our own codec stores what it cannot.
+    """
+
+    def __init__(self, serde: SerializerProtocol, attempt: Attempt) -> None:
+        self._serde = serde
+        self._progress = attempt.progress
+        self._schema = attempt.route.signal_type(None).schema
+
+    def pack(self, value: Any, what: str) -> list[Any]:
+        try:
+            return self._pack(value)
+        except SerializationError as error:
+            detail = f"{what} cannot be stored, so a replay would not have it: {error}"
+            self._progress.doom(Refused(Reason.HANDLER_FAILED, detail))
+
+    def _pack(self, value: Any) -> list[Any]:
+        losses: list[tuple[Path, Any]] = [((), value)]
+        with suppress(TypeError, ValueError):
+            packed = [*self._serde.dumps_typed(value), *_tuples_in(value, ())]
+            losses = [] if _is_plain(value) else list(_losses(value, self.unpack(packed), ()))
+        if all(path for path, _ in losses):
+            return packed + [{"at": path, "is": self._pack(part)} for path, part in losses]
+        data = self._schema.encode(value, 2**31).data
+        return [_OURS, self._serde.dumps_typed(data)]  # which may encrypt it
+
+    def unpack(self, packed: Sequence[Any]) -> Any:
+        kind, data, *mends = packed
+        if kind == _OURS:
+            return self._schema.decode(self._serde.loads_typed(tuple(data)), self._schema.version)
+        value = self._serde.loads_typed((kind, data))
+        for mend in mends:
+            if isinstance(mend, dict):
+                value = _changed_at(value, mend["at"], lambda _, m=mend: self.unpack(m["is"]))
+            else:
+                value = _changed_at(value, mend, lambda v: tuple(v) if type(v) is list else v)
+        return value
+
+
+def _is_scalar(value: Any) -> bool:
+    """A message's text is of a subclass of `str`, which may read back as plain text."""
+    return isinstance(value, _SCALARS) and not isinstance(value, Enum)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it needs no reading back, as most checkpoints do not."""
+    if type(value) is dict and not all(map(_is_scalar, value)):
+        return False
+    is_message = isinstance(value, BaseMessage) and _is_the_frameworks(value)
+    if is_message or type(value) in (dict, list, tuple, Send):
+        return all(_is_plain(member) for _, member in _members(value))
+    return _is_scalar(value)
+
+
+def _is_the_frameworks(value: Any) -> bool:
+    return type(value).__module__.startswith(("langchain_core.", "langgraph."))
+
+
+def _losses(value: Any, copy: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """The outermost parts that have not read back."""
+    mine, theirs = dict(_members(value)), dict(_members(copy))
+    if _is_scalar(value):
+        is_kept = _is_scalar(copy) and (value == copy or value != value)
+    elif isinstance(value, dict):
+        is_kept = type(copy) is (dict if _is_the_frameworks(value) else type(value))
+        is_kept = is_kept and list(value) == list(copy)
+    else:
+        is_kept = type(value) is type(copy) and mine.keys() == theirs.keys()
+        is_kept = is_kept and (not isinstance(value, set | frozenset) or value == copy)
+    if not is_kept:
+        yield path, value
+        return
+    for place, member in mine.items():
+        yield from _losses(member, theirs[place], (*path, place))
 
 
 def _members(value: Any) -> Iterable[tuple[int | str, Any]]:
@@ -51,19 +127,19 @@ def _tuples_in(value: Any, path: Path) -> Iterator[Path]:
         yield path
 
 
-def _with_tuple_at(value: Any, path: Path) -> Any:
+def _changed_at(value: Any, path: Path, change: Callable[..., Any]) -> Any:
     """A path that leads nowhere, as after a change to a class, changes nothing."""
     if not path:
-        return tuple(value) if type(value) is list else value
+        return change(value)
     place, rest = path[0], path[1:]
     if isinstance(place, str):
         if hasattr(value, place):
-            object.__setattr__(value, place, _with_tuple_at(getattr(value, place), rest))
+            object.__setattr__(value, place, _changed_at(getattr(value, place), rest, change))
     elif isinstance(value, dict | list) and place < len(value):
         key: Any = list(value)[place] if isinstance(value, dict) else place
-        value[key] = _with_tuple_at(value[key], rest)
+        value[key] = _changed_at(value[key], rest, change)
     elif isinstance(value, tuple) and place < len(value):
-        members = _with_tuple_at(list(value), path)
+        members = _changed_at(list(value), path, change)
         return getattr(value, "_make", tuple)(members)
     return value
 

@@ -61,6 +61,8 @@ def _refuse_what_cannot_be_recorded(graph: object, options: dict[str, Any]) -> N
     for name, usual in (("stream_mode", "values"), ("version", "v1")):
         if options.pop(name, usual) != usual:
             raise ConfigError(f"in a handler, run returns the final state, so leave out {name}")
+    if graph.checkpointer and options.get("durability") == "exit":
+        raise ConfigError("in a handler, the thread gets every checkpoint, so leave out durability")
     graphs = [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
     for name in ("interrupt_before", "interrupt_after"):
         if options.get(name) or any(getattr(one, f"{name}_nodes", ()) for one in graphs):

@@ -48,7 +48,12 @@ class Shop(World):
         return tool(name, description="Acts.")(act)
 
     def _respond_at_once(self, request):
-        return bridge.on_own_loop(lambda: self._respond(request))
+        async def whole():
+            response = await self._respond(request)
+            content = await response.aread()
+            return httpx2.Response(response.status_code, headers=response.headers, content=content)
+
+        return bridge.on_own_loop(whole)
 
     async def _respond(self, request):
         name = json.loads(request.content)["model"]
