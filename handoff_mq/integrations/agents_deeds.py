@@ -1,6 +1,7 @@
 """What a step does to its run of the OpenAI Agents SDK, noted so that a replay can do it again.
 
-A callback may add to the run's usage, approve or reject a call, or change one of the run's agents.
+A callback may add to the run's usage, approve or reject a call, replace the run's context, or
+change one of its agents.
 """
 
 import copy
@@ -31,6 +32,8 @@ class Deeds:
     def __init__(self, outer: "Deeds | None") -> None:
         self.wrapper: Any = None
         self.usage: Any = None
+        self.root: Any = None
+        """The run's own wrapper, of which a tool gets a copy."""
         self._agents: dict[str, Agent[Any]] = outer._agents if outer else {}
         self._labels: dict[int, str] = outer._labels if outer else {}
 
@@ -38,6 +41,8 @@ class Deeds:
         for thing in things:
             if isinstance(thing, RunContextWrapper):
                 self.wrapper, self.usage = thing, thing.usage
+            if type(thing) is RunContextWrapper:
+                self.root = thing
 
     def add_agent(self, agent: Agent[Any]) -> None:
         if id(agent) not in self._labels:
@@ -56,11 +61,14 @@ class Deeds:
             for field, value in vars(agent).items()
             if isinstance(value, list | ModelSettings)
         ]
+        root, context = self.root, self.root and self.root.context
         outer = _noting.set((*_noting.get(), (self, done)))
         try:
             yield done
         finally:
             _noting.reset(outer)
+        if root and root.context is not context:
+            done.append(["context", root.context])
         for agent, field, value, parts in before:
             if getattr(agent, field) is value and [*map(id, parts)] != [*map(id, _parts(value))]:
                 done += self.assigned(agent, field, value)
@@ -92,6 +100,8 @@ class Deeds:
         match deed:
             case ["usage", usage]:
                 self.usage.add(usage)
+            case ["context", context]:
+                self.root.context = context
             case [_, label, *_] if label not in self._agents:
                 raise ConfigError(f"the step {step!r} acted on the agent {label!r}, which is gone")
             case ["set", label, field, value]:

@@ -86,7 +86,8 @@ class Scope:
                 step.call.made.objects.clear()
             return {_DEEDS: done, "value": value} if done else value
 
-        watching = {"context": self.context} | options.pop("watching", {})
+        context = self.deeds.root.context if self.deeds.root else self.context
+        watching = {"context": context} | options.pop("watching", {})
         stored = await self.run.step(self.prefix + what, function, watching=watching, **options)
         if type(stored) is not dict or _DEEDS not in stored:
             return stored

@@ -143,6 +143,20 @@ async def test_a_replay_is_refused_if_its_agent_lacks_what_a_tool_gave_it(mq, is
         assert stage.calls == ["unlock"]
 
 
+async def test_a_handoff_replaces_the_context(mq):
+    @function_tool
+    def note(context: ToolContext) -> None:
+        context.context.append("noted")
+
+    def scenario(is_durable):
+        stage = Stage(is_durable, boss=[call("transfer_to_clerk")], clerk=[call("note"), "Done."])
+        clerk = stage.agent("clerk", tools=[note])
+        reset = handoff(clerk, on_handoff=lambda wrapper: setattr(wrapper, "context", ["new"]))
+        return stage.scene(stage.agent(handoffs=[reset]), fresh=lambda: {"context": ["old"]})
+
+    assert (await compare(mq, scenario)).output[1] == ["new", "noted"]
+
+
 async def test_a_tool_that_is_a_method_changes_its_object(mq):
     class Counter:
         count = 0
