@@ -14,6 +14,7 @@ from handoff_mq.execution.limits import Limit, Use
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.pydantic_version import require_hooks
 from handoff_mq.integrations.runs import Run
+from handoff_mq.integrations.thread_pools import attempt_here
 from handoff_mq.model.durations import Duration
 
 with needing("pydantic-ai"):
@@ -133,7 +134,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
     async def wrap_run(
         self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler
     ) -> AgentRunResult[Any]:
-        if (attempt := current_attempt.get()) is None:
+        if (attempt := attempt_here()) is None:
             return await handler()
         inputs = inputs_of(attempt.digester, ctx.prompt, ctx.messages, ctx.deps)
         run = await AgentRun.begin(

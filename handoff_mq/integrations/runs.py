@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from handoff_mq.errors import TooLarge
 from handoff_mq.execution import scopes
-from handoff_mq.execution.attempt import Attempt, current_attempt
+from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.context import Context, current
 from handoff_mq.execution.fingerprint import RUN, Call
@@ -27,6 +27,7 @@ from handoff_mq.execution.open_steps import OpenStep, StepCall, current_step, te
 from handoff_mq.execution.permits import Pass
 from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.integrations import providers
+from handoff_mq.integrations.thread_pools import attempt_here
 from handoff_mq.model import cbor
 from handoff_mq.model.durations import Duration
 from handoff_mq.model.history import backoff
@@ -79,7 +80,7 @@ class Run:
     ) -> Self | None:
         """None outside a handler or publisher. `uses` is for each of its model calls."""
         use = None if uses is None else Use.of(uses)
-        if (attempt := current_attempt.get()) is None:
+        if (attempt := attempt_here()) is None:
             return None
         current(Context)  # from here on, the tasks that are started are followed
         outer, scope = attempt.steps.current(), scopes.current(attempt)

@@ -22,11 +22,12 @@ from handoff_mq.errors import SerializationError
 from handoff_mq.model import cbor
 from handoff_mq.model.names import printable
 from handoff_mq.model.status import Refused
+from handoff_mq.state.class_names import subclasses
 from handoff_mq.state.decoder import Decoder
 from handoff_mq.state.exception_parts import http_parts
 from handoff_mq.state.exception_parts.reading import is_validation_error, message_of, slots_of
 from handoff_mq.state.exception_writer import MAX_NESTING, ExceptionWriter, Shown
-from handoff_mq.state.loaded import STAND_IN, LoadedClasses, find_class
+from handoff_mq.state.loaded import STAND_IN, LoadedClasses, find_class, name_of
 
 MAX_BYTES = 64 * 1024
 RAISED_AGAIN = "This error was raised again from a step's record; the step did not run again."
@@ -132,6 +133,9 @@ def restore_record(data: bytes, nesting: int) -> BaseException:
     is_own_class = False
     for at, name in enumerate(record["classes"]):
         if cls := find_class(name, BaseException):
+            if name in record["classes"][at + 1 :]:  # It has taken the name of one of its bases.
+                named = [c for c in subclasses(cls) if name_of(c) == name]
+                cls = [c for c in named if STAND_IN not in vars(c)][-1]
             with suppress(Exception):  # An extension's class may refuse; then its base is tried.
                 error, is_own_class = make(cls), at == 0
                 break

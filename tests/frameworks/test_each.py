@@ -1,10 +1,12 @@
 """What holds for every framework."""
 
 import asyncio
+import contextvars
 import importlib
 import json
 import sqlite3
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 
 import pytest
@@ -125,6 +127,35 @@ async def test_a_retry_may_skip_only_a_run_that_has_a_name_of_its_own(mq, framew
     handoff = await channel.send(0)
     await mq.drain()
     assert (await handoff.status()).reason == (None if is_in_a_scope else "step_mismatch")
+
+
+@pytest.mark.parametrize("how", ["with the context", "in a step", "bare"])
+async def test_runs_in_a_thread_pool_are_recorded_or_refused(mq, framework, how):
+    world, channel = World({"boss": ["An answer."]}), mq.channel("c")
+    ask = framework.support(world)
+
+    def answer(question):
+        return asyncio.run(ask(question))[0]
+
+    def answer_both():
+        with ThreadPoolExecutor(2) as pool:
+            if how != "with the context":
+                return list(pool.map(answer, "ab"))
+            jobs = [pool.submit(contextvars.copy_context().run, answer, q) for q in "ab"]
+        return [job.result() for job in jobs]
+
+    @channel.consumer(backoff=0, max_attempts=2)
+    def handle(_, ctx):
+        answers = ctx.step("both", answer_both) if how == "in a step" else answer_both()
+        assert ctx.attempt > 1
+        return answers
+
+    handoff = await channel.send(None)
+    await mq.drain()
+    if how == "bare":
+        assert "copy_context().run" in (await failure(handoff)).detail and not world.calls
+    else:
+        assert (await result(handoff), len(world.calls)) == (["An answer."] * 2, 2)
 
 
 async def test_a_loop_that_resumes_from_its_checkpoint_makes_new_runs(mq, framework):

@@ -1,17 +1,16 @@
 """What a pydantic-ai run holds outside its messages is the same in a replay, or is refused."""
 
-import contextvars
 import tempfile
 import uuid
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+import httpx2
 import pytest
 from pydantic import BaseModel, Field
 from pydantic_ai import (
     AbstractToolset,
     FunctionToolset,
+    ModelHTTPError,
     RunContext,
     Tool,
     ToolDefinition,
@@ -241,19 +240,16 @@ async def test_a_tools_change_that_a_replay_would_lack_is_refused(mq, change, me
         await durable(mq, scene_of(build, NOTE, "Done."))
 
 
-async def test_runs_in_a_pool_are_recorded_if_they_are_given_the_handlers_context(mq):
-    desk, channel, calls = Desk(True, {"boss": ["Done."]}, True), mq.channel("c"), []
-    agent = desk.agent()
+async def test_a_replayed_error_of_the_provider_has_its_class(mq):
+    def build(desk):
+        desk.refusals["boss", 0] = httpx2.Response(400, json={"error": {"message": "too long"}})
+        agent = desk.agent()
 
-    @channel.consumer(backoff=0)
-    def handle(_):
-        with ThreadPoolExecutor(2) as pool:
-            jobs = [pool.submit(contextvars.copy_context().run, agent.run_sync, q) for q in "ab"]
-        calls.append([job.result().output for job in jobs])
-        if len(calls) == 1:
-            raise ConnectionError
+        async def play():
+            with pytest.raises(ModelHTTPError) as refused:
+                await agent.run("All of it.")
+            return type(refused.value), (await agent.run("Less.")).output
 
-    await channel.send(None)
-    await mq.drain()
-    assert calls == [["Done.", "Done."]] * 2
-    assert Counter(desk.calls) == {"boss 0": 2}
+        return play
+
+    await compare(mq, scene_of(build, "Done.", "Done."))

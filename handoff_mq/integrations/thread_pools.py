@@ -1,0 +1,49 @@
+"""Notices an agent that a handler runs in a thread pool, which passes on no context variables.
+
+Such a run cannot find its handler, and would make all its calls again in each replay. So importing
+an integration wraps `ThreadPoolExecutor.submit`, to mark the jobs that come from a handler.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+from handoff_mq.errors import ConfigError
+from handoff_mq.execution.attempt import Attempt, current_attempt
+from handoff_mq.execution.open_steps import current_step
+
+_is_a_handlers_job = ContextVar("handoff_mq_pool_job", default=False)
+_submit = ThreadPoolExecutor.submit
+
+
+def attempt_here() -> Attempt | None:
+    """The attempt in which a run begins, or None outside any handler or publisher."""
+    if (attempt := current_attempt.get()) is None and _is_a_handlers_job.get():
+        raise ConfigError(
+            "an agent in a thread pool cannot reach its handler, so it would not be recorded; "
+            "submit it as pool.submit(contextvars.copy_context().run, function, ...)"
+        )
+    return attempt
+
+
+@functools.wraps(_submit)
+def _marking(
+    pool: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Future[Any]:
+    """A job of a step needs no mark, since that step's record stands for it."""
+    if current_attempt.get() is None or current_step.get():
+        return _submit(pool, fn, *args, **kwargs)
+
+    def job() -> Any:
+        outside = _is_a_handlers_job.set(True)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            _is_a_handlers_job.reset(outside)
+
+    return _submit(pool, job)
+
+
+ThreadPoolExecutor.submit = _marking  # type: ignore[method-assign, assignment]
