@@ -143,7 +143,7 @@ class Call:
             return None
         if not (self.is_left or self.node.has_ended or self.outer):
             for call, at in self.node.left.copy().items():
-                if at < self._began and self.node.left.pop(call, None):
+                if at < self._began and self.node.left.pop(call, 0):
                     call.record()
         self._end(error)
         is_a_steps = isinstance(error, HandoffError) or self.step is not self.node.step

@@ -10,6 +10,7 @@ from handoff_mq.concurrency import bridge
 from handoff_mq.integrations.graph_calls import under_way
 from handoff_mq.integrations.graph_nodes import Node, current_node
 from handoff_mq.integrations.graph_notes import Call, is_pause
+from handoff_mq.integrations.runs import Run
 from handoff_mq.storage.leases import outliving
 
 ToolT = TypeVar("ToolT", bound=BaseTool)
@@ -96,8 +97,8 @@ async def _until_a_pause(
     with under_way(around.node, around.key) as earlier:
         if earlier:
             await outliving(earlier)
-        run._counts.pop(around.key, None)  # the node counts, since it may start again
-        found: list[Any] = await run.step(around.key, step, repeat=repeat)
+        uncounted = Run(run.attempt, run.name, None)  # the node counts, since it may start again
+        found: list[Any] = await uncounted.step(around.key, step, repeat=repeat)
     if pauses:
         raise pauses[0]
     if around.step is outside:  # the step's record has answered, but has not its writes

@@ -3,10 +3,10 @@
 from typing import Any
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.execution.limits import Limit, Use
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.runs import Run
+from handoff_mq.integrations.thread_pools import attempt_here
 from handoff_mq.model.durations import Duration, to_ms
 
 with needing("langgraph"):
@@ -42,7 +42,7 @@ async def run(
     if approval_timeout is not None:
         to_ms(approval_timeout, "approval_timeout")
     is_subgraph = bool(ensure_config(config).get("configurable", {}).get("checkpoint_ns"))
-    if is_subgraph or current_attempt.get() is None:
+    if is_subgraph or attempt_here() is None:
         return await graph.ainvoke(input, config, **options)
     _refuse_what_cannot_be_recorded(graph, options)
     intercept()
