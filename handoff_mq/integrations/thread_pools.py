@@ -4,7 +4,6 @@ Such a run cannot find its handler, and would make all its calls again in each r
 an integration wraps `ThreadPoolExecutor.submit`, to mark the jobs that come from a handler.
 """
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -28,7 +27,6 @@ def attempt_here() -> Attempt | None:
     return attempt
 
 
-@functools.wraps(_submit)
 def _marking(
     pool: ThreadPoolExecutor, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Future[Any]:
