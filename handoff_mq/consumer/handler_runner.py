@@ -14,7 +14,7 @@ from handoff_mq.consumer.shim import Shim
 from handoff_mq.consumer.specs import ConsumerSpec, Registry
 from handoff_mq.consumer.winding_up import CLEAN_UP_SECONDS, WindUp
 from handoff_mq.consumer.work import Exit, Stop, Work
-from handoff_mq.errors import SerializationError, Stale, StoreUnavailable, TooLarge
+from handoff_mq.errors import HandoffFailed, SerializationError, Stale, StoreUnavailable, TooLarge
 from handoff_mq.execution.attempt import Attempt, Completion, Rules, current_attempt
 from handoff_mq.execution.causes import causes, ungrouped
 from handoff_mq.execution.context import Context, SyncContext
@@ -25,12 +25,12 @@ from handoff_mq.execution.mismatches import UnknownPatch
 from handoff_mq.execution.observer import Observer
 from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.execution.progress import Interruption
-from handoff_mq.execution.results import store_error
+from handoff_mq.execution.results import bad_result, store_error
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.history import MAX_EVENTS
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.status import ERASED, ExecutionStatus
+from handoff_mq.model.status import ERASED, ExecutionStatus, TooNew
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.writer import Completing, Outbox
 from handoff_mq.storage.leases import Lease, LeaseKeeper
@@ -42,7 +42,7 @@ from handoff_mq.telemetry.metrics import Count, Timing
 log = logging.getLogger("handoff_mq")
 
 _NO_RESULT = Completion.of()
-_UNKNOWN_PATCH_MS = 5000
+_FOR_NEWER_CODE_MS = 5000
 """For how long work is left to the workers that have newer code."""
 
 
@@ -230,8 +230,8 @@ class HandlerCall:
                 encoded = payloads.encode_small(route.name, route.result, value)
                 packed = encoded and payloads.pack_here(encoded, self._place_of_result())
                 self._completion = packed and self._with_result(packed)
-            except (SerializationError, TooLarge) as error:
-                self._completion = self._with_unstorable_result(error)
+            except (SerializationError, TooLarge):
+                return None  # `_end_with` meets the error again, and decides
         return self._completion and attempt.completing(running, self._completion, now)
 
     async def _end_with(self, value: Any, _now: int) -> Completion:
@@ -243,7 +243,12 @@ class HandlerCall:
             encoded = await payloads.encode(route.name, route.result, value)
             return self._with_result(await payloads.pack(encoded, self._place_of_result()))
         except (SerializationError, TooLarge) as error:
-            return self._with_unstorable_result(error)
+            if self.attempt and route.has_result:
+                self._log("has a result that cannot be stored", error)
+                self.attempt.progress.doom(bad_result(error))
+            # The channel promises no value, and a handler may return one by accident.
+            self._log("completed with a result that cannot be stored", error)
+            return Completion.of(result_error=store_error(error))
 
     def _place_of_result(self) -> Placer:
         """Only an ask or a fence shows that the sender, who reads the result, knows of pools."""
@@ -259,11 +264,6 @@ class HandlerCall:
         result = signer.sign_ref(handoff_id, Role.RESULT, packed.checkpoint)
         return Completion.of(packed.parts(handoff_id, Role.RESULT), result=result)
 
-    def _with_unstorable_result(self, error: SerializationError | TooLarge) -> Completion:
-        """The work is done, and failing it now would only have it done again."""
-        self._log("completed with a result that cannot be stored", error)
-        return Completion.of(result_error=store_error(error))
-
     async def record(self, ended: Exit) -> None:
         attempt = self.attempt
         if attempt and attempt.progress.completing:
@@ -273,8 +273,12 @@ class HandlerCall:
                 return self._metrics.count(Count.COMPLETED, self._runner.name)
         elif attempt and not (ended.error or ended.stop or attempt.progress.fatal):
             is_due = not (self._is_rehearsal or self.lease.record.is_winding_up)
-            if is_due and await self._complete(attempt, ended.value):
-                return None
+            try:
+                if is_due and await self._complete(attempt, ended.value):
+                    return None
+            except HandoffFailed:
+                if not attempt.progress.fatal:
+                    raise
         await self.lease.settled()
         if attempt and attempt.raised and ended.stop is Stop.TIMEOUT:
             # It had failed already, and the time ran out while its open steps finished.
@@ -338,7 +342,9 @@ class HandlerCall:
         if isinstance(error, Stale):
             return Outcome(How.STALE, str(error))
         if isinstance(error, UnknownPatch):
-            return Outcome(How.OUTAGE, error.detail, delay_ms=_UNKNOWN_PATCH_MS)
+            return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)
+        if isinstance(error, TooNew):
+            return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)
         if lack := self._runner.shim.lacking_key(self.lease.record.envelope, error):
             return lack
         await hold_limits(error, self.lease.clock.now())

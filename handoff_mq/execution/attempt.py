@@ -35,6 +35,7 @@ from handoff_mq.model.events import LARGEST_EVENT, OWN_CODE
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
 from handoff_mq.model.rows import NO_PARTS, Parts
+from handoff_mq.model.status import TooNew
 from handoff_mq.model.subjects import require_not_erased
 from handoff_mq.outbox.access import Access
 from handoff_mq.outbox.outgoing import Outgoing
@@ -107,6 +108,9 @@ class Attempt:
         slot: Lender | None = None,
     ) -> None:
         """With no `host`, as in a publisher, its waits stay in memory. `listing` is its state's."""
+        if entries and (newest := max(e.code_version for e in entries)) > route.state.version:
+            known = f"this code knows {route.state.version}"
+            raise TooNew(f"it has records of version {newest}, and {known}", {route.name: newest})
         self.host = host
         self.slot = slot
         self.outbox = outbox
@@ -189,7 +193,7 @@ class Attempt:
             raise ConfigError("only a handler has events; a publisher can tell its caller itself")
         schema = self.route.schema_for(value)
         try:
-            data = schema.encode(value, LARGEST_EVENT).data
+            data = schema.encode(value, LARGEST_EVENT, self.route.name).data
         except TooLarge as error:
             raise TooLarge("event", error.size, LARGEST_EVENT, "ctx.emit") from None
         if (speaker := self._speaker(step)) is not None:

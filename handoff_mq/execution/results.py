@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from handoff_mq.errors import HandoffError, HandoffFailed, SchemaError, SerializationError, TooLarge
+from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.names import printable
 from handoff_mq.model.records import Record
-from handoff_mq.model.status import Refused
+from handoff_mq.model.status import Reason, Refused, TooNew
 from handoff_mq.outbox.route import Route
 from handoff_mq.storage.listings import Listing
 from handoff_mq.storage.packed import Role
@@ -22,6 +23,11 @@ def store_error(error: SerializationError | TooLarge) -> Sequence[Any]:
     kind = "schema" if isinstance(error, SchemaError) else "serialization"
     path = error.path.replace("state", "result", 1)
     return kind, printable(error.problem, 1000), printable(path, 1000)
+
+
+def bad_result(error: SerializationError | TooLarge) -> Refused:
+    cause = _restore_error(store_error(error))
+    return Refused(Reason.BAD_RESULT, f"the handler's value cannot be stored: {cause}")
 
 
 def _restore_error(stored: Sequence[Any]) -> HandoffError:
@@ -53,5 +59,7 @@ async def read_result(
             await on_chunks(record.envelope, loaded.listing)
         return await decode(route.result, loaded.data, record.result.version)
     except Refused as refusal:
+        if isinstance(refusal, TooNew) and (attempt := current_attempt.get()):
+            attempt.progress.doom(refusal)
         detail = f"the handler completed, but its result cannot be read: {refusal.detail}"
         raise HandoffFailed(refusal.reason, detail) from refusal

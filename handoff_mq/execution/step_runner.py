@@ -163,7 +163,7 @@ class StepRunner:
         entry = self.entry(
             step,
             value=encoded.data,
-            version=self._version_of(value),
+            version=0 if call.is_wait else self._version_of(value),
             sends=sends,
             changes=made,
             aliases=aliases.found(call.made, value),
@@ -238,7 +238,8 @@ class StepRunner:
         found: dict[str, Change] = {}
         for name, was, now in changes.changed(call.made):
             value, argument = now.value, name.partition(".")[0]
-            if self._version_of(now.owner):  # whole, so that it can be migrated
+            is_stamped = call.schema.versions.stamp(type(now.owner), progress.route.name)
+            if is_stamped or self._version_of(now.owner):  # whole, so that it can be migrated
                 name, value = argument, now.owner
             try:
                 changes.require_restorable(name, now)
@@ -257,7 +258,7 @@ class StepRunner:
 
     def _version_of(self, value: Any) -> int:
         state = self._progress.route.state
-        return state.version if type(value) is state.hint else 0
+        return state.version if state.is_of_its_class(value) else 0
 
     def entry(self, step: OpenStep, **outcome: Any) -> Entry:
         call, origin = step.call, step.call.origin

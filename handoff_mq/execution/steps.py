@@ -323,8 +323,8 @@ class Steps:
                 return await decode(state, data, version)
             return await decode(schema, data, schema.version)
         except Refused as refusal:
-            detail = f"the step {entry.step!r}: {refusal.detail}"
-            self.progress.doom(Refused(refusal.reason, detail))
+            refusal.detail = f"the step {entry.step!r}: {refusal.detail}"
+            self.progress.doom(refusal)
 
     async def _wait_to_start(self, step: OpenStep) -> None:
         call, progress = step.call, self.progress

@@ -77,7 +77,7 @@ class Delivery(NamedTuple):
             lapses = self.lapses if self.status in (S.PENDING, S.SENDING) else 0
             lane = lane_for(self.envelope.checkpoint.version, lapses, self.needs)
         elif self.place:
-            lane = lane_for(self.envelope.checkpoint.version, 0, 0, self.place)
+            lane = lane_for(1, 0, 0, self.place)  # sends of all versions must join in one queue
         return Queue.of(Kind.DELIVERY, self.status, self.envelope.channel, lane, self.place)
 
     @property

@@ -3,6 +3,7 @@
 The values of these enums are stored, so none may ever change.
 """
 
+from collections.abc import Mapping
 from enum import StrEnum
 
 
@@ -75,6 +76,8 @@ class Reason(StrEnum):
     STEP_UNKNOWN = "step_unknown"
     STEP_MISMATCH = "step_mismatch"
     UNDO_FAILED = "undo_failed"
+    BAD_RESULT = "bad_result"
+    DEADLOCK = "deadlock"
     HOP_LIMIT = "hop_limit"
     TOO_OLD = "too_old"
     CANCELLED = "cancelled"
@@ -92,3 +95,12 @@ class Refused(Exception):
         super().__init__(f"{reason}: {detail}")
         self.reason = reason
         self.detail = detail
+
+
+class TooNew(Refused):
+    """A later version of a channel's code wrote it, so a worker leaves the work to a newer one."""
+
+    def __init__(self, detail: str, versions: Mapping[str, int]) -> None:
+        super().__init__(Reason.SCHEMA_MISMATCH, detail)
+        self.versions = versions
+        """Those of its writer, by channel, as far as they are known."""

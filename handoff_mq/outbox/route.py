@@ -35,6 +35,13 @@ class Route:
     replaces: bool = False
     """`when_busy` is `replace`."""
 
+    @property
+    def has_result(self) -> bool:
+        return self.result.hint is not Any
+
+    def __post_init__(self) -> None:
+        self.state.serve(self.name)
+
     def schema_for(self, value: object) -> Schema:
         """For a signal, prompt or event, whose reader may have no annotation to go by."""
         return self.signal_type(None if is_importable(type(value)) else type(value)).schema

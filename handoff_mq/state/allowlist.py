@@ -13,6 +13,7 @@ from handoff_mq.state.classes.reach import Survey, survey
 from handoff_mq.state.faults import Mismatch
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.packages import Packages
+from handoff_mq.state.versions import Versions
 
 
 class Custom(NamedTuple):
@@ -28,6 +29,7 @@ class Declarations:
 
     packages: Packages = field(default_factory=Packages)
     customs: dict[type, Custom] = field(default_factory=dict)
+    versions: Versions = field(default_factory=Versions)
     audit: Callable[[type], None] | None = None
     """A sandbox's check of each class that is stored although no annotation names it."""
 

@@ -14,8 +14,9 @@ from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.forms import BY_NAME, MAX_DEPTH, SCALARS, TAG
 from handoff_mq.state.layouts.layout import Absent, Contents, Layout
 from handoff_mq.state.layouts.models import layout_of
-from handoff_mq.state.lazy import sealed
+from handoff_mq.state.lazy import Lazy, sealed
 from handoff_mq.state.packages import Packages
+from handoff_mq.state.versions import STAMP
 
 
 def _as_tuple(content: Any, _immutable: bool) -> tuple[Any, ...]:
@@ -70,6 +71,9 @@ class Decoder:
     values.
     """
 
+    migrates = True
+    """Whether an instance whose stamp is outdated goes through its channel's migrations."""
+
     def __init__(self, allowed: AllowList) -> None:
         self.allowed = allowed
         self._layouts: dict[tuple[str, AllowList], Layout] = {}
@@ -118,7 +122,10 @@ class Decoder:
             _, name, values, at_default, unset = node[:5]
             if not (type(name) is str and type(at_default) is type(unset) is int):
                 raise TypeError("wrong arguments")
-            allowed, layout = self.allowed, self.layout_named(name)
+            allowed, is_stamped = self.allowed, len(node) > 7 and self.migrates
+            if is_stamped and (outdated := allowed.declarations.versions.outdated(node[7])):
+                return outdated[0].migrate(node, outdated[1], allowed)
+            layout = self.layout_named(name)
             if layout and allowed.packages.has(layout.cls):
                 self.allowed = allowed.opened
             try:
@@ -140,6 +147,8 @@ class Decoder:
             case ("str", bytes(text)):
                 return text.decode(errors="surrogatepass")
             case ("lazy", bytes(encoded)) if encoded:
+                if STAMP.encode() in encoded:  # or its stamps could pass on into a state
+                    return Lazy(self.from_tree(parse(encoded), depth + 1))
                 return sealed(encoded, self.decode)
         form = BY_NAME[node[0]]
         arguments = [

@@ -82,8 +82,10 @@ class Encoder:
     Subclasses override `tagged_tree` to store more kinds of value.
     """
 
-    def __init__(self, allowed: AllowList, limit: int) -> None:
+    def __init__(self, allowed: AllowList, limit: int, home: str | None = None) -> None:
+        """`home` is the channel whose handoff the value belongs to. A state has none."""
         self._allowed = allowed
+        self._home = home
         self.limit = limit
         self.size = 0
         """A lower bound on the bytes that the values walked so far will take."""
@@ -242,6 +244,7 @@ class Encoder:
         name, is_listed = allowed.name_of(layout.cls), allowed.packages.has(layout.cls)
         values, unset, attributes = layout.take(instance)
         absent = layout.absent(instance, values) if is_listed else None
+        stamp = self._home and allowed.declarations.versions.stamp(layout.cls, self._home)
         outer_sdk_class = self._sdk_class
         if is_listed:
             self._allowed, self._sdk_class = allowed.opened, outer_sdk_class or layout.cls
@@ -250,12 +253,14 @@ class Encoder:
             at_default = [n for n, d in defaults if n in values and is_same(d, values[n])]
             tree = self._dict(values, depth, fields=True)
             arguments = [name, tree, _mask(values, at_default), _mask(values, unset)]
-            if attributes or absent:
+            if attributes or absent or stamp:
                 arguments.append(self._dict(attributes or {}, depth, fields=True))
         finally:
             self._allowed, self._sdk_class = allowed, outer_sdk_class
-        if absent:
-            arguments.append(absent)
+        if absent or stamp:
+            arguments.append(absent or {})
+        if stamp:
+            arguments.append(stamp)
         return self.tag("object", *arguments)
 
     def _enum(self, member: Enum, depth: int) -> Any:

@@ -68,6 +68,8 @@ def _equal(a: Any, b: Any) -> bool:
 class PlainDecoder(Decoder):
     """Decodes instances as `Fields`, so it needs none of the classes that wrote the state."""
 
+    migrates = False
+
     def __init__(self, allowed: AllowList) -> None:
         super().__init__(allowed)
         self.class_names: Counter[str] = Counter()

@@ -3,20 +3,23 @@
 import hashlib
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from handoff_mq.errors import SchemaError, SerializationError, TooLarge
 from handoff_mq.model.envelope import PayloadRef
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.status import Reason, Refused, TooNew
 from handoff_mq.state.allowlist import AllowList
 from handoff_mq.state.checks.compiler import Check, check_for
 from handoff_mq.state.checks.partial import check_for_partial
+from handoff_mq.state.classes import hints
 from handoff_mq.state.compare import Comparison
 from handoff_mq.state.decoder import Decoder, parse
 from handoff_mq.state.encoder import Encoder, OverLimit
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.migration import PlainDecoder, Rebuilder
+from handoff_mq.state.versions import Newer
 
 
 class Encoded(NamedTuple):
@@ -49,8 +52,27 @@ class Schema:
         self.migrations: dict[int, Callable[[Any], Any]] = {}
         self.invariants: list[Callable[[Any], object]] = []
         self.customs = allowed.customs
+        self.versions = allowed.declarations.versions
         self._allowed = allowed
         self._compile = check_for_partial if partial else check_for
+        self._is_state = False
+
+    def serve(self, channel: str) -> None:
+        """Makes this the schema of the channel's states."""
+        self._is_state = True
+        self.versions.declare(channel, self)
+
+    def is_of_its_class(self, value: Any) -> bool:
+        """A dict is of a `TypedDict` if it fits that in full."""
+        if type(value) is dict and value and hints.is_typed_dict(self.hint):
+            with suppress(Fault):
+                self._check_in_full(value)
+                return True
+        return type(value) is self.hint
+
+    @cached_property
+    def _check_in_full(self) -> Check:
+        return check_for(self.hint, self._allowed.packages)
 
     @cached_property
     def _check_type(self) -> Check:
@@ -65,9 +87,9 @@ class Schema:
             version -= 1
         return version
 
-    def encode(self, state: Any, limit: int) -> Encoded:
+    def encode(self, state: Any, limit: int, channel: str | None = None) -> Encoded:
         """Encode, read back and check. What this returns, a receiver gets exactly."""
-        encoder = Encoder(self._allowed, limit)
+        encoder = Encoder(self._allowed, limit, None if self._is_state else channel)
         try:
             data = encoder.encode(state)
         except OverLimit as over:
@@ -113,36 +135,43 @@ class Schema:
             if version == self.version:
                 state = Decoder(self._allowed).decode(data)
             else:
-                state = self._migrate(data, version)
+                state = self.migrate(parse(data), version, self._allowed)
             self._check_type(state)
             self._check_invariants(state)
+        except Newer as newer:
+            raise TooNew(f"{newer.path}: {newer.problem}", newer.versions) from None
         except Fault as fault:
             reason = Reason.SCHEMA_MISMATCH if isinstance(fault, Mismatch) else Reason.UNDECODABLE
             raise Refused(reason, f"{fault.path}: {fault.problem}") from fault.__cause__
         return state
 
-    def _migrate(self, data: bytes, version: int) -> Any:
-        if version > self.version:
-            raise Mismatch(f"it is at version {version}, and this code knows {self.version}")
-        if version < self.oldest_version:
-            lacking = f"there is no migration from version {self.oldest_version - 1}"
-            raise Mismatch(f"it is at version {version}, and {lacking}")
-        decoder = PlainDecoder(self._allowed)
-        state = decoder.decode(data)
-        for step in range(version, self.version):
-            try:
-                state = self.migrations[step](state)
-            except Exception as error:
-                problem = f"the migration from version {step} raised {error!r}"
-                raise Mismatch(problem) from error
-            if state is None:
-                raise Mismatch(f"the migration from version {step} returned nothing")
+    def migrate(self, tree: Any, version: int, allowed: AllowList) -> Any:
+        """Makes today's value of a parsed state or instance. Raises `Fault`."""
+        decoder = PlainDecoder(allowed)
+        state = self.upgrade(decoder.from_tree(tree, 0), version)
         try:
-            rebuilt = Rebuilder(self._allowed, decoder.class_names).rebuild_whole(state, self.hint)
+            rebuilt = Rebuilder(allowed, decoder.class_names).rebuild_whole(state, self.hint)
         except RecursionError:
             raise Mismatch("the migrated state has a cycle") from None
         # A trip through the codec checks any instances that the migration built itself.
-        return Decoder(self._allowed).decode(Encoder(self._allowed, 2**31).encode(rebuilt))
+        return Decoder(allowed).decode(Encoder(allowed, 2**31).encode(rebuilt))
+
+    def upgrade(self, plain: Any, version: int) -> Any:
+        """Takes plain data through the migrations. Raises `Mismatch`."""
+        if version > self.version:
+            raise Newer(version, self.version, {})
+        if version < self.oldest_version:
+            lacking = f"there is no migration from version {self.oldest_version - 1}"
+            raise Mismatch(f"it is at version {version}, and {lacking}")
+        for step in range(version, self.version):
+            try:
+                plain = self.migrations[step](plain)
+            except Exception as error:
+                problem = f"the migration from version {step} raised {error!r}"
+                raise Mismatch(problem) from error
+            if plain is None:
+                raise Mismatch(f"the migration from version {step} returned nothing")
+        return plain
 
     def _check_invariants(self, state: Any) -> None:
         for invariant in self.invariants:

@@ -221,7 +221,7 @@ class Payloads:
 
     def _encode(self, channel: str, schema: Schema, state: Any, limit: int) -> Encoded:
         try:
-            encoded = schema.encode(state, limit)
+            encoded = schema.encode(state, limit, channel)
         except (SerializationError, TooLarge) as error:
             if not (isinstance(error, TooLarge) and error.limit < self.max_state_bytes):
                 self._count_refusal(channel, error)

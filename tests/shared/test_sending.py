@@ -143,12 +143,12 @@ async def test_result_times_out_and_says_where_the_handoff_is(mq):
 
 @pytest.mark.parametrize(
     ("value", "error"),
-    [(object(), SerializationError), (5, SchemaError), ("x" * 2000, TooLarge)],
-    ids=["type", "schema", "size"],
+    [(object(), SerializationError), ("x" * 2000, TooLarge)],
+    ids=["type", "size"],
 )
-async def test_a_result_that_cannot_be_stored_still_completes(make_mq, value, error):
+async def test_a_value_that_no_declaration_asks_for_need_not_be_storable(make_mq, value, error):
     mq = make_mq(max_state_bytes=1000)
-    channel = mq.channel("c", result=str)
+    channel = mq.channel("c")
     channel.consumer(lambda state: value)
     handoff = await channel.send(1)
     await mq.drain()

@@ -1,0 +1,67 @@
+"""Lets a channel's migrations reach its class wherever that is stored.
+
+A state has its version beside it. In any other value, such as a step's value, a signal or a result,
+each instance of a channel's class has a **stamp**: the versions that its writer had declared.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, get_args, get_origin
+
+from handoff_mq.state.classes import hints
+from handoff_mq.state.faults import Fault, Mismatch
+from handoff_mq.state.layouts.models import layout_of
+
+if TYPE_CHECKING:
+    from handoff_mq.state.schema import Schema
+
+STAMP = "$versions"
+"""Begins a stamp, so that encoded bytes can be searched for one."""
+
+
+class Newer(Mismatch):
+    """A value is of a later version than this code knows."""
+
+    def __init__(self, found: int, known: int, versions: Mapping[str, int]) -> None:
+        super().__init__(f"it is at version {found}, and this code knows {known}")
+        self.versions = versions
+
+
+class Versions:
+    """The states' schemas of one application's channels and sinks."""
+
+    def __init__(self) -> None:
+        self._states: dict[str, Schema] = {}
+        self._by_class: defaultdict[type, dict[str, int]] = defaultdict(dict)
+
+    def declare(self, channel: str, state: "Schema") -> None:
+        self._states[channel] = state
+        hint = hints.bare(state.hint)
+        for member in map(hints.bare, get_args(hint) if hints.is_union(hint) else [hint]):
+            if isinstance(cls := get_origin(member) or member, type) and layout_of(cls):
+                self._by_class[cls][channel] = state.version
+
+    def stamp(self, cls: type, home: str) -> list[Any] | None:
+        """For an instance in a value of a handoff to `home`. None if no channel has its class."""
+        versions: dict[str, int] = {}
+        for base in cls.__mro__:
+            if base in self._by_class:
+                versions |= self._by_class[base]
+        return [STAMP, versions, home if home in versions else None] if versions else None
+
+    def outdated(self, stamp: Any) -> "tuple[Schema, int] | None":
+        """The schema that must migrate an instance, and from which version. Raises `Newer`.
+
+        If several channels have its class, the handoff's own decides, or else the first whose
+        version has changed.
+        """
+        match stamp:
+            case [_, dict(versions), home, *_] if all(type(v) is int for v in versions.values()):
+                for channel in [home] if home else versions:
+                    version, state = versions[channel], self._states.get(channel)
+                    if state and version > state.version:
+                        raise Newer(version, state.version, versions)
+                    if state and version < state.version:
+                        return state, version
+                return None
+        raise Fault("the versions of an instance are malformed")
