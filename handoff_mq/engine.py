@@ -20,11 +20,12 @@ from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import Clock
 from handoff_mq.concurrency.threads import at_fork
 from handoff_mq.consumer.specs import Registry
+from handoff_mq.errors import ConfigError
 from handoff_mq.execution.observer import Observer
 from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.signing import Signer
 from handoff_mq.outbox.writer import Outbox
-from handoff_mq.settings import EMBEDDED, Settings
+from handoff_mq.settings import EMBEDDED, Settings, redact
 from handoff_mq.state.catalog import Catalog
 from handoff_mq.storage import keyring, make_store
 from handoff_mq.storage.borrowing import BorrowedRepository
@@ -34,8 +35,9 @@ from handoff_mq.storage.leases import LeaseKeeper
 from handoff_mq.storage.lifeline import Detour, Lifeline
 from handoff_mq.storage.limiter import Limiter
 from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.port import Store
+from handoff_mq.storage.port import Store, require_durable
 from handoff_mq.storage.repository import Repository
+from handoff_mq.storage.sqlite.database import leave_files_whole
 from handoff_mq.telemetry.tracing import Tracer
 
 log = logging.getLogger("handoff_mq")
@@ -55,7 +57,9 @@ class Engine:
         self.registry = Registry()
         self.clock = Clock()
         self.inspected = False
-        """Whether the store's own settings have been looked at, and warned of."""
+        """Whether the store's own settings have been found sound."""
+        self.creates_store = True
+        """False in a command that only inspects or steers, for which no store is a mistake."""
         self.make_transport: Callable[[Settings, Receive], Transport] = make_transport
         self.observer = Observer()
         self.prunes = True
@@ -147,17 +151,20 @@ class Engine:
             self._repositories.pop(closed, None)
             self._services.pop(closed, None)
 
-        cipher = self._cipher
+        cipher, settings = self._cipher, self.settings
 
         async def open_store() -> None:
+            if not (self.creates_store or await store.exists()):
+                raise _no_store(settings)
+            findings = [] if self.inspected else await store.inspect()
+            require_durable(findings, allow_data_loss=settings.allow_data_loss)
             await store.open()
+            self.inspected = True
+            for finding in findings:
+                if finding.subject == "schema":  # A second store may be meant, as for staging.
+                    log.warning("%s; %s", finding.problem, finding.fix)
             if cipher.key_id:
                 await keyring.register(store, cipher)
-            if not self.inspected:
-                for finding in await store.inspect():
-                    if finding.is_fault:
-                        log.warning("%s; %s", finding.problem, finding.fix)
-                self.inspected = True
 
         repository = Repository(store, self.clock, self.metrics, open_store, self.registry.on_dead)
         lifetime = _close_with_loop(repository, self.counters)
@@ -210,6 +217,14 @@ class Engine:
             await found[1].aclose()
 
 
+def _no_store(settings: Settings) -> ConfigError:
+    where = settings.sqlite_path if settings.store_kind == "sqlite" else redact(settings.store)
+    return ConfigError(
+        f"there is no store at {where} in the namespace {settings.namespace!r}; correct the "
+        "folder, --store or --namespace, or create a store there with handoff-mq migrate"
+    )
+
+
 async def _close_with_loop(repository: Repository, counters: Counters) -> _Lifetime:
     """A loop has no hook for its end, but it does close the generators that it has started."""
     try:
@@ -238,5 +253,6 @@ def _write_last_counts() -> None:
             bridge.submit(write(engine)).result()
 
 
+atexit.register(leave_files_whole)  # Hooks run in reverse, so this follows the last write.
 atexit.register(_write_last_counts)
 at_fork(after_in_child=_after_fork)

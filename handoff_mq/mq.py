@@ -82,6 +82,7 @@ class HandoffMQ:
         transit: str | None = None,
         signing_keys: Sequence[str | bytes] | None = None,
         encryption_keys: Sequence[str | bytes] | None = None,
+        allow_data_loss: bool | None = None,
     ) -> None:
         settings = Settings.resolve(
             store=store,
@@ -98,6 +99,7 @@ class HandoffMQ:
             transit=transit,
             signing_keys=signing_keys,
             encryption_keys=encryption_keys,
+            allow_data_loss=allow_data_loss,
         )
         if settings.encryption_keys and len(settings.encryption_keys[0]) < _SHORTEST_KEY:
             log.warning(

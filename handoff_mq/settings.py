@@ -21,6 +21,8 @@ _KINDS |= dict.fromkeys(("redis", "rediss", "valkey", "valkeys", "unix"), "redis
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _SIZE_UNITS |= {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
 _SIZE = re.compile(r"(\d{1,100}(?:\.\d{1,100})?)\s*([kmgt]i?|)(?:b|bytes?)?")
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0", ""), False)
 _QUOTES = ('""', "''", "``", "\u201c\u201d", "\u2018\u2019")
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
 _HOST = r"(?:\[[\w:.%]*\]|[\w.%-]*)(?::\d+(?![^/,?]))?"
@@ -48,6 +50,7 @@ class Settings:
     transit: str = field(repr=False)
     signing_keys: tuple[bytes, ...] = field(repr=False)
     encryption_keys: tuple[bytes, ...] = field(repr=False, default=())
+    allow_data_loss: bool = False
 
     def __post_init__(self) -> None:
         if self.transit and not self.service:
@@ -67,11 +70,10 @@ class Settings:
                 value = unwrapped(value)
             return (value, variable) if value else (default, name)
 
-        namespace = _namespace(*pick("namespace", "handoff_mq"))
         return cls(
-            store=_store(*pick("store", f"{_SQLITE}handoff_mq.db"), namespace),
+            store=_store(*pick("store", f"{_SQLITE}handoff_mq.db")),
             broker=_broker(*pick("broker", EMBEDDED)),
-            namespace=namespace,
+            namespace=_namespace(*pick("namespace", "handoff_mq")),
             lease_ms=to_ms(*pick("lease", 30), positive=True),
             max_state_bytes=_size(*pick("max_state_bytes", 64 << 20), least=1, most=400 << 20),
             max_worker_bytes=_size(*pick("max_worker_bytes", 256 << 20), least=1, most=1 << 40),
@@ -85,6 +87,7 @@ class Settings:
             transit=_transit(*pick("transit", "")),
             signing_keys=_keys(*pick("signing_keys", ())),
             encryption_keys=_keys(*pick("encryption_keys", ())),
+            allow_data_loss=_boolean(*pick("allow_data_loss", False)),
         )
 
     @property
@@ -135,6 +138,13 @@ def whole_number(value: object, name: str, *, least: int, most: int = 2**31 - 1)
     return value
 
 
+def _boolean(value: object, name: str) -> bool:
+    text = value if isinstance(value, str) else shown(value)
+    if (answer := _BOOLEANS.get(unwrapped(text).lower())) is None:
+        raise ConfigError(f"{name} must be true or false, not {shown(value)}")
+    return answer
+
+
 def _size(value: object, name: str, *, least: int, most: int) -> int:
     size = value
     if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
@@ -177,7 +187,7 @@ def _unusable(url: str, name: str, rule: str) -> ConfigError:
     return ConfigError(f"{name} must {rule}, not {found}")
 
 
-def _store(value: object, name: str, namespace: str) -> str:
+def _store(value: object, name: str) -> str:
     url = _url(value, name)
     match kind_of(url):
         case "redis":
@@ -185,7 +195,7 @@ def _store(value: object, name: str, namespace: str) -> str:
         case "postgres":
             return f"{scheme_of(url)}://{url.partition('://')[2]}"
         case "sqlite":
-            return f"{_SQLITE}{sqlite_file(url, str(value), name, namespace)}"
+            return f"{_SQLITE}{sqlite_file(url, str(value), name)}"
     raise _unusable(url, name, "start with sqlite:///, redis:// or postgresql://")
 
 

@@ -1,16 +1,11 @@
 """Which file a `sqlite:///` URL names, read as SQLAlchemy reads it."""
 
-import logging
 import os
 import re
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from handoff_mq.errors import ConfigError
-
-log = logging.getLogger("handoff_mq")
 
 _QUERY = re.compile(r"\?(\w*(?:[=&].*)?)\Z", re.DOTALL)
 """A question mark that no parameter follows, as in `why?/app.db`, is part of the path."""
@@ -22,7 +17,7 @@ _HONOURED = {("mode", "rwc"), ("mode", "rw"), ("journal_mode", "wal")}
 _TRUE = ("true", "yes", "on", "y", "t", "1")
 
 
-def sqlite_file(url: str, typed: str, name: str, namespace: str) -> Path:
+def sqlite_file(url: str, typed: str, name: str) -> Path:
     """The file that `url` names.
 
     `typed` is the URL before its white space and quotes were removed. `name` is the name of the
@@ -41,7 +36,11 @@ def sqlite_file(url: str, typed: str, name: str, namespace: str) -> Path:
     # Version 0.1.0 took all that follows `sqlite:///` for the name, and may have stored data there.
     for literal in (_absolute(text.partition(":///")[2]) for text in (typed, url)):
         if literal != path and os.path.isfile(literal) and literal.stat().st_size:
-            return _keep_using(literal, path, name, namespace)
+            raise ConfigError(
+                f"{name} names {str(path)!r}, but {str(literal)!r} holds data too. Stop every "
+                f"process. Then rename that file, with its -wal and -shm files, and give {name} "
+                "the new name; or move them away if you do not want their data"
+            )
 
     if file in ("", ":memory:") or parameters.get("mode") == "memory":
         raise _names_no_file(name)
@@ -64,35 +63,3 @@ def _absolute(file: str) -> Path:
 def _names_no_file(name: str) -> ConfigError:
     examples = "sqlite:///relative.db or sqlite:////absolute.db"
     return ConfigError(f"{name} must name a file, as {examples} do")
-
-
-def _keep_using(literal: Path, meant: Path, name: str, namespace: str) -> Path:
-    """Return the file that version 0.1.0 made, and warn. Raise if `meant` has a store too."""
-    if meant.is_file() and _has_store(meant, namespace):
-        raise ConfigError(
-            f"{name} could mean {str(meant)!r} or {str(literal)!r}, which an earlier version "
-            "opened for this URL, and both hold data. Stop every process, and move away the one "
-            "that you do not want, with its -wal and -shm files"
-        )
-    target = f"a new name for {name} to give" if meant.exists() else repr(str(meant))
-    log.warning(
-        "%s names %r, but an earlier version stored its data in %r, so that file stays in use. "
-        "To end this warning, stop every process, then rename it to %s, "
-        "and its -wal and -shm files to match",
-        *(name, str(meant), str(literal), target),
-    )
-    return literal
-
-
-def _has_store(path: Path, namespace: str) -> bool:
-    """The file may be the application's own database, with no tables of ours."""
-    try:
-        return has_table(path, f"{namespace}_records")
-    except sqlite3.Error as error:
-        raise ConfigError(f"cannot tell whether {str(path)!r} holds a store: {error}") from None
-
-
-def has_table(path: Path, table: str) -> bool:
-    with closing(sqlite3.connect(path)) as database:
-        query = "SELECT 1 FROM sqlite_master WHERE name = ?"
-        return bool(database.execute(query, (table,)).fetchall())

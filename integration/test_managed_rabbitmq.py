@@ -197,14 +197,18 @@ def filled(template, managed):
         "amqps://{login}@{tls}?no_verify_ssl=1",
     ],
 )
-async def test_urls_that_connect(managed, template, caplog):
+async def test_urls_that_connect(managed, template):
     await use(filled(template, managed))
-    assert "ignoring" not in caplog.text
 
 
-async def test_unknown_parameters_are_named_and_ignored(broker_url, caplog):
-    await use(f"{broker_url}?connection_attempts=3&password={PASSWORD}")
-    assert "connection_attempts, password" in caplog.text and PASSWORD not in caplog.text
+async def test_a_parameter_that_only_tunes_another_client_is_ignored(broker_url):
+    await use(f"{broker_url}?connection_attempts=3&socket_timeout=5")
+
+
+async def test_an_unknown_parameter_is_refused_by_name(broker_url):
+    with pytest.raises(ConfigError, match="cannot be honoured: password;") as raised:
+        await use(f"{broker_url}?connection_attempts=3&password={PASSWORD}")
+    assert PASSWORD not in str(raised.value)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from handoff_mq import ConfigError, HandoffMQ
+from handoff_mq import ConfigError
 from handoff_mq.model.rows import ABSENT, Change, Put, Row
 from handoff_mq.storage.postgres.pool import Pool
 from handoff_mq.storage.sources import named_queries
@@ -16,24 +16,6 @@ from tests.support.servers import redis, sql
 from tests.support.waiting import result, until
 
 on_postgres = pytest.mark.stores("postgres")
-
-
-@pytest.mark.parametrize(
-    ("options", "warning"),
-    [
-        ((), None),
-        (("--appendonly", "no"), "set appendonly yes"),
-        (("--appendfsync", "everysec"), "appendfsync is everysec"),
-        (("--maxmemory-policy", "allkeys-lru"), "can evict"),
-        (("--rename-command", "CONFIG", ""), None),
-    ],
-)
-async def test_a_redis_that_could_lose_data_is_warned_of(options, warning, caplog):
-    with require(lambda: servers.Redis(*options)) as server:
-        mq = HandoffMQ(server.url)
-        await mq.channel("c").send(1)
-        await mq.close()
-    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
 
 
 @pytest.mark.embedded
@@ -120,7 +102,7 @@ async def test_handoffs_run_behind_pgbouncer(mq):
 async def test_doctor_names_each_fault_with_its_fix(app, make_mq, amqp, namespace, monkeypatch):
     await amqp.declare_queue(f"{namespace}.channel.c", durable=True)
     with require(lambda: servers.Redis("--appendonly", "no")) as server:
-        mq = make_mq(store=server.url)
+        mq = make_mq(store=server.url, allow_data_loss=True)
         await mq.channel("c").send(1)
         done = await app.command("doctor", "--store", server.url)
         monkeypatch.setattr("time.time", lambda real=time.time: real() + 600)

@@ -1,8 +1,7 @@
 """Settings and typed values as people paste them."""
 
-import sqlite3
 import traceback
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
 import pytest
@@ -141,27 +140,21 @@ def test_a_sqlite_parameter_that_cannot_be_honoured_is_named(location, cause):
 
 
 @pytest.mark.parametrize("whole", ["app.db?timeout=30", "app.db\n", "app.db?x", "a?b=c/app.db"])
-async def test_data_under_the_whole_name_stays_in_use_with_a_warning(tmp_path, caplog, whole):
+async def test_data_under_the_whole_name_is_refused_until_it_is_renamed(tmp_path, whole):
     await store_in(tmp_path / whole)
-    async with opened(f"sqlite:///{whole}") as mq:
+    with pytest.raises(ConfigError, match="rename that file") as raised:
+        HandoffMQ(f"sqlite:///{whole}")
+    assert repr(str(tmp_path / whole)) in str(raised.value) and not (tmp_path / "app.db").exists()
+    (tmp_path / whole).rename("renamed.db")
+    async with opened("sqlite:///renamed.db") as mq:
         with pytest.raises(KeyConflict):
             await mq.channel("work", int).send(2, key="first")
-    assert repr(str(tmp_path / whole)) in caplog.text and "rename it to '" in caplog.text
-    assert not (tmp_path / "app.db").exists()
-
-
-async def test_the_applications_own_database_is_no_second_store(tmp_path, caplog):
-    await store_in(whole := tmp_path / "app.db?timeout=30")
-    with closing(sqlite3.connect("app.db")) as database:
-        database.execute("CREATE TABLE orders (id)")
-    assert Settings.resolve(store="sqlite:///app.db?timeout=30").sqlite_path == whole
-    assert "rename it to a new name" in caplog.text
 
 
 async def test_two_stores_that_a_url_could_mean_are_refused(tmp_path):
     await store_in(tmp_path / "app.db?timeout=30")
     await store_in(tmp_path / "app.db")
-    with pytest.raises(ConfigError, match=r"app\.db' or '.*app\.db\?timeout=30'"):
+    with pytest.raises(ConfigError, match=r"app\.db', but '.*app\.db\?timeout=30'"):
         HandoffMQ("sqlite:///app.db?timeout=30")
 
 
@@ -202,33 +195,53 @@ def test_an_hour_of_one_digit(text):
 
 
 @pytest.mark.parametrize(
-    ("retention", "ms", "advice"),
-    [("1M", 60_000, "'30d'"), (7, 7000, "'7d'"), ("30", 30_000, "'30d'")],
+    ("retention", "advice"),
+    [("1M", "'30d'.*'1m'"), (7, "'7d'.*'7s'"), ("30", "'30d'"), (0.5, "'0.5d'"), (3650, "'3650d'")],
 )
-def test_a_doubtful_retention_keeps_its_meaning_and_is_warned_of(caplog, retention, ms, advice):
-    assert Settings.resolve(retention=retention).retention_ms == ms
-    [warning] = caplog.messages
-    assert warning.startswith("retention is") and advice in warning
+def test_a_doubtful_retention_is_refused_with_what_to_write(retention, advice):
+    with pytest.raises(ConfigError, match=f"retention is .*write {advice}"):
+        HandoffMQ(retention=retention)
 
 
-@pytest.mark.parametrize("retention", ["1m", "7s", "1H 30M", "5MIN", "P1M", 86_400])
-def test_a_clear_retention_is_not_warned_of(caplog, retention):
-    Settings.resolve(retention=retention)
-    assert not caplog.text
+@pytest.mark.parametrize(
+    ("retention", "seconds"),
+    [("1m", 60), ("1H 30M", 5400), ("5MIN", 300), ("P1M", 30 * 86_400), (86_400, 86_400)],
+)
+def test_a_clear_retention_is_taken(retention, seconds):
+    assert Settings.resolve(retention=retention).retention_ms == seconds * 1000
 
 
-async def test_python_warns_of_doubtful_ages_and_once_of_a_ttl(mq, caplog):
-    await mq.admin.prune(older_than=7)
-    work = mq.channel("work", int)
-    for number in range(2):
-        await work.send(number, ttl="11M")
-    pruning, sending = caplog.messages
-    assert "7 seconds, not days" in pruning and "'330d'" in sending
+async def test_python_refuses_doubtful_durations_wherever_it_takes_one(mq):
+    with pytest.raises(ConfigError, match="older_than is 7, which needs a unit"):
+        await mq.admin.prune(older_than=7)
+    with pytest.raises(ConfigError, match=r"ttl is '11M'.*'330d'"):
+        await mq.channel("work", int).send(1, ttl="11M")
+    with pytest.raises(ConfigError, match="such as '500/min'"):
+        mq.limit("quota", rate="1000/M")
+    assert await mq.admin.handoffs() == []
 
 
 @pytest.mark.parametrize("command", ["prune", "dlq list"])
-@pytest.mark.parametrize(("age", "warnings"), [("7", 1), ("1M", 1), ("7s", 0)])
-async def test_a_command_warns_once_of_a_doubtful_age(app, command, age, warnings):
+@pytest.mark.parametrize(("age", "is_refused"), [("7", True), ("1M", True), ("7s", False)])
+async def test_a_command_refuses_a_doubtful_age(app, mq, command, age, is_refused):
+    await mq.admin.migrate()
     done = await app.command(*command.split(), "--older-than", age)
-    assert done.returncode == 0
-    assert done.stderr.count("--older-than is") == done.stderr.count("Write '") == warnings
+    assert done.returncode == 2 * is_refused
+    assert done.stderr.count("--older-than is") == done.stderr.count("write '") == is_refused
+
+
+@pytest.mark.parametrize(
+    ("typed", "meaning"),
+    [(text, True) for text in ("1", "true", "True", "YES", "y", "on", ' "true"\n')]
+    + [(text, False) for text in ("0", "false", "False", "no", "OFF", "")],
+)
+def test_a_boolean_is_read_as_people_type_it(monkeypatch, typed, meaning):
+    monkeypatch.setenv("HANDOFF_MQ_ALLOW_DATA_LOSS", typed)
+    assert Settings.resolve().allow_data_loss is meaning
+    assert Settings.resolve(allow_data_loss=not meaning).allow_data_loss is not meaning
+
+
+def test_what_is_no_boolean_is_refused(monkeypatch):
+    monkeypatch.setenv("HANDOFF_MQ_ALLOW_DATA_LOSS", "ture")
+    with pytest.raises(ConfigError, match="HANDOFF_MQ_ALLOW_DATA_LOSS must be true or false"):
+        HandoffMQ()

@@ -15,7 +15,6 @@ from handoff_mq.model.durations import describe
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import EMBEDDED, Settings, redact
 from handoff_mq.storage import make_store
-from handoff_mq.storage.existence import exists
 from handoff_mq.storage.port import SCHEMA_VERSION, Finding
 from handoff_mq.storage.repository import CurrentRepository
 
@@ -81,12 +80,15 @@ class _Doctor:
         # Not by the repository, whose first call creates the store.
         store = make_store(settings)
         try:
-            is_there = await exists(settings, store)
-            findings = await store.inspect() + await store.examine()
+            is_there = await store.exists()
+            risks = await store.inspect()
+            findings = risks + await store.examine()
             difference = await store.now() - time.time() * 1000
         finally:
             await store.close()
         schema = await _guarded("store", self._schema) if is_there else [self._no_store(findings)]
+        # If the store was refused for one of these, that finding says it better.
+        schema = [one for one in schema if not any(r.problem in one.finding for r in risks)]
         clock = f"the store's clock is {describe(abs(difference))} from this machine's"
         is_far = abs(difference) > _CLOCK_TOLERANCE_MS
         return [

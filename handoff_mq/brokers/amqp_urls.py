@@ -1,7 +1,6 @@
 """Turns the `broker` setting into URLs that the driver reads as the user meant them."""
 
 import base64
-import logging
 import re
 import ssl
 
@@ -10,13 +9,14 @@ from yarl import URL
 from handoff_mq.errors import ConfigError
 from handoff_mq.settings import redact, whole_number
 
-log = logging.getLogger("handoff_mq")
-
 _HEARTBEAT = "10"
 _CELERY_SCHEMES = {"pyamqp": "amqp", "librabbitmq": "amqp"}
 _CERTIFICATES = ("cafile", "capath", "cadata", "certfile", "keyfile")
 _PARAMETERS = {*_CERTIFICATES, "no_verify_ssl", "heartbeat", "name", "auth", "timeout"}
 _PARAMETERS |= {"interleave", "happy_eyeballs_delay"}
+_HARMLESS = {"connection_attempts", "retry_delay", "channel_max", "frame_max", "locale", "ssl"}
+_HARMLESS |= {f"{what}_timeout" for what in ("connection", "blocked_connection", "socket", "stack")}
+"""These tune other clients, such as pika, and change nothing that a handoff depends on."""
 
 
 def parse_broker(broker: str) -> list[URL]:
@@ -49,8 +49,11 @@ def _with_parameters(url: URL) -> URL:
     where = redact(str(url))
     if url.scheme == "amqp" and url.query.get("ssl", "0").lower() not in ("0", "false", "no"):
         raise ConfigError(f"ssl= in {where} would not encrypt anything; use amqps:// instead")
-    if unknown := sorted(set(url.query) - _PARAMETERS):
-        log.warning("ignoring these parameters of %s: %s", where, ", ".join(unknown))
+    if unknown := sorted(set(url.query) - _PARAMETERS - _HARMLESS):
+        raise ConfigError(
+            f"{where} has parameters that cannot be honoured: {', '.join(unknown)}; "
+            f"remove them, or use one of {', '.join(sorted(_PARAMETERS))}"
+        )
     query = {name: url.query[name] for name in url.query if name in _PARAMETERS}
     heartbeat = query.setdefault("heartbeat", _HEARTBEAT)
     whole_number(heartbeat, f"heartbeat= in {where}", least=0, most=65_535)

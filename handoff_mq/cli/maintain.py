@@ -12,7 +12,6 @@ from handoff_mq.cli.output import out, print_json, text
 from handoff_mq.cli.repairing import Extend, Seen, Selection, report
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.durations import to_ms
-from handoff_mq.mq import engine_of
 
 app = typer.Typer()
 
@@ -56,10 +55,7 @@ def erase(
     target: Target = GROUP,
 ) -> None:
     """Cancel one person's live work, and delete their content. Exits 1 if something is left."""
-    mq = target.mq()
-    settings = engine_of(mq).settings
-    if settings.store_kind == "sqlite" and not settings.sqlite_path.exists():
-        raise ConfigError(f"there is no store at {settings.sqlite_path}, so nothing was erased")
+    mq = target.connect()
     erased = options.run(mq, lambda: mq.admin.erase(subject, dry_run=dry_run))
     if as_json:
         print_json(erased)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
-from handoff_mq.cli.output import fail, note
+from handoff_mq.cli.output import fail
 from handoff_mq.errors import ConfigError, HandoffError
 from handoff_mq.model.durations import age_to_ms, to_ms
 from handoff_mq.model.names import check_id, check_key, check_name, derive_id
@@ -67,11 +67,9 @@ class Target(NamedTuple):
         return HandoffMQ(self.store, self.broker, namespace=self.namespace)
 
     def connect(self) -> HandoffMQ:
-        """As `mq`, for a command that expects a store to be there. It says so if there is none."""
+        """As `mq`, for a command that needs a store to be there, and must not create one."""
         mq = self.mq()
-        settings = engine_of(mq).settings
-        if settings.store_kind == "sqlite" and not settings.sqlite_path.exists():
-            note(f"There is no store at {settings.sqlite_path} yet, so an empty one is made.")
+        engine_of(mq).creates_store = False
         return mq
 
 

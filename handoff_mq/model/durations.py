@@ -1,10 +1,9 @@
 """Durations as people write them, and as the integer milliseconds we compute with."""
 
-import logging
 import math
 import re
 from datetime import UTC, datetime, timedelta
-from functools import cache, lru_cache
+from functools import cache
 from typing import TYPE_CHECKING
 
 from handoff_mq.errors import ConfigError
@@ -12,8 +11,6 @@ from handoff_mq.model.names import shown
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
-
-log = logging.getLogger("handoff_mq")
 
 Duration = float | timedelta | str
 """Seconds, a `timedelta`, or text such as `"90s"`, `"1h 30m"` or `"PT5M"`."""
@@ -34,7 +31,7 @@ _UNITS = {
 _NUMBER = r"\d+(?:\.\d*)?|\.\d+"
 _TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)(?:\s*,)?(?:\s+and)?\s*")
 _MONTHS_OR_MINUTES = re.compile(rf"\s*({_NUMBER})\s*M(?![A-Za-z])")
-_MOST_DAYS_MEANT = 999
+_MOST_DAYS = _LONGEST_MS // _UNITS["d"]
 
 
 def to_ms(value: Duration, name: str, *, positive: bool = False) -> int:
@@ -47,39 +44,24 @@ def to_ms(value: Duration, name: str, *, positive: bool = False) -> int:
         )
     if positive and ms == 0:
         raise ConfigError(f"{name} must be longer than zero")
-    if isinstance(value, str) and "M" in value:
-        _warn_of_minutes_once(value, name)
+    if isinstance(value, str) and (match := _MONTHS_OR_MINUTES.match(value)):
+        raise ConfigError(
+            f"{name} is {shown(value)}, whose M could mean months or minutes; "
+            f"write '{float(match[1]) * 30:g}d' for months, or '{match[1]}m' for minutes"
+        )
     return math.ceil(round(ms, 6))
 
 
 def age_to_ms(value: Duration, name: str, *, positive: bool = False) -> int:
-    """Convert an age past which work is removed, and warn if a far longer one may be meant."""
-    if isinstance(value, str) and _MONTHS_OR_MINUTES.match(value):
-        ms = to_ms(value.lower(), name, positive=positive)
-        _warn_of_minutes(value, name)
-        return ms
+    """Convert an age past which work is removed. A number that could count days needs a unit."""
     ms = to_ms(value, name, positive=positive)
-    if re.fullmatch(_NUMBER, str(value).strip()) and 1 <= ms / 1000 <= _MOST_DAYS_MEANT:
+    if re.fullmatch(_NUMBER, str(value).strip()) and 0 < ms / 1000 <= _MOST_DAYS:
         number = f"{ms / 1000:g}"
-        log.warning(
-            "%s is %s with no unit, which means %s seconds, not days. "
-            "Write '%sd' for days, or '%ss' to keep seconds without this warning",
-            *(name, number, number, number, number),
+        raise ConfigError(
+            f"{name} is {number}, which needs a unit; "
+            f"write '{number}d' for days, or '{number}s' for seconds"
         )
     return ms
-
-
-def _warn_of_minutes(text: str, name: str) -> None:
-    if match := _MONTHS_OR_MINUTES.match(text):
-        log.warning(
-            "%s is %r, in which M means minutes, not months. "
-            "Write '%gd' for months, or '%sm' to keep minutes without this warning",
-            *(name, text, float(match[1]) * 30, match[1]),
-        )
-
-
-_warn_of_minutes_once = lru_cache(_warn_of_minutes)
-"""A `ttl` is converted at every send, and one warning is enough."""
 
 
 def _parse(value: object) -> float | None:

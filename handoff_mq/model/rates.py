@@ -10,7 +10,7 @@ from handoff_mq.model.durations import describe, to_ms
 from handoff_mq.model.names import shown
 
 _COUNT = r"[0-9]{1,3}(?:[, ][0-9]{3})+|[0-9][0-9_]{0,18}(?:\.[0-9]{1,6})?"
-_RATE = re.compile(rf"({_COUNT})\s*([km]?)\s*(?:/|\sper\s)\s*(\S.*)")
+_RATE = re.compile(rf"({_COUNT})\s*((?a:[km])?)\s*(?:/|\sper\s)\s*(\S.*)", re.IGNORECASE)
 _THOUSANDS_OR_FRACTION = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}
 
@@ -31,7 +31,7 @@ def parse_rate(text: object, name: str) -> Rate:
         f"{name} must be a count and a period, such as '500/min', '90k/min' or '5/10s', "
         f"not {shown(text)}"
     )
-    if not (isinstance(text, str) and (match := _RATE.fullmatch(text.strip().lower()))):
+    if not (isinstance(text, str) and (match := _RATE.fullmatch(text.strip()))):
         raise mistake
     number, multiple, period = match.groups()
     if _THOUSANDS_OR_FRACTION.fullmatch(number) and not multiple:
@@ -40,7 +40,7 @@ def parse_rate(text: object, name: str) -> Rate:
         period_ms = to_ms(period if period[0].isdigit() else f"1{period}", name, positive=True)
     except ConfigError:
         raise mistake from None
-    if not (count := Fraction(re.sub("[, _]", "", number)) * _MULTIPLES[multiple]):
+    if not (count := Fraction(re.sub("[, _]", "", number)) * _MULTIPLES[multiple.lower()]):
         raise ConfigError(f"{name} must allow more than nothing; admin.pause stops a channel")
     most = max(math.floor(count), 1)
     return Rate(most, math.ceil(period_ms * most / count))

@@ -60,8 +60,7 @@ async def _until_known(repository: Repository, channel: str, is_paused: bool) ->
     ]:
         if ticks() >= give_up:
             return log.warning(
-                "%s: process %s on %s has not confirmed; it has died, is stuck, or is of a "
-                "release that knows no pause",
+                "%s: process %s on %s has not confirmed; it has died or is stuck",
                 *(channel, unaware[0].pid, unaware[0].host),
             )
         await asyncio.sleep(next(pauses))

@@ -62,8 +62,14 @@ class Store(Protocol):
     def busy_poll(self) -> float:
         """The same while work is coming, which wake-ups announce sooner where there are any."""
 
+    async def exists(self) -> bool:
+        """Whether the namespace has a store. It creates nothing."""
+
     async def open(self) -> None:
-        """Connect, and create the schema if it is not there. Only `now` may come before this."""
+        """Connect, and create the schema if it is not there.
+
+        Only `exists`, `now`, `inspect` and `examine` may come before this.
+        """
 
     async def now(self) -> int: ...
 
@@ -118,10 +124,10 @@ class Store(Protocol):
         """Pass on announcements until cancelled. Returns at once where there can be none."""
 
     async def inspect(self) -> list[Finding]:
-        """What is wrong with the server's settings. Each process warns of these as it starts."""
+        """What is wrong with the server's settings. Each process looks before it writes."""
 
     async def examine(self) -> list[Finding]:
-        """What else `doctor` should say. It creates nothing, and may come before `open`."""
+        """What else `doctor` should say. It creates nothing."""
 
     async def purge(self) -> None:
         """Remove what has been deleted from the store's own files, where a client can do that."""
@@ -130,6 +136,17 @@ class Store(Protocol):
         """Remove the whole namespace."""
 
     async def close(self) -> None: ...
+
+
+def require_durable(findings: Sequence[Finding], *, allow_data_loss: bool) -> None:
+    """Refuse a server that is known to lose acknowledged writes."""
+    faults = [one for one in findings if one.is_fault and one.subject == "durability"]
+    if faults and not allow_data_loss:
+        risks = ". ".join(f"{fault.problem}; {fault.fix}" for fault in faults)
+        raise ConfigError(
+            f"{risks}. To accept the loss instead, pass allow_data_loss=True "
+            "or set HANDOFF_MQ_ALLOW_DATA_LOSS=true"
+        )
 
 
 def check_version(found: int, where: str) -> None:

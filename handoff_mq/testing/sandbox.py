@@ -92,7 +92,9 @@ class Sandbox:
         bridge.blocking(lambda _: self._open())
 
     def _own_settings(self) -> Settings:
-        local = dataclasses.replace(self._engine.settings, broker=EMBEDDED, transit="")
+        local = dataclasses.replace(
+            self._engine.settings, broker=EMBEDDED, transit="", allow_data_loss=True
+        )
         if self._store is None:
             folder = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="handoff-mq-"))
             return dataclasses.replace(local, store=f"sqlite:///{folder}/sandbox.db")

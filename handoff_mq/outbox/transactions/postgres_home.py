@@ -12,8 +12,8 @@ from urllib.parse import unquote, urlsplit
 from handoff_mq.errors import StoreUnavailable
 from handoff_mq.outbox.access import OwnStore
 from handoff_mq.outbox.transactions import refusals
-from handoff_mq.storage.port import check_version
-from handoff_mq.storage.postgres.homes import chosen_schemas
+from handoff_mq.storage.port import check_version, require_durable
+from handoff_mq.storage.postgres.homes import chosen_schemas, durability
 from handoff_mq.storage.postgres.urls import parse
 from handoff_mq.storage.sources import named_queries, source
 
@@ -38,6 +38,8 @@ async def find_home(own: OwnStore, driver: Any, fetch: Fetch) -> Home:
     [(has_our_role, has_our_path)] = await fetch(sql["has_default_session"], ())
     if not has_our_role:
         return await _ask_the_store(own, fetch)
+    [(fsync,)] = await fetch(sql["fsync"], ())
+    require_durable(durability(fsync), allow_data_loss=own.settings.allow_data_loss)
 
     homes = {bare: Home(quoted, done) for quoted, bare, done in await fetch(sql["homes"], ())}
     chosen = chosen_schemas(url)

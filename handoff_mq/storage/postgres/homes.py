@@ -1,4 +1,4 @@
-"""Which schema holds a namespace's tables, and what a role may do there."""
+"""Where a namespace's tables are, whether they are safe there, and what a role may do."""
 
 import re
 from typing import Any
@@ -18,6 +18,12 @@ def chosen_schemas(url: str) -> list[str]:
     option = re.search(r"search_path=(\S+)", query.get("options", ""))
     path = query.get("search_path") or query.get("currentSchema") or (option[1] if option else "")
     return [name.strip(' "') for name in path.split(",") if name]
+
+
+def durability(fsync: str) -> list[Finding]:
+    """`fsync` is the one setting that can lose commits and that no session can change."""
+    problem = "PostgreSQL has fsync off, so a power cut can lose handoffs"
+    return [Finding(problem, "set fsync = on")] if fsync == "off" else []
 
 
 class SchemaChecks:

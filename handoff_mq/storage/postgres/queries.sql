@@ -140,7 +140,7 @@ WITH lead AS (
     WHERE (lead IN (SELECT id FROM held)) IS TRUE
     ON CONFLICT (id, name) DO UPDATE SET data = excluded.data
 )
-SELECT coalesce(array_agg(id), '{}') FROM held
+SELECT coalesce(array_agg(id), '{}'), {durably} FROM held
 
 -- name: write_send
 -- The commonest write in a caller's transaction: one new row, with one part.
@@ -157,7 +157,7 @@ RETURNING true
 -- A claim that need not be durable commits without waiting for the disk.
 WITH clock AS MATERIALIZED (
     SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint AS now,
-        CASE WHEN NOT $6::boolean THEN set_config('synchronous_commit', 'off', true) END
+        CASE WHEN $6::boolean THEN {durably} ELSE set_config('synchronous_commit', 'off', true) END
 ), taken AS MATERIALIZED (
     SELECT due.id, due.kind, take.target
     FROM unnest($1::text[], $2::text[], $3::integer[]) AS take (source, target, most),
@@ -178,7 +178,7 @@ RETURNING record.*
 -- Like claim, but starts at a bookmark in each queue. It adds each row's old queue and due time.
 WITH clock AS MATERIALIZED (
     SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint AS now,
-        CASE WHEN NOT $6::boolean THEN set_config('synchronous_commit', 'off', true) END
+        CASE WHEN $6::boolean THEN {durably} ELSE set_config('synchronous_commit', 'off', true) END
 ), taken AS MATERIALIZED (
     SELECT due.id, due.kind, due.due_at, take.source, take.target
     FROM unnest($1::text[], $2::text[], $3::integer[], $7::bigint[])
@@ -209,7 +209,7 @@ WITH held AS MATERIALIZED (
     SET due_at = (extract(epoch FROM clock_timestamp()) * 1000)::bigint + $4::bigint
     FROM unlocked WHERE record.id = unlocked.id AND record.kind = unlocked.kind
 )
-SELECT record.id IS NOT NULL FROM held
+SELECT record.id IS NOT NULL, {durably} FROM held
 LEFT JOIN "{namespace}_records" AS record USING (id, kind, token)
 ORDER BY number
 
@@ -286,8 +286,8 @@ ORDER BY number
 -- A notifying commit holds a lock that the whole server shares, so it must not wait for the disk.
 SELECT set_config('synchronous_commit', 'off', true), pg_notify('{namespace}_wake', $1)
 
--- name: durability
-SELECT current_setting('fsync'), current_setting('synchronous_commit')
+-- name: fsync
+SELECT current_setting('fsync')
 
 -- name: destroy
 DROP FUNCTION IF EXISTS "{namespace}_write";

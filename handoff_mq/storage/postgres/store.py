@@ -16,11 +16,17 @@ from handoff_mq.storage.postgres.arguments import (
     write_arguments,
 )
 from handoff_mq.storage.postgres.bookmarks import START, Bookmarks, SnapshotWatch, old_snapshots
-from handoff_mq.storage.postgres.homes import SchemaChecks
+from handoff_mq.storage.postgres.homes import SchemaChecks, durability
 from handoff_mq.storage.postgres.pool import LOCK_WAIT, Pool, UniqueViolationError
 from handoff_mq.storage.sources import named_queries, source
 
 _LARGE_BYTES = 8 << 20
+_DURABLY = (
+    "set_config('synchronous_commit', "
+    "replace(current_setting('synchronous_commit'), 'off', 'on'), true)"
+)
+"""Makes one transaction wait for the disk, and keeps any stronger setting. It is part of each
+statement that writes, so it costs no round trip, and a pooler cannot lose it."""
 
 
 class PostgresStore:
@@ -31,7 +37,9 @@ class PostgresStore:
     def __init__(self, url: str, namespace: str) -> None:
         self._namespace = namespace
         self._pool = Pool(url)
-        self._sql = named_queries("postgres", namespace)
+        queries = named_queries("postgres", namespace)
+        self._sql = {name: sql.replace("{durably}", _DURABLY) for name, sql in queries.items()}
+        self._sql["write"] += f", {_DURABLY}"  # A caller's transaction runs it without this.
         self._schema = SchemaChecks(url, namespace, self._sql)
         self._snapshots = SnapshotWatch()
 
@@ -48,6 +56,7 @@ class PostgresStore:
                         if other_store := await self._schema.find_other_store(db):
                             raise ConfigError(f"{other_store.problem}; {other_store.fix}")
                         await db.execute(source("postgres", "schema.sql", self._namespace))
+                        await db.execute(f"SELECT {_DURABLY}")
             version = await db.fetchval(self._sql["version"])
             check_version(version, f"the PostgreSQL namespace {self._namespace!r}")
             await self._schema.pin_function(db)
@@ -138,7 +147,7 @@ class PostgresStore:
 
     async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
         rows = await self._fetch("renew", *zip(*held, strict=True), lease_ms)
-        return [holds for (holds,) in rows]
+        return [holds for holds, _ in rows]
 
     async def tokens(self, rows: Sequence[RowKey]) -> list[int]:
         found = await self._fetch("tokens", *map(array, zip(*rows, strict=True)))
@@ -201,14 +210,10 @@ class PostgresStore:
         await self._pool.use_spare(listen_on)
 
     async def inspect(self) -> list[Finding]:
-        [settings] = await self._fetch("durability")
+        findings = durability(await self._value("fsync"))
         async with self._pool.connection() as db:
             other_store = await self._schema.find_other_store(db)
-        return ([other_store] if other_store else []) + [
-            Finding(f"PostgreSQL has {name} off, so a crash can lose handoffs", f"set {name} = on")
-            for name, value in zip(("fsync", "synchronous_commit"), settings, strict=True)
-            if value == "off"
-        ]
+        return [other_store, *findings] if other_store else findings
 
     async def examine(self) -> list[Finding]:
         async with self._pool.connection() as db:

@@ -7,28 +7,39 @@ from handoff_mq.storage.port import Finding
 from handoff_mq.storage.redis.client import Client
 from handoff_mq.storage.redis.failures import Denied, Full
 
+_DURABILITY_SETTINGS = (
+    "appendonly",
+    "appendfsync",
+    "no-appendfsync-on-rewrite",
+    "maxmemory-policy",
+)
 _NEARLY_FULL = 0.9
 _MAKE_ROOM = "raise maxmemory, run more workers, or prune finished work"
 
 
 async def durability(client: Client) -> list[Finding]:
-    if (info := await _info(client)) is None:
-        problem = "cannot tell whether Redis syncs or evicts, because INFO is denied"
-        fix = "see that it has appendonly yes, appendfsync always and maxmemory-policy noeviction"
-        return [Finding(problem, fix, is_fault=False)]
-    findings = []
-    if not info.get("aof_enabled"):
+    """What INFO or CONFIG shows. A setting that both hide is no fault."""
+    info, config = await _info(client) or {}, await _config(client)
+    has_log = {1: "yes", 0: "no"}.get(info.get("aof_enabled", -1), config.get("appendonly"))
+    policy = info.get("maxmemory_policy", config.get("maxmemory-policy"))
+    fsync, findings = config.get("appendfsync"), []
+    if has_log == "no":
         problem = "Redis has no append-only file, so a restart can lose handoffs"
         findings.append(Finding(problem, "set appendonly yes and appendfsync always"))
-    elif (fsync := await _fsync_policy(client)) is None:
-        problem = "cannot tell whether Redis syncs every commit, because CONFIG is denied"
-        findings.append(Finding(problem, "see that it has appendfsync always", is_fault=False))
+    elif not (has_log and fsync):
+        denied = "CONFIG is" if info else "INFO and CONFIG are"
+        problem = f"cannot tell whether Redis syncs every commit, because {denied} denied"
+        fix = "see that it has appendonly yes, appendfsync always and maxmemory-policy noeviction"
+        findings.append(Finding(problem, fix, is_fault=False))
     elif fsync != "always":
         problem = f"Redis's appendfsync is {fsync}, so a power cut can lose recent handoffs"
         findings.append(Finding(problem, "set appendfsync always"))
+    elif config.get("no-appendfsync-on-rewrite") == "yes":
+        problem = "Redis does not sync during a rewrite, so a power cut can lose recent handoffs"
+        findings.append(Finding(problem, "set no-appendfsync-on-rewrite no"))
     # Our keys have no TTL, so the volatile-* policies pass them over.
-    if str(info.get("maxmemory_policy")).startswith("allkeys"):
-        problem = f"Redis can evict handoffs under the policy {info['maxmemory_policy']}"
+    if str(policy).startswith("allkeys"):
+        problem = f"Redis can evict handoffs under the policy {policy}"
         findings.append(Finding(problem, "set maxmemory-policy noeviction"))
     return findings
 
@@ -59,10 +70,10 @@ async def _info(client: Client) -> dict[str, Any] | None:
         return None
 
 
-async def _fsync_policy(client: Client) -> Any:
+async def _config(client: Client) -> dict[str, Any]:
     try:
-        return (await client.call(client.redis.config_get("appendfsync"))).get("appendfsync")
+        return dict(await client.call(client.redis.config_get(*_DURABILITY_SETTINGS)))
     except StoreUnavailable:
         raise
     except HandoffError:
-        return None  # Each provider refuses CONFIG in words of its own.
+        return {}  # Each provider refuses CONFIG in words of its own.

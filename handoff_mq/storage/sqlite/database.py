@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import os
 import sqlite3
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,6 +56,10 @@ class Database:
         self._rows_in_log = 0
         with _registry_lock:
             _databases.add(self)
+            # A forked child of `multiprocessing` runs its finalizers, but no `atexit` hook.
+            if path not in _paths and (util := sys.modules.get("multiprocessing.util")):
+                util.Finalize(None, leave_files_whole, exitpriority=-100)
+            _paths.add(path)
 
     async def read(self, work: Callable[[sqlite3.Cursor], T]) -> T:
         return await self._retry_while_busy(work, write=False)
@@ -153,8 +160,26 @@ def translate(error: sqlite3.Error, path: Path) -> Exception:
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_paths: set[Path] = set()
+"""The files that this process has used."""
 _registry_lock = threading.Lock()
 _paused: list[Database] = []
+
+
+def leave_files_whole() -> None:
+    """At exit, copy each log into its file, so that the file can be copied or moved alone.
+
+    SQLite does this only for the last connection to close, and the application may leave one open.
+    """
+    with _registry_lock:
+        for database in _databases:
+            with database._lock:
+                database._disconnect()
+        for path in _paths:
+            if os.path.exists(path) and os.path.exists(f"{os.path.realpath(path)}-wal"):
+                # If this fails, the commits are safe in the log, and the next user finds them.
+                with suppress(sqlite3.Error), closing(sqlite3.connect(path, _BUSY_WAIT)) as last:
+                    last.execute("PRAGMA wal_checkpoint").fetchall()
 
 
 def _before_fork() -> None:
@@ -177,3 +202,4 @@ def _after_fork() -> None:
 
 
 at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(after_in_child=_paths.clear)

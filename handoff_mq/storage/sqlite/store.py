@@ -1,11 +1,13 @@
 """The store port on one SQLite file, shared safely by the processes of one machine."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from sqlite3 import Cursor, connect
 
+from handoff_mq.concurrency.threads import offload
 from handoff_mq.errors import StoreBusy
 from handoff_mq.model.rows import ABSENT, Change, Row
 from handoff_mq.storage.port import Finding, Heads, Held, RowKey, Take
@@ -23,9 +25,15 @@ class SqliteStore:
     idle_poll, busy_poll = 0.025, 0.01
 
     def __init__(self, path: Path, namespace: str) -> None:
+        self._path = path
         self._reader, self._writer = Database(path), Database(path)
         self._tables = Tables(namespace)
         self._sql = self._tables.sql
+
+    async def exists(self) -> bool:
+        if not await offload(lambda: os.path.exists(self._path)):  # Connecting would create it.
+            return False
+        return await self._reader.read(lambda db: self._tables.is_current(db.execute))
 
     async def open(self) -> None:
         if not await self._reader.read(lambda db: self._tables.is_current(db.execute)):
