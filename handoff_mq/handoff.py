@@ -28,6 +28,7 @@ from handoff_mq.model.records import Record, Records, has_succeeded
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Place, Reason, Refused
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
+from handoff_mq.outbox.transactions import holds_locks
 from handoff_mq.state.allowlist import Custom
 from handoff_mq.steering.fitting import require_fit
 from handoff_mq.steering.open_waits import OpenWait, open_waits
@@ -169,7 +170,10 @@ class Handoff(Generic[R]):
         data = self._engine.payloads.encode_here(
             self._route.name, self._route.schema_for(value), value
         ).data
-        return bridge.blocking(lambda here: self._signal(name, data, type(value), early, tx, here))
+        return bridge.blocking(
+            lambda here: self._signal(name, data, type(value), early, tx, here),
+            holds_locks=holds_locks(tx),
+        )
 
     async def cancel(
         self, reason: str = "", *, chain: bool = False, early: bool = False, tx: object = None
@@ -184,7 +188,10 @@ class Handoff(Generic[R]):
     def cancel_sync(
         self, reason: str = "", *, chain: bool = False, early: bool = False, tx: object = None
     ) -> bool:
-        return bridge.blocking(lambda caller: self._cancel(reason, chain, early, tx, caller))
+        return bridge.blocking(
+            lambda caller: self._cancel(reason, chain, early, tx, caller),
+            holds_locks=holds_locks(tx),
+        )
 
     async def waits(self) -> list[OpenWait]:
         """What its handler is waiting for now."""

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Generic, TypeVar
 
+from handoff_mq.concurrency.spawning import start_own_tasks_lazily
 from handoff_mq.errors import ConfigError, RowLocked, StoreUnavailable
 
 T = TypeVar("T")
@@ -81,6 +82,7 @@ class Batcher(Generic[T, R]):
 
     def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
         """Start a task in an empty context, since a batch belongs to no one of its callers."""
+        start_own_tasks_lazily(asyncio.get_running_loop())
         task = contextvars.Context().run(asyncio.ensure_future, work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

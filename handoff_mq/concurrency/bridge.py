@@ -9,11 +9,12 @@ import concurrent.futures
 import contextvars
 import threading
 import traceback
+from _queue import SimpleQueue
 from collections.abc import Awaitable, Callable, Coroutine
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from handoff_mq.concurrency.threads import Caller, Job, at_fork, call_soon, post, settle
+from handoff_mq.concurrency.greenlets import Put, mailbox, start_thread
+from handoff_mq.concurrency.threads import Caller, at_fork, call_soon, post, settle
 from handoff_mq.errors import ConfigError, StoreUnavailable
 
 T = TypeVar("T")
@@ -25,11 +26,26 @@ _calls_under_way: set[asyncio.Task[None]] = set()
 
 def background_loop() -> asyncio.AbstractEventLoop:
     global _loop
+    if _loop is not None:
+        return _loop
     with _starting:
         if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="handoff_mq-loop", daemon=True).start()
+            made: SimpleQueue[asyncio.AbstractEventLoop | Exception] = SimpleQueue()
+            start_thread("handoff_mq-loop", lambda: _run_new_loop(made.put))
+            if isinstance(loop := made.get(), Exception):
+                raise loop
+            _loop = loop
         return _loop
+
+
+def _run_new_loop(tell: Put) -> None:
+    """Under gevent, a loop's selector and sockets belong to the thread that makes them."""
+    try:
+        loop = asyncio.new_event_loop()
+    except Exception as error:
+        return tell(error)
+    tell(loop)
+    return loop.run_forever()
 
 
 def started_loop() -> asyncio.AbstractEventLoop | None:
@@ -94,33 +110,37 @@ class _WaitingThread:
     The application's own function, and its database connection, must be used on that thread.
     """
 
-    def __init__(self) -> None:
-        self.jobs: SimpleQueue[Job | None] = SimpleQueue()
+    def __init__(self, put: Put) -> None:
+        self._put = put
 
     async def call(self, fn: Callable[[], T]) -> T:
-        return await post(self.jobs.put, fn)
+        return await post(self._put, fn)
 
 
-def blocking(start: Callable[[Caller], Awaitable[T]]) -> T:
-    """Run a coroutine on the background loop, and block for its result."""
+def blocking(start: Callable[[Caller], Awaitable[T]], *, holds_locks: bool = False) -> T:
+    """Run a coroutine on the background loop, and block for its result.
+
+    A greenlet that `holds_locks` in a database does not yield while it waits. Another might wait
+    for one of them in a driver that blocks the hub, and then neither could go on.
+    """
     if running_loop() is background_loop():
         raise ConfigError("a blocking handoff_mq call cannot be made from inside another")
-    thread = _WaitingThread()
 
-    async def run() -> tuple[Any, BaseException | None]:
+    async def run(thread: Caller) -> tuple[Any, BaseException | None]:
         try:
             return await start(thread), None
         except BaseException as error:  # A `SystemExit` would otherwise stop the loop.
             return None, error
 
-    future = submit(run())
-    future.add_done_callback(lambda _: thread.jobs.put(None))
-    try:
-        while job := thread.jobs.get():
-            job()
-    except BaseException:
-        future.cancel()
-        raise
+    with mailbox(not holds_locks) as (put, get):
+        future = submit(run(_WaitingThread(put)))
+        future.add_done_callback(lambda _: put(None))
+        try:
+            while job := get():
+                job()
+        except BaseException:
+            future.cancel()
+            raise
     value, error = future.result()
     if error is not None:
         raise error

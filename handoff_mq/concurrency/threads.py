@@ -8,9 +8,12 @@ import asyncio
 import contextvars
 import os
 import threading
+from _queue import Empty, SimpleQueue  # gevent replaces those of `queue`
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
+
+from handoff_mq.concurrency import django_connections
+from handoff_mq.concurrency.greenlets import start_thread
 
 T = TypeVar("T")
 
@@ -119,7 +122,7 @@ def _borrow() -> SimpleQueue[Job | None]:
         return _idle.pop()
     except IndexError:
         jobs: SimpleQueue[Job | None] = SimpleQueue()
-        threading.Thread(target=_serve, args=(jobs,), name=_THREAD_NAME, daemon=True).start()
+        start_thread(_THREAD_NAME, lambda: _serve(jobs))
         return jobs
 
 
@@ -133,6 +136,7 @@ def _serve(jobs: SimpleQueue[Job | None]) -> None:
             except ValueError:
                 continue  # An `OwnThread` still holds this thread, and may have more for it.
         if job is None:
+            django_connections.close_old()
             _idle.append(jobs)
         else:
             job()

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
+from handoff_mq.concurrency.django_connections import close_broken_soon
 from handoff_mq.concurrency.threads import INLINE, Caller, OwnThread, offload
 from handoff_mq.errors import ConfigError
 
@@ -26,8 +27,16 @@ def awaits(fn: Callable[..., Any]) -> bool:
 
 
 async def call(fn: Callable[..., Any], *args: Any) -> Any:
-    value = fn(*args) if is_async(fn) else await offload(lambda: fn(*args))
-    return await value if inspect.isawaitable(value) else value
+    return await _awaited(fn(*args) if is_async(fn) else await offload(lambda: fn(*args)))
+
+
+async def _awaited(value: Any) -> Any:
+    if not inspect.isawaitable(value):
+        return value
+    try:
+        return await value
+    finally:
+        close_broken_soon()
 
 
 def as_resource(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,7 +100,10 @@ class Function:
         if self.is_async and not (self._resources or self._middleware):
             if before:
                 await before()
-            return await around(self._bind(state, context, {})(), INLINE)
+            try:
+                return await around(self._bind(state, context, {})(), INLINE)
+            finally:
+                close_broken_soon()
         # A `def` and its blocking resources share a thread, as a database connection may insist.
         thread = OwnThread()
         caller = INLINE if self.is_async else thread
@@ -134,8 +146,7 @@ class Function:
 
 
 async def _run(caller: Caller, fn: Callable[[], Any]) -> Any:
-    value = await caller.call(fn)
-    return await value if inspect.isawaitable(value) else value
+    return await _awaited(await caller.call(fn))
 
 
 def _is_context(parameter: inspect.Parameter, usual_name: str) -> bool:

@@ -6,6 +6,7 @@ crash before the position has moved sends nothing twice.
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from functools import partial
 
 from handoff_mq.consumer.functions import call
@@ -34,9 +35,20 @@ class Scheduler:
     """One schedule, in one worker."""
 
     def __init__(
-        self, spec: ScheduleSpec, outbox: Outbox, leases: LeaseKeeper, observer: Observer
+        self,
+        spec: ScheduleSpec,
+        declared: Iterable[ScheduleSpec],
+        outbox: Outbox,
+        leases: LeaseKeeper,
+        observer: Observer,
     ) -> None:
         self._spec = spec
+        self._crons = {
+            str(one.cron)
+            for one in declared
+            if (one.route.name, one.name) == (spec.route.name, spec.name)
+        }
+        self._last: int | None = None
         self._repository = leases.repository()
         self._observer = observer
         self._publisher = PublisherCall(spec.route, outbox, leases, observer, Rules.of(spec.fn))
@@ -59,11 +71,20 @@ class Scheduler:
                 if instant is None and position.next > now:
                     self._look_at = position.next
                 elif instant is None or await self._send(instant):
-                    await schedules.move(repository, self._at(instant or now), token)
+                    self._last = instant or now
+                    await schedules.move(repository, self._at(self._last), token)
 
     async def position(self) -> tuple[Position, int]:
-        """A schedule begins when this is first called for it."""
-        return await schedules.read(self._repository, self._at(await self._repository.now()))
+        """A schedule begins when this is first called for it.
+
+        In a rolling deploy, the workers of two versions drop each other's position. Each then goes
+        on from the one that it remembers.
+        """
+        first = self._at(self._last or await self._repository.now())
+        await schedules.drop_replaced(self._repository, first, self._crons)
+        position, token = await schedules.read(self._repository, first)
+        self._last = position.last
+        return position, token
 
     def _at(self, last: int) -> Position:
         spec = self._spec

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.django_connections import close_broken_soon
 from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller, call_soon, offload
@@ -198,8 +199,11 @@ class OpenStep:
             self.thread, value = None, result.unwrap()
             if not inspect.isawaitable(value):
                 return value
-        with self.interruptible():
-            return await (_discard(value) if self.is_given_up else value)
+        try:
+            with self.interruptible():
+                return await (_discard(value) if self.is_given_up else value)
+        finally:
+            close_broken_soon()
 
     async def thread_value(self) -> Any:
         """What the thread comes to, once the step's caller has been cancelled."""

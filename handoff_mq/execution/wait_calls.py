@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from handoff_mq.errors import ConfigError
@@ -16,6 +17,9 @@ from handoff_mq.execution.waits import Subject, WaitCall
 from handoff_mq.model.durations import Duration, from_datetime, to_ms
 from handoff_mq.outbox.outgoing import Options
 from handoff_mq.outbox.route import Addressee, Route, route_of
+
+MAX_CHILDREN = 10_000
+"""Of one `ask_all`, which holds them all in memory and sends them in one write."""
 
 
 def own_route(attempt: Attempt, channel_or_sink: object, method: str) -> Route:
@@ -38,7 +42,12 @@ def ask(
     route = own_route(attempt, channel, "ask")
     if isinstance(states, str | bytes | Mapping) or not isinstance(states, Iterable):
         raise ConfigError(f"ask_all takes a list of states, not one {type(states).__name__}")
-    listed, timeout_ms = list(states), _timeout_ms(timeout)
+    listed, timeout_ms = list(islice(states, MAX_CHILDREN + 1)), _timeout_ms(timeout)
+    if len(listed) > MAX_CHILDREN:
+        raise ConfigError(
+            f"ask_all takes at most {MAX_CHILDREN:,} states, and {name!r} has more; "
+            "ask in several calls, or give each child a batch"
+        )
     children = Children(
         attempt.outbox,
         attempt.lease,

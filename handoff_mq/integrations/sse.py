@@ -1,10 +1,12 @@
 """A handoff's events as server-sent events: `return EventStream(handoff)`."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 
 from handoff_mq.errors import ConfigError
 from handoff_mq.following import Event, parse_cursor
@@ -20,6 +22,7 @@ with needing("sse"):
 __all__ = ["EventStream"]
 
 _KEEP_ALIVE_SECONDS = 15
+_STYLE: dict[str, Any] = {"bytes_mode": "base64", "inf_nan_mode": "null", "fallback": str}
 _ENDED = ("completed", "dead", "discarded", "cancelled")
 
 
@@ -62,8 +65,26 @@ async def _frames(events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
         finally:
             coming.cancel()
         event = coming.result()
-        content = {"value": event.value, "step": event.step}
-        data = to_json(content, bytes_mode="base64", inf_nan_mode="null", fallback=str)
+        data = _json({"value": event.value, "step": event.step})
         yield b"id: %d\nevent: %b\ndata: %b\n\n" % (event.cursor, event.kind.encode(), data)
         if event.kind == "end":
             return
+
+
+def _json(value: Any) -> bytes:
+    """Never fails, since every reader would stop at the same event. What pydantic cannot write
+    whole is written part by part.
+
+    Half an emoji has no UTF-8. It becomes an escape, which a browser joins to the other half.
+    """
+    with suppress(Exception):
+        return to_json(value, **_STYLE)
+    if isinstance(value, str):
+        return json.dumps(value).encode()
+    if isinstance(value, dict):
+        return b"{%b}" % b",".join(b"%b:%b" % (_json(str(k)), _json(v)) for k, v in value.items())
+    if isinstance(value, list | tuple | set | frozenset):
+        return b"[%b]" % b",".join(map(_json, value))
+    with suppress(Exception):
+        return _json(to_jsonable_python(value, **_STYLE))
+    return _json(f"<{type(value).__name__}>")

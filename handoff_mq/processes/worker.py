@@ -46,7 +46,7 @@ def make_inbox(
 
 def make_schedulers(engine: Engine) -> list[Scheduler]:
     specs = engine.registry.schedules.values()
-    return [Scheduler(spec, engine.outbox, engine.leases, engine.observer) for spec in specs]
+    return [Scheduler(spec, specs, engine.outbox, engine.leases, engine.observer) for spec in specs]
 
 
 def _make_runner(engine: Engine, spec: ConsumerSpec | SinkSpec) -> Runner:

@@ -1,5 +1,6 @@
 """How far each schedule has got. A guarded write moves it on, so no worker has to lead."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import cbor2
@@ -30,7 +31,7 @@ class Position(NamedTuple):
 
     @property
     def id(self) -> str:
-        """Another expression or zone starts afresh, and so has missed nothing."""
+        """Another expression or zone has another row, and so has missed nothing."""
         return derive_id("", stored.SCHEDULES_BOARD, self.channel, self.name, self.cron)
 
 
@@ -48,6 +49,17 @@ async def move(repository: Repository, to: Position, expect: int) -> None:
     body, until = cbor2.dumps(_LAYOUT.write(to)), to.next + _KEPT_MS
     row = Row(to.id, Kind.PROCESS, SCHEDULES.name, until, None, new_token(), body)
     await repository.write(Change([Put(row, expect)]), BRIEF)
+
+
+async def drop_replaced(repository: Repository, own: Position, crons: Collection[str]) -> None:
+    """Deletes the positions that its function has under any expression but these.
+
+    One that is changed back then begins afresh, and does not catch up on what its replacement sent.
+    """
+    for old in await read_all(repository):
+        if (old.channel, old.name) == (own.channel, own.name) and old.cron not in crons:
+            for row in await repository.rows([old.id]):
+                await repository.write(Change([Put(row, row.token)], erase=row.id), BRIEF)
 
 
 async def read_all(repository: Repository) -> list[Position]:

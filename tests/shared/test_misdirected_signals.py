@@ -160,3 +160,16 @@ async def test_an_empty_dict_does_not_answer_an_approval(mq):
     handoff = await mq.channel("c").send(0)
     with pytest.raises(ConfigError, match="no answer"):
         await handoff.signal("agent#1/approval-call_7", {})
+
+
+async def test_the_command_takes_an_unsent_key_only_with_early(mq, app):
+    channel = waiting_for(mq, int)
+    await mq.drain()
+    for words in (["signal", "c", "told", "go", "5"], ["cancel", "c", "stopped"]):
+        refused = await app.command(*words)
+        assert refused.returncode == 1 and "no such handoff" in refused.stdout
+        assert (await app.command(*words, "--early")).returncode == 0
+    told, stopped = [await channel.send(0, key=key) for key in ("told", "stopped")]
+    await mq.drain()
+    assert await result(told) == "5"
+    assert (await failure(stopped)).reason == "cancelled"

@@ -34,6 +34,11 @@ def library_of(cls: type) -> str | None:
     return next(filter(None, map(_LIBRARIES.get, packages)), None)
 
 
+def holds_locks(tx: object) -> bool:
+    """Whether it is a SQL transaction. A Redis pipeline holds none."""
+    return tx is not None and library_of(type(tx)) != "redis"
+
+
 async def join(own: OwnStore, tx: Any, caller: Caller) -> Access:
     """`caller` is where the blocking calls on `tx` must run."""
     if adapter := library_of(type(tx)):
