@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from handoff_mq.errors import (
     BrokerUnavailable,
     ConfigError,
+    HandoffError,
+    RowLocked,
     StoreBusy,
     StoreUnavailable,
     TransactionError,
@@ -22,6 +24,7 @@ T = TypeVar("T")
 log = logging.getLogger("handoff_mq")
 
 _REMIND_SECONDS = 30
+_MOST_OVERRUNS = 3
 
 
 class RetryBudget(NamedTuple):
@@ -50,6 +53,17 @@ class LockTimeout(TransactionError):
         )
 
 
+class Overrun(RowLocked):
+    """The server cancelled one try for taking too long, and so wrote nothing.
+
+    As with a locked row, one item of a batch may be to blame, and it is tried again alone.
+    """
+
+
+class StatementTimeout(HandoffError):
+    """The server will not let a statement finish. It is no outage, so waiting will not help."""
+
+
 async def with_retries(attempt: Callable[[], Awaitable[T]], budget: RetryBudget) -> T:
     try:
         return await attempt()
@@ -65,10 +79,18 @@ async def retry(
 
     if budget is NONE:
         raise first
+    if isinstance(first, Overrun) and budget.outage < math.inf:
+        raise StatementTimeout(str(first)) from None
     began = {isinstance(first, StoreBusy): time.monotonic()}
+    overruns = int(isinstance(first, Overrun))
 
     def is_spent(state: "RetryCallState") -> bool:
-        locked = state.outcome is not None and isinstance(state.outcome.exception(), StoreBusy)
+        nonlocal overruns
+        error = state.outcome and state.outcome.exception()
+        if isinstance(error, Overrun):  # A short spell of load gets a few tries.
+            overruns += 1
+            return overruns >= _MOST_OVERRUNS
+        locked = isinstance(error, StoreBusy)
         began.pop(not locked, None)
         waited = time.monotonic() - began.setdefault(locked, time.monotonic())
         return waited > (budget.lock if locked else budget.outage)
@@ -84,6 +106,8 @@ async def retry(
             before_sleep=_log_attempt,
             reraise=True,
         )(again)
+    except Overrun as overrun:
+        raise StatementTimeout(str(overrun)) from None
     except StoreBusy as busy:
         raise LockTimeout(busy, budget.lock) from busy
 

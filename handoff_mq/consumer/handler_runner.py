@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.retries import ENDLESS, NONE, LockTimeout
+from handoff_mq.concurrency.retries import ENDLESS, NONE, LockTimeout, StatementTimeout
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.consumer import verdicts
 from handoff_mq.consumer.functions import Function
@@ -30,7 +30,7 @@ from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.history import MAX_EVENTS
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.status import ERASED, ExecutionStatus, TooNew
+from handoff_mq.model.status import ERASED, ExecutionStatus, Reason, Refused, TooNew
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.writer import Completing, Outbox
 from handoff_mq.storage.leases import Lease, LeaseKeeper
@@ -306,7 +306,12 @@ class HandlerCall:
     async def _complete(self, attempt: Attempt, value: Any) -> bool:
         """False if a cancel has come first. A batch whose reply was lost may have completed it."""
         access = Direct(self._runner.repository, ENDLESS)
-        if await attempt.try_complete(value, access) or await attempt.has_committed():
+        try:
+            has_completed = await attempt.try_complete(value, access)
+        except StatementTimeout as error:
+            detail = f"the handler's value and sends cannot be stored: {error}"
+            attempt.progress.doom(Refused(Reason.BAD_RESULT, detail))
+        if has_completed or await attempt.has_committed():
             self._metrics.count(Count.COMPLETED, self._runner.name)
         elif await self.lease.is_cancelled():
             return False

@@ -7,6 +7,7 @@ from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import Trunk, aside, current_branch
+from handoff_mq.concurrency.retries import StatementTimeout
 from handoff_mq.errors import (
     HandoffError,
     LeaseLost,
@@ -144,7 +145,7 @@ class StepRunner:
             try:
                 await self._record_value(step, result.value, started)
                 return result
-            except (SerializationError, TooLarge) as error:
+            except (SerializationError, TooLarge, StatementTimeout) as error:
                 self._progress.futile.append(error)
                 result = Result(error=error)
         assert result.error is not None
@@ -282,6 +283,8 @@ class StepRunner:
     async def _deliverable(self, step: OpenStep, entry: Entry, writing: Awaitable[None]) -> None:
         """Its turn is taken with its position, so that the two orders are the same."""
         if not step.is_cancelled:
+            if step.turn:  # that of its value, which the store would not take
+                step.replay.line.leave(step.turn)
             step.turn = step.replay.line.join(entry.position, step.call.origin)
         step.entry = entry
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import cbor2
 
-from handoff_mq.concurrency.retries import ENDLESS
+from handoff_mq.concurrency.retries import ENDLESS, StatementTimeout
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.records import Records, from_row
 from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts
@@ -67,7 +67,15 @@ class ReceiptReceiver:
             for (receipt, records), (usable, parts) in zip(news, fetched, strict=True)
             if (puts := mirror.apply(usable, records, now))
         ]
-        applied = await repository.write_all([change for _, change in writes], ENDLESS)
+        try:
+            applied = await repository.write_all([change for _, change in writes], ENDLESS)
+        except StatementTimeout as error:
+            if len(receipts) > 1:  # One of them is to blame.
+                return [again for one in receipts for again in await self._apply([one])]
+            if receipts[0].result is None:
+                raise
+            unstorable = ("serialization", str(error), "result")
+            return [receipts[0]._replace(result=None, result_error=unstorable)]
         for (_, change), done in zip(writes, applied, strict=True):
             if done:
                 repository.metrics.written(from_row(change.puts[0].row))

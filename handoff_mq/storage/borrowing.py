@@ -35,7 +35,12 @@ class BorrowedRepository(Repository):
         self._lender = lender
 
     def _borrow(self, call: Callable[[Repository], Awaitable[T]]) -> Awaitable[T]:
-        return bridge.across(bridge.background_loop(), lambda: call(self._lender()))
+        def start() -> Awaitable[T]:
+            lender = self._lender()
+            self.pulse = lender.pulse
+            return call(lender)
+
+        return bridge.across(bridge.background_loop(), start)
 
     async def ask(
         self, question: Callable[[Store], Awaitable[T]], budget: RetryBudget = BRIEF

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from handoff_mq.concurrency.batcher import MAX_ITEMS, Batcher, cuts
 from handoff_mq.concurrency.clock import Clock, ticks
-from handoff_mq.concurrency.retries import BRIEF, NONE, RetryBudget, retry, with_retries
+from handoff_mq.concurrency.retries import BRIEF, NONE, Overrun, RetryBudget, retry, with_retries
 from handoff_mq.errors import RowLocked, StoreBusy, StoreUnavailable
 from handoff_mq.model import obituaries
 from handoff_mq.model.names import new_token
@@ -20,6 +20,7 @@ from handoff_mq.model.records import RECORD_KINDS, Record, Records, change, from
 from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts, Put, Row
 from handoff_mq.model.status import Refused
 from handoff_mq.storage.lookout import Lookout, Watch
+from handoff_mq.storage.patience import Pulse
 from handoff_mq.storage.port import Store, Take
 from handoff_mq.storage.stamps import Stamps
 from handoff_mq.storage.wakeups import Wakeups
@@ -80,6 +81,7 @@ class Repository:
         """When the store last failed us, in `ticks`."""
         self.unreachable_at = -math.inf
         """The same, leaving out waits for a lock."""
+        self.pulse = Pulse()
         self._on_open = on_open
         self._is_open = False
         self._opening = asyncio.Lock()
@@ -249,6 +251,8 @@ class Repository:
         async def erase(one: Change) -> bool:
             try:
                 return await self.write(one, NONE)
+            except Overrun:
+                raise
             except RowLocked:
                 return False
 
@@ -303,8 +307,10 @@ class Repository:
         except StoreUnavailable as error:
             if not isinstance(error, RowLocked):
                 self.troubled_at = ticks()
-            if not isinstance(error, StoreBusy):
-                self.unreachable_at = ticks()
+            if isinstance(error, StoreBusy):
+                self.pulse.beat()
+            else:
+                self.unreachable_at, self.pulse.outage = ticks(), str(error)
             raise
 
     async def _open(self) -> None:
@@ -322,7 +328,9 @@ class Repository:
         changes = list(chain.from_iterable(groups))
         if rare := [put for one in changes for put in one.puts if put.row.queue[:6] in _RARE]:
             changes = await self._completed(changes, rare)
+        self.pulse.size = changes[0].size if len(changes) == 1 else 0  # A large one goes alone.
         applied = await self._once(lambda store: store.write(changes))
+        self.pulse.beat()
         self.wakeups.written(
             [p.row for one in compress(changes, applied) for p in one.puts if p.row.id != one.erase]
         )

@@ -5,10 +5,12 @@ import ssl
 
 import asyncpg
 
+from handoff_mq.concurrency.retries import Overrun
 from handoff_mq.errors import ConfigError, HandoffError, RowLocked, StoreUnavailable
 from handoff_mq.storage.postgres.urls import INVALID, Address
 
 _LOCKED = ("55P03", "40P01", "40001")
+_TIME_LIMITS = {"57014": "statement_timeout", "25P04": "transaction_timeout"}
 _OUTAGES = ("08", "53", "57", "58", "25006")  # connection, resources, shutdown, I/O, read-only
 _MISTAKES = ("28", "3D", "3F", "42501")  # credentials, database, schema, privilege
 _BAD_PARAMETERS = ("42", "22", "55P02")  # unknown name, bad value, cannot be set now
@@ -28,6 +30,11 @@ def of_statement(error: Exception, address: Address) -> HandoffError | None:
         state = error.sqlstate or ""
         if state in _LOCKED:
             return RowLocked("another transaction holds a lock on this handoff")
+        if state in _TIME_LIMITS and "user request" not in str(error):
+            return Overrun(
+                f"PostgreSQL at {address.shown} cancelled a statement that ran past "
+                f"{_TIME_LIMITS[state]}; raise that for this role, or store less at once"
+            )
         words = str(error).lower() if state in _POOLER_STATES else ""
         if state.startswith(_MISTAKES) or any(phrase in words for phrase in _POOLER_MISTAKES):
             return mistake(address, f"refused: {error}")
