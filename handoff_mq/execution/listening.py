@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from handoff_mq.concurrency.retries import HANDLER
@@ -11,11 +12,12 @@ from handoff_mq.model.durations import describe
 from handoff_mq.model.joins import TIMED_OUT
 from handoff_mq.model.mailbox import Signal
 from handoff_mq.model.names import printable
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.status import Reason, Refused, TooNew
 from handoff_mq.model.stored import WAITS_ABILITY
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.state.signal_types import SignalType
+from handoff_mq.state.versions import upgrade_json
 from handoff_mq.steering import prompts
 from handoff_mq.steering.prompts import Prompt
 from handoff_mq.steering.signals import Signals
@@ -104,6 +106,8 @@ class Listening:
             return Look(awaited, TIMED_OUT, awaited.until or 0)
         try:
             self._accepted = [await self._read(awaited, signal)]
+        except TooNew as newer:
+            self._progress.doom(_about(awaited, newer))
         except Refused as misfit:
             return await self.look(await self._set_aside(awaited, signal, misfit))
         return Look(awaited, SIGNALLED, signal.at)
@@ -116,7 +120,16 @@ class Listening:
             raise Refused(Reason.CHECKPOINT_MISSING, "it is not in the store")
         key_id = self._progress.lease.record.envelope.key_id
         data = self._signals.value(self._id, signal, is_encrypted=key_id)
-        return self._type.read(data, is_json=signal.is_json)
+        state, version = self._progress.route.state, self._version_of_json(awaited, signal)
+        upgrade = partial(upgrade_json, state, version) if 0 < version < state.version else None
+        return self._type.read(data, is_json=signal.is_json, upgrade=upgrade)
+
+    def _version_of_json(self, awaited: Awaited, signal: Signal) -> int:
+        """JSON has no stamps. An operator has answered the wait as it began, and a value from code
+        is as the worker that accepted it took it."""
+        records = self._progress.records
+        entry = (records.beginning_of if signal.is_json else records.next_for)(awaited.name)
+        return entry.code_version if entry else 0
 
     async def _set_aside(self, awaited: Awaited, signal: Signal, misfit: Refused) -> Awaited:
         """The log has no detail, which may quote the value."""
@@ -137,4 +150,5 @@ class Listening:
 
 
 def _about(awaited: Awaited, refusal: Refused) -> Refused:
-    return Refused(refusal.reason, f"the signal {awaited.name!r}: {refusal.detail}")
+    refusal.detail = f"the signal {awaited.name!r}: {refusal.detail}"
+    return refusal

@@ -11,11 +11,13 @@ from collections.abc import Collection
 
 from handoff_mq.concurrency.retries import ENDLESS, HANDLER, LockTimeout, RetryBudget
 from handoff_mq.concurrency.tasks import uninterrupted
+from handoff_mq.maintenance import cycles
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.nudges import NUDGES, Nudge, Why
+from handoff_mq.model.order import held_by
 from handoff_mq.model.records import Records, change, erasure
 from handoff_mq.model.rows import Change, Put, Row
-from handoff_mq.model.status import ExecutionStatus, Refused
+from handoff_mq.model.status import ExecutionStatus, Reason, Refused
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.steering import joins
@@ -78,6 +80,8 @@ class Waker:
                 chain = Why.CHAIN in whys
                 await cancel_children(repository, handoff_id, _UNLESS_LOCKED, chain=chain)
             records = await self._wake(handoff_id, whys)
+            if Why.SUSPENDED in whys and records.consumer:
+                await self._break_cycles(records.consumer)
         except LockTimeout:
             return [_put_off(row, repository.clock.now() + _RETRY_MS) for row in nudges]
         now = repository.clock.now()
@@ -106,6 +110,14 @@ class Waker:
                 return records
             if await repository.write(change(old, new), _UNLESS_LOCKED):
                 return records._replace(consumer=new)
+
+    async def _break_cycles(self, of: Execution) -> None:
+        """Only a handler that holds up a line can be in one."""
+        repository, envelope = self._repository, of.envelope
+        if held_by(envelope) and any(wait.kind == WaitKind.ASK for wait in of.waits):
+            while cycle := await cycles.find(repository, envelope.id):
+                dead = cycle.victim.dead(repository.clock.now(), Reason.DEADLOCK, cycle.detail)
+                await repository.write(change(cycle.victim, dead), _UNLESS_LOCKED)
 
     async def _still_open(self, of: Execution, wait: Awaited, *, at_all: bool) -> Awaited | None:
         """The wait as it now stands, or None if it is over."""

@@ -52,13 +52,13 @@ def require_no_deadlock(waiting: Envelope, awaited: Envelope) -> None:
 
 
 def has_left(record: Record | None, line_id: str) -> bool:
-    """A dead letter keeps its place, unless it has expired."""
+    """A dead letter keeps its place, unless it has expired or has broken a cycle."""
     if record is None or record.kind is Kind.PUBLISHER:
         return True  # it has been pruned, and its key may be in use again
     if record.newer_queue:
         return record.newer_queue.phase == Phase.DONE
     if has_ended(record):
-        return record.status != "dead" or record.reason is Reason.EXPIRED
+        return record.status != "dead" or record.reason in (Reason.EXPIRED, Reason.DEADLOCK)
     return record.envelope.checkpoint != NO_STATE and order_line(record.envelope) != line_id
 
 

@@ -4,13 +4,15 @@ import json
 import math
 import operator
 from collections import Counter
+from collections.abc import Callable
+from copy import deepcopy
 from functools import cached_property, reduce
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from handoff_mq.errors import SerializationError, TooLarge
 from handoff_mq.model.names import printable
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.model.status import Reason, Refused, TooNew
 from handoff_mq.state.allowlist import AllowList
 from handoff_mq.state.class_names import in_module
 from handoff_mq.state.decoder import parse
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 
 _ANY_SIZE = 2**31
 _UNION = "union"
+
+Upgrade = Callable[[Any, Any], Any]
+"""Takes an annotation, and JSON data that older code would have read as that."""
 
 
 class SignalType:
@@ -56,10 +61,18 @@ class SignalType:
         """What `find_type` takes."""
         return _path_of(self.schema.hint) if self.name else ""
 
-    def read(self, data: bytes, *, is_json: bool) -> Any:
+    def read(self, data: bytes, *, is_json: bool, upgrade: Upgrade | None = None) -> Any:
         """Raises `Refused` if the value is neither of the type, nor the JSON form of one."""
         try:
+            old = upgrade and (json.loads(data) if is_json else parse(data))
+            if upgrade and is_json_shaped(old):
+                from pydantic_core import to_json  # a migration may add any standard type
+
+                if (new := upgrade(self.schema.hint, deepcopy(old))) != old:
+                    return self._from_json(to_json(new))
             return self._from_json(data) if is_json else self._from_code(data)
+        except TooNew:
+            raise
         except Refused as refusal:
             problem = refusal.detail
         except Fault as fault:

@@ -6,6 +6,9 @@ each instance of a channel's class has a **stamp**: the versions that its writer
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
+from itertools import repeat
+from types import NoneType
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 from handoff_mq.state.classes import hints
@@ -65,3 +68,26 @@ class Versions:
                         return state, version
                 return None
         raise Fault("the versions of an instance are malformed")
+
+
+def upgrade_json(state: "Schema", version: int, hint: Any, data: Any) -> Any:
+    """Migrates each dict that stands where the annotation has the channel's class."""
+    hint = hints.bare(hint)
+    cls, arguments = get_origin(hint) or hint, get_args(hint)
+    inside = partial(upgrade_json, state, version)
+    if hints.is_union(hint):
+        members = [member for member in arguments if member is not NoneType]
+        return inside(members[0], data) if len(members) == 1 else data
+    if type(data) is list and arguments:
+        each = arguments if len(arguments) == len(data) and ... not in arguments else None
+        return list(map(inside, each or repeat(arguments[0]), data))
+    if type(data) is not dict or not isinstance(cls, type):
+        return data
+    if not (layout_of(cls) or hints.is_typed_dict(cls)):
+        return (
+            {key: inside(arguments[-1], item) for key, item in data.items()} if arguments else data
+        )
+    if hint == state.hint:
+        return state.upgrade(data, version)
+    fields = hints.class_hints(cls)
+    return {key: inside(fields.get(key, Any), item) for key, item in data.items()}

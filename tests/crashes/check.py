@@ -37,6 +37,12 @@ async def order_survives_each(app, **settings):
         assert runs == ["run 0"] * (1 + (fatal == "run 0")) + ["run 1", "run 2"], name
 
 
+async def a_cycle_is_broken_after_each(app, **settings):
+    _, *lives = await _lives(app, windows.CYCLE, settings | {"life": "cycle"})
+    for name, life in zip(windows.CYCLE, lives, strict=True):
+        assert (life["exit codes"], life["ending"]) == (["-9", "0"], ["deadlock"]), name
+
+
 async def erasing_survives_each(app, **settings):
     undisturbed, *lives = await _lives(app, windows.ERASING, settings | {"life": "erasing"})
     named = {effect for effect, _ in (NAMED | windows.ORDERED | windows.ERASING).values()}

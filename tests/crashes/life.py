@@ -18,6 +18,7 @@ from handoff_mq.remote import mirror
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import Settings
 from handoff_mq.storage import make_store
+from tests.crashes.cycle_life import CycleLife
 from tests.crashes.effects import Effects
 from tests.crashes.erasing_life import ErasingLife
 from tests.crashes.ordered_life import OrderedLife
@@ -123,7 +124,7 @@ def live(folder, settings, fatal):
     lost_messages.SUSPECT_AFTER_MS, lost_messages._CHECK_SECONDS = 2000, 0.2
     mirror.FIRST_QUESTION_MS = 300
     lives = {"waiting": WaitingLife, "ordered": OrderedLife, "erasing": ErasingLife, "": Life}
-    lives |= {"cancelled": CancelledLife, "rejected": RejectedLife}
+    lives |= {"cancelled": CancelledLife, "rejected": RejectedLife, "cycle": CycleLife}
     life = lives[settings.pop("life", "")]
     asyncio.run(asyncio.wait_for(life(folder, settings, fatal).live(), 60))
 

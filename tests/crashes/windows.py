@@ -96,6 +96,10 @@ ORDERED = {
     "order: it is discarded, with a departure": ("c consumer discarded", 1),
     "order: the next is let go on": ("errand line", 2),
 }
+CYCLE = {
+    "cycle: both have suspended": ("c consumer suspended", 2),
+    "cycle: one has died, with a departure": ("c consumer dead", 1),
+}
 ERASING = {
     "share: a pool is opened": ("c delivery pending + user", 1),
     "share: its chunks are pinned": ("errand sweep + pin", 1),
