@@ -7,6 +7,7 @@ from types import TracebackType
 
 from handoff_mq.concurrency.spawning import TaskExited
 from handoff_mq.errors import NotDelivered, Reject
+from handoff_mq.execution.credentials import without_credentials
 from handoff_mq.execution.postponing import delay_ms
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.history import MAX_DETAIL
@@ -19,6 +20,8 @@ _MOST_KINDS = 5
 _ROOM_FOR_MESSAGES = 150
 """Characters that the kinds in a group share, so that one long message hides no other's name."""
 _LONGEST_LISTED = 400
+_LONGEST_SEARCHED = 50_000
+"""For credentials. It is far more than is kept, so that no cut hides one from the search."""
 
 Errors = list[BaseException]
 Kinds = dict[str, Errors]
@@ -37,7 +40,8 @@ def outcome_of(error: BaseException) -> Outcome:
 def describe(error: BaseException) -> str:
     """For the record in the store: one line that says what happened, then the traceback."""
     summary = _summarize_group(error) if isinstance(error, BaseExceptionGroup) else _line(error)
-    return f"{printable(summary, 500)}\n\n{printable(_traceback(error), MAX_DETAIL - 700)}"
+    trace = without_credentials(printable(_traceback(error), _LONGEST_SEARCHED))
+    return f"{printable(summary, 500)}\n\n{printable(trace, MAX_DETAIL - 700)}"
 
 
 def headline(detail: str) -> str:
@@ -94,7 +98,8 @@ def _message(error: BaseException) -> str:
         text = str(error)
     except Exception as failure:
         return f"<its __str__ raised {type(failure).__name__}>"
-    return next(iter(text.strip().splitlines()), "")
+    line = next(iter(text.strip().splitlines()), "")
+    return without_credentials(printable(line, _LONGEST_SEARCHED))
 
 
 def _cut(text: str, limit: int) -> str:
