@@ -34,11 +34,13 @@ class Channel(Destination[T, R]):
         key: Callable[..., Key],
         tenant: Callable[..., Key | None] | None = None,
         subject: Callable[..., Key | None] | None = None,
+        keep_first: bool = False,
     ) -> Callable[[Publisher[T, P, X]], Callable[P, X]]:
         """Hand off what the decorated function returns, and run it only once per key.
 
         `key` is called with the function's arguments. A call whose key has completed returns
-        the recorded value, and one whose key is running elsewhere waits for it.
+        the recorded value, and one whose key is running elsewhere waits for it. With other
+        arguments it raises `KeyConflict`, unless `keep_first`.
         `tenant` and `subject` are called in the same way, and mean what they do for `send`.
         """
         for name, given in ("key", key), ("tenant", tenant or key), ("subject", subject or key):
@@ -52,19 +54,23 @@ class Channel(Destination[T, R]):
 
             def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Options]:
                 values = [label and label(args, kwargs) for label in labels]
-                options = Options.parse(None, None, None, None, False, False, *values)
+                options = Options.parse(None, None, None, None, keep_first, False, *values)
                 return check_key(key_of(args, kwargs)), options
 
             @functools.wraps(fn)
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
                 call = self._publisher_call(rules, None)
-                return await call.run(*describe(args, kwargs), lambda: fn(*args, **kwargs))
+                named, bound = describe(args, kwargs), functools.partial(fn, *args, **kwargs)
+                return await call.run(*named, bound, call.digest(named[0], fn, args, kwargs))
 
             @functools.wraps(fn)
             def blocking(*args: Any, **kwargs: Any) -> Any:
                 call = self._publisher_call(rules, bridge.running_loop())
                 named, bound = describe(args, kwargs), functools.partial(fn, *args, **kwargs)
-                return bridge.blocking(lambda caller: call.run(*named, lambda: caller.call(bound)))
+                made = call.digest(named[0], fn, args, kwargs)
+                return bridge.blocking(
+                    lambda caller: call.run(*named, lambda: caller.call(bound), made)
+                )
 
             return awaiting if awaits(fn) else blocking
 

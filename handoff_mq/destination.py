@@ -70,8 +70,8 @@ class Destination(Answering[T, R], Generic[T, R]):
     ) -> Handoff[R]:
         """Hand `state` off. It is durable when this returns or, given `tx`, when that commits.
 
-        A known key returns the same handoff if the state is the same, and otherwise raises
-        `KeyConflict`, unless `keep_first`. `ttl` starts now, and includes `delay`.
+        A known key returns the same handoff if the state, tenant and subject are the same, and
+        otherwise raises `KeyConflict`, unless `keep_first`. `ttl` starts now, and includes `delay`.
         `new_chain` starts the hop count again, for a job that sends its own next run.
         A `tenant` takes turns with the channel's others, and is inherited down the chain.
         So is a `subject`, the person whose data it is, for `admin.erase`.
@@ -196,7 +196,9 @@ class Destination(Answering[T, R], Generic[T, R]):
         if tx is not None:
             access = await outbox.join(tx, caller)
         if may_share:
-            subject = options.subject or (parent.subject if parent else "")
+            subject = options.stored_subject(
+                engine.payloads.cipher, parent.subject if parent else ""
+            )
             chain = sending.shelf_for(attempt, route, options) if attempt else None
             joined = None if tx is None else access
             to = Sending(route, handoff.id, subject, options.order, budget, chain, joined)

@@ -20,10 +20,14 @@ class ConfigError(HandoffError, ValueError):
 class MissingKey(ConfigError):
     """Something is encrypted with a key that this process has not been given."""
 
-    def __init__(self, key_id: bytes, *, has_keys: bool) -> None:
+    def __init__(self, key_id: bytes, *, has_keys: bool, is_for_store: bool = False) -> None:
         lack = "is not among encryption_keys" if has_keys else "is needed as encryption_keys"
+        what, way_out = "this", ""
+        if is_for_store:
+            what, way_out = "this store", "; to go on without that key: handoff-mq stop-encrypting"
         super().__init__(
-            f"this is encrypted, and its key ({key_id.hex()}) {lack} (HANDOFF_MQ_ENCRYPTION_KEYS)"
+            f"{what} is encrypted, and its key ({key_id.hex()}) {lack} "
+            f"(HANDOFF_MQ_ENCRYPTION_KEYS){way_out}"
         )
 
 
@@ -64,11 +68,11 @@ class TooManyEvents(TooLarge):
 
 
 class KeyConflict(HandoffError):
-    """The key already names a handoff with another state."""
+    """The key already names a handoff with another state, tenant, subject or arguments."""
 
-    def __init__(self, channel: str, key: str) -> None:
+    def __init__(self, channel: str, key: str, difference: str = "state") -> None:
         super().__init__(
-            f"key {key!r} on {channel!r} already names a different state; "
+            f"key {key!r} on {channel!r} already names a different {difference}; "
             "use one key per request, or pass keep_first=True to keep the first"
         )
         self.channel = channel

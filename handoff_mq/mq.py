@@ -53,7 +53,6 @@ WhenBusy = Literal["queue", "replace"]
 log = logging.getLogger("handoff_mq")
 
 _START_SECONDS = 5
-_SHORTEST_KEY = 16
 
 
 class HandoffMQ:
@@ -101,10 +100,6 @@ class HandoffMQ:
             encryption_keys=encryption_keys,
             allow_data_loss=allow_data_loss,
         )
-        if settings.encryption_keys and len(settings.encryption_keys[0]) < _SHORTEST_KEY:
-            log.warning(
-                "the first of encryption_keys is short enough to guess; use 32 random bytes"
-            )
         if isinstance(types, type):
             raise ConfigError("types takes a list of classes, not one class")
         self._engine = Engine(settings, Catalog(types))

@@ -14,6 +14,7 @@ from handoff_mq.sqlite_urls import sqlite_file
 
 EMBEDDED = "embedded"
 _SQLITE = "sqlite:///"
+_SHORTEST_KEY = 16
 _DEFAULT_RETENTION = "7d"
 DEFAULT_RETENTION_MS = to_ms(_DEFAULT_RETENTION, "retention")
 _KINDS = {"sqlite": "sqlite", "postgresql": "postgres", "postgres": "postgres"}
@@ -239,4 +240,10 @@ def _keys(keys: object, name: str) -> tuple[bytes, ...]:
         keys = [key.strip() for key in keys.split(",")] if isinstance(keys, str) else [keys]
     if not (isinstance(keys, list | tuple) and all(k and isinstance(k, str | bytes) for k in keys)):
         raise ConfigError(f"{name} must be a list of keys, each text or bytes and none empty")
-    return tuple(key.encode() if isinstance(key, str) else key for key in keys)
+    encoded = tuple(key.encode() if isinstance(key, str) else key for key in keys)
+    if encoded and len(encoded[0]) < _SHORTEST_KEY:
+        raise ConfigError(
+            f"the first of {name} is short enough to guess, as it has under {_SHORTEST_KEY} bytes; "
+            "put one from `openssl rand -base64 32` in front, and the short one will still read"
+        )
+    return encoded

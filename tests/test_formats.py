@@ -8,6 +8,7 @@ import pytest
 
 from handoff_mq.model import bodies, stored
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.encryption import PLAIN
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.execution import Execution, Saved
 from handoff_mq.model.follow_ups import REPORTS, FollowUp
@@ -180,7 +181,7 @@ def test_records_that_other_services_rebuild_keep_unknown_fields():
     kept = Kept({"tenant": "acme"}, {"order": 1}, {}, b"")
     delivery = DELIVERY._replace(status=DeliveryStatus.DELIVERED, sink=False, kept=kept)
     records = Records(None, delivery, EXECUTION._replace(kept=kept))
-    _, joined = accept_known(ENVELOPE, records, 9, 0).puts
+    _, joined = accept_known(ENVELOPE, records, 9, 0, PLAIN).puts
     [mirrored] = mirror.apply(Receipt(ENVELOPE.id, STATE.sha256, "completed", 3, 99), records, 9)
     assert [from_row(put.row).kept for put in (joined, mirrored)] == [kept, kept]
 

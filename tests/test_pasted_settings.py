@@ -38,9 +38,9 @@ def test_urls_as_pasted(monkeypatch, wrapping, name, typed, read):
 
 def test_quotes_leave_every_variable_but_the_signing_keys(monkeypatch):
     monkeypatch.setenv("HANDOFF_MQ_LEASE", '"5s"')
-    monkeypatch.setenv("HANDOFF_MQ_SIGNING_KEYS", '"key"')
+    monkeypatch.setenv("HANDOFF_MQ_SIGNING_KEYS", '"a key of some length"')
     settings = Settings.resolve()
-    assert (settings.lease_ms, settings.signing_keys) == (5000, (b'"key"',))
+    assert (settings.lease_ms, settings.signing_keys) == (5000, (b'"a key of some length"',))
 
 
 @pytest.mark.parametrize("name", ["store", "broker", "transit"])

@@ -24,11 +24,13 @@ async def test_the_example(monkeypatch, capsys):
     assert "Erased 1 handoff: 1 on tickets. Live work among them: 1." in capsys.readouterr().out
 
 
-def test_wrong_keys_name_their_cause(monkeypatch, caplog):
+def test_wrong_keys_name_their_cause(monkeypatch):
     with pytest.raises(ConfigError, match="encryption_keys must be a list"):
         HandoffMQ(encryption_keys=[KEY, ""])
-    HandoffMQ(encryption_keys="hunter2")
-    assert "short enough to guess" in caplog.text and "hunter2" not in caplog.text
+    for name in ("encryption_keys", "signing_keys"):
+        with pytest.raises(ConfigError, match=f"{name} is short enough to guess") as refusal:
+            HandoffMQ(**{name: "hunter2"})
+        assert "hunter2" not in str(refusal.value)
     monkeypatch.setitem(sys.modules, "cryptography.exceptions", None)
     with pytest.raises(ConfigError, match=r"handoff-mq\[encryption\]"):
         HandoffMQ(encryption_keys=[KEY])

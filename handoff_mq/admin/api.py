@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from handoff_mq.admin import family, letters, listing, repairs, stamps
 from handoff_mq.admin.doctor import Check, examine
-from handoff_mq.admin.erasing import Eraser, Erasure
+from handoff_mq.admin.erasing import Erasure, erase
 from handoff_mq.admin.letters import Age, DeadLetter, Filters
 from handoff_mq.admin.overview import Overview, overview
 from handoff_mq.admin.repairs import Plan, Repair
@@ -21,10 +21,9 @@ from handoff_mq.maintenance.pruning import prune
 from handoff_mq.model import names
 from handoff_mq.model.durations import Duration, age_to_ms, to_ms
 from handoff_mq.model.names import Key, check_id
-from handoff_mq.model.subjects import hash_of
 from handoff_mq.outbox.route import Addressee, route_of
 from handoff_mq.settings import whole_number
-from handoff_mq.storage import pauses
+from handoff_mq.storage import keyring, pauses
 from handoff_mq.storage.port import SCHEMA_VERSION
 from handoff_mq.storage.sources import source
 
@@ -196,7 +195,15 @@ class Admin:
         It is safe to repeat and to interrupt. It cannot reach backups or other services' stores.
         """
         engine = self._engine
-        return await Eraser(engine.repository(), engine.settings, hash_of(subject), dry_run).run()
+        repository, payloads = engine.repository(), engine.payloads
+        return await erase(repository, engine.settings, payloads, subject, dry_run=dry_run)
+
+    async def stop_encrypting(self) -> bool:
+        """Let processes write without the store's keys, until one that has keys opens the store.
+
+        It needs no key, and decrypts nothing. False if the store was not encrypted.
+        """
+        return await self._engine.repository().ask(keyring.switch_off)
 
     def _operator(self) -> Operator:
         return Operator(self._engine.repository(), self._engine.payloads, self._engine.settings)

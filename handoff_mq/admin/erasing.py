@@ -5,10 +5,10 @@ leaves undone, the next erase finds.
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
+from handoff_mq.admin.holders import Holders
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF, LockTimeout
 from handoff_mq.concurrency.tasks import poll_pauses
@@ -17,6 +17,7 @@ from handoff_mq.model.cancelling import may_run_elsewhere
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.mailbox import Mailbox
+from handoff_mq.model.names import Key
 from handoff_mq.model.records import RECORD_KINDS, Records, erasure, has_ended
 from handoff_mq.model.rows import ABSENT, Change
 from handoff_mq.model.status import ERASED
@@ -25,12 +26,15 @@ from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import Settings
 from handoff_mq.steering import cancels, steering
 from handoff_mq.steering.standing import Standing, read_standing
+from handoff_mq.storage import keyring
+from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
 _BATCH = 100
 _MOST_ROUNDS = 5
 """Each round takes up what was sent during the one before."""
-_EMPTY_PARTS = (stored.CHILD_PART, stored.STOP_PART)
+_EMPTY_PARTS = (stored.CHILD_PART, stored.STOP_PART, stored.HOLDS_MARK)
+_MOST_NAMED = 10
 
 
 @dataclass(slots=True)
@@ -45,6 +49,10 @@ class Erasure:
     """How many of them were unfinished."""
     dead_letters: int = 0
     transit_copies: int = 0
+    staged_sends: int = 0
+    """How many sends that other handoffs had staged for the subject will now never leave."""
+    held_by: list[str] = field(default_factory=list)
+    """The ids of other handoffs that sent, staged or asked for its work, and may hold a copy."""
     elsewhere: list[str] = field(default_factory=list)
     """The ids of those that another service's store has too. Erase the subject there as well."""
     unfinished: list[str] = field(default_factory=list)
@@ -56,6 +64,8 @@ class Erasure:
             "Nothing is stored for this subject.",
             "If it was not erased before, check that it is spelled exactly as it was sent.",
         ]
+        if self.staged_sends or self.unfinished:
+            said = []
         if self.handoffs:
             verb = "Would erase" if self.dry_run else "Erased"
             each = ", ".join(f"{count:,} on {name}" for name, count in self.channels.items())
@@ -65,47 +75,87 @@ class Erasure:
                 f"Copies in the transit: {self.transit_copies:,}.",
                 "Backups, and messages that are still in a queue, are out of reach.",
             ]
+        if count := self.staged_sends:
+            verb = "Would stop" if self.dry_run else "Stopped"
+            said.append(f"{verb} {count:,} staged send{'s' * (count != 1)}.")
         if self.elsewhere:
             count = len(self.elsewhere)
             said.append(f"Another service's store has {count:,} of them. Erase it there too.")
         return said + [f"Not complete: {why}." for why in self.unfinished]
 
 
+async def erase(
+    repository: Repository, settings: Settings, payloads: Payloads, subject: Key, *, dry_run: bool
+) -> Erasure:
+    """A subject's hash is plain, or keyed with whichever key was first when it was sent."""
+    plain, report, cipher = subjects.hash_of(subject), Erasure(dry_run), payloads.cipher
+    await keyring.require(repository.rows, cipher)
+    if unknown := await keyring.unknown_keys(repository.rows, cipher):
+        report.unfinished += await _hidden_by(unknown, repository)
+    forms, held_by = cipher.subject_forms(plain), set[str]()
+    for form in forms:
+        holders = Holders(repository, payloads, form, forms, dry_run)
+        await Eraser(repository, settings, form, holders, report).run()
+        report.staged_sends += holders.staged_sends
+        held_by |= holders.ids
+    report.channels, report.held_by = dict(sorted(report.channels.items())), sorted(held_by)
+    if held_by:
+        more = f" and {len(held_by) - _MOST_NAMED:,} more" * (len(held_by) > _MOST_NAMED)
+        report.unfinished.append(
+            f"a copy may be in other handoffs, which sent or asked for this subject's work, until "
+            f"they have ended and been pruned: {', '.join(report.held_by[:_MOST_NAMED])}{more}"
+        )
+    try:
+        if not dry_run:
+            await repository.ask(lambda store: store.purge())
+    except LockTimeout as held:
+        report.unfinished.append(f"{held.__cause__}; erase again once it has ended")
+    return report
+
+
+async def _hidden_by(keys: set[bytes], repository: Repository) -> list[str]:
+    """After `stop_encrypting`, the store may still have subjects that only a former key finds."""
+    for queue in (await repository.survey()).heads:
+        if queue.kind in RECORD_KINDS:
+            async for rows in repository.pages(queue, _BATCH, 2**63 - 1):
+                for record in await repository.decode(rows):
+                    if record.envelope.subject and (key_id := record.envelope.key_id) in keys:
+                        return [
+                            f"some handoffs' subjects can be found only with the key {key_id.hex()}"
+                        ]
+    return []
+
+
 @dataclass(eq=False)
 class Eraser:
-    """One erase of one subject, given by its hash. It needs no encryption key."""
+    """Erases what is stored under one form of a subject's hash, and adds that to the report."""
 
     _repository: Repository
     _settings: Settings
     _subject: str
-    _dry_run: bool
+    _holders: Holders
+    _report: Erasure
 
     def __post_init__(self) -> None:
         self._access = Direct(self._repository, BRIEF)
-        self._report = Erasure(self._dry_run)
-        self._channels: Counter[str] = Counter()
+        self._dry_run = self._report.dry_run
         self._passed_over: set[str] = set()
 
-    async def run(self) -> Erasure:
+    async def run(self) -> None:
         ids = await self._members()
         for _ in range(_MOST_ROUNDS):
             live, services = await self._count(ids)
             if not self._dry_run:
                 await self._stop(live)
             await self._clear_transit(set(ids), services)
-            if self._dry_run:
-                break
-            for at in range(0, len(ids), _BATCH):
-                await self._wipe(ids[at : at + _BATCH])
-            await self._empty_pools()
-            if not (ids := await self._members()):
-                break
-        else:
-            self._report.unfinished.append("new handoffs are still being sent for it")
-        if not self._dry_run:
-            await self._purge()
-        self._report.channels = dict(sorted(self._channels.items()))
-        return self._report
+            if not self._dry_run:
+                for at in range(0, len(ids), _BATCH):
+                    await self._wipe(ids[at : at + _BATCH])
+                await self._empty_pools()
+            await self._holders.visit()
+            if self._dry_run or not (ids := await self._members()):
+                return
+        self._report.unfinished.append("new handoffs are still being sent for it")
 
     async def _members(self) -> list[str]:
         names = await self._repository.part_names(self._subject, stored.MEMBER_PART)
@@ -134,7 +184,9 @@ class Eraser:
                 report.unfinished.append(f"{envelope.id} needs a newer release")
                 continue
             report.handoffs += 1
-            self._channels[envelope.channel] += 1
+            report.channels[envelope.channel] = report.channels.get(envelope.channel, 0) + 1
+            if self._dry_run:
+                await self._holders.note_parent(records)
             report.dead_letters += record.status == "dead"
             if not has_ended(record):
                 report.cancelled += 1
@@ -197,6 +249,7 @@ class Eraser:
             return erasure(one, dict.fromkeys(RECORD_KINDS, ABSENT)).plus(unlisted), True
         if not self._owns(records):
             return unlisted, True
+        await self._holders.hand_over(records)
         names = await self._repository.part_names(one, "")
         content = [(one, name) for name in names if not name.startswith(_EMPTY_PARTS)]
         if not content and all(r.detail == ERASED and not r.envelope.key for r in records if r):
@@ -209,12 +262,6 @@ class Eraser:
         names = await self._repository.part_names(self._subject, stored.POOL_PART)
         pools = {name.split(":")[1] for name in names}
         await self._repository.write_all([Change((), erase=pool) for pool in pools], BRIEF)
-
-    async def _purge(self) -> None:
-        try:
-            await self._repository.ask(lambda store: store.purge())
-        except LockTimeout as held:
-            self._report.unfinished.append(f"{held.__cause__}; erase again once it has ended")
 
 
 def _is_busy(standing: Standing, now: int) -> bool:

@@ -1,4 +1,4 @@
-"""`handoff-mq migrate`, `prune`, `erase` and `resolve`."""
+"""`handoff-mq migrate`, `prune`, `erase`, `stop-encrypting` and `resolve`."""
 
 from typing import Annotated
 
@@ -63,6 +63,17 @@ def erase(
         out.print(text("\n".join(erased.sentences()), lines=True), soft_wrap=True)
     if erased.unfinished:
         raise SystemExit(1)
+
+
+@app.command()
+@with_groups
+def stop_encrypting(target: Target = GROUP) -> None:
+    """Let processes write without the store's encryption keys. Nothing is decrypted."""
+    mq = target.connect()
+    if options.run(mq, mq.admin.stop_encrypting):
+        out.print("Any process may now write, until one that has keys opens the store.")
+    else:
+        out.print("The store is not encrypted.")
 
 
 @app.command()

@@ -114,7 +114,7 @@ class Notifier:
             encoded = await outbox.payloads.encode(
                 to.name, to.state, notice := _notice(to, obituary)
             )
-            options = Options(keep_first=True, subject=obituary.subject).ordered(to, notice)
+            options = Options(keep_first=True).ordered(to, notice)
         except Exception as error:  # the application's validators and `order_by` have run
             log.error(
                 "%s: a notice cannot be made, and waits for a restart: %s", to.name, locate(error)
@@ -123,7 +123,7 @@ class Notifier:
             return
         key, packed = f"{obituary.id}/{obituary.died_at}", await outbox.payloads.pack(encoded)
         envelope = address(to, key, packed.checkpoint, await access.now(), None)
-        envelope = envelope._replace(parent=obituary.id)
+        envelope = envelope._replace(parent=obituary.id, subject=obituary.subject)
         await outbox.send(access, outbox.prepare(to, envelope, packed, options), encoded)
         self.sent += 1
         done = erasure(row.id, {row.kind: row.token})

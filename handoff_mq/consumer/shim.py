@@ -80,8 +80,7 @@ class Shim:
         execution = lease.record
         self._check_envelope(execution.envelope)
         self._staleness_to_mend(execution)
-        if key_id := execution.envelope.key_id:
-            await keyring.require(self._access.rows, self._payloads.cipher, key_id)
+        await keyring.require(self._access.rows, self._payloads.cipher, execution.envelope.key_id)
         entries = []
         if execution.entries or execution.history:
             entries = await read_journal(self._repository, execution, self._payloads, ENDLESS)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.errors import HandoffFailed, SerializationError, TooLarge
+from handoff_mq.execution import answers
 from handoff_mq.execution.results import read_result
 from handoff_mq.execution.waits import Beginning, Look
 from handoff_mq.model.durations import describe
@@ -18,6 +19,7 @@ from handoff_mq.model.names import derive_id, new_id, printable
 from handoff_mq.model.order import held_by, require_no_deadlock
 from handoff_mq.model.records import Records
 from handoff_mq.model.status import Reason
+from handoff_mq.model.subjects import is_erased
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, Outgoing, address
@@ -119,6 +121,8 @@ class Children:
                 raise HandoffFailed(Reason.CHECKPOINT_MISSING, "the asked handoff is not stored")
             load = Direct(self._lease.repository(), HANDLER).load
             payloads, on_chunks = self._outbox.payloads, self._build_on
+            if child.delivery and is_erased(child.delivery):
+                return await answers.read(load, payloads, self._route, child.delivery)
             return await read_result(load, payloads, self._route, child.decisive, on_chunks)
         except (HandoffFailed, SerializationError, TooLarge) as error:
             if awaited.fails_fast:

@@ -54,6 +54,8 @@ class Digester:
     customs: Mapping[type, Custom]
     undoable: dict[int, Any] = dataclasses.field(default_factory=dict)
     """By their ids, the values of steps that may be undone, and then made again with others."""
+    callee: str = "step"
+    """An object counts as shared only among the calls of one kind."""
 
     def digest(self, value: Any, live: list[object] | None = None) -> bytes:
         """Empty if the value cannot be read. The live objects in it are added to `live`."""

@@ -31,7 +31,7 @@ _KINDS = {"ctx.wait": "wait", "ctx.ask": "ask", "ctx.sleep": "sleep", RUN: RUN}
 _LARGEST_CAPTURE = 10_000
 _NO_DEFAULT: Any = object()
 
-_met: dict[int, tuple[weakref.ref[Any], weakref.ref[Digester]]] = {}
+_met: dict[tuple[str, int], tuple[weakref.ref[Any], weakref.ref[Digester]]] = {}
 """The objects that steps have been given, by their ids, each with the first attempt's digester."""
 
 
@@ -109,6 +109,20 @@ class Call:
             call._add_closure(fn)
         within_reach = [*call.live, *named.values(), *(_variables(fn) if is_own else ())]
         call.connections = connections_among(within_reach)
+        return call
+
+    @classmethod
+    def of_publisher(
+        cls, digester: Digester, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> "Call":
+        """Only its arguments count. It is decorated in its class, so `self` comes among them."""
+        code = getattr(inspect.unwrap(fn), "__code__", None)
+        if args and type(fn) is FunctionType and code and code.co_varnames[:1] == ("self",):
+            fn, args = MethodType(fn, args[0]), args[1:]
+        call = cls.of(digester, fn, args, kwargs)
+        for name in call._cells:
+            del call.members[name]
+        call._cells.clear()
         return call
 
     def watch(self, name: str, value: Any) -> None:
@@ -233,7 +247,7 @@ def _identity(cls: type, held: dict[str, Any], *, only_immutable: bool) -> dict[
 
 def _is_shared(value: object, digester: Digester) -> bool:
     """Whether another attempt has used this very object, as happens to a client."""
-    if (key := id(value)) not in _met and type(value).__weakrefoffset__:
+    if (key := (digester.callee, id(value))) not in _met and type(value).__weakrefoffset__:
         _met[key] = weakref.ref(value, lambda _: _met.pop(key, None)), weakref.ref(digester)
     return key in _met and _met[key][1]() is not digester
 

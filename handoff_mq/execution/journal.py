@@ -12,7 +12,7 @@ import cbor2
 from handoff_mq.concurrency.retries import BRIEF, RetryBudget
 from handoff_mq.execution.changes import Change
 from handoff_mq.execution.fingerprint import Fingerprint
-from handoff_mq.model import cbor, stored
+from handoff_mq.model import cbor, stored, subjects
 from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.envelope import REFERENCE, PayloadRef
 from handoff_mq.model.execution import Execution
@@ -120,6 +120,8 @@ class Entry(NamedTuple):
         parts = {main_key: payloads.seal(main_key, main)}
         if self.code_version:
             parts[details_key] = payloads.seal(details_key, self._details())
+        if self.sends:
+            parts |= subjects.holdings(execution.envelope, (send.envelope for send in self.sends))
         return parts
 
     def _details(self) -> dict[str, Any]:

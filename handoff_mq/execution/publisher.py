@@ -2,14 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from handoff_mq.concurrency.retries import BRIEF, HANDLER
 from handoff_mq.concurrency.spawning import Scope, current_scope
 from handoff_mq.concurrency.tasks import poll_pauses, uninterrupted
-from handoff_mq.errors import ConfigError, HandoffError, HandoffFailed, Stale, TransactionError
+from handoff_mq.errors import (
+    ConfigError,
+    HandoffError,
+    HandoffFailed,
+    KeyConflict,
+    Stale,
+    TransactionError,
+)
 from handoff_mq.execution import sending
 from handoff_mq.execution.attempt import (
     Attempt,
@@ -19,8 +26,10 @@ from handoff_mq.execution.attempt import (
     current_parent,
     is_stop,
 )
+from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.ending import end_attempt
 from handoff_mq.execution.failures import outcome_of
+from handoff_mq.execution.fingerprint import Call, Fingerprint
 from handoff_mq.execution.journal import read_journal
 from handoff_mq.execution.lending import Wait, current_slot
 from handoff_mq.execution.observer import Observer
@@ -30,12 +39,14 @@ from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
 from handoff_mq.model.joins import failure_of
+from handoff_mq.model.names import derive_id
 from handoff_mq.model.status import ExecutionStatus, Kind, Refused
-from handoff_mq.model.subjects import member, require_not_erased
+from handoff_mq.model.subjects import member, other_owner, require_not_erased
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
 from handoff_mq.outbox.route import Route
 from handoff_mq.outbox.writer import Outbox
+from handoff_mq.storage import keyring
 from handoff_mq.storage.leases import Lease, LeaseKeeper
 from handoff_mq.storage.packed import Role
 from handoff_mq.telemetry import tracing
@@ -57,19 +68,32 @@ class PublisherCall:
     def __post_init__(self) -> None:
         self._payloads = self._outbox.payloads
 
-    async def run(self, key: str, options: Options, invoke: Callable[[], Awaitable[Any]]) -> Any:
+    def digest(self, key: str, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        salt, customs = derive_id(self._route.name, key), self._route.state.customs
+        digester = Digester(salt, self._rules.home, customs, callee="publisher")
+        return Call.of_publisher(digester, fn, args, kwargs)
+
+    async def run(
+        self,
+        key: str,
+        options: Options,
+        invoke: Callable[[], Awaitable[Any]],
+        made: Call | None = None,
+    ) -> Any:
+        """A schedule has no `made`, as its key says all about its argument."""
         repository, outer = self._leases.repository(), current_attempt.get()
         parent = outer.lease.record if outer else None
         if outer:
             await outer.go_on_to_send(self._route.name)
+        cipher, rows = self._payloads.cipher, Direct(repository, BRIEF).rows
         while True:
             now = await repository.now()
             envelope = address(self._route, key, NO_STATE, now, current_parent())
-            if options.tenant or options.subject or self._payloads.cipher.key_id:
+            if options.tenant or options.subject or cipher.key_id:
                 envelope = envelope._replace(
                     tenant=options.tenant or envelope.tenant,
-                    subject=options.subject or envelope.subject,
-                    key_id=self._payloads.cipher.key_id,
+                    subject=options.stored_subject(cipher, envelope.subject),
+                    key_id=cipher.key_id,
                 )
             if parent and (parent.kind, parent.envelope.id) == (Kind.PUBLISHER, envelope.id):
                 raise ConfigError(f"the publisher for key {key!r} calls itself with the same key")
@@ -78,14 +102,22 @@ class PublisherCall:
             records = await repository.read(envelope.id)
             if records.delivery and is_placeholder(records.delivery):
                 raise HandoffFailed(*failure_of(records.delivery))
+            old, first = records.publisher, records.delivery or records.publisher
+            await keyring.require(rows, cipher, first.envelope.key_id if first else b"")
+            owner = other_owner(cipher, envelope, first.envelope) if first else ""
+            difference = "" if options.keep_first else owner or self._other_arguments(old, made)
             if records.delivery:
+                if difference:
+                    raise KeyConflict(envelope.channel, key, difference)
                 return await self._recorded(records.delivery.envelope)
-            if records.publisher and (key_id := records.publisher.envelope.key_id):
-                self._payloads.cipher.require(key_id)
-            running = self._take(records.publisher, envelope)
-            if running is None:
+            if (running := self._take(old, envelope)) is None:
                 await self._wait_for_other_call(envelope.id)
-            elif await repository.move(
+                continue
+            # A failed call may be corrected, but not on top of its steps, or as someone else's.
+            if owner or (difference and running.entries):
+                raise KeyConflict(envelope.channel, key, owner or difference)
+            running = running._replace(arguments=self._stored_arguments(made))
+            if await repository.move(
                 records.publisher, running, BRIEF, member(running.envelope.subject, envelope.id)
             ):
                 lease = self._leases.hold(running)
@@ -94,6 +126,23 @@ class PublisherCall:
                         return await self._attempt(lease, invoke)
                 finally:
                     lease.release()
+
+    def _stored_arguments(self, made: Call | None) -> dict[str, bytes] | None:
+        """They are keyed, or they would confirm a guess. Never empty, which would not be stored."""
+        if made is None:
+            return None
+        digests, keyed = made.fingerprint().members or {}, self._payloads.cipher.keyed
+        return {name: digest and keyed(digest) for name, digest in digests.items()} or {"": b""}
+
+    def _other_arguments(self, old: Execution | None, made: Call | None) -> str:
+        if not (old and old.arguments and made):
+            return ""
+        recorded = dict(old.arguments)
+        for name, one in made.members.items():
+            if name in recorded and self._payloads.cipher.is_hash_of(recorded[name], one.digest):
+                recorded[name] = one.digest
+        names = made.differences(Fingerprint(made.function, members=recorded))
+        return f"call, which differs in {', '.join(names)}" if names else ""
 
     async def _wait_for_other_call(self, handoff_id: str) -> None:
         """A handler lends its slot meanwhile, as the other call may need one to finish."""

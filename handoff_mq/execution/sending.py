@@ -44,7 +44,8 @@ def stage(
 
 def shelf_for(attempt: Attempt, route: Route, options: Options) -> Shelf | None:
     """None if a send must not share chunks with this handoff."""
-    is_same_subject = options.subject in ("", attempt.lease.record.envelope.subject)
+    own = attempt.lease.record.envelope.subject
+    is_same_subject = options.stored_subject(attempt.outbox.payloads.cipher, own) == own
     is_local = attempt.outbox.serves(route) and attempt.outbox.sharing.stays_here(route)
     return attempt.progress.shelf if is_same_subject and is_local else None
 
@@ -66,7 +67,7 @@ async def pack(
     if encoded.checkpoint.size < CHUNKED_FROM:
         return payloads.pack_here(encoded)
     if options.order:
-        subject = options.subject or attempt.lease.record.envelope.subject
+        subject = options.stored_subject(payloads.cipher, attempt.lease.record.envelope.subject)
         to = Sending(route, id_, subject, options.order, HANDLER)
         return await attempt.outbox.sharing.pack(encoded, to)
     if not ((shelf := shelf_for(attempt, route, options)) and await shelf.open()):

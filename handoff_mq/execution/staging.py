@@ -29,12 +29,13 @@ class Staging:
         envelope = send.envelope
         with self._lock:
             first = self._sends.get(envelope.id)
-            if first and (send.keep_first or first.is_same_state(envelope)):
+            difference = send.difference(first.envelope) if first else ""
+            if first and (send.keep_first or not difference):
                 self._owners.get(envelope.id, set()).update(owners)
                 return
             # An earlier attempt's send has not left, so running its code again may replace it.
             if first and envelope.id not in self._inherited:
-                raise KeyConflict(envelope.channel, envelope.key)
+                raise KeyConflict(envelope.channel, envelope.key, difference)
             self._inherited.discard(envelope.id)
             self._sends[envelope.id], self._owners[envelope.id] = send, set(owners)
 

@@ -6,14 +6,16 @@ from collections.abc import AsyncIterator, Iterable
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
 from handoff_mq.maintenance.pool_sweeps import sweep_pools
 from handoff_mq.maintenance.waking import read_nudge
+from handoff_mq.model import stored
 from handoff_mq.model.envelope import Envelope
+from handoff_mq.model.joins import may_run_again
 from handoff_mq.model.mailbox import MAILBOXES
 from handoff_mq.model.nudges import NUDGES
 from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.records import CHILD, RECORD_KINDS, Records, erasure
 from handoff_mq.model.rows import ABSENT, Change, PartKey, Row
 from handoff_mq.model.status import Kind
-from handoff_mq.model.subjects import member
+from handoff_mq.model.subjects import Holding, member
 from handoff_mq.storage.pools import SWEEPS
 from handoff_mq.storage.repository import Repository
 
@@ -37,11 +39,6 @@ def is_prunable(records: Records, before: int) -> bool:
         for record in records
         if record
     )
-
-
-def _may_run_again(records: Records) -> bool:
-    execution = records.consumer or records.publisher
-    return execution is not None and execution.queue.phase != Phase.DONE
 
 
 def _is_still_admitted(records: Records, now: int) -> bool:
@@ -132,13 +129,22 @@ async def _erasures(
     # A parent that runs again would send again, and only the child's key stops that.
     ids = list({envelope.parent for envelope, _ in old if envelope.parent})
     parents = zip(ids, await repository.read_all(ids, budget), strict=True)
-    unfinished = {parent for parent, records in parents if _may_run_again(records)}
-    # A missing record is guarded too, since a transaction may be about to commit it.
-    return [
-        erasure(envelope.id, _tokens(records))._replace(drops=_links_to(envelope))
-        for envelope, records in old
-        if envelope.parent not in unfinished or envelope.parent == envelope.id
-    ]
+    unfinished = {parent for parent, records in parents if may_run_again(records)}
+    going = [(e, r) for e, r in old if e.parent not in unfinished or e.parent == e.id]
+    marks = (
+        await repository.load([(e.id, stored.HOLDS_MARK) for e, _ in going], 0, budget)
+        if going
+        else []
+    )
+    erasures = []
+    for (envelope, records), mark in zip(going, marks, strict=True):
+        drops = _links_to(envelope)
+        if mark is not None:
+            for name in await repository.part_names(envelope.id, stored.HOLDS_PART, budget):
+                drops += Holding.under_holder(envelope.id, name).listed()
+        # A missing record is guarded too, since a transaction may be about to commit it.
+        erasures.append(erasure(envelope.id, _tokens(records))._replace(drops=drops))
+    return erasures
 
 
 def _links_to(child: Envelope) -> list[PartKey]:

@@ -5,9 +5,11 @@ the data key and a random salt, so there is no limit to how many values one data
 """
 
 import hmac
+import math
 import os
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 from handoff_mq.errors import ConfigError, MissingKey
 from handoff_mq.model.rows import PartKey
@@ -42,14 +44,17 @@ class Cipher:
         for key in keys:
             self.learn(_derive(key, b"handoff_mq data key"))
         self.key_id = next(iter(self.data_keys), b"")
+        self.admitted_until = -math.inf
+        """Until when, in `ticks`, these keys count as the store's without another look."""
         if keys:
             try:
                 from cryptography.exceptions import InvalidTag
+                from cryptography.hazmat.primitives import ciphers
                 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
             except ImportError as error:
                 fix = "pip install 'handoff-mq[encryption]'"
                 raise ConfigError(f"encryption_keys needs cryptography: {fix}") from error
-            self._aead, self._invalid = AESGCM, InvalidTag
+            self._aead, self._invalid, self._ciphers = AESGCM, InvalidTag, ciphers
 
     def learn(self, data_key: bytes) -> None:
         """Another thread may be going through the keys, so they are replaced and not changed."""
@@ -90,6 +95,35 @@ class Cipher:
     def is_hash_of(self, stored: bytes, sha256: bytes) -> bool:
         """Whether `stored` is this checksum: plain, or keyed with any of our keys."""
         return stored == sha256 or any(stored == self.keyed(sha256, k) for k in self.data_keys)
+
+    def keyed_subject(self, plain: str) -> str:
+        """What is stored in the place of a subject's hash.
+
+        It is one AES block and no HMAC, as a chain hands its subject on across a change of keys,
+        and `is_same_subject` must then compare two stored forms.
+        """
+        return self._turned(plain, self.key_id) if plain and self.key_id else plain
+
+    def subject_forms(self, plain: str) -> list[str]:
+        """Each form in which a subject's hash may have been stored."""
+        return [plain, *(self._turned(plain, key_id) for key_id in self.data_keys)]
+
+    def is_same_subject(self, one: str, other: str) -> bool:
+        if one == other or not (one and other):
+            return one == other
+        ones, others = (
+            {form, *(self._turned(form, key_id, back=True) for key_id in self.data_keys)}
+            for form in (one, other)
+        )
+        return not ones.isdisjoint(others)
+
+    def _turned(self, block: str, key_id: bytes, *, back: bool = False) -> str:
+        ciphers: Any = self._ciphers
+        key = ciphers.algorithms.AES(_derive(self.data_keys[key_id], b"subject"))
+        aes = ciphers.Cipher(key, ciphers.modes.ECB())
+        return str(
+            (aes.decryptor() if back else aes.encryptor()).update(bytes.fromhex(block)).hex()
+        )
 
 
 PLAIN = Cipher()

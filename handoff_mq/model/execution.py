@@ -1,6 +1,6 @@
 """The execution machine: one unit of work, a publisher's call or a consumer's run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.model import stored
@@ -120,6 +120,8 @@ class Execution(NamedTuple):
     """Steps whose records were given up, and which may run again in front of a decision."""
     by_name_until: int = 0
     """The records up to this position are matched by name alone."""
+    arguments: Mapping[str, bytes] | None = None
+    """The digests of what a publisher was called with. Earlier releases stored none."""
     place: Place | None = None
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""

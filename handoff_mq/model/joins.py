@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from handoff_mq.model.execution import Execution
+from handoff_mq.model.queues import Phase
 from handoff_mq.model.records import Record, Records, has_ended, has_succeeded
 from handoff_mq.model.status import Reason
 from handoff_mq.model.waits import Awaited
@@ -57,6 +58,12 @@ def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
     failures |= dict.fromkeys(open_ones, _LATE)
     ended_at = awaited.until if _LATE in failures.values() else max(times, default=0)
     return Join(awaited, failures, list(open_ones.values()), ended_at=ended_at or 0)
+
+
+def may_run_again(parent: Records) -> bool:
+    """Whether it may yet read its children's results, or make its sends."""
+    execution = parent.consumer or parent.publisher
+    return execution is not None and execution.queue.phase != Phase.DONE
 
 
 def failure_of(record: Record) -> tuple[str, str]:

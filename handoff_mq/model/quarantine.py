@@ -8,9 +8,9 @@ from handoff_mq.model.names import derive_id, new_token
 from handoff_mq.model.status import DeliveryStatus, Reason
 
 
-def quarantined(envelope: Envelope, now: int, reason: Reason, detail: str) -> Delivery:
+def quarantined(envelope: Envelope, now: int, reason: Reason, detail: str, *owner: str) -> Delivery:
     """Its id comes from what it holds, so that the same bytes twice make one dead letter."""
-    own_id = _quarantine_id(envelope.channel, envelope.key, envelope.checkpoint.sha256)
+    own_id = _quarantine_id(envelope.channel, envelope.key, envelope.checkpoint.sha256, *owner)
     held = Delivery(
         envelope._replace(id=own_id), DeliveryStatus.PENDING, now, new_token(), is_quarantined=True
     )
@@ -26,5 +26,5 @@ def id_for_bytes(channel: str, key: str, data: bytes) -> str:
     return _quarantine_id(channel, key, hashlib.sha256(data).digest())
 
 
-def _quarantine_id(channel: str, key: str, sha256: bytes) -> str:
-    return derive_id("", channel, key, sha256.hex())
+def _quarantine_id(channel: str, key: str, sha256: bytes, *owner: str) -> str:
+    return derive_id("", channel, key, sha256.hex(), *owner)

@@ -52,6 +52,7 @@ SENT_PART, SAVED_PART, RESULT_PART = "sent", "saved", "result"
 CHUNK_PART = "chunk:"
 POOLED_PART, USER_PART, PIN_PART = "shared:", "user:", "pin:"
 MEMBER_PART, POOL_PART = "member:", "pool:"
+HOLDER_PART, HOLDS_PART, HOLDS_MARK, ANSWER_PART = "holder:", "holds:", "holds", "answer:"
 CHILD_PART = "child:"
 DAMAGED_PART = "damaged:"
 SIGNAL_PART, SET_ASIDE_PART, PROMPT_PART = "signal:", "aside:", "prompt:"
@@ -148,6 +149,7 @@ EXECUTION_TRAILER = {
     "failed_step": "failed_step",
     "reruns": "reruns",
     "by_name": "by_name_until",
+    "arguments": "arguments",
 }
 
 MAILBOX = {

@@ -45,7 +45,7 @@ class Options(NamedTuple):
     new_chain: bool = False
     tenant: str = ""
     subject: str = ""
-    """Its hash."""
+    """Its plain hash."""
     order: str = ""
     """Set by `ordered`."""
 
@@ -82,6 +82,9 @@ class Options(NamedTuple):
             "" if tenant is None else check_key(tenant, "tenant"),
             "" if subject is None else subjects.hash_of(subject),
         )
+
+    def stored_subject(self, cipher: Cipher, inherited: str) -> str:
+        return cipher.keyed_subject(self.subject) or inherited
 
     def ordered(self, route: Route, state: object) -> "Options":
         """With the state's order key, of which only a hash is kept. None stands for no key."""
@@ -139,10 +142,11 @@ class Outgoing(NamedTuple):
         detail = f"hop {envelope.hops} is past max_hops={max_hops}; the chain ends: {chain}"
         return delivery.dead(now, Reason.HOP_LIMIT, detail)
 
-    def conflict(self, now: int) -> Delivery:
-        """The dead letter that keeps this state, because its key already names another."""
-        detail = f"the key already names {self.envelope.id}, which has a different state"
-        return quarantined(self.envelope, now, Reason.KEY_CONFLICT, detail)
+    def conflict(self, now: int, difference: str = "state, tenant or subject") -> Delivery:
+        """The dead letter that keeps this state, because its key already names another send."""
+        detail = f"the key already names {self.envelope.id}, which has a different {difference}"
+        owner = filter(None, (self.envelope.tenant, self.envelope.subject))
+        return quarantined(self.envelope, now, Reason.KEY_CONFLICT, detail, *owner)
 
     def change(self, delivery: Delivery) -> Change:
         """The write of a new delivery, with its state and the link from its parent."""
@@ -157,16 +161,19 @@ class Outgoing(NamedTuple):
             return change.plus(self.packed.pool_upkeep(envelope.subject, envelope.sent_at))
         return change
 
-    def is_same_state(self, other: Envelope) -> bool:
-        """The other may be from before a change of keys."""
+    def difference(self, other: Envelope) -> str:
+        """What makes it another send, if anything. The other may be from before a rotation."""
         stored_hash, packed = other.checkpoint.sha256, self.packed
-        if stored_hash == self.envelope.checkpoint.sha256:
-            return True
-        return bool(packed.digest) and packed.cipher.is_hash_of(stored_hash, packed.digest)
+        is_same_state = stored_hash == self.envelope.checkpoint.sha256 or (
+            packed.digest and packed.cipher.is_hash_of(stored_hash, packed.digest)
+        )
+        return (
+            subjects.other_owner(packed.cipher, self.envelope, other) if is_same_state else "state"
+        )
 
-    def conflicts_with(self, first: Delivery) -> bool:
-        """Whether its key names another state. A key that was cancelled beforehand names none."""
-        return not (self.keep_first or self.is_same_state(first.envelope) or is_placeholder(first))
+    def conflict_with(self, first: Delivery) -> str:
+        """The difference that refuses it. A key that was cancelled beforehand names no send."""
+        return "" if self.keep_first or is_placeholder(first) else self.difference(first.envelope)
 
     def to_list(self) -> list[Any]:
         """The form in which a journal entry holds it."""
@@ -230,7 +237,7 @@ def with_options(
         envelope = envelope._replace(order=options.order, replaces=route.replaces)
     if options.subject or envelope.subject or packed.cipher.key_id or packed.listing.pool:
         envelope = envelope._replace(
-            subject=options.subject or envelope.subject,
+            subject=options.stored_subject(packed.cipher, envelope.subject),
             key_id=packed.cipher.key_id,
             is_fenced=envelope.checkpoint.version < stored.FENCEABLE_VERSIONS,
         )

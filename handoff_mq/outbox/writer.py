@@ -92,6 +92,7 @@ class Outbox:
 
     async def send(self, access: Access, outgoing: Outgoing, encoded: Encoded) -> None:
         envelope = outgoing.envelope
+        await keyring.require(access.rows, self.payloads.cipher)
         delivery = outgoing.delivery(envelope.sent_at, self._settings, self.payloads.signer)
         while not await access.write(None, [Insert(outgoing, delivery, outgoing.change(delivery))]):
             [records] = await access.read([envelope.id])
@@ -104,15 +105,12 @@ class Outbox:
     ) -> None:
         envelope = outgoing.envelope
         await keyring.require(access.rows, self.payloads.cipher, first.envelope.key_id)
-        if not outgoing.is_same_state(first.envelope):
-            if not outgoing.conflicts_with(first):
+        if difference := outgoing.difference(first.envelope):
+            if not outgoing.conflict_with(first):
                 return
             if first.newer_queue and first.envelope.checkpoint == NO_STATE:
                 raise HandoffError(f"{envelope.id}: {explain(first.newer_queue)}")
-            raise KeyConflict(envelope.channel, envelope.key)
-        if envelope.subject not in ("", first.envelope.subject):
-            why = "was first sent with another subject or none, so erasing this one leaves it"
-            log.warning("%s: %s %s", envelope.channel, envelope.id, why)
+            raise KeyConflict(envelope.channel, envelope.key, difference)
         if first.newer_queue:
             return  # its parts may be stored in a new way, so this release must not mend them
         try:
@@ -174,9 +172,9 @@ class Outbox:
             for (send, delivery), records in zip(tried, others, strict=True):
                 if records.delivery is None:
                     planned.append((send, delivery))
-                elif send.conflicts_with(records.delivery):
+                elif not delivery.is_quarantined and (why := send.conflict_with(records.delivery)):
                     refused.append(send)
-                    planned.append((send, send.conflict(now)))
+                    planned.append((send, send.conflict(now, why)))
 
     async def count_sent(self, access: Access, deliveries: Sequence[Delivery]) -> None:
         metrics = self._metrics

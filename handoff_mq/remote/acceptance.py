@@ -4,6 +4,7 @@ from handoff_mq.model import wire
 from handoff_mq.model.acceptance import is_newer, revives, same_send
 from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.envelope import Envelope, HeaderValue
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.follow_ups import REPORTS, FollowUp
@@ -11,7 +12,7 @@ from handoff_mq.model.names import derive_id, new_token
 from handoff_mq.model.records import Records, put
 from handoff_mq.model.rows import Change, Parts
 from handoff_mq.model.status import DeliveryStatus, Reason, Refused
-from handoff_mq.model.subjects import is_erased, member
+from handoff_mq.model.subjects import is_erased, member, other_owner
 from handoff_mq.remote.receipt import Receipt
 
 
@@ -69,7 +70,15 @@ def accept_cancelled(
     return Change(puts, member(envelope.subject, envelope.id))
 
 
-def accept_known(envelope: Envelope, records: Records, now: int, retention: int) -> Change:
+def difference(cipher: Cipher, received: Envelope, known: Envelope) -> str:
+    """What makes it another send than the one that its key names here, if anything."""
+    is_same_state = known.checkpoint.sha256 == received.checkpoint.sha256
+    return other_owner(cipher, received, known) if is_same_state else "state"
+
+
+def accept_known(
+    envelope: Envelope, records: Records, now: int, retention: int, cipher: Cipher
+) -> Change:
     """Another store's envelope for a key that we hold. It always gets the current receipt."""
     delivery, execution = records.delivery, records.consumer
     assert delivery is not None
@@ -78,8 +87,8 @@ def accept_known(envelope: Envelope, records: Records, now: int, retention: int)
         return Change([FollowUp(envelope.id, now, envelope.sender, receipt).put(REPORTS)])
     if is_placeholder(delivery):
         return accept_cancelled(envelope, records, now, retention, delivery.detail)
-    if delivery.sink or delivery.envelope.checkpoint.sha256 != envelope.checkpoint.sha256:
-        raise Refused(Reason.KEY_CONFLICT, "at its receiver, the key names a different state")
+    if other := "state" if delivery.sink else difference(cipher, envelope, delivery.envelope):
+        raise Refused(Reason.KEY_CONFLICT, f"at its receiver, the key names a different {other}")
     puts = [FollowUp(envelope.id, now, envelope.sender).put(REPORTS)]
     if envelope.sender not in delivery.senders:
         joined = Delivery(delivery.envelope, DeliveryStatus.DELIVERED, now, new_token())

@@ -25,6 +25,7 @@ from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.receipt import Receipt
 from handoff_mq.steering.signals import Signals
 from handoff_mq.steering.standing import Standing, read_standing
+from handoff_mq.storage.error_text import encrypt_text
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
@@ -59,7 +60,10 @@ class Forwarder:
             return None, _when_it_may_be_sent(records, since, now)
         if delivery.status is DeliveryStatus.CANCELLED:
             await self._copies.withdraw_state(delivery.envelope)
-        requests = Requests(await self._copy_signals(delivery.envelope, mailbox), mailbox.cancel)
+        cancel = list(mailbox.cancel)
+        if cancel and delivery.envelope.key_id:  # or else its receiver may have no keys
+            cancel[0] = encrypt_text(self._payloads.cipher, handoff_id, cancel[0])
+        requests = Requests(await self._copy_signals(delivery.envelope, mailbox), cancel)
         if not any(requests):
             return None, None
         envelope = delivery.envelope._replace(requests=requests.to_map())

@@ -56,17 +56,19 @@ class Importer:
         """Returns those whose records changed under us."""
         retention, max_bytes = self._settings.retention_ms, self._settings.max_state_bytes
         now = await self._repository.now(ENDLESS)
-        known, new = [], []
+        known, new, cipher = [], [], self._payloads.cipher
         for envelope, records in foreign:
             try:
                 self._payloads.signer.verify(envelope)
                 if envelope.requests:
                     known.append((envelope, await self._requests.take(envelope, records)))
                 elif records.delivery:
-                    known.append((envelope, accept_known(envelope, records, now, retention)))
+                    known.append(
+                        (envelope, accept_known(envelope, records, now, retention, cipher))
+                    )
                 else:
                     require_admissible(envelope, now, retention, max_bytes)
-                    await keyring.require(self._rows, self._payloads.cipher, envelope.key_id)
+                    await keyring.require(self._rows, cipher, envelope.key_id)
                     new.append(envelope)
             except MissingKey as lack:  # its sender tries again, until that has been mended
                 log.error("%s: %s cannot be accepted: %s", envelope.channel, envelope.id, lack)

@@ -11,7 +11,7 @@ from handoff_mq.model.requests import Requests, SignalRef, Verdicts
 from handoff_mq.model.rows import Change
 from handoff_mq.model.stored import SIGNAL_COPY
 from handoff_mq.outbox.access import Direct
-from handoff_mq.remote.acceptance import accept_cancelled
+from handoff_mq.remote.acceptance import accept_cancelled, difference
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.receipt import MISSING, Receipt
 from handoff_mq.steering import cancels
@@ -36,9 +36,9 @@ class RequestTaker:
     async def take(self, envelope: Envelope, records: Records) -> Change:
         """Returns the write of the answer. Raises `Refused` if the requests are malformed."""
         requests = Requests.from_map(envelope.requests)
-        # Under a key that names another state here, the handoff is not the sender's to steer.
-        known = records.delivery and records.delivery.envelope.checkpoint
-        is_theirs = not (known and known.size) or known.sha256 == envelope.checkpoint.sha256
+        # Under a key that names another send here, the handoff is not the sender's to steer.
+        known, cipher = records.delivery and records.delivery.envelope, self._payloads.cipher
+        is_theirs = not (known and known.checkpoint.size and difference(cipher, envelope, known))
         signals, cancel = [], []
         for ref in requests.signals:
             has_won = is_theirs and await self._signal(envelope, ref)

@@ -68,8 +68,9 @@ class Signals:
             now = await self._access.now()
             if verdict := _verdict(standing.records, signal.name, signal.token, first, now):
                 return verdict
-            if record := standing.records.decisive:
-                await keyring.require(self._access.rows, cipher, record.envelope.key_id)
+            record = standing.records.decisive
+            key_id = record.envelope.key_id if record else b""
+            await keyring.require(self._access.rows, cipher, key_id)
             if vet:
                 await vet(standing.records)
             write = self._write(handoff_id, standing, signal._replace(at=now), first)

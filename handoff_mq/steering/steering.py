@@ -24,6 +24,7 @@ from handoff_mq.steering.approvals import Question
 from handoff_mq.steering.prompts import Prompt
 from handoff_mq.steering.signals import Signals, Verdict, Vet, open_wait
 from handoff_mq.steering.standing import read_standing
+from handoff_mq.storage import keyring
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
@@ -107,6 +108,8 @@ class Steering:
     ) -> bool:
         if not isinstance(reason, str):
             raise ConfigError(f"a cancel's reason is text, not {type(reason).__name__}")
+        if reason:
+            await keyring.require(self._access.rows, self._payloads.cipher, address.key_id)
         plan = await cancels.cancel(
             self._access, address, printable(reason, MAX_DETAIL), chain=chain, early=early
         )

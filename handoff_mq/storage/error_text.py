@@ -1,4 +1,4 @@
-"""Encrypts the text of errors in rows, on their way into a store, and decrypts it on the way out.
+"""Encrypts the text of errors and cancels in rows on their way into a store, and decrypts it again.
 
 Only that text is touched. So a process with no key can still read a record and move it on.
 """
@@ -15,24 +15,29 @@ import cbor2
 from handoff_mq.errors import MissingKey
 from handoff_mq.model import cbor, stored
 from handoff_mq.model.encryption import Cipher
+from handoff_mq.model.mailbox import MAILBOXES
 from handoff_mq.model.records import RECORD_KINDS
 from handoff_mq.model.rows import Change, Put, Row
-from handoff_mq.model.status import Refused
+from handoff_mq.model.status import ERASED, Refused
 from handoff_mq.storage.port import Store
 
 _MARK = "(encrypted; reading it needs encryption_keys)\n"
 _HAS_MARK = re.compile(re.escape(_MARK.encode()))
-_HAS_TEXT = re.compile(rb"detail|history|result_error|waits")
+_HAS_TEXT = re.compile(rb"detail|history|result_error|waits|cancel|ending|failed_step|reruns")
 _OUR_OWN_WORDS = ("dead", "suspended", "receipt")
 """The events whose details are only a reason, a status or names."""
 _DETAIL, _PROBLEM = stored.EVENT.index("detail"), stored.WAIT.index("problem")
+_IN_TRAILER = {"cancel": stored.CANCEL.index("reason"), "ending": stored.ENDING.index("detail")}
 
 Convert = Callable[[str, Any], Any]
 """From a handoff's id and a text."""
 
 
 def encrypt_text(cipher: Cipher, handoff_id: str, text: Any) -> Any:
-    if not (cipher.key_id and text and type(text) is str) or text.startswith(_MARK):
+    """The reason of an erase stays plain, since a relay with no key acts on it."""
+    if not (cipher.key_id and text and type(text) is str):
+        return text
+    if text == ERASED or text.startswith(_MARK):
         return text
     return _MARK + base64.b64encode(cipher.encrypt((handoff_id, "text"), text.encode())).decode()
 
@@ -60,6 +65,10 @@ def _converted(row: Row, sign: re.Pattern[bytes], convert: Convert) -> Row:
         if row.kind in RECORD_KINDS:
             if sign.search(row.body):
                 return row._replace(body=_record(row.body, partial(convert, row.id)))
+        elif row.queue == MAILBOXES.name:
+            if cancel := (fields := cbor.loads(row.body)).get(stored.CANCEL_KEY):
+                cancel[0] = convert(row.id, cancel[0])
+                return row._replace(body=cbor2.dumps(fields))
         elif f"/{stored.OBITUARY_BOARD}" in row.queue and row.kind == "process":
             facts, at = cbor.loads(row.body), stored.OBITUARY.index("detail")
             facts[at] = convert(facts[0], facts[at])
@@ -76,10 +85,16 @@ def _record(body: bytes, convert: Callable[[Any], Any]) -> bytes:
     for event in fields.get("history", ()):
         if event[1] not in _OUR_OWN_WORDS:
             event[_DETAIL] = convert(event[_DETAIL])
-    if b"waits" in rest:
+    if _HAS_TEXT.search(rest):
         trailer, rest = cbor.loads_first(rest)
         for wait in trailer.get("waits", ()):
             wait[_PROBLEM] = convert(wait[_PROBLEM])
+        for key in _IN_TRAILER.keys() & trailer.keys():
+            trailer[key][_IN_TRAILER[key]] = convert(trailer[key][_IN_TRAILER[key]])
+        if "failed_step" in trailer:
+            trailer["failed_step"] = convert(trailer["failed_step"])
+        if "reruns" in trailer:
+            trailer["reruns"] = list(map(convert, trailer["reruns"]))
         rest = cbor2.dumps(trailer) + rest
     return cbor2.dumps(fields) + rest
 

@@ -59,7 +59,7 @@ class Rig(AsyncExitStack):
         self._front, self._back = (common | {"store": url} for url in (stores[0], stores[-1]))
         if self.shape == "separate":
             self.transit = self.enter_context(servers.Redis("--appendonly", "no"))
-            shared = {"transit": self.transit.url, "signing_keys": "chaos"}
+            shared = {"transit": self.transit.url, "signing_keys": "chaos" * 16}
             self._front |= shared | {"service": "front"}
             self._back |= shared | {"service": "back"}
         for url in self.store_urls:

@@ -17,7 +17,7 @@ def transit_url(request, tmp_path):
 def service(make_mq, tmp_path, transit_url):
     def make(name, **settings):
         own = {"store": f"sqlite:///{tmp_path}/{name}.db", "service": name, "transit": transit_url}
-        return make_mq(**own | {"signing_keys": ["shared"]} | settings)
+        return make_mq(**own | {"signing_keys": ["shared" * 16]} | settings)
 
     return make
 

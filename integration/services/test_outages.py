@@ -35,7 +35,7 @@ async def test_nothing_is_lost_or_completed_twice(
                 ctx.complete(state, tx=pipeline)
                 pipeline.rpush({namespace!r}, state[0]).execute()
     """)
-    app.configure(transit=transit.url, signing_keys="shared", service="a", lease="2s")
+    app.configure(transit=transit.url, signing_keys="shared" * 16, service="a", lease="2s")
     starts = {
         "sender": lambda: app.start("relay"),
         "receiver": lambda: app.start(
@@ -43,7 +43,7 @@ async def test_nothing_is_lost_or_completed_twice(
         ),
     }
     running = {name: start() for name, start in starts.items()}
-    channel = make_mq(service="a", transit=transit.url, signing_keys=["shared"]).channel("c")
+    channel = make_mq(service="a", transit=transit.url, signing_keys=["shared" * 16]).channel("c")
     sent = []
 
     async def send(payload):

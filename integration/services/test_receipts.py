@@ -144,11 +144,11 @@ async def test_one_key_from_several_senders(service):
     [
         ({"retention": "1ms"}, "too_old"),
         ({"max_state_bytes": 3}, "oversize"),
-        ({"signing_keys": ["theirs"]}, "bad_signature"),
+        ({"signing_keys": ["theirs" * 16]}, "bad_signature"),
     ],
 )
 async def test_a_refusal_reaches_the_sender_who_can_replay_it(service, settings, reason):
-    sender = service("a", signing_keys=["shared", "theirs"])
+    sender = service("a", signing_keys=["shared" * 16, "theirs" * 16])
     strict, fixed = service("b", **settings), service("b")
     refused_calls, calls = echoing(strict), echoing(fixed)
     async with sender.running():

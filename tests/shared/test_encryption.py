@@ -15,7 +15,7 @@ STATES = pytest.mark.parametrize("state", ["small", history(3)], ids=["small", "
 
 @pytest.mark.parametrize("keys", [[], [KEY]])
 async def test_a_marker_in_every_kind_of_value_is_found_only_without_keys(make_mq, keys):
-    mq = make_mq(encryption_keys=keys, signing_keys=["signed"])
+    mq = make_mq(encryption_keys=keys, signing_keys=["signed" * 16])
     desk = Desk(mq, mq)
     async with mq.running():
         case = await desk.until_waiting("Ada")
@@ -43,7 +43,7 @@ async def test_no_plain_hash_is_stored(make_mq, state):
 
 
 @STATES
-async def test_rotation_rewrites_no_state_and_keys_stay_keys(make_mq, caplog, state):
+async def test_rotation_rewrites_no_state_and_keys_stay_keys(make_mq, state):
     def channel_with(*keys):
         mq = make_mq(encryption_keys=keys)
         (channel := mq.channel("c")).consumer(lambda state: state)
@@ -64,7 +64,8 @@ async def test_rotation_rewrites_no_state_and_keys_stay_keys(make_mq, caplog, st
     assert [await result(channel.handoff(key)) for key in ("plain", "old", "new")] == [state] * 3
     with pytest.raises(ConfigError, match="not among encryption_keys"):
         await result(channel_with(KEY)[1].handoff("new"))
-    assert "to go back, use a third key" in caplog.text
+    with pytest.raises(ConfigError, match="not among encryption_keys"):
+        await channel_with(KEY)[1].send(state)
 
 
 @pytest.mark.parametrize("keys", [[], [NEW_KEY]])

@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, Reject
+from handoff_mq.model.names import derive_id
 from handoff_mq.steering import steering
 from handoff_mq.storage.repository import Repository
 from tests.support import inside, raw
@@ -15,7 +16,7 @@ from tests.support.waiting import PATIENCE, failure, result, until, until_status
 @pytest.mark.parametrize("keys", [[], [KEY]])
 @pytest.mark.parametrize("is_finished", [False, True])
 async def test_nothing_of_the_subject_is_left_and_others_lose_nothing(make_mq, keys, is_finished):
-    mq, operator = make_mq(encryption_keys=keys), make_mq()
+    mq, operator = make_mq(encryption_keys=keys), make_mq(encryption_keys=keys)
     desk = Desk(mq, mq)
     async with mq.running():
         ada, grace = await desk.until_waiting("Ada"), await desk.until_waiting("Grace")
@@ -80,7 +81,8 @@ async def test_running_work_stops_and_its_line_and_its_parent_go_on(mq, monkeypa
         asking = await parents.send(0, tenant="t")
         await started.wait()
         follower = await chat.send("next", subject="Grace", tenant="t")
-        assert (await mq.admin.erase("Ada")).unfinished == []
+        erased = await mq.admin.erase("Ada")
+        assert (erased.held_by, len(erased.unfinished)) == ([asking.id], 1)
         assert (await result(asking), await result(follower)) == ("cancelled", "next")
 
 
@@ -143,12 +145,6 @@ async def test_a_thread_that_outlives_the_erase_cannot_send(mq):
     assert not found_in(await raw.everything(mq), "Ada")
 
 
-async def test_a_known_key_keeps_its_first_subject_and_says_so(mq, caplog):
-    channel = mq.channel("c")
-    await channel.send(0, key="k"), await channel.send(0, key="k", subject="Ada")
-    assert "first sent with another subject or none" in caplog.text
-
-
 async def test_subjects_share_no_chunks(mq):
     chat, onward = mq.channel("chat", order_by=lambda said: "one key"), mq.channel("onward")
     chat.consumer(lambda said, ctx: ctx.send_on_complete(onward, said, key=ctx.key, subject="Joan"))
@@ -192,7 +188,7 @@ async def test_its_cost_does_not_depend_on_other_subjects(mq, monkeypatch):
         monkeypatch.setattr(Repository, scan, None)
     assert (await mq.admin.erase(str(subject))).handoffs == 1
     monkeypatch.undo()
-    assert set(touched) == {ours.id}
+    assert set(touched) == {ours.id, derive_id("", "keys")}
 
 
 @pytest.mark.parametrize("subject", ["", 1.5, True, ["Ada"]])

@@ -61,7 +61,7 @@ async def test_fields_outlive_relaying_retries_and_repairs(mq):
 
 
 async def test_an_envelopes_fields_outlive_expiry_and_a_replay_that_signs_it_again(make_mq):
-    mq = make_mq(signing_keys=["key"])
+    mq = make_mq(signing_keys=["key" * 16])
     (channel := mq.channel("c")).consumer(lambda state: state)
     handoff = await channel.send("ran", ttl=0)
 

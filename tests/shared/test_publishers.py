@@ -18,7 +18,7 @@ async def test_a_publisher_runs_once_per_key(mq):
         calls.append(request)
         return [cents]
 
-    assert [await price("a", 5), await price(cents=6, request="a"), await price("b")] == [
+    assert [await price("a", 5), await price(cents=5, request="a"), await price("b")] == [
         [5],
         [5],
         [1],
@@ -53,7 +53,9 @@ async def test_a_call_waits_while_its_key_runs_elsewhere(make_mq):
         return name
 
     def publisher():
-        return make_mq(lease="5s").channel("c").publisher(key=lambda name: "k")(price)
+        return (
+            make_mq(lease="5s").channel("c").publisher(key=lambda name: "k", keep_first=True)(price)
+        )
 
     tasks = [asyncio.create_task(publisher()(name)) for name in "abc"]
     await until(lambda: calls)
@@ -64,7 +66,7 @@ async def test_a_call_waits_while_its_key_runs_elsewhere(make_mq):
 async def test_an_exception_reaches_the_caller_and_the_next_call_keeps_its_steps(mq):
     channel, paid = mq.channel("c"), []
 
-    @channel.publisher(key=lambda outcome: "k")
+    @channel.publisher(key=lambda outcome: "k", keep_first=True)
     async def price(outcome):
         await current().step("pay", lambda: paid.append(current().attempt))
         return outcome()

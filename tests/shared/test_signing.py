@@ -31,16 +31,19 @@ async def plant(mq, handoff, role, signature=b""):
 
 
 async def test_keys_rotate_while_work_is_under_way(make_mq):
-    sender, receiver = make_mq(signing_keys=["old", "new"]), make_mq(signing_keys=["new", b"old"])
+    sender, receiver = (
+        make_mq(signing_keys=["old" * 16, "new" * 16]),
+        make_mq(signing_keys=["new" * 16, b"old" * 16]),
+    )
     receiving(receiver)
     handoff = await sender.channel("c").send("a", ttl="1h", headers={"z": 0.5, "a": None})
     await receiver.drain()
     assert await result(handoff) == "A"
 
 
-@pytest.mark.parametrize("keys", [[], ["another"]])
+@pytest.mark.parametrize("keys", [[], ["another" * 16]])
 async def test_what_is_not_signed_with_our_keys_is_never_decoded(make_mq, keys):
-    sender, receiver = make_mq(signing_keys=keys), make_mq(signing_keys=["ours"])
+    sender, receiver = make_mq(signing_keys=keys), make_mq(signing_keys=["ours" * 16])
     decoded = receiving(receiver)
     handoff = await sender.channel("c").send("a")
     await receiver.drain()
@@ -50,9 +53,9 @@ async def test_what_is_not_signed_with_our_keys_is_never_decoded(make_mq, keys):
 
 
 async def test_a_stored_state_cannot_be_swapped_along_with_its_hash(make_mq):
-    mq = make_mq(signing_keys=["k"])
+    mq = make_mq(signing_keys=["k" * 16])
     decoded = receiving(mq)
-    handoff = await make_mq(signing_keys=["k"]).channel("c").send("a")
+    handoff = await make_mq(signing_keys=["k" * 16]).channel("c").send("a")
     delivery = (await inside.records(mq, handoff)).delivery
     forged = delivery.envelope._replace(checkpoint=await plant(mq, handoff, Role.SENT))
     await inside.rewrite(mq, delivery, envelope=forged)
@@ -62,9 +65,9 @@ async def test_a_stored_state_cannot_be_swapped_along_with_its_hash(make_mq):
 
 
 async def test_a_forged_message_is_kept_and_spares_the_real_handoff(make_mq):
-    mq = make_mq(signing_keys=["k"])
+    mq = make_mq(signing_keys=["k" * 16])
     receiving(mq)
-    handoff = await make_mq(signing_keys=["k"]).channel("c").send("a", ttl="1h")
+    handoff = await make_mq(signing_keys=["k" * 16]).channel("c").send("a", ttl="1h")
     real = await inside.envelope(mq, handoff)
     changes = [{"deadline": 1}, {"generation": 9}, {"signature": b""}, {"unknown": {"new": 1}}]
     await inside.deliver(mq, *(real._replace(**change) for change in changes))
@@ -75,7 +78,7 @@ async def test_a_forged_message_is_kept_and_spares_the_real_handoff(make_mq):
 
 @pytest.mark.parametrize("target", ["nothing", "checkpoint", "step", "result"])
 async def test_what_a_handler_records_is_signed_too(make_mq, target):
-    mq, seen = make_mq(signing_keys=["k"]), []
+    mq, seen = make_mq(signing_keys=["k" * 16]), []
     channel = mq.channel("c")
 
     @channel.consumer
@@ -113,9 +116,9 @@ async def test_what_a_handler_records_is_signed_too(make_mq, target):
 
 
 async def test_a_new_deadline_is_signed_and_so_needs_the_keys(make_mq):
-    mq = make_mq(signing_keys=["k"])
+    mq = make_mq(signing_keys=["k" * 16])
     receiving(mq)
-    handoff = await make_mq(signing_keys=["k"]).channel("c").send("a", ttl=0)
+    handoff = await make_mq(signing_keys=["k" * 16]).channel("c").send("a", ttl=0)
     with pytest.raises(HandoffFailed, match="expired"):
         await result(handoff)
     assert "signing_keys" in (await make_mq().admin.replay(handoff.id, extend="1h")).detail

@@ -584,7 +584,7 @@ async def test_signals_go_with_their_handoff(mq):
 
 
 async def test_an_unsigned_or_damaged_signal_is_not_acted_on(make_mq):
-    mq = make_mq(signing_keys=["secret"])
+    mq = make_mq(signing_keys=["secret" * 16])
     channel = mq.channel("c")
     channel.consumer(lambda state, ctx: ctx.wait("go"))
     forged, damaged = await channel.send(0, key="forged"), await channel.send(0, key="damaged")

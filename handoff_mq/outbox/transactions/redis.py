@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+import cbor2
 import redis
 import redis.asyncio
 
@@ -48,10 +49,16 @@ class JoinedRedis(Direct):
         for send, delivery, new in inserts:
             if delivery.place:
                 [new] = await self._repository.stamps.stamped([new], self._newest)
-            # What the script does if the key turns out to be taken: nothing if this part is
-            # there, since the state is then the same, and otherwise it keeps a dead letter.
+            # What the script does if the key turns out to be taken: nothing if the state,
+            # tenant and subject are the same, and otherwise it keeps a dead letter.
             envelope = delivery.envelope
-            same_if = envelope.id, head_name(Role.SENT, envelope.checkpoint)
+            same_if: list[str | bytes | int] = [
+                envelope.id,
+                head_name(Role.SENT, envelope.checkpoint),
+            ]
+            for name, value in ("tenant", envelope.tenant), ("subject", envelope.subject):
+                field = cbor2.dumps(name) + (cbor2.dumps(value) if value else b"")
+                same_if += [field, int(field in envelope.encode())]
             otherwise = (
                 Change([]) if send.keep_first else send.change(send.conflict(envelope.sent_at))
             )
