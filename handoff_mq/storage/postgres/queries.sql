@@ -93,6 +93,14 @@ SELECT current_database() || ' on the server started at '
 -- name: home
 SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = '"{namespace}_records"'::regclass
 
+-- name: durably
+-- Makes this transaction wait for the disk, and keeps any stronger setting. As part of a statement
+-- that writes, it costs no round trip, and a pooler cannot lose it.
+set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)
+
+-- name: write_durably
+{write}, {durably}
+
 -- name: write
 SELECT "{namespace}_write"(
     $1::text::integer[], $2::text::text[], $3::text::text[], $4::text::text[], $5::text::bigint[],

@@ -21,12 +21,6 @@ from handoff_mq.storage.postgres.pool import LOCK_WAIT, Pool, UniqueViolationErr
 from handoff_mq.storage.sources import named_queries, source
 
 _LARGE_BYTES = 8 << 20
-_DURABLY = (
-    "set_config('synchronous_commit', "
-    "replace(current_setting('synchronous_commit'), 'off', 'on'), true)"
-)
-"""Makes one transaction wait for the disk, and keeps any stronger setting. It is part of each
-statement that writes, so it costs no round trip, and a pooler cannot lose it."""
 
 
 class PostgresStore:
@@ -37,9 +31,7 @@ class PostgresStore:
     def __init__(self, url: str, namespace: str) -> None:
         self._namespace = namespace
         self._pool = Pool(url)
-        queries = named_queries("postgres", namespace)
-        self._sql = {name: sql.replace("{durably}", _DURABLY) for name, sql in queries.items()}
-        self._sql["write"] += f", {_DURABLY}"  # A caller's transaction runs it without this.
+        self._sql = named_queries("postgres", namespace)
         self._schema = SchemaChecks(url, namespace, self._sql)
         self._snapshots = SnapshotWatch()
 
@@ -56,7 +48,7 @@ class PostgresStore:
                         if other_store := await self._schema.find_other_store(db):
                             raise ConfigError(f"{other_store.problem}; {other_store.fix}")
                         await db.execute(source("postgres", "schema.sql", self._namespace))
-                        await db.execute(f"SELECT {_DURABLY}")
+                        await db.execute(f"SELECT {self._sql['durably']}")
             version = await db.fetchval(self._sql["version"])
             check_version(version, f"the PostgreSQL namespace {self._namespace!r}")
             await self._schema.pin_function(db)
@@ -100,7 +92,8 @@ class PostgresStore:
                 return [applied for batch in batches for applied in await self._write(db, batch)]
 
     async def _write(self, db: Any, changes: Sequence[Change]) -> list[bool]:
-        refused = set(await db.fetchval(self._sql["write"], *write_arguments(changes, LOCK_WAIT)))
+        arguments = write_arguments(changes, LOCK_WAIT)
+        refused = set(await db.fetchval(self._sql["write_durably"], *arguments))
         return [number not in refused for number in range(len(changes))]
 
     async def _write_plain(self, db: Any, changes: Sequence[Change]) -> list[bool] | None:
