@@ -1,6 +1,7 @@
 """The console in a real browser, on each store."""
 
 import asyncio
+import re
 
 import pytest
 from playwright.async_api import expect
@@ -179,3 +180,56 @@ async def test_from_an_alert_to_a_cancel_and_an_approval_at_both_widths(app, mq,
             assert await result(refund) is True
             await page.get_by_role("button", name="Sign out").click()
             await expect(page.get_by_label("Token")).to_be_visible()
+
+
+@pytest.mark.embedded
+@pytest.mark.stores("sqlite", exhaustive=("postgres", "redis"))
+async def test_old_tabs_double_clicks_and_reloads_act_on_what_was_shown(app, mq):
+    chromium, amounts, paid = require(lambda: servers.find("chromium")), [40], []
+    refunds, notes = mq.channel("refunds"), mq.channel("notes")
+    notes.consumer(lambda _, ctx: ctx.wait("note", str | None))
+
+    @refunds.consumer
+    async def refund(_, ctx):
+        if await ctx.wait("approval", bool, prompt=f"Refund {(cents := amounts[-1])}?"):
+            paid.append(cents)
+
+    handoff, note = await refunds.send(0), await notes.send(0, subject="<Ada>")
+    mail = await mq.sink("mail")(lambda text: 1 / 0).send("hi")
+    await mq.drain()
+    console = app.start("console", "--port", port := str(free_port()))
+    await until(lambda: "The console is at" in app.output(console))
+    async with page_in(chromium) as page:
+        home, old_tab = f"http://127.0.0.1:{port}", await page.context.browser.new_page()
+        for tab in (page, old_tab):
+            await tab.goto(f"{home}/waits")
+        await page.get_by_role("button", name="Signal").click()  # with its box empty
+        amounts.append(5555)
+        await page.get_by_role("button", name="Yes").click()
+        await expect(page.locator("h1")).to_have_text("Signal: 1 done")
+        await mq.drain()
+        await page.goto(f"{home}/handoffs/{handoff.id}")
+        await page.get_by_label("Run approval again").check()
+        await page.get_by_role("button", name="Replay").click()
+        await expect(page.locator("h1")).to_have_text("Replay: 1 done")
+        await mq.drain()
+        await old_tab.get_by_role("button", name="Yes").click()
+        await expect(old_tab.locator("main")).to_contain_text("the wait that you answered is over")
+        await mq.drain()
+        assert (paid, len(await note.waits())) == ([], 1)
+
+        await page.goto(f"{home}/handoffs/{mail.id}")
+        await page.get_by_role("button", name="Resend").dblclick()
+        await expect(page.locator("h1")).to_have_text(re.compile("1 (done|already resent)"))
+
+        await page.get_by_role("link", name="Erase").click()
+        await page.get_by_label("Subject").fill("<Ada>")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("h2")).to_have_text("Subject <Ada>")
+        await expect(page.locator("main").get_by_role("textbox")).to_have_count(0)
+        await page.get_by_text("Erase…").click()
+        await page.get_by_role("button", name="Erase for good").click()
+        await expect(page.locator("main")).to_contain_text("Erased 1 handoff")
+        later = await notes.send(1, subject="<Ada>")
+        await page.reload()
+    assert (await later.status()).delivery == "pending"

@@ -101,6 +101,11 @@ RULES = (
         "A dead letter holds up its order key. Replay or discard it, and these go on.",
     ),
     _medium(
+        "handoff_attempt_failure_rate",
+        "Most attempts fail. Read the error in an unfinished handoff's history, and fix its cause.",
+        above=0.5,
+    ),
+    _medium(
         "serialization_error_rate",
         "States are being refused. The senders' errors name the path.",
         above=0.005,

@@ -97,9 +97,11 @@ class Admin:
         """A handoff's ancestors, itself and its descendants, each with its depth."""
         return await family.chain(self._engine.repository(), check_id(id))
 
-    async def unknown_deliveries(self, *, limit: int | None = None) -> list[DeadLetter]:
+    async def unknown_deliveries(
+        self, *, channel: str | None = None, limit: int | None = None
+    ) -> list[DeadLetter]:
         """The sinks' deliveries whose outcome is open."""
-        return (await letters.unknown(self._engine.repository(), limit))[:limit]
+        return (await letters.unknown(self._engine.repository(), channel, limit))[:limit]
 
     async def dead_letters(
         self,
@@ -165,18 +167,30 @@ class Admin:
         return await self._repair(id, repairs.mark_delivered, seen)
 
     async def signal(
-        self, id: str, name: str, json: str = "null", *, reason: str = "", early: bool = False
+        self,
+        id: str,
+        name: str,
+        json: str = "null",
+        *,
+        reason: str = "",
+        early: bool = False,
+        seen: str | None = None,
     ) -> Repair:
         """Give a wait its value, as JSON text, which is checked against the type that it expects.
 
         An approval also takes `yes` and `no`, and a `reason` with its refusal.
         Unless `early`, it is refused if the handoff is unknown, or waits for other signals only.
+        With `seen`, the `stamp` of a wait from `show`, it answers that wait and no other.
         """
-        return await self._operator().signal(check_id(id), name, json, reason, early=early)
+        stamp = "" if seen is None else stamps.parse(seen, "seen")
+        return await self._operator().signal(check_id(id), name, json, reason, stamp, early=early)
 
-    async def cancel(self, id: str, reason: str = "", *, chain: bool = False) -> Repair:
+    async def cancel(
+        self, id: str, reason: str = "", *, chain: bool = False, seen: Seen | None = None
+    ) -> Repair:
         """As `Handoff.cancel`. An id that the store does not have is refused."""
-        return await self._operator().cancel(check_id(id), reason, chain=chain)
+        stamp = None if seen is None else stamps.parse(seen, "seen")
+        return await self._operator().cancel(check_id(id), reason, stamp, chain=chain)
 
     async def pause(self, channel: str | Addressee[Any]) -> bool:
         """Let nothing of a channel or sink start, in any worker. False if it was paused already.

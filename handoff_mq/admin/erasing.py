@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
+from handoff_mq.admin import stamps
 from handoff_mq.admin.holders import Holders
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF, LockTimeout
@@ -15,6 +16,7 @@ from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.model import stored, subjects
 from handoff_mq.model.cancelling import may_run_elsewhere
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.mailbox import Mailbox
 from handoff_mq.model.names import Key
@@ -57,6 +59,8 @@ class Erasure:
     """The ids of those that another service's store has too. Erase the subject there as well."""
     unfinished: list[str] = field(default_factory=list)
     """Why something of the subject may be left. Erase it again once that is mended."""
+    stamp: str = ""
+    """It changes with the subject's handoffs, except by those that its own work sends on."""
 
     def sentences(self) -> list[str]:
         """For a person to read."""
@@ -93,12 +97,15 @@ async def erase(
     if unknown := await keyring.unknown_keys(repository.rows, cipher):
         report.unfinished += await _hidden_by(unknown, repository)
     forms, held_by = cipher.subject_forms(plain), set[str]()
+    sends: dict[str, Envelope] = {}
     for form in forms:
         holders = Holders(repository, payloads, form, forms, dry_run)
-        await Eraser(repository, settings, form, holders, report).run()
+        await Eraser(repository, settings, form, holders, report, sends).run()
         report.staged_sends += holders.staged_sends
         held_by |= holders.ids
     report.channels, report.held_by = dict(sorted(report.channels.items())), sorted(held_by)
+    roots = sorted((one.id, one.sent_at) for one in sends.values() if one.parent not in sends)
+    report.stamp = stamps.digest(plain, roots or report.staged_sends)
     if held_by:
         more = f" and {len(held_by) - _MOST_NAMED:,} more" * (len(held_by) > _MOST_NAMED)
         report.unfinished.append(
@@ -135,6 +142,7 @@ class Eraser:
     _subject: str
     _holders: Holders
     _report: Erasure
+    _sends: dict[str, Envelope]
 
     def __post_init__(self) -> None:
         self._access = Direct(self._repository, BRIEF)
@@ -184,6 +192,7 @@ class Eraser:
                 report.unfinished.append(f"{envelope.id} needs a newer release")
                 continue
             report.handoffs += 1
+            self._sends[envelope.id] = envelope
             report.channels[envelope.channel] = report.channels.get(envelope.channel, 0) + 1
             if self._dry_run:
                 await self._holders.note_parent(records)

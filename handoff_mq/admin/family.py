@@ -1,5 +1,6 @@
 """A handoff's relatives: what caused it, and what it caused."""
 
+import asyncio
 from dataclasses import replace
 
 from handoff_mq.admin.summaries import Summary
@@ -8,6 +9,7 @@ from handoff_mq.storage.repository import Repository
 
 MOST = 200
 """Of a chain's ancestors, and again of its descendants."""
+_AT_ONCE = 16
 
 
 async def children(repository: Repository, handoff_id: str) -> list[Record]:
@@ -16,6 +18,20 @@ async def children(repository: Repository, handoff_id: str) -> list[Record]:
     found = await repository.read_all([name.removeprefix(CHILD) for name in names])
     records = [records.decisive for records in found if records.decisive]
     return sorted(records, key=lambda record: record.envelope.sent_at)
+
+
+async def descendants(repository: Repository, handoff_id: str) -> dict[str, Record]:
+    """All of them, by id."""
+    found: dict[str, Record] = {}
+    left = [handoff_id]
+    while left:
+        some, left = left[:_AT_ONCE], left[_AT_ONCE:]
+        for brood in await asyncio.gather(*(children(repository, one) for one in some)):
+            for child in brood:
+                if (child_id := child.envelope.id) not in found and child_id != handoff_id:
+                    found[child_id] = child
+                    left.append(child_id)
+    return found
 
 
 async def chain(repository: Repository, handoff_id: str) -> list[Summary]:

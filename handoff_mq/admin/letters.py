@@ -84,15 +84,19 @@ async def find(
                     break
 
 
-async def unknown(repository: Repository, limit: int | None) -> list[DeadLetter]:
+async def unknown(
+    repository: Repository, channel: str | None, limit: int | None
+) -> list[DeadLetter]:
+    """Oldest first, with at least `limit` from each queue that has as many."""
     survey = await repository.survey(live_prefix(Kind.DELIVERY, DeliveryStatus.UNKNOWN))
     found: dict[str, DeadLetter] = {}  # a check moves a delivery on, into a page that is to come
-    for queue in sorted(survey.heads):
+    for queue in sorted(queue for queue in survey.heads if channel in (None, queue.channel)):
+        before = len(found)
         async for rows in repository.pages(queue, _PAGE, durations.LAST_MOMENT):
             for record in await repository.decode(rows):
                 # Its `due_at` is the time of the next check, not the time it became unknown.
                 since = record.history[-1].at if record.history else record.due_at
                 found[record.envelope.id] = DeadLetter.of(record._replace(due_at=since))
-            if limit is not None and len(found) >= limit:
+            if limit is not None and len(found) - before >= limit:
                 break
     return sorted(found.values(), key=lambda letter: letter.died_at)

@@ -10,6 +10,7 @@ from handoff_mq.admin import holds, trends, waiting
 from handoff_mq.admin.alerts import TIGHTEST_TTL, Alert, firing
 from handoff_mq.admin.trends import Period, Point
 from handoff_mq.admin.waiting import WaitGroup
+from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.model.cron import LATE_MS
 from handoff_mq.model.durations import LAST_MOMENT, to_datetime
 from handoff_mq.model.queues import Phase, Queue
@@ -25,6 +26,7 @@ MOST_COUNTED = 100_000
 _WINDOW_MS = 5 * 60_000
 _SUSTAINED_MINUTES = 3
 _SLOW_TIMES, _LEAST_SLOW_SECONDS, _SLOW_WITH_NO_USUAL_SECONDS = 10, 60, 300
+_LEAST_FAILURES, _LONG_BACKOFF_MS, _MOST_SAMPLED = 3, 60_000, 20
 _REMOVED_SCHEDULE_MS = 86_400_000
 """A schedule that is overdue by this much is no longer shown."""
 
@@ -137,6 +139,8 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
         behind_letters = await holds.count_blocked(repository, channel.name, heads)
         channel.signals["handoff_held_by_dead_letters"] = min(behind_letters, channel.following)
         channel.signals["handoff_slow_handlers"] = _count_slow(channel.name, workers, usual, now)
+        put_off = await _count_long_backoffs(repository, lines[channel.name])
+        channel.signals["handoff_attempt_failure_rate"] = _failure_rate(channel.signals, put_off)
         channel.schedules.extend(
             Schedule(one.name, one.cron, to_datetime(one.next), one.next < now - LATE_MS)
             for one in positions
@@ -158,6 +162,34 @@ def _paused(channel: ChannelStatus, since: int, lines: list[_Line]) -> ChannelSt
     return replace(
         channel, signals=channel.signals | signals | lag, paused_since=to_datetime(since)
     )
+
+
+async def _count_long_backoffs(repository: Repository, lines: list[_Line]) -> int:
+    """Failures that are not retried soon, and so would drop out of the recent counts unmended."""
+    count = 0
+    for line in lines:
+        if line.waited < 0 and is_backlog(line.queue):
+            rows = await repository.oldest(line.queue, _MOST_SAMPLED, LAST_MOMENT, BRIEF)
+            count += sum(
+                last.what == "failed" and record.due_at - last.at > _LONG_BACKOFF_MS
+                for record in await repository.decode(rows)
+                for last in record.history[-1:]
+            )
+    return count
+
+
+def _failure_rate(signals: dict[str, float], put_off: int) -> float:
+    """Of the receiver's attempts or of the publishers' calls, whichever is worse.
+
+    One or two failures that are retried at once are no trouble, however quiet the channel is.
+    """
+    failed, unpublished = max(signals[Count.FAILED], put_off), signals[Count.PUBLISHER_FAILED]
+    rates = [0.0]
+    if put_off or failed >= _LEAST_FAILURES:
+        rates.append(failed / max(signals[Count.STARTED], failed))
+    if unpublished >= _LEAST_FAILURES:
+        rates.append(unpublished / (unpublished + signals[Count.SENT]))
+    return max(rates)
 
 
 def _count_slow(channel: str, workers: list[Worker], usual: Period, now: int) -> int:

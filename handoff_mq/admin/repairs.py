@@ -2,13 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from handoff_mq.admin import deadlines, stamps
 from handoff_mq.admin.rewind import CannotRewind, ReplayOptions, rewind
+from handoff_mq.admin.waiting import moment
 from handoff_mq.consumer.specs import Registry
 from handoff_mq.errors import MissingKey
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.durations import to_datetime
 from handoff_mq.model.envelope import NO_STATE, Envelope, PayloadRef
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.newer import explain
@@ -21,6 +24,27 @@ from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
 Outcome = Literal["done", "possible", "skipped", "refused"]
+
+CHANGED = "the handoff has changed since you saw it, so nothing was done"
+ALREADY = "it was already"
+"""How the detail begins when an earlier repair has been there, with one of `PAST` next."""
+PAST = {
+    "replay": "replayed",
+    "discard": "discarded",
+    "resend": "resent",
+    "delivered": "marked delivered",
+    "signal": "answered so",
+    "cancel": "cancelled",
+}
+_RESENT, _CONFIRMED = "an operator asked to resend it", "an operator said so"
+_ACTIONS = {
+    "replayed": "replay",
+    "discarded": "discard",
+    "undoing": "discard",
+    _RESENT: "resend",
+    _CONFIRMED: "delivered",
+}
+"""By the event, or the event's detail, that each leaves in the history."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +85,8 @@ async def repair(
             return Repair(handoff_id, "refused", explain(newer))
         stands = f"its {record.kind} is {record.status}"
         if stamp not in (None, stamps.of_record(record)):
-            changed = "the handoff has changed since you saw it, so nothing was done"
+            earlier = _last_repair(records)
+            changed = f"{earlier}; {CHANGED} a second time" if earlier else CHANGED
             return Repair(handoff_id, "skipped", f"{changed}; {stands}")
         try:
             write = await plan(records, await repository.now())
@@ -77,6 +102,21 @@ async def repair(
             return Repair(handoff_id, "done")
 
 
+def _last_repair(records: Records) -> str | None:
+    """What an operator did about the handoff's last stop, as the first click of two does."""
+    sequels = [
+        after
+        for record in (records.publisher, records.delivery, records.consumer)
+        if record
+        for before, after in pairwise(record.history)
+        if before.what in ("dead", "unknown") and after.what != before.what
+    ]
+    last = max(reversed(sequels), key=lambda event: event.at, default=None)
+    if not (last and (action := _ACTIONS.get(last.what) or _ACTIONS.get(last.detail))):
+        return None
+    return f"{ALREADY} {PAST[action]} at {moment(to_datetime(last.at))}"
+
+
 async def discard(records: Records, now: int) -> Change | None:
     record = records.decisive
     if record is None or record.status not in ("dead", "unknown"):
@@ -86,7 +126,7 @@ async def discard(records: Records, now: int) -> Change | None:
 
 async def mark_delivered(records: Records, now: int) -> Change | None:
     delivery = _unknown_delivery(records)
-    return delivery and change(delivery, delivery.delivered(now, "an operator said so"))
+    return delivery and change(delivery, delivery.delivered(now, _CONFIRMED))
 
 
 def resend(signer: Signer, registry: Registry, extend_ms: int | None) -> Plan:
@@ -96,7 +136,7 @@ def resend(signer: Signer, registry: Registry, extend_ms: int | None) -> Plan:
             return None
         if why := deadlines.why_too_late(delivery, now, extend_ms, registry):
             raise _Cannot(why)
-        returned = delivery.returned(now, "an operator asked to resend it")
+        returned = delivery.returned(now, _RESENT)
         envelope = deadlines.extended(delivery.envelope, now, extend_ms)
         if envelope.deadline != delivery.envelope.deadline:
             returned = returned._replace(envelope=_signed(signer, delivery, envelope))

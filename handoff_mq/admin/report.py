@@ -6,6 +6,7 @@ from typing import Any
 
 from handoff_mq.admin import contents, stamps, waiting
 from handoff_mq.admin.family import children
+from handoff_mq.admin.rewind import rerunnable
 from handoff_mq.admin.spans import spans
 from handoff_mq.admin.summaries import Explainer
 from handoff_mq.errors import MissingKey
@@ -161,6 +162,7 @@ async def _execution(
         "waits_begun": [
             {"name": w.name, "kind": w.kind, "at": _time(w.since)} for w in waits.values()
         ],
+        "rerunnable": rerunnable(execution, entries) if execution.status == "dead" else [],
         "remote": execution.remote,
         "journal_damage": damage and waiting.said(damage),
         "checkpoints": [

@@ -15,10 +15,10 @@ from handoff_mq.execution.journal import (
 from handoff_mq.execution.step_records import forgotten, reruns
 from handoff_mq.model import cbor
 from handoff_mq.model.execution import Execution, Saved
-from handoff_mq.model.joins import TIMED_OUT
 from handoff_mq.model.mailbox import signal_key
 from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Reason
+from handoff_mq.model.waits import WaitKind
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
@@ -66,10 +66,12 @@ async def rewind(
     positions = {entry.position for entry in kept}
     last = max([execution.position, *positions])
     dropped = [entry for entry in entries if entry.position not in positions]
-    # A wait that is given up asks anew, so its old answer must not answer it.
-    drops |= {signal_key(execution.envelope.id, entry.wait.name) for entry in dropped if entry.wait}
+    # A wait that is given up asks anew, so its old answer and its old prompt go with it.
+    given_up = _wait_names(dropped)
+    drops |= {signal_key(execution.envelope.id, name) for name in given_up}
     return execution._replace(
         checkpoints=checkpoints,
+        waits=tuple(wait for wait in execution.waits if wait.name not in given_up),
         entries=counted(kept),
         undos=sum(bool(entry.undo) for entry in kept),
         reruns=reruns(execution.reruns, dropped, kept),
@@ -77,40 +79,50 @@ async def rewind(
     ), sorted(drops)
 
 
+def rerunnable(execution: Execution, entries: list[Entry]) -> list[str]:
+    """The names whose records an operator may give up.
+
+    A step that returned, or an ask whose children all did, has had its effect. It is given up only
+    if the execution died of a record. Any other wait can always be asked anew.
+    """
+    waits = {entry.wait.name: entry.wait.kind for entry in entries if entry.wait}
+    done = set()
+    if execution.reason not in (Reason.SCHEMA_MISMATCH, Reason.STEP_MISMATCH):
+        done = {
+            entry.name
+            for entry in entries
+            if entry.value is not None
+            if entry.name not in waits
+            or (waits[entry.name] == WaitKind.ASK and not cbor.loads(entry.value))
+        }
+    return list(dict.fromkeys(e.name for e in entries if e.name and e.name not in done))
+
+
 def _without_rerun_steps(
     execution: Execution, entries: list[Entry], names: Collection[str]
 ) -> list[Entry]:
-    """A step's value is given up only if the execution died of it, or it is a wait's timeout."""
-    spares_values = execution.reason not in (Reason.SCHEMA_MISMATCH, Reason.STEP_MISMATCH)
-    answered = {e.step for e in entries if spares_values and e.value is not None}
-    waits = _wait_names(entries)
-    answered -= {e.step for e in entries if e.step in waits and _has_timed_out(e)}
-    kept = [e for e in entries if e.name not in names or _is_spared(e, answered)]
+    """Each name is called anew, or else the replay is refused."""
+    recorded, choices = {entry.name for entry in entries}, rerunnable(execution, entries)
+    # The step that failed the last attempt may have no record, and then runs anyway.
+    typos = sorted(set(names) - recorded - {execution.failed_step})
+    no_such = "".join(f"it has no step {name!r}, and " for name in typos)
     unknown = [entry.step for entry in unknown_steps(entries)]
     if execution.reason is Reason.STEP_UNKNOWN and unknown and set(names).isdisjoint(unknown):
-        typos = sorted(set(names) - {entry.name for entry in entries})
-        no_such = "".join(f"it has no step {name!r}, and " for name in typos)
         raise CannotRewind(
             f"{no_such}nobody knows whether the step {' or '.join(map(repr, unknown))} took "
             "effect; if it did not, add --rerun-step NAME"
         )
-    return kept
-
-
-def _is_spared(entry: Entry, answered: Collection[str | None]) -> bool:
-    return entry.name in answered and (entry.value is not None or entry.wait is not None)
+    if typos and (others := [repr(name) for name in choices if name not in names]):
+        raise CannotRewind(f"{no_such}would keep its record of {', '.join(others[:10])}")
+    if done := [repr(name) for name in names if name in recorded and name not in choices]:
+        raise CannotRewind(
+            f"{', '.join(done)} has succeeded, and would not run again; replay without naming it"
+        )
+    return [entry for entry in entries if entry.name not in names]
 
 
 def _wait_names(entries: list[Entry]) -> set[str]:
     return {entry.wait.name for entry in entries if entry.wait}
-
-
-def _has_timed_out(entry: Entry) -> bool:
-    """For the end of a wait: a signal's says so, and an ask's lists the children that failed."""
-    ending = entry.value and cbor.loads(entry.value)
-    if type(ending) is list:
-        return any(reason == TIMED_OUT for _, reason, *_ in ending)
-    return bool(ending == TIMED_OUT)
 
 
 def _checkpoints_up_to(checkpoints: Sequence[Saved], last: int | str) -> tuple[Saved, ...]:

@@ -26,18 +26,25 @@ _BATCH = 500
 
 
 def of_letter(letter: DeadLetter) -> str:
-    return _digest(letter.id, letter.record, letter.died_at.timestamp(), letter.detail)
+    return digest(letter.id, letter.record, letter.died_at.timestamp(), letter.detail)
 
 
 def of_record(record: Record) -> str:
     """The same as the stamp of the letter that a listing makes of this record."""
     is_unknown = record.status is DeliveryStatus.UNKNOWN
+    if not is_unknown and record.status != "dead":
+        return of_send(record)
     # An unknown delivery's own time is that of its next check.
     since = to_datetime(record.history[-1].at if is_unknown else record.due_at)
-    return _digest(record.envelope.id, record.kind, since.timestamp(), record.detail)
+    return digest(record.envelope.id, record.kind, since.timestamp(), record.detail)
 
 
-def _digest(*facts: object) -> str:
+def of_send(record: Record) -> str:
+    """The stamp of any other record. It tells a handoff from a later one under its pruned key."""
+    return digest(record.envelope.id, record.envelope.sent_at)
+
+
+def digest(*facts: object) -> str:
     return hashlib.sha256("\0".join(map(str, facts)).encode()).hexdigest()[:_LENGTH]
 
 
@@ -57,5 +64,5 @@ async def current(repository: Repository, ids: Sequence[str]) -> dict[str, str]:
     for at in range(0, len(ids), _BATCH):
         batch = ids[at : at + _BATCH]
         for handoff_id, records in zip(batch, await repository.read_all(batch), strict=True):
-            stamps[handoff_id] = of_record(records.decisive) if records.decisive else _digest()
+            stamps[handoff_id] = of_record(records.decisive) if records.decisive else digest()
     return stamps

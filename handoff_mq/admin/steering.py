@@ -1,12 +1,21 @@
 """An operator's signal or cancel, which names its handoff by id and needs none of its classes."""
 
+import asyncio
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
-from handoff_mq.admin.repairs import Repair
+from handoff_mq.admin import family, stamps, waiting
+from handoff_mq.admin.repairs import ALREADY, CHANGED, PAST, Repair
+from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF
+from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import HandoffFailed, TooLarge
-from handoff_mq.model.records import Records, has_ended
+from handoff_mq.model import stored
+from handoff_mq.model.durations import to_datetime
+from handoff_mq.model.execution import Execution
+from handoff_mq.model.mailbox import Signal, signal_key
+from handoff_mq.model.records import Record, Records, has_ended, is_cancelled
+from handoff_mq.model.rows import PartKey
 from handoff_mq.model.status import Refused
 from handoff_mq.model.waits import WaitKind
 from handoff_mq.outbox.access import Direct
@@ -14,12 +23,31 @@ from handoff_mq.settings import Settings
 from handoff_mq.state.signal_types import violation
 from handoff_mq.steering import prompts
 from handoff_mq.steering.approvals import Question, read_answer
-from handoff_mq.steering.signals import open_wait
+from handoff_mq.steering.signals import Signals, open_wait
+from handoff_mq.steering.standing import read_standing
 from handoff_mq.steering.steering import Steering
+from handoff_mq.storage import presence
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.repository import Repository
 
 _NO_SUCH_HANDOFF = "there is no such handoff: it was never sent to this store, or it was pruned"
+UNCHECKED = "signalled, but no worker has checked the value yet; a misfit leaves the wait open"
+_EARLY = "signalled early, so its value is checked only when the handler reaches the wait"
+_CHECK_SECONDS = 3
+"""For how long a signal waits for a live worker to take it or set it aside."""
+
+
+class Answer(NamedTuple):
+    """Names one stored signal, and gives away nothing of it."""
+
+    id: str
+    place: str
+    """The hash of its name."""
+    token: int
+
+    @property
+    def part(self) -> PartKey:
+        return self.id, stored.SIGNAL_PART + self.place
 
 
 class Operator:
@@ -28,10 +56,11 @@ class Operator:
     def __init__(self, repository: Repository, payloads: Payloads, settings: Settings) -> None:
         self._repository = repository
         self._payloads = payloads
+        self._signals = Signals(Direct(repository, BRIEF), payloads)
         self._steering = Steering(Direct(repository, BRIEF), repository, payloads, settings)
 
     async def signal(
-        self, handoff_id: str, name: str, text: str, reason: str, *, early: bool
+        self, handoff_id: str, name: str, text: str, reason: str, stamp: str, *, early: bool
     ) -> Repair:
         try:
             question = await self._steering.question(handoff_id, name)
@@ -48,11 +77,74 @@ class Operator:
             return Repair(handoff_id, "refused", "it is signed, so a signal needs signing_keys")
         # Any approval takes a reason wherever it takes False.
         checked = False if question is Question.APPROVAL and isinstance(value, str) else value
-        is_open = record and not has_ended(record)
+        wait = open_wait(records, name)
+        is_as_seen = stamp in ("", wait and wait.stamp)
+        is_open = record and not has_ended(record) and is_as_seen
         if is_open and (why := await self._misfit(records, name, checked, early)):
             return Repair(handoff_id, "refused", why)
-        verdict = await self._steering.signal(handoff_id, name, data, is_json=True)
-        return Repair(handoff_id, "done" if verdict.has_won else "skipped", verdict.why_not)
+        verdict = await self._steering.signal(handoff_id, name, data, is_json=True, answers=stamp)
+        if not verdict.has_won:
+            why = await self._why_lost(handoff_id, name, data, stamp) or verdict.why_not
+            return Repair(handoff_id, "skipped", why)
+        if not (record and wait and (answer := await self.standing_answer(handoff_id, name))):
+            return Repair(handoff_id, "done", _EARLY)
+        workers = await presence.live_workers(self._repository)
+        is_served = presence.offers_for(record.envelope.channel, workers)
+        give_up, pauses = ticks() + 1000 * _CHECK_SECONDS * bool(is_served), poll_pauses(0.1)
+        while ticks() < give_up and not await self._checked(answer):
+            await asyncio.sleep(next(pauses))
+        return await self.fate(answer)
+
+    async def _why_lost(self, handoff_id: str, name: str, data: bytes, stamp: str) -> str | None:
+        """Only a yes or a no is quoted, since the console puts this in an address."""
+        first = await self._signals.read(handoff_id, name)
+        records = await self._repository.read(handoff_id)
+        wait = open_wait(records, name)
+        stands = (first and first.answers) or (wait and wait.stamp)
+        if stamp and (stands or not first) and stands != stamp:
+            return f"{CHANGED}; the wait that you answered is over"
+        if not (first and first.data) or (wait and wait.set_aside == first.token):
+            return None
+        given, at = self._json(handoff_id, first), waiting.moment(to_datetime(first.at))
+        if given == data:
+            return f"{ALREADY} {PAST['signal']} at {at}, and that answer stands"
+        which = {b"true": "the answer yes (true)", b"false": "the answer no (false)"}
+        other = which.get(given, "another answer")
+        return f"your answer was not taken: {other} came first, at {at}, and stands"
+
+    def _json(self, handoff_id: str, signal: Signal) -> bytes:
+        value = waiting.value_of(self._signals, handoff_id, signal)
+        return json.dumps(value, default=repr).encode()
+
+    async def standing_answer(self, handoff_id: str, name: str) -> Answer | None:
+        signal = await self._signals.read(handoff_id, name)
+        place = signal_key(handoff_id, name)[1].removeprefix(stored.SIGNAL_PART)
+        return signal and Answer(handoff_id, place, signal.token)
+
+    async def fate(self, answer: Answer) -> Repair:
+        """What has become of a stored answer by now."""
+        if checked := await self._checked(answer):
+            return checked
+        signal = await self._signals.read_part(answer.part)
+        is_plain = signal and self._json(answer.id, signal) in (b"true", b"false")
+        return Repair(answer.id, "done", "" if is_plain else UNCHECKED)
+
+    async def _checked(self, answer: Answer) -> Repair | None:
+        """None while a worker has yet to look at it."""
+        records = await self._repository.read(answer.id)
+        signal = await self._signals.read_part(answer.part)
+        if not (signal and signal.token == answer.token):
+            if await self._signals.read_part((answer.id, f"{stored.SET_ASIDE_PART}{answer.token}")):
+                return Repair(answer.id, "refused", "the worker set it aside, and took another")
+            return Repair(answer.id, "skipped", "this answer no longer stands")
+        if (wait := open_wait(records, signal.name)) is None:
+            return Repair(answer.id, "done")
+        if wait.set_aside == answer.token:
+            why = f"the worker set it aside, and the wait is still open: {wait.problem}"
+            return Repair(answer.id, "refused", why)
+        if (record := records.decisive) and has_ended(record):
+            return Repair(answer.id, "done", f"it is stored, but the handoff is {record.status}")
+        return None
 
     async def _misfit(self, records: Records, name: str, value: Any, early: bool) -> str | None:
         """The handler checks it again, with the validators that a JSON schema cannot hold."""
@@ -71,13 +163,44 @@ class Operator:
         problem = violation(prompt.json_schema, value)
         return f"the value is no {prompt.type_name}: {problem}" if problem else None
 
-    async def cancel(self, handoff_id: str, reason: str, *, chain: bool) -> Repair:
-        if (record := (await self._repository.read(handoff_id)).decisive) is None:
+    async def cancel(
+        self, handoff_id: str, reason: str, stamp: str | None, *, chain: bool
+    ) -> Repair:
+        if (before := (await self._repository.read(handoff_id)).decisive) is None:
             return Repair(handoff_id, "refused", _NO_SUCH_HANDOFF)
-        if await self._steering.cancel(record.envelope, reason, chain=chain):
-            return Repair(handoff_id, "done")
-        record = (await self._repository.read(handoff_id)).decisive or record
-        stands = f"it was already {record.status}"
+        if stamp not in (None, stamps.of_record(before), stamps.of_send(before)):
+            return Repair(handoff_id, "skipped", f"{CHANGED}; it is {before.status}")
+        earlier = await family.descendants(self._repository, handoff_id) if chain else {}
+        has_won = await self._steering.cancel(before.envelope, reason, chain=chain)
+        [(records, mailbox)] = await read_standing(Direct(self._repository, BRIEF), [handoff_id])
+        record, is_done = records.decisive or before, has_won and not _is_stopped(before)
+        if is_done:
+            said = ["cancelled"] if chain or mailbox.cancel else []
+        elif _is_stopped(record) or has_ended(record):
+            said = [f"{ALREADY} {'cancelled' if _is_stopped(record) else record.status}"]
+        else:
+            said = [f"it is {record.status}, and too far on to be stopped"]
         if chain:
-            return Repair(handoff_id, "done", f"{stands}, so only its descendants were cancelled")
-        return Repair(handoff_id, "skipped", stands)
+            stopped, going = await self._count_descendants(handoff_id, earlier)
+            is_done |= bool(stopped)
+            said += [f"it cancelled {stopped:,} of its descendants"] * bool(stopped)
+            said += [f"{going:,} of its descendants have not stopped"] * bool(going)
+            said += ["no descendant was unfinished"] * (not (stopped or going))
+        if mailbox.cancel:
+            said.append("the service that runs it has not answered yet, and has the last word")
+        return Repair(handoff_id, "done" if is_done else "skipped", "; ".join(said))
+
+    async def _count_descendants(
+        self, handoff_id: str, earlier: dict[str, Record]
+    ) -> tuple[int, int]:
+        """Those that have been stopped since `earlier`, and those that still go on."""
+        now = await family.descendants(self._repository, handoff_id)
+        had_stopped = {one for one, record in earlier.items() if _is_stopped(record)}
+        others = [record for one, record in now.items() if one not in had_stopped]
+        going = [record for record in others if not (_is_stopped(record) or has_ended(record))]
+        return sum(map(_is_stopped, others)), len(going)
+
+
+def _is_stopped(record: Record) -> bool:
+    """Cancelled, though its clean-up or its undos may have yet to run."""
+    return is_cancelled(record) if isinstance(record, Execution) else record.status == "cancelled"

@@ -103,6 +103,7 @@ async def _open_wait(
     assert records.decisive is not None
     since, until = times_of(wait)
     found: dict[str, Any] = {"name": wait.label, "kind": wait.kind, "since": since, "until": until}
+    found["stamp"] = wait.stamp
     found |= {"prompt": None, "type": None, "schema": None, "problem": wait.problem or None}
     try:
         prompt = await prompts.read(repository.load, payloads, records.decisive.envelope, wait)
@@ -148,7 +149,7 @@ async def signals(
                 is_aside = prefix == stored.SET_ASIDE_PART or signal.token in set_aside
                 found.append(_signal(signal, is_aside=is_aside))
                 if values and signal.data is not None:
-                    found[-1]["value"] = _value(reader, handoff_id, signal)
+                    found[-1]["value"] = value_of(reader, handoff_id, signal)
     return found
 
 
@@ -157,7 +158,7 @@ def _signal(signal: Signal, *, is_aside: bool) -> dict[str, Any]:
     return {"name": signal.name, "at": to_datetime(signal.at), "outcome": outcome}
 
 
-def _value(reader: Signals, handoff_id: str, signal: Signal) -> Any:
+def value_of(reader: Signals, handoff_id: str, signal: Signal) -> Any:
     try:
         data = reader.value(handoff_id, signal)
     except (Refused, MissingKey) as problem:

@@ -61,6 +61,7 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
         )
     for wait in report["waits"]:
         facts.append(("waits for", describe(wait)))
+        facts += [("wait's stamp", wait["stamp"])] * (wait["kind"] == "signal")
         facts += [("prompt", _prompt(wait["prompt"]))] * (wait["prompt"] is not None)
         facts += [("set aside", wait["problem"])] * bool(wait["problem"])
     if events := report["events"]:

@@ -56,9 +56,10 @@ def _render(found: Overview) -> RenderableType:
         shown = (f"{n:,}{'+' * (n >= MOST_COUNTED)} {status}" for status, n in by_status.items())
         return ", ".join(shown) or None
 
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (
             channel.name or None,
+            counts(channel.publishers),
             counts(channel.deliveries),
             counts(channel.executions),
             None if channel.oldest_wait is None else describe(channel.oldest_wait * 1000),
@@ -66,8 +67,17 @@ def _render(found: Overview) -> RenderableType:
         )
         for channel in found.channels
     ]
-    headings = ("channel", "deliveries", "executions", "oldest wait", "workers")
+    headings: tuple[str, ...] = (
+        "channel",
+        "publishers",
+        "deliveries",
+        "executions",
+        "oldest wait",
+        "workers",
+    )
     alerts = [text(a, "red" if a.severity == "high" else "yellow") for a in found.alerts]
+    if not any(channel.publishers for channel in found.channels):
+        headings, rows = headings[:1] + headings[2:], [row[:1] + row[2:] for row in rows]
     channels = table(headings, rows) if rows else "Nothing has been sent, and no worker is running."
     stuck = [
         text(f"A worker of {channel.name} is stuck, {worker}.", "red")
@@ -139,10 +149,11 @@ def show(
 
 @app.command()
 @with_groups
-def unknown(as_json: Json = False, target: Target = GROUP) -> None:
+def unknown(channel: Channel = None, as_json: Json = False, target: Target = GROUP) -> None:
     """List the sinks' deliveries whose outcome is open."""
     mq = target.connect()
-    print_letters(options.run(mq, mq.admin.unknown_deliveries), "unknown deliveries", as_json)
+    found = options.run(mq, lambda: mq.admin.unknown_deliveries(channel=channel))
+    print_letters(found, "unknown deliveries", as_json)
 
 
 @app.command()

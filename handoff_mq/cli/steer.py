@@ -23,6 +23,10 @@ def signal(
     reason: Annotated[
         str, typer.Option(metavar="TEXT", help="With false: why an approval is refused.")
     ] = "",
+    seen: Annotated[
+        str | None,
+        typer.Option(metavar="STAMP", help="Only the wait with this stamp, which `show` prints."),
+    ] = None,
     early: Annotated[
         bool, typer.Option("--early", help="Keep it for a send or a wait that is still to come.")
     ] = False,
@@ -40,11 +44,11 @@ def signal(
     if not 1 <= len(rest := words[named_by:]) <= 2:
         what = "a handoff's id or its channel and key, the signal's name, and one JSON value"
         raise ConfigError(f"give {what}, in quotes if it has spaces")
-    handoff_id, name, value = options.parse_handoff(words[:named_by]), rest[0], "".join(rest[1:])
+    handoff_id, (name, value, *_) = options.parse_handoff(words[:named_by]), [*rest, "null"]
     typed = options.standard_input() if value == "-" else value
     mq = target.connect()
     outcome = options.run(
-        mq, lambda: mq.admin.signal(handoff_id, name, typed, reason=reason, early=early)
+        mq, lambda: mq.admin.signal(handoff_id, name, typed, reason=reason, early=early, seen=seen)
     )
     _report(outcome, "signalled", as_json=as_json)
 

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from handoff_mq.admin import family, listing, waiting
+from handoff_mq.admin import family, letters, listing, waiting
 from handoff_mq.admin.api import Admin
 from handoff_mq.admin.report import report, time_spent, timeline
 from handoff_mq.admin.summaries import Summary
@@ -108,6 +108,7 @@ class Pages:
             request,
             "waits",
             found=dict(zip(reads, await asyncio.gather(*reads.values()), strict=True)),
+            is_later="after" in request.query_params,
             next=listing.cursor_of(found[-2][0]) if len(found) > _WAITS_PER_PAGE else None,
             chosen=chosen,
         )
@@ -126,14 +127,29 @@ class Pages:
         )
 
     async def _dead_letters(self, request: Request) -> Response:
-        channel, groups = request.query_params.get("channel"), defaultdict(list)
-        unknown = await self._admin.unknown_deliveries(limit=_MOST_LETTERS)
-        dead = await self._admin.dead_letters(channel=channel, limit=_MOST_LETTERS)
-        for letter in (*unknown, *dead):
-            if channel in (None, letter.channel):
+        """Each channel has its share of the page, so that none is hidden behind another's."""
+        only, repository = request.query_params.get("channel"), self._engine.repository()
+        most = _MOST_LETTERS + 1
+        dead = [one async for one in letters.find(repository, letters.Filters(only), most)]
+        unknown, shares = await letters.unknown(repository, only, most), defaultdict(list)
+        for letter in (*unknown, *sorted(dead, key=lambda letter: letter.died_at)):
+            shares[letter.channel, letter.reason is None].append(letter)
+        share, groups = _share([len(found) for found in shares.values()]), defaultdict(list)
+        for found in shares.values():
+            for letter in found[:share]:
                 groups[letter.reason or "unknown", letter.channel].append(letter)
-        cut_at = _MOST_LETTERS if _MOST_LETTERS in (len(dead), len(unknown)) else None
-        return render(request, "dead-letters", groups=groups, cut_at=cut_at, only=channel)
+        cut = [whose for whose, found in shares.items() if len(found) > share]
+        return render(request, "dead-letters", groups=groups, cut=cut, share=share, only=only)
+
+
+def _share(lengths: list[int]) -> int:
+    """How many of each list fit on the page, when the short ones are shown whole."""
+    room = _MOST_LETTERS
+    for shown, length in enumerate(sorted(lengths)):
+        if length > (share := room // (len(lengths) - shown)):
+            return max(share, 1)
+        room -= length
+    return _MOST_LETTERS
 
 
 def _given(request: Request, *names: str) -> dict[str, str]:

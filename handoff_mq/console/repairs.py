@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
@@ -10,15 +11,20 @@ from starlette.routing import Route
 
 from handoff_mq.admin import stamps
 from handoff_mq.admin.api import Admin
+from handoff_mq.admin.erasing import Erasure
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.admin.rewind import parse_checkpoint
+from handoff_mq.admin.steering import Answer, Operator
 from handoff_mq.admin.summaries import Summary
-from handoff_mq.console.results import ACTIONS, Results
+from handoff_mq.console.results import ACTIONS, LONGEST_QUERY, Results
 from handoff_mq.console.views import form, render, root
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
+from handoff_mq.model.names import check_id, printable
 
 _AT_ONCE = 32
+_OUTDATED = "This subject's handoffs have changed since you saw them, so this press erased nothing."
+_ERASED_ALREADY = "What you saw has been erased or pruned already, and nothing new is stored."
 
 
 class Repairs:
@@ -33,7 +39,9 @@ class Repairs:
             Route("/repair", self._repair, methods=["POST"]),
             Route("/pause", self._pause, methods=["POST"]),
             Route("/erase", self._erase, methods=["GET", "POST"]),
+            Route("/erased", self._erased),
             Route("/repaired", self._repaired),
+            Route("/answered", self._answered),
         ]
 
     async def _repair(self, request: Request) -> Response:
@@ -45,7 +53,7 @@ class Repairs:
             raise ConfigError("Nothing was selected.")
         seen = _stamps(fields, ids)
         if action == "signal" and "redirect" in fields:
-            return await self._answer(request, fields, act(ids[0], None))
+            return await self._answer(request, fields, act(ids[0], seen.get(ids[0])))
         repairs: list[Repair] = []
         for at in range(0, len(ids), _AT_ONCE):
             repairs += await asyncio.gather(*(act(i, seen.get(i)) for i in ids[at : at + _AT_ONCE]))
@@ -66,13 +74,26 @@ class Repairs:
     async def _erase(self, request: Request) -> Response:
         """A subject names a person, so it is posted even for the dry run, and is in no address."""
         if request.method != "POST":
-            return render(request, "erase", person="", erased=None)
+            return render(request, "erase", found=None, said=())
         fields = await form(request)
-        subject, dry_run = fields.get("subject", ""), fields.get("action") != "erase"
-        erased = await self._admin.erase(subject, dry_run=dry_run)
-        if dry_run and not erased.handoffs and subject.strip() not in ("", subject):
-            erased = await self._admin.erase(subject := subject.strip(), dry_run=True)
-        return render(request, "erase", person=subject, erased=erased)
+        subject, is_meant = fields.get("subject", ""), fields.get("action") == "erase"
+        found = await self._admin.erase(subject, dry_run=True)
+        if not is_meant:
+            if not _has_content(found) and subject.strip() not in ("", subject):
+                found = await self._admin.erase(subject := subject.strip(), dry_run=True)
+            return render(request, "erase", found=found, person=subject, problem="")
+        if fields.get("seen", found.stamp) == found.stamp:
+            erased = await self._admin.erase(subject)
+            if "seen" not in fields:  # a script, which needs no redirect
+                return render(request, "erase", found=None, said=erased.sentences())
+            return RedirectResponse(f"{root(request)}/erased?{_said(erased)}", 303)
+        if _has_content(found):
+            return render(request, "erase", 409, found=found, person=subject, problem=_OUTDATED)
+        said = [_ERASED_ALREADY, *(found.sentences() if found.unfinished else ())]
+        return render(request, "erase", found=None, said=said)
+
+    async def _erased(self, request: Request) -> Response:
+        return render(request, "erase", found=None, said=request.query_params.getlist("said"))
 
     async def _answer(
         self, request: Request, fields: QueryParams, signal: Awaitable[Repair]
@@ -85,17 +106,35 @@ class Repairs:
         if repair.outcome == "refused" and (report := await self._admin.show(repair.id)):
             again = {name: fields.get(name, "") for name in ("name", "value", "reason", "other")}
             return render(request, "answer", 400, report=report, problem=repair.detail, again=again)
+        if repair.outcome == "done":
+            answer = await self._operator().standing_answer(repair.id, fields.get("name", ""))
+            if answer:
+                query = urlencode(answer._asdict())
+                return RedirectResponse(f"{root(request)}/answered?{query}", 303)
         query = Results.of("signal", [repair]).to_query()
         return RedirectResponse(f"{root(request)}/repaired?{query}", 303)
 
-    async def _signal(self, handoff_id: str, fields: QueryParams) -> Repair:
+    async def _answered(self, request: Request) -> Response:
+        """A worker may refuse an answer at any later time, so this is read anew on each visit."""
+        handoff_id, place, token = (request.query_params.get(name, "") for name in Answer._fields)
+        if not (token.isdecimal() and len(token) < 30):
+            raise ConfigError("This address does not hold the result of an answer.")
+        answer = Answer(check_id(handoff_id), check_id(place), int(token))
+        return await self._tell(
+            request, Results.of("signal", [await self._operator().fate(answer)])
+        )
+
+    def _operator(self) -> Operator:
+        return Operator(self._engine.repository(), self._engine.payloads, self._engine.settings)
+
+    async def _signal(self, handoff_id: str, fields: QueryParams, seen: str | None) -> Repair:
         """An approval's form has its buttons in `value`, and a field for JSON in `other`."""
         name, value, other = (fields.get(name, "") for name in ("name", "value", "other"))
         if value and other.strip():
             raise ConfigError('an answer is typed in as JSON: press "Signal" for it, or clear it')
-        return await self._admin.signal(
-            handoff_id, name, value or other, reason=fields.get("reason", "")
-        )
+        typed = value or other if "value" in fields or "other" in fields else "null"
+        reason = fields.get("reason", "")
+        return await self._admin.signal(handoff_id, name, typed, reason=reason, seen=seen)
 
     async def _repaired(self, request: Request) -> Response:
         return await self._tell(request, Results.from_query(request.query_params))
@@ -124,15 +163,30 @@ class Repairs:
                 seen=seen,
             )
         if action == "signal":
-            return lambda one, _: self._signal(one, fields)
+            return lambda one, seen: self._signal(one, fields, seen)
         if action == "cancel":
             reason, chain = fields.get("reason", "").strip(), "chain" in fields
-            return lambda one, _: admin.cancel(one, reason, chain=chain)
+            return lambda one, seen: admin.cancel(one, reason, chain=chain, seen=seen)
         if action == "resend":
             return lambda one, seen: admin.resolve(one, delivered=False, extend=extend, seen=seen)
         if action == "delivered":
             return lambda one, seen: admin.resolve(one, delivered=True, seen=seen)
         return lambda one, seen: admin.discard(one, seen=seen)
+
+
+def _has_content(found: Erasure) -> bool:
+    return bool(found.handoffs or found.staged_sends)
+
+
+def _said(erased: Erasure) -> str:
+    """An erase's sentences as a query. They do not name its subject."""
+    sentences = [printable(sentence, 800) for sentence in erased.sentences()]
+    said = sentences
+    while len(query := urlencode({"said": said}, doseq=True)) > LONGEST_QUERY:
+        sentences = sentences[:-1]
+        more = "It is not complete" if erased.unfinished else "There is more to tell"
+        said = [*sentences, f"{more}. Look the subject up again to see what is left."]
+    return query
 
 
 def _stamps(fields: QueryParams, ids: list[str]) -> dict[str, str]:

@@ -10,15 +10,16 @@ from urllib.parse import urlencode
 
 from starlette.datastructures import QueryParams
 
-from handoff_mq.admin.repairs import Outcome, Repair
+from handoff_mq.admin.repairs import ALREADY, PAST, Outcome, Repair
+from handoff_mq.admin.steering import UNCHECKED
 from handoff_mq.errors import ConfigError
 from handoff_mq.model.names import check_id, printable
 
-ACTIONS = ("replay", "discard", "delivered", "resend", "signal", "cancel")
+ACTIONS = tuple(PAST)
 
 _OUTCOMES: tuple[Outcome, ...] = ("refused", "skipped", "done")
 """Those that need the operator's attention come first, and so are the last to be left out."""
-_LONGEST_QUERY = 3000
+LONGEST_QUERY = 3000
 """A proxy commonly allows 4 KB for all the headers of a response."""
 _LONGEST_DETAIL = 400
 
@@ -34,6 +35,23 @@ class Results(NamedTuple):
     def of(cls, action: str, repairs: Sequence[Repair]) -> Self:
         return cls(action, dict(Counter(repair.outcome for repair in repairs)), repairs)
 
+    def word(self, repair: Repair) -> str:
+        """A double click shows the result of its second press, which finds the work done."""
+        if repair.outcome == "skipped" and repair.detail.startswith(self._already):
+            return self._already.removeprefix("it was ")
+        return "not checked yet" if repair.detail == UNCHECKED else repair.outcome
+
+    @property
+    def _already(self) -> str:
+        return f"{ALREADY} {PAST[self.action]}"
+
+    @property
+    def headline(self) -> str:
+        words = set(map(self.word, self.listed))
+        if len(self.counts) == len(words) == 1:
+            return f"{sum(self.counts.values())} {words.pop()}"
+        return ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items())
+
     @property
     def unlisted(self) -> int:
         return sum(self.counts.values()) - len(self.listed)
@@ -43,7 +61,7 @@ class Results(NamedTuple):
         for repair in sorted(self.listed, key=lambda repair: _OUTCOMES.index(repair.outcome)):
             said = f"{repair.id} {printable(repair.detail, _LONGEST_DETAIL)}".strip()
             row = urlencode({f"{repair.outcome}_id": said})
-            if len(query) + len(row) >= _LONGEST_QUERY:
+            if len(query) + len(row) >= LONGEST_QUERY:
                 break
             query += f"&{row}"
         return query

@@ -57,6 +57,7 @@ _templates.filters |= {
     "duration": lambda seconds: "" if seconds is None else describe(seconds * 1000),
     "counted": lambda count: f"{count:,}{'+' * (count >= MOST_COUNTED)}",
     "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+    "exact": _templates.filters["escape"],  # what a form posts back must not be spelled out
     "headline": headline,
     "wait": waiting.describe,
     "for_console": wording.for_console,
@@ -97,4 +98,8 @@ async def form(request: Request) -> QueryParams:
         body += piece
         if len(body) > _MOST_FORM_BYTES:
             return QueryParams()
-    return QueryParams(body)
+    fields = QueryParams(body)
+    if "seen" not in fields:
+        return fields
+    # It is one of our own forms, and a browser posts each line break as CR LF.
+    return QueryParams([(name, text.replace("\r\n", "\n")) for name, text in fields.multi_items()])

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.execution.journal import Entry, keys_of
 from handoff_mq.execution.step_records import reruns
-from handoff_mq.model.endings import Outcome, Policy, decide
+from handoff_mq.model.endings import How, Outcome, Policy, decide
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.rows import NO_PARTS, PartKey
+from handoff_mq.model.status import DeliveryStatus, Kind
 from handoff_mq.storage.leases import Lease, R
+from handoff_mq.telemetry.metrics import Count
+
+_FAILURES = (How.FAILED, How.FUTILE, How.NOT_DELIVERED, How.TIMED_OUT)
 
 
 async def end_attempt(
@@ -36,6 +40,10 @@ async def end_attempt(
         ended = decide(record, outcome, policy, lease.clock.now())
         lease.expects_change = True
         if await lease.repository().move(running, ended, budget, parts, drops):
+            # For an unknown delivery, what has ended is a question to the provider.
+            if outcome.how in _FAILURES and running.status is not DeliveryStatus.UNKNOWN:
+                failed = Count.PUBLISHER_FAILED if running.kind is Kind.PUBLISHER else Count.FAILED
+                lease.repository().metrics.count(failed, running.envelope.channel)
             return ended
         if not await lease.is_cancelled() or lease.record.token == running.token:
             return None

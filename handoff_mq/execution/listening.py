@@ -105,6 +105,8 @@ class Listening:
         if signal.data is None:
             return Look(awaited, TIMED_OUT, awaited.until or 0)
         try:
+            if signal.answers not in ("", awaited.stamp):
+                raise Refused(Reason.STEP_MISMATCH, "it answers an earlier wait of this name")
             self._accepted = [await self._read(awaited, signal)]
         except TooNew as newer:
             self._progress.doom(_about(awaited, newer))

@@ -62,6 +62,8 @@ class Signal(NamedTuple):
     """None if the timeout won."""
     is_json: bool = False
     """An operator typed it, and the waiting type says what it stands for."""
+    answers: str = ""
+    """The stamp of the only wait that it may answer, if its giver was shown one."""
 
 
 def signal_key(handoff_id: str, name: str) -> PartKey:

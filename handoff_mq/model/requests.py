@@ -14,6 +14,7 @@ class SignalRef(NamedTuple):
     sha256: bytes
     size: int
     is_json: bool
+    answers: str = ""
 
 
 class Requests(NamedTuple):

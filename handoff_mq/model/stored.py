@@ -254,7 +254,7 @@ FOLLOW_UP = ("handoff", "since", "to", "receipt")
 NUDGE = ("handoff", "since", "why")
 CANCEL = ("reason", "replaced")
 ENDING = ("status", "reason", "detail", "spared")
-SIGNAL = ("name", "token", "at", "data", "is_json")
+SIGNAL = ("name", "token", "at", "data", "is_json", "answers")
 PROMPT = ("value", "type_name", "json_schema", "type_path")
 WAIT = (
     *("name", "kind", "since", "until", "prompt", "set_aside", "problem"),

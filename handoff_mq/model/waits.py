@@ -59,6 +59,11 @@ class Awaited(NamedTuple):
         """What people know it by."""
         return self.channel if self.kind == WaitKind.LIMIT else self.name
 
+    @property
+    def stamp(self) -> str:
+        """Tells this wait from an earlier or a later one of the same name."""
+        return derive_id("", self.name, str(self.since), *map(str, self.prompt))[:16]
+
     def is_for_limit(self, limit: str) -> bool:
         return self.kind == WaitKind.LIMIT and self.channel == limit
 

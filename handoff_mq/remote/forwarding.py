@@ -81,7 +81,8 @@ class Forwarder:
                 log.error("a signal for %s cannot be forwarded: %s", envelope.id, damage)
                 continue
             digest = self._payloads.cipher.keyed(sha256(data).digest())
-            refs.append(SignalRef(name, signal.token, digest, len(data), signal.is_json))
+            size = len(data)
+            refs.append(SignalRef(name, signal.token, digest, size, signal.is_json, signal.answers))
             values[digest] = data
         if values:
             await self._copies.put_bytes(envelope, SIGNAL_COPY, values)

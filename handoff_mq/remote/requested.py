@@ -59,7 +59,7 @@ class RequestTaker:
         if data is None:
             verdict = await self._signals.judge(envelope.id, ref.name, ref.token)
             return verdict and verdict.has_won
-        signal = Signal(ref.name, ref.token, 0, data, ref.is_json)
+        signal = Signal(ref.name, ref.token, 0, data, ref.is_json, str(ref.answers))
         return (await self._signals.give(envelope.id, signal)).has_won
 
     async def _cancel(self, envelope: Envelope, reason: str, *, chain: bool) -> bool:

@@ -63,9 +63,14 @@ def misread(name: str, text: object) -> ConfigError:
 def read_answer(question: Question | None, typed: str, reason: str) -> Any:
     """What an operator has typed: JSON, or for an approval also a bare word such as `yes`."""
     typed, reason = typed.removeprefix("\ufeff").strip(), reason.strip()
+    if not (typed or reason):
+        advice = (
+            "an approval needs an answer: " * (question is Question.APPROVAL) + _ADVICE[question]
+        )
+        raise ConfigError(f"the answer is empty; {advice}")
     value: Any = _WORDS.get(typed.lower()) if question is Question.APPROVAL else None
-    if value is None and not (reason and not typed):
-        value = _from_json(typed or "null", question)
+    if value is None and typed:
+        value = _from_json(typed, question)
     if reason:
         if question is not Question.APPROVAL:
             raise ConfigError("this wait is no approval, so it takes no reason")

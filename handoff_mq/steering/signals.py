@@ -68,6 +68,9 @@ class Signals:
             now = await self._access.now()
             if verdict := _verdict(standing.records, signal.name, signal.token, first, now):
                 return verdict
+            wait = open_wait(standing.records, signal.name)
+            if signal.answers not in ("", wait and wait.stamp):
+                return Verdict(False, "the wait that it answers is over")
             record = standing.records.decisive
             key_id = record.envelope.key_id if record else b""
             await keyring.require(self._access.rows, cipher, key_id)

@@ -55,9 +55,10 @@ class Steering:
         data: bytes,
         *,
         is_json: bool = False,
+        answers: str = "",
         vet: Vet | None = None,
     ) -> Verdict:
-        signal = Signal(check_key(name, "signal name"), new_token(), 0, data, is_json)
+        signal = Signal(check_key(name, "signal name"), new_token(), 0, data, is_json, answers)
         signals = Signals(self._access, self._payloads, bool(self._settings.transit))
         try:
             await self._check_text(handoff_id, signal.name, data, is_json)

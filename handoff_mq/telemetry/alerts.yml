@@ -112,6 +112,14 @@ groups:
           summary: >-
             A dead letter holds up its order key. Replay or discard it, and these go on.
 
+      - alert: handoff_attempt_failure_rate
+        expr: max by (channel) (handoff_attempt_failure_rate) > 0.5
+        labels: { severity: medium }
+        annotations:
+          summary: >-
+            Most attempts fail. Read the error in an unfinished handoff's history, and fix its
+            cause.
+
       - alert: serialization_error_rate
         expr: max by (channel) (serialization_error_rate) > 0.005
         labels: { severity: medium }

@@ -11,6 +11,7 @@ NAMES = (
     "round_trip_validation_failure_rate",
     "serialization_error_rate",
     "stale_task_rejection_rate",
+    "handoff_attempt_failure_rate",
     "handoff_dead_letters",
     "handoff_held_by_dead_letters",
     "handoff_inbox_depth",

@@ -38,6 +38,8 @@ class Count(StrEnum):
     SERIALIZED = "serialization_count"
     PUBLISHED = "messaging.client.sent.messages"
     CONSUMED = "messaging.client.consumed.messages"
+    FAILED = "handoff_failed_attempt_count"
+    PUBLISHER_FAILED = "handoff_failed_publisher_call_count"
     DEAD = "handoff_dead_letter_count"
     STALE = "stale_task_rejection_count"
     WITHIN_MARGIN = "handoff_within_margin_count"
