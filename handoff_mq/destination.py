@@ -1,14 +1,16 @@
 """What channels and sinks have in common: they can be sent to, and they have a schema."""
 
 import asyncio
+import copy
 import inspect
 from collections.abc import Callable
 from datetime import datetime, tzinfo
+from functools import partial
 from typing import Any, Generic, TypeVar, get_args
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.retries import BRIEF, HANDLER, NONE
+from handoff_mq.concurrency.retries import BRIEF, HANDLER, NONE, LockTimeout, StatementTimeout
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller
 from handoff_mq.consumer.specs import ScheduleSpec, register_once
@@ -29,6 +31,7 @@ from handoff_mq.settings import whole_number
 from handoff_mq.state.schema import Encoded
 from handoff_mq.storage import presence
 from handoff_mq.storage.chunks import CHUNKED_FROM
+from handoff_mq.storage.patience import Patience
 from handoff_mq.storage.presence import Readiness
 
 T = TypeVar("T")
@@ -176,6 +179,7 @@ class Destination(Answering[T, R], Generic[T, R]):
         caller: Caller,
     ) -> Handoff[R]:
         engine, route, attempt = self._engine, self._route, current_attempt.get()
+        had_key = key is not None
         if key is None and attempt:
             key = await sending.key_for_send(attempt, route.name, encoded.checkpoint.sha256)
             options = options._replace(keep_first=True)
@@ -186,6 +190,24 @@ class Destination(Answering[T, R], Generic[T, R]):
         handoff: Handoff[R] = Handoff(engine, route, key)
         if require_ready is not False:
             await self._wait_until_ready(0 if require_ready is True else require_ready)
+        writing = partial(self._write, handoff, encoded, tx, options, caller)
+        # A handler waits out any outage, and a caller's SQL connection is not ours to interrupt.
+        if attempt or (tx is not None and engine.settings.store_kind != "redis"):
+            return await writing()
+        try:
+            async with Patience(engine.repository(), encoded.checkpoint.size):
+                return await writing()
+        except (StoreUnavailable, LockTimeout, StatementTimeout) as error:
+            failure = copy.copy(error)  # The sends of one batch share their error.
+            failure.key = key
+            if not had_key and tx is None:  # A caller's own key may be confidential.
+                failure.args = (f"{error}. To repeat this send safely, pass key={key!r}",)
+            raise failure from error.__cause__
+
+    async def _write(
+        self, handoff: Handoff[R], encoded: Encoded, tx: object, options: Options, caller: Caller
+    ) -> Handoff[R]:
+        engine, route, key, attempt = self._engine, self._route, handoff.key, current_attempt.get()
         outbox, parent, budget = engine.outbox, current_parent(), HANDLER if attempt else BRIEF
         access: Access = Direct(engine.repository(), budget)
         is_large = encoded.checkpoint.size >= CHUNKED_FROM
@@ -211,12 +233,14 @@ class Destination(Answering[T, R], Generic[T, R]):
         return handoff
 
     async def _readiness(self) -> Readiness:
-        try:
-            workers = await presence.live_workers(self._engine.repository(), NONE)
-        except StoreBusy:  # only a SQLite file that no worker has ever opened can block a read
-            workers = []
-        except StoreUnavailable:
-            workers = await presence.live_workers(self._engine.repository())
+        repository = self._engine.repository()
+        async with Patience(repository):
+            try:
+                workers = await presence.live_workers(repository, NONE)
+            except StoreBusy:  # only a SQLite file that no worker has ever opened can block a read
+                workers = []
+            except StoreUnavailable:
+                workers = await presence.live_workers(repository)
         offers = presence.offers_for(self.name, workers)
         return presence.readiness(offers, self._route.state.version)
 

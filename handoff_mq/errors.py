@@ -4,6 +4,9 @@
 class HandoffError(Exception):
     """Base of every error raised by handoff_mq."""
 
+    key: str | None = None
+    """If a send may have landed despite this error, the key with which it is safe to repeat."""
+
     def __reduce__(self) -> tuple[object, ...]:
         """Subclasses take other arguments than they pass up, which breaks default pickling."""
         return _restore, (type(self), self.args), self.__dict__

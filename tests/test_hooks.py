@@ -1,4 +1,4 @@
-"""Middleware, with the manual's Sentry and structlog; the warning of a delay; `--reload`."""
+"""Middleware, with the manual's Sentry and structlog; a delay that is too long; `--reload`."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import threading
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import sentry_sdk
@@ -106,12 +107,14 @@ async def test_the_manuals_sentry_and_structlog(mq, is_def):
     assert templates == ["c: %s is a dead letter: handler_failed"] * 2
 
 
-async def test_a_delay_that_outlasts_the_ttl_is_warned_of(mq, caplog):
+async def test_a_delay_that_outlasts_the_ttl_or_the_deadline_is_refused(mq):
     channel = mq.channel("c", ttl="5m", margin="1m")
     await channel.send(0, delay="3m"), await channel.send(0, delay="1h", ttl="2h")
-    assert not caplog.text
-    await channel.send(0, delay="4.5m")
-    assert "will expire unhandled: its delay is 4.5m" in caplog.text
+    with pytest.raises(ConfigError, match=r"would expire unhandled: its delay is 4\.5m"):
+        await channel.send(0, delay="4.5m")
+    with pytest.raises(ConfigError, match="would expire unhandled"):
+        await channel.send(0, delay="2h", deadline=datetime.now(UTC) + timedelta(hours=1))
+    assert len(await mq.admin.handoffs()) == 2
 
 
 @pytest.mark.new_interpreters

@@ -223,8 +223,10 @@ def with_options(
         envelope = envelope._replace(deadline=deadline)
         if route.refreshable:
             envelope = envelope._replace(refreshable=True, ttl=max(deadline - now, 0))
-        elif options.delay_ms and now + options.delay_ms + route.margin_ms >= deadline:
-            _warn_of_delay(envelope, options.delay_ms, deadline - now - route.margin_ms)
+        elif options.delay_ms and options.delay_ms >= (left := deadline - now - route.margin_ms):
+            may_be_a_retry = envelope.parent and options.deadline is not None
+            if not may_be_a_retry:  # A handler's send may have been in time at its first attempt.
+                raise _too_late(route.name, options.delay_ms, left)
     if options.new_chain:
         envelope = envelope._replace(hops=0, trail=())
     if (trace := tracing.carrier(envelope.trace)) is not envelope.trace:
@@ -259,9 +261,9 @@ def with_options(
     ), size
 
 
-def _warn_of_delay(envelope: Envelope, delay_ms: int, left_ms: int) -> None:
-    log.warning(
-        "%s: %s will expire unhandled: its delay is %s, and its TTL, which includes the delay, "
-        "leaves it %s to start",
-        *(envelope.channel, envelope.id, *map(durations.describe, (delay_ms, max(left_ms, 0)))),
+def _too_late(channel: str, delay_ms: int, left_ms: int) -> ConfigError:
+    delay, left = map(durations.describe, (delay_ms, max(left_ms, 0)))
+    return ConfigError(
+        f"this send to {channel!r} would expire unhandled: its delay is {delay}, and it must start "
+        f"within {left}; pass a ttl or deadline that includes the delay"
     )

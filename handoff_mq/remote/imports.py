@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from handoff_mq.concurrency.retries import ENDLESS
+from handoff_mq.concurrency.retries import ENDLESS, StatementTimeout
 from handoff_mq.errors import MissingKey
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.follow_ups import REPORTS, FollowUp
@@ -97,7 +97,14 @@ class Importer:
                 writes.append((envelope, accept_new(envelope, parts, now, retention)))
                 arrived.append(envelope)
                 self._repository.metrics.ttl_in_use(envelope)
-        again = await self._write(writes)
+        try:
+            again = await self._write(writes)
+        except StatementTimeout as error:
+            if len(envelopes) > 1:  # One of them is to blame.
+                return [again for one in envelopes for again in await self._import([one])]
+            [envelope], refusal = envelopes, Refused(Reason.OVERSIZE, f"at its receiver, {error}")
+            await self._quarantine.keep_envelope(envelope, refusal)
+            return await self._write([(envelope, _declined(envelope, REFUSED, refusal, now))])
         await self._release_from_quarantine(arrived)
         return again
 

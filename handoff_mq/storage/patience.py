@@ -1,9 +1,8 @@
 """Ends an application's wait for a store that has stalled, which reports no error by itself."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.errors import StoreUnavailable
@@ -31,6 +30,12 @@ class Pulse:
         self.outage = ""
 
 
+class Writer(Protocol):
+    """A repository. One that borrows another's takes on its pulse at the first call."""
+
+    pulse: Pulse
+
+
 class Patience:
     """Cancels its block and raises `StoreUnavailable`, once the pulse has stopped for 5 s.
 
@@ -38,18 +43,18 @@ class Patience:
     and not seconds, so the time for which the application blocks its loop is left out too.
     """
 
-    def __init__(self, pulse: Callable[[], Pulse], size: int = 0) -> None:
+    def __init__(self, writer: Writer, size: int = 0) -> None:
         """`size` is how many bytes the block has to write."""
-        self._pulse = pulse
+        self._writer = writer
         self._size = size
         self._timeout = asyncio.timeout(None)
 
     async def __aenter__(self) -> None:
         await self._timeout.__aenter__()
-        self._look(self._pulse().beats, 0)
+        self._look(self._writer.pulse.beats, 0)
 
     def _look(self, beats: int, silent_looks: int) -> None:
-        loop, pulse = asyncio.get_running_loop(), self._pulse()
+        loop, pulse = asyncio.get_running_loop(), self._writer.pulse
         silent_looks = silent_looks if pulse.beats == beats else 0
         if silent_looks >= _LOOKS + max(self._size, pulse.size) // _BYTES_PER_LOOK:
             self._timeout.reschedule(0)
@@ -62,4 +67,4 @@ class Patience:
             await self._timeout.__aexit__(*raised)
         except TimeoutError:
             silence = f"the store has not answered for {BRIEF.outage:g} s"
-            raise StoreUnavailable(self._pulse().outage or silence) from None
+            raise StoreUnavailable(self._writer.pulse.outage or silence) from None
