@@ -39,10 +39,11 @@ async def test_an_http_endpoint_in_the_environment(s3_server, monkeypatch, name,
     await round_trip(URL)
 
 
-async def test_the_variable_for_s3_overrides_the_url_with_a_warning(s3_server, monkeypatch, caplog):
-    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{s3_server.port}")
-    await round_trip(f"{URL}&endpoint=https://127.0.0.1:1")
-    assert "AWS_ENDPOINT_URL_S3 overrides" in caplog.text
+async def test_the_variable_for_s3_and_the_url_must_agree(s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint := f"http://127.0.0.1:{s3_server.port}")
+    await round_trip(f"{URL}&endpoint={endpoint}")
+    with pytest.raises(ConfigError, match="AWS_ENDPOINT_URL_S3 names another endpoint"):
+        await round_trip(f"{URL}&endpoint=https://127.0.0.1:1")
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,18 @@ async def test_a_key_conflict_found_at_exec_is_a_dead_letter_with_the_refused_st
 
 
 @on_redis
+@pytest.mark.parametrize("label", ["tenant", "subject"])
+async def test_another_owner_found_at_exec_is_a_dead_letter(mq, store_url, label):
+    channel, got = collecting(mq)
+    async with Kind("pipeline", store_url, "").begin() as t:
+        for who in ("a", "a", "b", None):
+            await t.send(channel, "same", key="k", **{label: who})
+    await mq.drain()
+    reasons = [letter.reason for letter in await mq.admin.dead_letters()]
+    assert (got, reasons) == (["same"], ["key_conflict"] * 2)
+
+
+@on_redis
 async def test_a_signal_that_loses_before_exec_fails_the_whole_pipeline(mq, store_url):
     handoff = await mq.channel("c").send(0)
     with redis.Redis.from_url(store_url) as client, client.pipeline() as pipeline:

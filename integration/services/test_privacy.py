@@ -116,3 +116,31 @@ async def test_a_receiver_without_the_key_makes_no_dead_letter(service, caplog):
         assert await back.admin.dead_letters() == []
         async with back.running():
             assert await result(handoff) == "state"
+
+
+@pytest.mark.parametrize("label", ["tenant", "subject"])
+@pytest.mark.stores("sqlite")
+async def test_another_owners_send_of_a_known_key_is_refused_at_the_receiver(service, label):
+    one, other, back = (service(name, encryption_keys=[KEY]) for name in ("one", "other", "back"))
+    back.channel("c").consumer(lambda state: "for a")
+    async with one.running(), other.running(), back.running():
+        assert await result(await one.channel("c").send(0, key="k", **{label: "a"})) == "for a"
+        refused = await failure(await other.channel("c").send(0, key="k", **{label: "b"}))
+    assert refused.reason == "key_conflict" and f"different {label}" in refused.detail
+
+
+@pytest.mark.stores("sqlite")
+async def test_a_cancels_reason_is_encrypted_on_its_way(service, on_the_way, monkeypatch):
+    monkeypatch.setattr(steering, "ANSWER_SECONDS", PATIENCE)
+    front, back = service("front", encryption_keys=[KEY]), service("back", encryption_keys=[KEY])
+
+    @back.channel("c").consumer
+    async def handle(state, ctx):
+        await ctx.wait("never")
+
+    async with front.running(), back.running():
+        handoff = await front.channel("c").send(0)
+        await until_status(handoff, execution="suspended")
+        assert await handoff.cancel("in hospital")
+        assert (await failure(handoff)).detail == "in hospital"
+    assert b"in hospital" not in b"".join([*on_the_way, await dump(front), await dump(back)])

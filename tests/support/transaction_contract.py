@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from handoff_mq import KeyConflict, SerializationError, TransactionError
+from handoff_mq import ConfigError, KeyConflict, SerializationError, TransactionError
 from tests.support import inside, raw
 from tests.support.callers import Rollback
 from tests.support.docs import ROOT
@@ -55,6 +55,15 @@ class TransactionContract:
             await channel.send(start + 4)
         await mq.drain()
         assert got == [*range(5), *range(9, 15)]
+
+    async def test_another_tenant_and_a_keyless_process_are_refused(self, make_mq, kind):
+        channel, keyless = make_mq(encryption_keys=[KEY]).channel("c"), make_mq().channel("c")
+        await channel.send(0, key="k", tenant="a")
+        async with kind.begin() as t:
+            with pytest.raises(KeyConflict, match="tenant"):
+                await t.send(channel, 0, key="k", tenant="b")
+            with pytest.raises(ConfigError, match="encryption_keys"):
+                await t.send(keyless, 0)
 
     async def test_encrypted_turns_share_chunks_and_an_error_stays_hidden(self, make_mq, kind):
         mq = make_mq(encryption_keys=[KEY])

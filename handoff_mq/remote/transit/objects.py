@@ -1,7 +1,6 @@
 """Transit on S3 or in a folder, through obstore."""
 
 import asyncio
-import logging
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -21,7 +20,6 @@ try:
 except ImportError:
     raise ConfigError("an s3:// or file:// transit needs obstore; install handoff-mq[s3]") from None
 
-log = logging.getLogger("handoff_mq")
 
 _AT_ONCE = 16
 _ENDPOINT_PARAMETERS = ("endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url")
@@ -158,7 +156,7 @@ def _endpoint(options: Mapping[str, str]) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or "@" in url or " " in url:
         raise ValueError(f"{name} must be http://host or https://host, with no credentials")
     if name.isupper() and any(given.get(other, url) != url for other in _ENDPOINT_PARAMETERS):
-        log.warning("%s overrides the endpoint in the transit's URL with %s", name, redact(url))
+        raise ValueError(f"{name} names another endpoint than the URL; remove one of the two")
     return parts.geturl()
 
 
