@@ -26,6 +26,7 @@ from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, StepCal
 from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.execution.progress import Progress
 from handoff_mq.model.history import backoff
+from handoff_mq.outbox.route import Route
 from handoff_mq.state.exceptions import restore_exception, store_exception
 from handoff_mq.storage.leases import outliving
 from handoff_mq.telemetry import tracing
@@ -201,7 +202,7 @@ class StepRunner:
                 made: list[Change] = []
                 with suppress(SerializationError, TooLarge):
                     made = await self._changes(step)
-                entry = self.entry(step, error=_stored(error), changes=made)
+                entry = self.entry(step, error=_stored(error, progress.route), changes=made)
                 await self._write(step, entry, removed)
             elif removed:
                 await outliving(progress.recorder.write(None, removed))
@@ -327,10 +328,10 @@ class StepRunner:
             step.call.gate.release()
 
 
-def _stored(error: BaseException) -> bytes:
+def _stored(error: BaseException, route: Route) -> bytes:
     """A record cuts secrets and length from a message. The handler may pass that message to a
     step, so the live error is made to say the same."""
-    data = store_exception(error)
+    data = store_exception(error, route.state.versions, route.name)
     if len(error.args) == 1 and type(message := error.args[0]) is str:
         with suppress(Exception):  # of its `__str__`
             if message == str(error):

@@ -288,7 +288,7 @@ class Steps:
         turn = line.join(0 if entry.is_loose or entry.is_late else entry.position, call.origin)
         try:
             if entry.error:
-                result = Result(error=restore_exception(entry.error))
+                result = Result(error=restore_exception(entry.error, call.schema.versions))
             else:
                 result = await call.finish(await self.read(entry, call.schema))
             made = await self._changes_in(entry, call)

@@ -14,6 +14,7 @@ from handoff_mq.state.exception_parts import http_parts, reading
 from handoff_mq.state.exception_parts.reading import MAX_VALUES, Place, message_of, walk_group
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.loaded import STAND_IN, LoadedClasses, name_of
+from handoff_mq.state.versions import Versions
 
 MAX_NESTING = 12
 """How deep causes, groups and errors in attributes may lie inside each other."""
@@ -40,7 +41,9 @@ class ExceptionWriter:
     That number is called `room` throughout. Small values are given their share of it first.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, versions: Versions | None = None, home: str | None = None) -> None:
+        """Given both, it stamps the instances of channels' classes, as `Encoder` does."""
+        self.versions, self.home = versions, home
         self._parents: list[int] = []
         """The ids of the errors that are being written, from the outermost inwards."""
         self._errors_left = _MAX_ERRORS
@@ -100,17 +103,17 @@ class ExceptionWriter:
                     keep(place, None)
                     continue
                 with suppress(Exception):  # The loop below tries this value again.
-                    keep(place, _encode(value, _SMALL_VALUE if is_small else room // 2, None))
+                    keep(place, _encode(value, _SMALL_VALUE if is_small else room // 2, self))
         rest = [place for place in values if place not in stored]
         for done, place in enumerate(rest):
             value, share = values[place], room // (len(rest) - done) - 60
             with suppress(Exception):  # A value that fails is listed as lost just below.
-                keep(place, _encode(value, share, self))
+                keep(place, _encode(value, share, self, is_rich=True))
             if place not in stored:
                 lost.append(place)
                 kind, _ = place
                 if (short := _shortened(kind, value, message, share - 20)) is not None:
-                    keep(place, _encode(short, share, None))
+                    keep(place, _encode(short, share, self))
         while lost and len(cbor2.dumps(lost)) > room + 20:
             lost.pop()
         kept = [[*place, stored[place]] for place in values if place in stored]
@@ -152,11 +155,11 @@ class ExceptionWriter:
 
 
 class _ValueEncoder(Encoder):
-    """Adds exceptions, requests and responses to what the codec stores, if it has a writer."""
+    """Adds exceptions, requests and responses to what the codec stores, if it `is_rich`."""
 
-    def __init__(self, limit: int, writer: ExceptionWriter | None) -> None:
-        super().__init__(LoadedClasses(), limit)
-        self._writer = writer
+    def __init__(self, limit: int, writer: ExceptionWriter, is_rich: bool) -> None:
+        super().__init__(LoadedClasses(writer.versions), limit, writer.home)
+        self._writer = writer if is_rich else None
 
     def tagged_tree(self, value: Any, cls: type, depth: int) -> Any:
         room = self.limit - self.size - 20
@@ -181,9 +184,9 @@ class _ValueEncoder(Encoder):
         return super().tagged_tree(value, cls, depth)
 
 
-def _encode(value: Any, limit: int, writer: ExceptionWriter | None) -> bytes:
+def _encode(value: Any, limit: int, writer: ExceptionWriter, *, is_rich: bool = False) -> bytes:
     is_long = type(value) in (str, bytes, list, tuple, dict, set) and len(value) > limit
-    if is_long or len(data := _ValueEncoder(limit, writer).encode(value)) > limit:
+    if is_long or len(data := _ValueEncoder(limit, writer, is_rich).encode(value)) > limit:
         raise Fault("it is too large")
     return data
 

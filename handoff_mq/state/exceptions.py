@@ -28,6 +28,7 @@ from handoff_mq.state.exception_parts import http_parts
 from handoff_mq.state.exception_parts.reading import is_validation_error, message_of, slots_of
 from handoff_mq.state.exception_writer import MAX_NESTING, ExceptionWriter, Shown
 from handoff_mq.state.loaded import STAND_IN, LoadedClasses, find_class, name_of
+from handoff_mq.state.versions import Versions
 
 MAX_BYTES = 64 * 1024
 RAISED_AGAIN = "This error was raised again from a step's record; the step did not run again."
@@ -37,22 +38,24 @@ Values = defaultdict[str, dict[Any, Any]]
 """A record's decoded values, by kind and then by key."""
 
 
-def store_exception(error: BaseException) -> bytes:
+def store_exception(
+    error: BaseException, versions: Versions | None = None, home: str | None = None
+) -> bytes:
     """Makes an error's record, and never raises.
 
     What cannot be stored in `MAX_BYTES` is cut or left out, and the record says so.
     """
-    return ExceptionWriter().write_or_summarise(error, MAX_BYTES)
+    return ExceptionWriter(versions, home).write_or_summarise(error, MAX_BYTES)
 
 
-def restore_exception(data: bytes) -> BaseException:
+def restore_exception(data: bytes, versions: Versions | None = None) -> BaseException:
     """Imports no module that the record names, and runs no `__init__` or `__new__` in Python.
 
     The class's `__str__` runs, to check the message. If that needs something which was not stored,
     the error is of a subclass with the same name that gives the stored message. Raises
     `SerializationError` if `data` is not a record.
     """
-    error = restore_record(data, 0)
+    error = restore_record(data, 0, versions)
     _add_note(error, RAISED_AGAIN)
     return error
 
@@ -90,14 +93,14 @@ def _parse(data: bytes) -> dict[str, Any]:
 class _ValueDecoder(Decoder):
     """Adds exceptions, requests and responses to what the codec reads."""
 
-    def __init__(self, nesting: int) -> None:
-        super().__init__(LoadedClasses())
+    def __init__(self, nesting: int, versions: Versions | None) -> None:
+        super().__init__(LoadedClasses(versions))
         self._nesting = nesting
 
     def from_tagged(self, node: tuple[Any, ...], depth: int) -> Any:
         match node:
             case ("error", record, *_):
-                return restore_record(record, self._nesting + 1)
+                return restore_record(record, self._nesting + 1, self.allowed.declarations.versions)
             case ("future", name, outcome, *_):
                 return _finished_future(name, *self.from_tree(outcome, depth + 1))
             case ("http", parts, *_):
@@ -116,12 +119,12 @@ def _finished_future(name: str, error: Any, value: Any, attributes: dict[str, An
     return future
 
 
-def restore_record(data: bytes, nesting: int) -> BaseException:
+def restore_record(data: bytes, nesting: int, versions: Versions | None = None) -> BaseException:
     if nesting > 2 * MAX_NESTING:
         raise SerializationError("stored exceptions are nested too deeply", "error")
     record = _parse(data)
-    values = _decode_values(record, nesting)
-    members = [restore_record(member, nesting + 1) for member in record["members"]]
+    values = _decode_values(record, nesting, versions)
+    members = [restore_record(member, nesting + 1, versions) for member in record["members"]]
     hides_input = "input_value=" not in record["message"]
 
     def make(cls: type) -> BaseException:
@@ -158,9 +161,9 @@ def restore_record(data: bytes, nesting: int) -> BaseException:
     return error
 
 
-def _decode_values(record: dict[str, Any], nesting: int) -> Values:
+def _decode_values(record: dict[str, Any], nesting: int, versions: Versions | None) -> Values:
     values: Values = defaultdict(dict)
-    decoder = _ValueDecoder(nesting)
+    decoder = _ValueDecoder(nesting, versions)
     for (kind, key), data in record["values"].items():
         try:
             value = record["message"] if data is None else decoder.decode(data)

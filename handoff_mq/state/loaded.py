@@ -5,6 +5,7 @@ from pathlib import Path
 
 from handoff_mq.state.allowlist import AllowList, Declarations
 from handoff_mq.state.class_names import in_module, namespace, subclasses
+from handoff_mq.state.versions import Versions
 
 STAND_IN = "__handoff_stand_in__"
 """Marks a subclass that was made to stand in for its parent, and has its parent's name."""
@@ -36,8 +37,8 @@ def find_class(name: str, root: type = object) -> type | None:
 class LoadedClasses(AllowList):
     """Lets the codec store the enums, dataclasses and models of any loaded class."""
 
-    def __init__(self) -> None:
-        super().__init__(tuple, Declarations())
+    def __init__(self, versions: Versions | None = None) -> None:
+        super().__init__(tuple, Declarations(versions=versions or Versions()))
         self._by_name: dict[str, type | None] = {}
 
     @property
