@@ -27,6 +27,7 @@ from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.outgoing import Headers, Options, address
 from handoff_mq.outbox.route import Answering, Route
 from handoff_mq.outbox.sharing import Sending
+from handoff_mq.outbox.transactions import holds_locks
 from handoff_mq.settings import whole_number
 from handoff_mq.state.schema import Encoded
 from handoff_mq.storage import presence
@@ -111,7 +112,8 @@ class Destination(Answering[T, R], Generic[T, R]):
         if self._route.order_by:
             options = options.ordered(self._route, state)
         return bridge.blocking(
-            lambda caller: self._send(encoded, key, tx, options, require_ready, caller)
+            lambda caller: self._send(encoded, key, tx, options, require_ready, caller),
+            holds_locks=holds_locks(tx),
         )
 
     def handoff(self, key: Key) -> Handoff[R]:

@@ -178,7 +178,10 @@ def leave_files_whole() -> None:
         for path in _paths:
             if os.path.exists(path) and os.path.exists(f"{os.path.realpath(path)}-wal"):
                 # If this fails, the commits are safe in the log, and the next user finds them.
-                with suppress(sqlite3.Error), closing(sqlite3.connect(path, _BUSY_WAIT)) as last:
+                with (
+                    suppress(sqlite3.Error),
+                    closing(sqlite3.connect(path, timeout=_BUSY_WAIT)) as last,
+                ):
                     last.execute("PRAGMA wal_checkpoint").fetchall()
 
 
