@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
@@ -147,6 +148,8 @@ class HandlerCall:
             host=self._work,
             slot=current_slot.get(),
         )
+        if attempt.slot:
+            attempt.slot.idleness = partial(attempt.idleness, runner.per_tenant)
         if entries or listing.entries:
             await attempt.open_shelf()
         if self.lease.record.stream:

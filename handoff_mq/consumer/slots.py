@@ -7,6 +7,7 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.consumer.isolation import Isolation
 from handoff_mq.consumer.memory import Memory
 from handoff_mq.consumer.work import Stop, Work
+from handoff_mq.execution.idling import Idleness
 from handoff_mq.execution.lending import Wait
 from handoff_mq.model.records import Record
 
@@ -30,6 +31,7 @@ class Slot:
         self.lent_at = 0.0
         self.is_closed = False
         self.has_stepped_aside = False
+        self.idleness: Callable[[], Idleness] | None = None
         self._slots = slots
 
     def lend(self, wait: Wait, awaited: Record | None) -> None:
@@ -161,7 +163,7 @@ class Slots:
         """A task that outlives its handler has no slot to lend or to wait for."""
         if slot.is_closed:
             return
-        slot.is_closed = True
+        slot.is_closed, slot.idleness = True, None
         self.isolation.discard(slot)
         if slot.size:
             self.memory.discard(slot)

@@ -14,6 +14,7 @@ from handoff_mq.storage.leases import Lease, LeaseKeeper, R
 from handoff_mq.telemetry import tracing
 
 _CLEAN_UP_SECONDS = 1
+_PAUSED_LOOK_MS = 100
 
 
 class Stop(Enum):
@@ -59,6 +60,8 @@ class Work:
         self._on_exit: Callable[[], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._deadline: float | None = None
+        self._left_ms: float | None = None
+        """Of its timeout, while that stands still."""
         self._cut_off: Stop | None = None
         self._outlasts_stop = False
         self._leaving: asyncio.Future[None] | None = None
@@ -127,10 +130,25 @@ class Work:
     def start_timer(self, timeout_ms: int | None) -> None:
         if timeout_ms is not None:
             self._deadline = ticks() + timeout_ms
-            self._timer = self._loop.call_later(timeout_ms / 1000, self.stop, Stop.TIMEOUT)
+            self._timer = self._loop.call_later(timeout_ms / 1000, self._look_at_timer)
+
+    def _look_at_timer(self) -> None:
+        left_ms = max(self._left_ms or 0, _PAUSED_LOOK_MS)
+        if (deadline := self._deadline) is not None and (left_ms := deadline - ticks()) <= 0:
+            return self.stop(Stop.TIMEOUT)
+        self._timer = self._loop.call_later(left_ms / 1000, self._look_at_timer)
+
+    def pause_timer(self) -> None:
+        """From any thread, like `resume_timer`."""
+        if (deadline := self._deadline) is not None:
+            self._left_ms, self._deadline = deadline - ticks(), None
+
+    def resume_timer(self) -> None:
+        if (left_ms := self._left_ms) is not None:
+            self._deadline, self._left_ms = ticks() + left_ms, None
 
     def stop_timer(self) -> None:
-        self._deadline = None
+        self._deadline = self._left_ms = None
         if self._timer:
             self._timer.cancel()
 

@@ -13,6 +13,7 @@ from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost,
 from handoff_mq.execution import finishing, undoing
 from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.emitter import Emitter
+from handoff_mq.execution.idling import Idleness
 from handoff_mq.execution.joined import JoinedSteps
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.keyless import Keyless
@@ -134,6 +135,7 @@ class Attempt:
         self._lock = threading.Lock()
         self._has_ended = self._has_returned = self._is_stopped = False
         self._waits: Waits | None = None
+        self._idleness: Idleness | None = None
         self._patches: Patches | None = None
         self._keyless: Keyless | None = None
         self._steps: Steps | None = self._make_steps() if entries else None
@@ -160,6 +162,14 @@ class Attempt:
         with self._lock:
             self._waits = self._waits or Waits(steps, self.outbox, self.host)
         return self._waits
+
+    def idleness(self, cap: int | None) -> Idleness:
+        """`cap` is its consumer's `per_tenant`."""
+        assert self.host is not None
+        steps = self.steps
+        with self._lock:
+            self._idleness = self._idleness or Idleness(steps.progress, steps.open, self.host, cap)
+        return self._idleness
 
     @property
     def digester(self) -> Digester:
@@ -305,6 +315,8 @@ class Attempt:
         """Timers may keep the attempt alive, so it must hold no state, and be in no cycle."""
         self.raised = self.completed_with = self.trunk.task = self.trunk.on_timeout = None
         self.called_with(None)
+        if self._idleness:
+            self.steps.open.wake = None
 
     def require_fresh(self, margin_ms: int) -> None:
         record = self.lease.record  # one that winds up must be replayed, however late that is

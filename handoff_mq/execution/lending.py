@@ -1,17 +1,27 @@
-"""Lets code that waits for another handoff lend its worker's slot, from any thread or loop."""
+"""What code gives up while it waits in memory, from any thread or loop.
+
+That is its worker's slot, its tenant's place, and the places that its steps have at limits. They
+are taken back in the order of place, slot and limit, so that whoever has the last can go on.
+"""
 
 import asyncio
 import concurrent.futures
 import math
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
+from handoff_mq.concurrency import branches, bridge
 from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import LeaseLost
+from handoff_mq.execution.idling import Idleness
+from handoff_mq.execution.open_steps import OpenStep, current_step, outwards
 from handoff_mq.model.records import Record
 
 _OVERTIME_SECONDS = 3
+_LOOK_SECONDS = 0.25
 
 
 class Lender(Protocol):
@@ -20,6 +30,8 @@ class Lender(Protocol):
     loop: asyncio.AbstractEventLoop
     has_stepped_aside: bool
     """Its work was handed back, to make way for what it waits for."""
+    idleness: Callable[[], Idleness] | None
+    """That of its handler, while it has one."""
 
     def lend(self, wait: "Wait", awaited: Record | None) -> None:
         """The wait has begun, or the record that it waits for has changed."""
@@ -41,7 +53,14 @@ class Wait:
     a few seconds past `give_up` (in `ticks`) or a cancellation.
     """
 
-    def __init__(self, slot: Lender | None, give_up: float = math.inf) -> None:
+    def __init__(
+        self, slot: Lender | None, give_up: float = math.inf, step: OpenStep | None = None
+    ) -> None:
+        """`step` is given if the wait is that step's, for a permit."""
+        self._step = step
+        self._around = list(outwards(step or current_step.get()))
+        self._idleness: Idleness | None = None
+        self._looking: asyncio.TimerHandle | None = None
         self.was_cancelled = False
         self._is_leaving = False
         self._slot = slot
@@ -50,8 +69,24 @@ class Wait:
         # Pending until the worker's loop has lent the slot, and finished once it is back.
         self._loan: concurrent.futures.Future[None] | None = None
 
+    def notice(self, *, is_brief: bool = False) -> None:
+        """Gives up all but the slot, once nothing else is using it."""
+        if not self._looking and (self._around or self._slot):
+            self._look(asyncio.current_task(), is_brief)
+
+    def _look(self, task: asyncio.Task[Any] | None, is_brief: bool = False) -> None:
+        self._looking = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look, task)
+        for step in self._around:
+            step.waiting[self], gate = task, step.call.gate
+            if gate and gate.has_place and not is_brief and _only_waits(step, self._around):
+                gate.lend()
+        if make := self._slot and self._slot.idleness:
+            self._idleness = make()
+            self._idleness.notice(self, is_for_a_permit=self._step is not None)
+
     def lend(self, awaited: Record | None = None) -> None:
         """`awaited` is the record as it was just read, which the worker will start first."""
+        self.notice()
         if (slot := self._slot) is None:
             return
         if slot.has_stepped_aside:
@@ -77,31 +112,43 @@ class Wait:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Wait for a slot again, if one was lent.
-
-        A handler that blocks the worker's loop has lent nothing, since that loop never ran `lend`.
-        Waiting for that loop would be a deadlock.
-        """
-        if self._slot is None or self._loan is None or self._loan.cancel():
-            return
-        slot, loan = self._slot, self._loan
+        if self._looking:
+            self._looking.cancel()
+        for step in self._around:
+            step.waiting.pop(self, None)
+        waking = self._idleness and self._idleness.wake(self)
+        self.was_cancelled = kind is asyncio.CancelledError
+        goes_on = kind is not GeneratorExit and not self._is_leaving
+        # A handler that blocks the worker's loop has lent no slot, since that loop never ran
+        # `lend`. Waiting for that loop would be a deadlock.
+        slot = self._slot if self._loan and not self._loan.cancel() else None
         try:
-            if kind is not GeneratorExit and not self._is_leaving:
-                self.was_cancelled = kind is asyncio.CancelledError
+            if goes_on and waking:
+                await self._in_time(waking)
+            if goes_on and slot and self._loan:
                 call_soon(slot.loop, slot.take_back, self)
-                await self._until_back(asyncio.wrap_future(loan))
+                await self._in_time(self._loan)
         finally:
-            if not loan.done():
+            if slot and self._loan and not self._loan.done():
                 call_soon(slot.loop, slot.take_back_now, self)
+        for step in reversed(self._around) if goes_on else ():
+            if step.call.gate:
+                await step.call.gate.take_back()
 
-    async def _until_back(self, back: asyncio.Future[None]) -> None:
+    async def _in_time(self, back: concurrent.futures.Future[None]) -> None:
         left = 0 if self.was_cancelled else max(self._give_up - ticks(), 0) / 1000
-        try:
-            await asyncio.wait(
-                [back], timeout=None if left == math.inf else left + _OVERTIME_SECONDS
-            )
-        finally:
-            back.cancel()
+        loop, is_back = asyncio.get_running_loop(), asyncio.Event()
+        back.add_done_callback(lambda _: call_soon(loop, is_back.set))
+        await wait_for(is_back, None if left == math.inf else left + _OVERTIME_SECONDS)
+
+
+def _only_waits(step: OpenStep, around: list[OpenStep]) -> bool:
+    """Whether no task of the step is busy. A blocking wait cannot see its step's other threads."""
+    if (loop := asyncio.get_running_loop()) is bridge.background_loop():
+        return True
+    inner = around[: around.index(step) + 1]
+    tasks = {task for one in inner if one.trunk for task in one.trunk.tasks_on(loop)}
+    return branches.first_busy(tasks, step.waiting.values()) is None
 
 
 def _token(record: Record | None) -> int | None:

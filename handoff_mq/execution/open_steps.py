@@ -30,7 +30,15 @@ class Gate(Protocol):
     def exclusive(self) -> str | None:
         """The limit's name, if it caps concurrency."""
 
+    @property
+    def has_place(self) -> bool:
+        """Whether it is holding one of that concurrency's places."""
+
     async def take(self, step: "OpenStep") -> None: ...
+
+    def lend(self) -> None: ...
+
+    async def take_back(self) -> None: ...
 
     def settle(self, value: Any) -> None: ...
 
@@ -149,6 +157,8 @@ class OpenStep:
     began: float = field(default_factory=ticks)
     outer: "OpenStep | None" = field(default_factory=lambda: current_step.get())
     """The step whose function called it, also across a publisher."""
+    waiting: dict[object, asyncio.Task[Any] | None] = field(default_factory=dict)
+    """The waits inside it, and their tasks."""
     holds: int = 1
     _awaiting: asyncio.Task[Any] | None = None
 
@@ -221,11 +231,17 @@ class OpenStep:
             call_soon(task.get_loop(), lambda: self._awaiting and task.cancel())
 
 
+def outwards(step: OpenStep | None) -> Iterator[OpenStep]:
+    """The step, the one whose function called it, and so on."""
+    while step:
+        yield step
+        step = step.outer
+
+
 def tell_steps(step: OpenStep | None, error: BaseException) -> None:
     """The error has come out of a call inside this step, and inside those around it."""
-    while step:
-        step.inner_errors.append(error)
-        step = step.outer
+    for one in outwards(step):
+        one.inner_errors.append(error)
 
 
 def _capture(fn: Callable[[], Any]) -> Result:
@@ -254,6 +270,8 @@ class OpenSteps:
         self.has_failed = False
         self.has_cancelled = False
         """Some step's caller has been cancelled."""
+        self.wake: Callable[[], Awaitable[None]] | None = None
+        """To be awaited before a step begins, once the handler has waited in memory."""
         self._steps: set[OpenStep] = set()
         self._lock = threading.Lock()
 

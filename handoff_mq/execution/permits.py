@@ -2,18 +2,23 @@
 
 import asyncio
 import logging
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import current_branch
+from handoff_mq.concurrency.tasks import wait_for
+from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import ConfigError, LeaseLost
 from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.failures import locate
+from handoff_mq.execution.lending import Wait, current_slot
 from handoff_mq.execution.limits import Use, token_count
 from handoff_mq.execution.open_steps import OpenStep, StepCall, current_step
 from handoff_mq.execution.suspension import Waiter
 from handoff_mq.execution.turns import Tasks
+from handoff_mq.model.tickets import tenant_number
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.storage.limiter import Done, Permit
 
@@ -34,7 +39,11 @@ class Pass:
     _use: Use
 
     def __post_init__(self) -> None:
-        self._permit = Permit(self._use.estimate, self._attempt.lease.record.envelope.tenant)
+        tenant = tenant_number(self._attempt.lease.record.envelope.tenant)
+        self._permit = Permit(self._use.estimate, tenant)
+        self._place: Permit | None = self._permit
+        """What holds or asks for its place in the concurrency. None while that is lent."""
+        self._lock = threading.Lock()
         self._used: int | None = None
         self._is_released = False
         self._released: Done | None = None
@@ -49,6 +58,11 @@ class Pass:
     @property
     def exclusive(self) -> str | None:
         return self._use.limit.name if self._use.quota.concurrency else None
+
+    @property
+    def has_place(self) -> bool:
+        place = self._place
+        return bool(self.exclusive and place and place.granted.done() and not self._is_released)
 
     @property
     def places(self) -> int | None:
@@ -69,7 +83,12 @@ class Pass:
             self.__post_init__()
         branch = current_branch.set(None)  # its timeouts are not the application's
         try:
-            await self._wait(call.name, None if step.has_begun else call.origin.tasks)
+            async with Wait(current_slot.get() or self._attempt.slot, step=step) as wait:
+                await self._wait(call.name, None if step.has_begun else call.origin.tasks, wait)
+        except BaseException:
+            self._used = 0
+            self.release()
+            raise
         finally:
             current_branch.reset(branch)
 
@@ -87,10 +106,11 @@ class Pass:
         finally:
             steps.open.release(waiting)
 
-    async def _wait(self, name: str, tasks: Tasks | None) -> None:
+    async def _wait(self, name: str, tasks: Tasks | None, wait: Wait) -> None:
         attempt, permit, limit = self._attempt, self._permit, self._use.limit.name
-        earlier = [wait for wait in attempt.lease.record.waits if wait.is_for_limit(limit)]
-        permit.rank = attempt.waits.ranks.get(limit) or min((w.rank for w in earlier), default=0)
+        earlier = [w for w in attempt.lease.record.waits if w.is_for_limit(limit)]
+        permit.handlers_rank = attempt.waits.ranks.get(limit, 0)
+        permit.rank = 0 if permit.handlers_rank else min((w.rank for w in earlier), default=0)
         since = min([attempt.lease.clock.now(), *(w.since for w in earlier if w.name == name)])
         awaited = Awaited(name, WaitKind.LIMIT.value, since, channel=limit, tokens=permit.tokens)
         waiter = Waiter(awaited, asyncio.current_task(), tasks)
@@ -99,6 +119,7 @@ class Pass:
         self._use.request(permit)
         attempt.waits.suspension.add(waiter)
         try:
+            wait.notice(is_brief=True)
             while not await _is_granted_soon(granted, was_long):
                 attempt.progress.require_active()
                 waiter.is_idle = permit.is_long
@@ -111,8 +132,6 @@ class Pass:
             attempt.progress.require_active()
         except BaseException:
             granted.cancel()
-            self._used = 0
-            self.release()
             raise
         finally:
             attempt.waits.suspension.remove(waiter)
@@ -130,6 +149,31 @@ class Pass:
     def _is_stored(self, name: str) -> bool:
         return any(wait.name == name for wait in self._attempt.lease.record.waits)
 
+    def lend(self) -> None:
+        """Its step only waits, so another may have its place meanwhile."""
+        with self._lock:
+            if self._place and self.has_place:
+                self._use.release(self._place, None)
+                self._place = None
+
+    async def take_back(self) -> None:
+        """Its step goes on only with a place, unless the whole attempt is being stopped."""
+        progress = self._attempt.progress
+        with self._lock:
+            if self._place is None and not self._is_released:
+                self._place = Permit(0, self._permit.tenant, rank=1, is_return=True)
+                self._place.granted.set_running_or_notify_cancel()
+                self._use.request(self._place)
+            if (place := self._place) is None or place is self._permit:
+                return
+        loop, is_granted = asyncio.get_running_loop(), asyncio.Event()
+        place.granted.add_done_callback(lambda _: call_soon(loop, is_granted.set))
+        while not place.granted.done():
+            if self._is_released or progress.interruption or not progress.lease.is_open:
+                return
+            await wait_for(is_granted, _REST_SECONDS)
+        place.granted.result()
+
     def settle(self, value: Any) -> None:
         """The call has been paid for, so a mistake in `actual` must not lose its value."""
         try:
@@ -141,8 +185,12 @@ class Pass:
 
     def release(self) -> None:
         """From any thread. Only the first call counts."""
-        if not self._is_released:
-            self._is_released, self._released = True, self._use.release(self._permit, self._used)
+        with self._lock:
+            if not self._is_released:
+                if self._place and self._place is not self._permit:
+                    self._use.release(self._place, None)
+                self._is_released = True
+                self._released = self._use.release(self._permit, self._used)
 
     async def released(self) -> None:
         if self._released:

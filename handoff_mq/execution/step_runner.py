@@ -57,6 +57,9 @@ class StepRunner:
             if call.gate:
                 with step.interruptible():
                     await call.gate.take(step)
+            if self._open.wake and not call.is_wait:
+                with step.interruptible():
+                    await self._open.wake()
             if call.made.connections or self._joined.pending:
                 await self._joined.before(step)
             step.begin_a_try()

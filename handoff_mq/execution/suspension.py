@@ -31,6 +31,11 @@ class Host(Protocol):
     def suspend(self) -> None:
         """From any thread: stop the handler, and record it as suspended."""
 
+    def pause_timer(self) -> None:
+        """From any thread: have its `timeout` stand still."""
+
+    def resume_timer(self) -> None: ...
+
 
 @dataclass(eq=False)
 class Waiter:

@@ -86,7 +86,7 @@ class Waits:
     def __init__(self, steps: Steps, outbox: Outbox, host: Host | None) -> None:
         self.suspension = Suspension(steps.progress, steps.open, steps.trunk, host)
         self.ranks: dict[str, int] = {}
-        """For each limit, the rank of its first step, so that work that has begun goes first."""
+        """For each limit, the rank of its last permit, so that work that has begun goes first."""
         self._steps = steps
         self._progress = steps.progress
         self._outbox = outbox
@@ -226,6 +226,7 @@ class Waits:
                 await asyncio.Future()  # until the worker cancels it, as it does every branch
             if self._is_all_that_runs():
                 loan.lend(look.wanted)
+            loan.notice()
             await asyncio.sleep(self._pause(look.awaited, next(pauses), idle_from))
         return look
 

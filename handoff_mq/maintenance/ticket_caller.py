@@ -4,35 +4,36 @@ Waking promises nothing: the step asks again. So waking one too many only costs 
 """
 
 import asyncio
-import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.concurrency.tasks import uninterrupted
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import Records, change, erasure
 from handoff_mq.model.rows import Change, Row
-from handoff_mq.model.status import ExecutionStatus, Refused
+from handoff_mq.model.status import ExecutionStatus
 from handoff_mq.model.tickets import Ticket, is_ticket_queue
 from handoff_mq.model.usage import Quota, Usage
-from handoff_mq.storage.limiter import LONG_WAIT_MS, read_usage
+from handoff_mq.storage.limiter import LONG_WAIT_MS, read_usage, ticket_of
 from handoff_mq.storage.lines import ANY_TIME
 from handoff_mq.storage.repository import Repository
 from handoff_mq.storage.watcher import Watcher
-
-log = logging.getLogger("handoff_mq")
 
 _BATCH = 200
 _LOOK_MS, _LONGEST_PAUSE_MS = 100, 500
 _UNKNOWN = Quota(concurrency=10)
 """For a limit whose row has been pruned. The first step that asks writes it again."""
 
+Declared = Mapping[str, Quota]
+"""This process's own limits. They count before a row's, which is out of date after a deploy."""
+
 
 class TicketCaller:
     """Runs in every worker and relay, and does nothing while no execution waits for a limit."""
 
-    def __init__(self, repository: Repository, watcher: Watcher) -> None:
+    def __init__(self, repository: Repository, watcher: Watcher, declared: Declared) -> None:
         self._repository = repository
+        self._declared = declared
         self._view = watcher.view(is_ticket_queue)
 
     async def run(self) -> None:
@@ -45,13 +46,13 @@ class TicketCaller:
 
     async def has_work_soon(self, queues: Iterable[Queue]) -> bool:
         """For `drain`, which waits no longer for a limit than a step would in memory."""
-        times = await room_times(self._repository, queues)
+        times = await room_times(self._repository, queues, self._declared)
         return any(at <= self._repository.clock.now() + LONG_WAIT_MS for at in times)
 
     async def _call(self, queue: Queue) -> int:
         """Returns when to look again."""
         repository = self._repository
-        usage, now = await _usage(repository, queue)
+        usage, now = await _usage(repository, queue, self._declared)
         if (room_at := usage.room_at(0, now)) > now:
             return room_at
         if (most := _wanted(usage)) <= 0:
@@ -64,19 +65,22 @@ class TicketCaller:
         return max(room_at, now + _LOOK_MS) if changes else room_at
 
 
-async def room_times(repository: Repository, queues: Iterable[Queue]) -> list[int]:
+async def room_times(
+    repository: Repository, queues: Iterable[Queue], declared: Declared
+) -> list[int]:
     """For each limit that is waited for, when its first ticket fits, if time alone decides that."""
     times = []
     for queue in filter(is_ticket_queue, queues):
-        usage, now = await _usage(repository, queue)
+        usage, now = await _usage(repository, queue, declared)
         rows = await repository.oldest(queue, 1, ANY_TIME, ENDLESS)
         if _wanted(usage) > 0:
-            times.append(usage.room_at(_ticket(rows[0]).tokens, now) if rows else now)
+            times.append(usage.room_at(ticket_of(rows[0]).tokens, now) if rows else now)
     return times
 
 
-async def _usage(repository: Repository, queue: Queue) -> tuple[Usage, int]:
+async def _usage(repository: Repository, queue: Queue, declared: Declared) -> tuple[Usage, int]:
     usage = (await read_usage(repository, queue.channel, ENDLESS))[0] or Usage(_UNKNOWN)
+    usage.quota = declared.get(queue.channel, usage.quota)
     usage.move_to(now := await repository.now(ENDLESS))
     return usage, now
 
@@ -93,7 +97,7 @@ def _wanted(usage: Usage) -> int:
 async def _holders(
     repository: Repository, rows: Sequence[Row]
 ) -> list[tuple[Row, Ticket, Records]]:
-    found = list(map(_ticket, rows))
+    found = list(map(ticket_of, rows))
     records = await repository.read_all([ticket.handoff for ticket in found], ENDLESS)
     return list(zip(rows, found, records, strict=True))
 
@@ -117,11 +121,3 @@ def _wakings(
         woken = change(old, old.woken(min(old.envelope.sent_at, now)))
         changes.append(spent._replace(puts=(*woken.puts, *spent.puts)))
     return changes, now
-
-
-def _ticket(row: Row) -> Ticket:
-    try:
-        return Ticket.from_row(row)
-    except (Refused, TypeError) as damage:
-        log.error("dropping the damaged ticket %s: %s", row.id, damage)
-        return Ticket(row.id, 0)  # which names no handoff

@@ -20,6 +20,7 @@ from handoff_mq.model.waits import Awaited
 R = TypeVar("R", Delivery, Execution, Delivery | Execution)
 
 _CHAIN_CANCELLED = "its parent was cancelled with its chain"
+_MOST_EXCUSED_ATTEMPTS = 100
 _OUTAGE_PAUSE_MS = 1000
 _MOST_POSTPONEMENTS = 100
 _TOO_OFTEN = f"it has been put off {_MOST_POSTPONEMENTS} times, and again by "
@@ -152,7 +153,7 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
         case How.OUTAGE:
             return running.handed_back(now, detail, outcome.delay_ms or _OUTAGE_PAUSE_MS)
         case How.LAPSED:
-            lapsed = running._replace(lapses=running.lapses + 1)
+            lapsed = running._replace(lapses=running.lapses + _may_have_crashed(running))
             if is_crash_loop(lapsed.lapses):
                 return lapsed.dead(now, Reason.CRASH_LOOP, CRASH_LOOP_DETAIL)
             return lapsed.interrupted(now, "lease_lost", "its worker died or froze")
@@ -160,6 +161,11 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
             detail = f"TimeoutError: it ran past its timeout of {policy.timeout_ms} ms"
     max_attempts = 1 if outcome.how is How.FUTILE else policy.max_attempts
     return running.failed(now, detail, max_attempts, policy.backoff_ms)
+
+
+def _may_have_crashed(running: Execution) -> bool:
+    """Not if it only waited. But code outside its steps may have run, so that excuse runs out."""
+    return not running.is_idle or running.attempts > _MOST_EXCUSED_ATTEMPTS
 
 
 def _after_publisher(running: Execution, outcome: Outcome, now: int) -> Execution:

@@ -109,6 +109,8 @@ class Execution(NamedTuple):
     """Times that its handler has raised `RetryAfter`."""
     is_counted: bool = False
     """While it is called or running, it counts toward its tenant's `per_tenant`."""
+    is_idle: bool = False
+    """It is running, but only waits in memory."""
     is_tidy: bool = False
     """Its last attempt has shown that a cancel would have nothing to clean up."""
     undos: int = 0
@@ -303,6 +305,8 @@ class Execution(NamedTuple):
     def _move(self, status: S, due_at: int, **changes: Any) -> Self:
         if status not in _MOVES[self.status]:
             raise RuntimeError(f"an execution cannot go from {self.status} to {status}")
+        if self.is_idle and status is not S.RUNNING:
+            changes["is_idle"] = False
         if not self.remote:
             changes["revision"] = self.revision + 1
         return self._replace(status=status, due_at=due_at, token=new_token(), place=None, **changes)

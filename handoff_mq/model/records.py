@@ -163,13 +163,14 @@ def _for_those_in_line(old: Record | None, new: Record) -> list[Put]:
             left = Departure(tenant_line(envelope), envelope.id, False)
             puts.append(left.put(0, vacancies(envelope.channel)))
         if new.status is ExecutionStatus.SUSPENDED and old.status is ExecutionStatus.RUNNING:
-            puts += tickets.puts_for(envelope.id, new.waits)
+            puts += tickets.puts_for(envelope, new.waits)
     return puts
 
 
 def is_in_turn(execution: Execution) -> bool:
     """Whether it is using one of its tenant's turns."""
-    return execution.status is ExecutionStatus.RUNNING or execution.place is Place.CALLED
+    is_working = execution.status is ExecutionStatus.RUNNING and not execution.is_idle
+    return is_working or execution.place is Place.CALLED
 
 
 def _follow_ups(old: Record | None, new: Record) -> Sequence[Put]:

@@ -143,6 +143,7 @@ EXECUTION_TRAILER = {
     "starts": "starts",
     "postponements": "postponements",
     "counted": "is_counted",
+    "idle": "is_idle",
     "tidy": "is_tidy",
     "undos": "undos",
     "ending": "ending",
@@ -266,8 +267,8 @@ OBITUARY = ("id", "channel", "key", "reason", "detail", "died_at", "subject")
 SWEEP = ("pool", "subject")
 SCHEDULE = ("channel", "name", "cron", "last", "next")
 DEPARTURE = ("line", "handoff", "is_final")
-TICKET = ("handoff", "tokens")
+TICKET = ("handoff", "tokens", "tenant")
 QUOTA = ("calls", "tokens", "concurrency")
 USAGE = ("quota", "calls", "tokens", "recent", "holders", "held_until", "served")
 WINDOW = ("log", "debt", "debt_at")
-HOLDER = ("permits", "waiting", "until")
+HOLDER = ("permits", "waiting", "until", "tenant", "since")

@@ -36,6 +36,9 @@ class Holder(NamedTuple):
     waiting: int
     """Its steps that wait in memory, ahead of all that are suspended."""
     until: int
+    tenant: int = 0
+    since: int = 0
+    """Those two of the step that is next in that process, if it has one."""
 
 
 def usage_id(limit: str) -> str:
@@ -126,7 +129,7 @@ class Usage:
             quota, calls, tokens, recent, holders, held_until, served, *added = cbor.loads(row.body)
             rates = (rate and Rate(*rate[:2]) for rate in quota[:2])
             windows = (Window(*window[:3]) for window in (calls, tokens, recent))
-            shares = {name: Holder(*share[:3]) for name, share in holders.items()}
+            shares = {name: Holder(*share[:5]) for name, share in holders.items()}
             arguments: list[Any] = [Quota._make([*rates, quota[2]]), *windows, shares]
             return cls(*arguments, *[int(held_until), int(served), tuple(added)])
         except (AttributeError, LookupError, TypeError, ValueError) as error:

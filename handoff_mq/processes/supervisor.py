@@ -61,7 +61,7 @@ class Supervisor:
         )
         self._waker = Waker(self._repository, self._watcher, engine.payloads, settings.lease_ms)
         self._sequencer = Sequencer(self._repository, self._watcher, bool(settings.transit))
-        self._caller = TicketCaller(self._repository, self._watcher)
+        self._caller = TicketCaller(self._repository, self._watcher, engine.registry.limits)
         registry = engine.registry
         self._schedulers = make_schedulers(engine)
         self._notifier = None

@@ -1,7 +1,7 @@
 """A process's dealings with the shared limits. They take place on the background loop.
 
 All that its steps ask of one limit at the same time is decided in one guarded write of that limit's
-row. Steps go by rank, which is how tenants take turns and how suspended steps keep their places.
+row. `model/ranks.py` says who goes next.
 """
 
 import asyncio
@@ -19,7 +19,8 @@ from handoff_mq.concurrency.retries import HANDLER, RetryBudget, log_failure
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.model import tickets
 from handoff_mq.model.names import new_id
-from handoff_mq.model.rows import ABSENT
+from handoff_mq.model.ranks import Ranks, goes_first
+from handoff_mq.model.rows import ABSENT, Row
 from handoff_mq.model.status import Refused
 from handoff_mq.model.usage import Holder, Quota, Usage, usage_id
 from handoff_mq.settings import Settings
@@ -34,6 +35,7 @@ _POLL_MS, _LONGEST_PAUSE_MS = 25, 250
 _QUICK_POLL_MS, _MANY_A_SECOND = 5, 20
 """Where steps are short, a permit that another process gives back must be noticed sooner."""
 _FLUSH_SECONDS = 3
+_TICKETS_SEEN = 4
 
 Done = concurrent.futures.Future[None]
 
@@ -51,20 +53,34 @@ async def read_usage(
         return None, rows[0].token
 
 
+def ticket_of(row: Row) -> tickets.Ticket:
+    try:
+        return tickets.Ticket.from_row(row)
+    except (Refused, TypeError) as damage:
+        log.error("dropping the damaged ticket %s: %s", row.id, damage)
+        return tickets.Ticket(row.id, 0)  # which names no handoff
+
+
 @dataclass(eq=False)
 class Permit:
     """One step's request, which becomes its permit."""
 
     tokens: int
-    tenant: str
+    tenant: int
     rank: int = 0
-    """Given when the request is first looked at, unless its handler has one already."""
+    """Given when the request is first looked at, unless it had one when it was suspended."""
+    handlers_rank: int = 0
+    """That of its handler's last permit."""
+    is_return: bool = False
+    """Its step has been counted, and only wants back the place that it gave up for a wait."""
     granted: Done = field(default_factory=Done)
     is_long: bool = False
     """It has waited for long, or is going to."""
     was_long: Done = field(default_factory=Done)
     """Ends when `is_long` is first set, so that its step need not keep looking."""
     asked_at: float = field(default_factory=ticks)
+    since: int = 0
+    """When it was first looked at, by the store's clock."""
     taken_at: int | None = None
 
 
@@ -82,21 +98,6 @@ class _Hold(NamedTuple):
     until: int
 
 
-class _Ranks:
-    """A tenant's next step comes one round after its last, or after the round being served."""
-
-    def __init__(self) -> None:
-        self._last: dict[str, int] = {}
-        self._tidy_at = 0
-
-    def next(self, tenant: str, served: int) -> int:
-        if len(self._last) > self._tidy_at:
-            self._last = {name: rank for name, rank in self._last.items() if rank > served}
-            self._tidy_at = 2 * len(self._last) + 16
-        self._last[tenant] = max(self._last.get(tenant, 0), served) + 1
-        return self._last[tenant]
-
-
 class Limiter:
     """Any thread may call it."""
 
@@ -104,7 +105,7 @@ class Limiter:
         self.settings = settings
         self._repository = repository
         self._gates: dict[str, _Gate] = {}
-        self._ranks: defaultdict[str, _Ranks] = defaultdict(_Ranks)
+        self._ranks: defaultdict[str, Ranks] = defaultdict(Ranks)
         self._unwritten: set[Done] = set()
 
     def request(self, limit: str, quota: Quota, permit: Permit) -> None:
@@ -146,15 +147,16 @@ class Limiter:
 
 
 def _count(permit: Permit, usage: Usage, now: int) -> None:
-    usage.take(permit.tokens, now)
-    usage.served = max(usage.served, permit.rank)
+    if not permit.is_return:
+        usage.take(permit.tokens, now)
+        usage.served = max(usage.served, permit.rank)
 
 
 class _Gate:
     """One limit, for as long as this process has steps that wait for it or hold its permits."""
 
     def __init__(
-        self, repository: CurrentRepository, limit: str, quota: Quota, lease_ms: int, ranks: _Ranks
+        self, repository: CurrentRepository, limit: str, quota: Quota, lease_ms: int, ranks: Ranks
     ) -> None:
         self.task: asyncio.Task[None] | None = None
         self.waiting: list[Permit] = []
@@ -198,7 +200,7 @@ class _Gate:
         queue = tickets.queue_of(self._limit)
         (usage, token), suspended = await asyncio.gather(
             read_usage(repository, self._limit, HANDLER),
-            repository.oldest(queue, 1, ANY_TIME, HANDLER),
+            repository.oldest(queue, _TICKETS_SEEN, ANY_TIME, HANDLER),
         )
         usage, now = usage or Usage(self._quota), await repository.now(HANDLER)
         usage.quota, news = self._quota, self.news.copy()
@@ -206,15 +208,17 @@ class _Gate:
         is_changed = [self._apply(one, usage, now) for one, _ in news]
         for permit in self._uncounted:
             _count(permit, usage, now)
+        rivals = {ticket_of(row).tenant for row in suspended}
         for permit in self.waiting:
-            permit.rank = permit.rank or self._ranks.next(permit.tenant, usage.served)
-        self.waiting.sort(key=lambda permit: permit.rank)
+            permit.since = permit.since or now
+            permit.rank = permit.rank or self._ranks.next(permit, usage.served, rivals)
         first_suspended = suspended[0].due_at if suspended else ANY_TIME
+        self.waiting = self._ranks.in_turn(self.waiting, first_suspended)
         granted, next_at = self._choose(usage, first_suspended, now)
         if self._fits_share(usage, len(granted), now):
             self._grant(granted, now)
             self._uncounted, granted = self._uncounted + granted, []
-        staying = sum(permit.rank <= first_suspended for permit in self.waiting) - len(granted)
+        staying = [p for p in self.waiting[len(granted) :] if p.rank <= first_suspended]
         is_changed.append(self._keep_share(usage, len(granted), staying, now))
         if (any(is_changed) or granted or self._uncounted) and not await repository.write(
             usage.change(self._limit, token, now=now), HANDLER
@@ -239,6 +243,7 @@ class _Gate:
     def _grant(self, permits: list[Permit], now: int) -> None:
         for permit in permits:
             self.waiting.remove(permit)
+            self._ranks.note_turn(permit.tenant)
             if self._quota.concurrency:
                 self._held.add(permit)
             permit.taken_at = now
@@ -261,12 +266,13 @@ class _Gate:
 
     def _choose(self, usage: Usage, first_suspended: int, now: int) -> tuple[list[Permit], int]:
         """Those that may start now, and when to look again for the others."""
-        others = sum(share.permits for name, share in usage.holders.items() if name != self._id)
-        most = self._quota.concurrency - others - len(self._held)
+        others = [share for name, share in usage.holders.items() if name != self._id]
+        most = self._quota.concurrency - sum(share.permits for share in others) - len(self._held)
         granted: list[Permit] = []
         for permit in self.waiting:
-            room_at = usage.room_at(permit.tokens, now)
-            is_full = self._quota.concurrency and len(granted) >= most
+            room_at = now if permit.is_return else usage.room_at(permit.tokens, now)
+            left = sum(goes_first(share, permit) for share in others)
+            is_full = self._quota.concurrency and len(granted) + left >= most
             if room_at > now or is_full or permit.rank > first_suspended:
                 self._mark_long(len(granted), usage, first_suspended, room_at - now)
                 poll_ms = _QUICK_POLL_MS if usage.recent.used > _MANY_A_SECOND else _POLL_MS
@@ -276,21 +282,27 @@ class _Gate:
         return granted, now
 
     def _mark_long(self, start: int, usage: Usage, first_suspended: int, wait_ms: int) -> None:
-        """Those whose turn comes within seconds stay, so that no permit waits for a waking."""
+        """Those whose turn comes within seconds stay, so that no permit waits for a waking.
+
+        So does a handler that has begun, if only tickets are ahead, since its replay is dear.
+        """
         soon = 2 * usage.recent.used * (wait_ms <= 0)
         for place, permit in enumerate(self.waiting[start:]):
             is_slow = place >= soon and max(ticks() - permit.asked_at, wait_ms) > LONG_WAIT_MS
-            permit.is_long = is_slow or permit.rank > first_suspended
+            permit.is_long = is_slow or (permit.rank > first_suspended and not permit.handlers_rank)
             if permit.is_long and not permit.was_long.done():
+                if permit.handlers_rank:  # or a tenant's old tickets would stay ahead for good
+                    permit.rank = usage.served + 1
                 permit.was_long.set_result(None)
 
-    def _keep_share(self, usage: Usage, granted: int, staying: int, now: int) -> bool:
+    def _keep_share(self, usage: Usage, granted: int, staying: list[Permit], now: int) -> bool:
         """Returns whether our share of the concurrency must be written."""
         if not self._quota.concurrency:
             return False
         old = usage.holders.pop(self._id, Holder(0, 0, ANY_TIME))
-        new = Holder(len(self._held) + granted, staying, now + self._lease_ms)
+        first = (staying[0].tenant, staying[0].since) if staying else ()
+        new = Holder(len(self._held) + granted, len(staying), now + self._lease_ms, *first)
         if new.permits or new.waiting:
             usage.holders[self._id] = new
         is_stale = new.until - old.until >= self._lease_ms // 6
-        return is_stale or (old.permits, old.waiting) != (new.permits, new.waiting)
+        return is_stale or old._replace(until=new.until) != new

@@ -175,7 +175,7 @@ class Sandbox:
             if queue.channel in registry.consumers or queue.channel in registry.sinks
             if at > left.now
         ]
-        times += await room_times(repository, heads)
+        times += await room_times(repository, heads, registry.limits)
         if times:
             self.advance(max(min(times) - await repository.now(), 0) / 1000)
             self._engine.prunes = False  # the test has yet to read the results

@@ -263,8 +263,9 @@ async def test_a_handler_that_times_out_while_its_slot_is_lent_fails_and_loses_n
     channel = mq.channel("c")
 
     @channel.consumer(concurrency=2, timeout=0.2, max_attempts=1)
-    async def handle(_):
-        await channel.handoff("never sent").result()
+    async def handle(_, ctx):
+        working = ctx.step("keeps the timeout running", asyncio.sleep, 1000)
+        await asyncio.gather(working, channel.handoff("never sent").result())
 
     async with mq.running():
         for handoff in [await channel.send(number) for number in range(5)]:
