@@ -6,9 +6,8 @@ from typing import Any
 from handoff_mq.errors import HandoffFailed
 from handoff_mq.execution.results import read_result
 from handoff_mq.model import stored
-from handoff_mq.model.envelope import PayloadRef
+from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.joins import failure_of
 from handoff_mq.model.records import Record
 from handoff_mq.model.rows import PartKey, Parts
 from handoff_mq.model.status import Refused
@@ -34,12 +33,13 @@ async def keep(load: Load, payloads: Payloads, child: Record) -> Parts:
     return {place: payloads.seal(place, [ref, data, error])}
 
 
-async def read(load: Load, payloads: Payloads, route: Route, tombstone: Record) -> Any:
-    """What `read_result` gave before the erase."""
-    envelope = tombstone.envelope
+async def read(
+    load: Load, payloads: Payloads, route: Route, envelope: Envelope, loss: HandoffFailed
+) -> Any:
+    """What `read_result` gave before an erase. Raises `loss` if no erase has kept anything."""
     [part] = await load([place := key(envelope.parent or "", envelope.id)], 0)
     if part is None:
-        raise HandoffFailed(*failure_of(tombstone))
+        raise loss
     try:
         fields, data, error = payloads.unseal(place, part, trusting=True)[:3]
     except Refused as damage:

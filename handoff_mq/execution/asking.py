@@ -19,7 +19,6 @@ from handoff_mq.model.names import derive_id, new_id, printable
 from handoff_mq.model.order import held_by, require_no_deadlock
 from handoff_mq.model.records import Records
 from handoff_mq.model.status import Reason
-from handoff_mq.model.subjects import is_erased
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, Outgoing, address
@@ -121,9 +120,12 @@ class Children:
                 raise HandoffFailed(Reason.CHECKPOINT_MISSING, "the asked handoff is not stored")
             load = Direct(self._lease.repository(), HANDLER).load
             payloads, on_chunks = self._outbox.payloads, self._build_on
-            if child.delivery and is_erased(child.delivery):
-                return await answers.read(load, payloads, self._route, child.delivery)
-            return await read_result(load, payloads, self._route, child.decisive, on_chunks)
+            try:
+                return await read_result(load, payloads, self._route, child.decisive, on_chunks)
+            except HandoffFailed as loss:  # it may have been erased, even since it was read
+                return await answers.read(
+                    load, payloads, self._route, child.decisive.envelope, loss
+                )
         except (HandoffFailed, SerializationError, TooLarge) as error:
             if awaited.fails_fast:
                 raise

@@ -1,5 +1,9 @@
+from contextlib import suppress
+
 import pytest
 
+from handoff_mq.steering import joins
+from handoff_mq.storage.repository import Repository
 from tests.support import raw
 from tests.support.histories import KEY, NEW_KEY, history
 from tests.support.waiting import failure, result
@@ -102,3 +106,58 @@ async def test_an_erase_that_cannot_sign_leaves_a_signed_journal_sound(make_mq):
     assert (await make_mq().admin.erase("Ada")).held_by == [handoff.id]
     await handoff.signal("go", "done"), await mq.drain()
     assert (await result(handoff), mails) == ("done", [])
+
+
+@pytest.mark.parametrize("writes", range(1, 8))
+async def test_an_erase_that_is_cut_off_after_any_write_breaks_no_holder(mq, monkeypatch, writes):
+    jobs, profiles, mails = mq.channel("jobs"), mq.channel("profiles"), []
+    mail = mq.sink("mail")(mails.append)
+    profiles.consumer(lambda _: "answer")
+
+    @jobs.consumer
+    async def digest(_, ctx):
+        answer = await ctx.ask("profile", profiles, 0, subject="Ada")
+        await ctx.step("write", lambda: ctx.send_on_complete(mail, "Dear Ada", subject="Ada"))
+        await ctx.wait("go")
+        return answer
+
+    handoff = await jobs.send(0)
+    await mq.drain()
+    write_all, left = Repository.write_all, iter(range(writes - 1))
+
+    async def cut_off(self, changes, budget):
+        applied = await write_all(self, changes, budget)
+        if changes and next(left, None) is None:
+            raise ConnectionAbortedError
+        return applied
+
+    with monkeypatch.context() as patch, suppress(ConnectionAbortedError):
+        patch.setattr(Repository, "write_all", cut_off)
+        await mq.admin.erase("Ada")
+    assert (await mq.admin.erase("Ada")).held_by == [handoff.id]
+    assert b"Dear Ada" not in b"".join((await raw.parts(mq)).values())
+    await handoff.signal("go"), await mq.drain()
+    assert (await result(handoff), mails) == ("answer", [])
+
+
+async def test_an_erase_between_a_replays_two_reads_changes_no_answer(mq, monkeypatch):
+    jobs, profiles = mq.channel("jobs"), mq.channel("profiles")
+    profiles.consumer(lambda _: "answer")
+
+    @jobs.consumer(max_attempts=1)
+    async def digest(_, ctx):
+        answer = await ctx.ask("profile", profiles, 0, subject="Ada")
+        await ctx.wait("go")
+        return answer
+
+    handoff, read_children = await jobs.send(0), joins.read_children
+    await mq.drain()
+
+    async def then_erase(*arguments):
+        children = await read_children(*arguments)
+        await mq.admin.erase("Ada")
+        return children
+
+    monkeypatch.setattr(joins, "read_children", then_erase)
+    await handoff.signal("go"), await mq.drain()
+    assert await result(handoff) == "answer"
