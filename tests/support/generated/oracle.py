@@ -89,8 +89,8 @@ async def faults(world, how, result):
         found.append("a step is unknown, and nothing has crashed")
     # What the old code has done is rightly undone, though the new code would not have done it.
     since -= {(f"undo {id}", mix(id, value)) for id, value in before}
-    # A child that the old code has asked is under way, whatever comes of its parent.
-    since -= {one for one in old.effects if ("asked", *one) in log[:deploy]}
+    # A child or a step that the old code has begun is under way, whatever comes of its handler.
+    since -= {one for one in old.effects if ("begun", *one) in log[:deploy]}
     ending = Ending(how, result, effects_in(log))
     return found + min((_differences(ending, since, oracle) for oracle in oracles), key=len)
 

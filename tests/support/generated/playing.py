@@ -155,7 +155,7 @@ class Play:
             case "sleep":
                 return await ctx.sleep(node.name, "1h") or value
             case "ask":
-                self._world.log.append(("asked", id, value))
+                self._world.log.append(("begun", id, value))
                 return await ctx.ask(node.name, self._child, [key, id, value, outcome])
             case "wait" | "expiring wait":
                 timeout = None if node.kind == "wait" else "1h"
@@ -163,6 +163,7 @@ class Play:
                 return await ctx.wait(node.name, int, prompt=prompt, timeout=timeout)
             case "drift":  # as a price that is read outside a step
                 value += id in self._world.received
+        self._world.log.append(("begun", id, value))
         options = {"repeat": node.repeat, "undo": take_back if node.has_undo else None}
         if node.style == "lambda":
             call = [lambda: act_later(key, id, value, outcome, after)]
