@@ -12,6 +12,7 @@ from handoff_mq.execution.attempt import Attempt
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.journal import Entry, read_journal
 from handoff_mq.execution.recorder import Recorder
+from handoff_mq.execution.staging import Staging
 from handoff_mq.execution.step_records import StepRecords
 from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.envelope import Envelope
@@ -177,7 +178,9 @@ class Shim:
         position = tried.checkpoints[-1].position if tried.checkpoints else 0
         dropped = [e for e in entries if e.step is None and e.sends and e.position > position]
         why = f"checkpoint {stored.checkpoints[-1].number} is unreadable: {first_damage.detail}"
-        recorder = Recorder(lease, self._payloads, StepRecords(entries), self._route.state.version)
+        recorder = Recorder(
+            lease, self._payloads, StepRecords(entries), Staging(()), self._route.state.version
+        )
         await recorder.fall_back(tried.checkpoints, dropped, why)
         log.warning(
             "%s: %s resumes from an older checkpoint; %s", self._route.name, stored.envelope.id, why

@@ -234,8 +234,8 @@ class Attempt:
                 shelf.keep(listing)
         lease, rules, records = self.lease, self._rules, StepRecords(entries)
         version, sound = self.route.state.version, self._listing.own_names
-        recorder = Recorder(lease, payloads, records, version, sound, shelf)
         staging = Staging(send for entry in entries for send in entry.sends)
+        recorder = Recorder(lease, payloads, records, staging, version, sound, shelf)
         progress = Progress(
             *(self.route, lease, records, recorder, payloads, shelf, staging, self._observer),
             *(rules.backoff_ms, self.state),

@@ -10,8 +10,9 @@ from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.errors import LeaseLost
 from handoff_mq.execution.journal import Entry, counted, keys_of, value_key
+from handoff_mq.execution.staging import Staging
 from handoff_mq.execution.step_records import StepRecords, reruns
-from handoff_mq.model import stored
+from handoff_mq.model import stored, subjects
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.events import OWN_CODE
 from handoff_mq.model.execution import KEPT_CHECKPOINTS, Execution, Saved
@@ -41,6 +42,7 @@ class Recorder:
         lease: Lease[Execution],
         payloads: Payloads,
         records: StepRecords,
+        staging: Staging,
         code_version: int,
         sound_chunks: Collection[str] = (),
         shelf: Shelf | None = None,
@@ -49,6 +51,8 @@ class Recorder:
         self._lease = lease
         self._payloads = payloads
         self._records = records
+        self._staging = staging
+        self._listed: set[str] = set()
         self._code_version = code_version
         self._positions = itertools.count(max(lease.record.position, records.last_position) + 1)
         # Only what this attempt has verified or written, so a damaged chunk is never built on.
@@ -62,6 +66,7 @@ class Recorder:
 
     def write(self, entry: Entry | None, removed: Sequence[Entry] = ()) -> Future[None]:
         """Begin to append an entry, to remove some, or both."""
+        held = self._new_holdings()
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             nonlocal entry
@@ -80,7 +85,7 @@ class Recorder:
             if entry and (value or entry.sends):
                 new = _needing(new, entry.listing, entry.sends)
             parts = entry.parts(old, self._payloads) if entry else {}
-            own = change(old, new, parts, keys_of(old, gone))
+            own = change(old, new, {**parts, **held}, keys_of(old, gone))
             return new, own.plus(value) if value else own
 
         def then() -> None:
@@ -89,6 +94,13 @@ class Recorder:
                 self._shelf.keep(entry.listing)
 
         return self._lease.begin(build, then=then)
+
+    def _new_holdings(self) -> Parts:
+        """A send that is staged outside a step is not saved, but a replay will stage it again."""
+        unsaved = [send.envelope for send in self._staging.unsaved()]
+        new = [envelope for envelope in unsaved if envelope.id not in self._listed]
+        self._listed.update(envelope.id for envelope in new)
+        return subjects.holdings(self._lease.record.envelope, new)
 
     def _after_outcome(self, new: Execution, entry: Entry, gone: Sequence[Entry]) -> Execution:
         if new.waits:
@@ -147,6 +159,7 @@ class Recorder:
         self, entry: Entry, parts: Parts, children: Sequence[Insert], *, despite_cancel: bool
     ) -> None:
         """The children that it asks commit with it. A write that meets a cancel sends none."""
+        parts = {**parts, **self._new_holdings()}
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
             if children and old.cancel and not despite_cancel:
@@ -175,11 +188,12 @@ class Recorder:
 
     async def set_wait(self, name: str, wait: Awaited | None) -> None:
         """Show or withdraw a wait that has no entry in the journal."""
+        held = self._new_holdings()
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
             others = tuple(one for one in old.waits if one.name != name)
             new = old.progressed(lease_end, waits=_with(others, wait))
-            return new, change(old, new)
+            return new, change(old, new, held)
 
         await self._lease.advance(build)
 

@@ -27,12 +27,19 @@ _NEW_DETAILS = (
     ),
 )
 _NEW_PARTS = ("joined", "joined:<hash of the step's name>", "joined-details:<the same>")
+_NEW_ERASE_PARTS = (
+    "holder:<id>:<child's id>:<child's channel>",
+    "holds",
+    "holds:<subject>:<child's id>:<child's channel>",
+    "answer:<child's id>",
+)
 _UNRELEASED = "no release has written it yet"
 
 NOT_SAMPLED = {
     "row publisher suspended": "a publisher waits in memory, so no release writes this",
     **{f"detail {key}": _UNRELEASED for key in _NEW_DETAILS},
     **{f"part <kind>-{name}": _UNRELEASED for name in _NEW_PARTS},
+    **{f"part {name}": _UNRELEASED for name in _NEW_ERASE_PARTS},
 }
 
 _SEAL_BYTES = 64

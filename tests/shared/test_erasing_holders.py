@@ -12,7 +12,7 @@ KEYS = pytest.mark.parametrize("keys", [[], [KEY]], ids=["plain", "with keys"])
 
 
 @KEYS
-@pytest.mark.parametrize("where", ["in a step", "before a checkpoint"])
+@pytest.mark.parametrize("where", ["in a step", "before a checkpoint", "in the handler"])
 async def test_a_staged_send_never_leaves_and_its_handler_goes_on(make_mq, keys, where):
     mq, mails = make_mq(encryption_keys=keys, signing_keys=keys), []
     jobs, mail = mq.channel("jobs"), mq.sink("mail")(mails.append)
