@@ -90,7 +90,9 @@ class TransactionContract:
         channel = mq.channel("c")
         channel.consumer(lambda key, ctx: ctx.ask("help", channel, 0) if key else ctx.wait("go"))
         async with kind.begin() as t:  # on SQLite, before our schema exists
-            assert await t.steer(early := channel.handoff("early"), "signal", "go", "early")
+            assert await t.steer(
+                early := channel.handoff("early"), "signal", "go", "early", early=True
+            )
             await t.send(channel, 0, key="early")
         approved, cancelled = await channel.send(0), await channel.send(1)
         await mq.drain()
