@@ -133,11 +133,11 @@ class Channel(Destination[T, R]):
         cap = None if per_tenant is None else whole_number(per_tenant, "per_tenant", least=1)
 
         def register(handler: Any) -> Any:
+            self._registry.require_not_running(self.name)
             falls_back = on_corrupt == "last_good"
             spec = ConsumerSpec(self._route, handler, slots, policy, falls_back, strict_steps, cap)
             register_once(self._registry.consumers, self.name, spec, handler, "a consumer")
             declare_on_dead(self._registry, self.name, on_dead)
-            self._registry.warn_if_late(self.name)
             return handler
 
         return register if fn is None else register(fn)

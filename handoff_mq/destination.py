@@ -133,6 +133,7 @@ class Destination(Answering[T, R], Generic[T, R]):
 
         def register(fn: F) -> F:
             name = getattr(fn, "__name__", type(fn).__name__)
+            self._registry.require_not_running(f"the schedule {name}")
             try:
                 inspect.signature(fn).bind(None)
             except TypeError:
@@ -145,7 +146,6 @@ class Destination(Answering[T, R], Generic[T, R]):
             register_once(
                 self._registry.schedules, f"{self.name}.{name} ({times})", spec, fn, "this schedule"
             )
-            self._registry.warn_if_late(f"the schedule {name}")
             return fn
 
         return register
@@ -219,6 +219,7 @@ class Destination(Answering[T, R], Generic[T, R]):
             packed = await payloads.pack(encoded) if is_large else payloads.pack_here(encoded)
         if tx is not None:
             access = await outbox.join(tx, caller)
+        await outbox.ordered.admit(access, route)
         if may_share:
             subject = options.stored_subject(
                 engine.payloads.cipher, parent.subject if parent else ""

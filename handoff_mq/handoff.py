@@ -105,7 +105,7 @@ class Handoff(Generic[R]):
     async def _result(self, timeout: Duration | None, slot: Lender | None) -> R:
         give_up = float("inf") if timeout is None else ticks() + to_ms(timeout, "timeout")
         pauses = poll_pauses(POLL_SECONDS)
-        async with Wait(slot, give_up) as wait:
+        async with Wait(slot, give_up, result_of=self.id) as wait:
             while True:
                 seconds_left = max(give_up - ticks(), 0) / 1000
                 record = (await self._read(RetryBudget(seconds_left, seconds_left))).decisive

@@ -125,7 +125,7 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: Literal[False] = False,
-        order_by: Callable[[T], OrderKey] | None = None,
+        order_by: Callable[[T], OrderKey] | Literal[False] | None = None,
         when_busy: WhenBusy = "queue",
     ) -> Channel[T, R]: ...
 
@@ -142,7 +142,7 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: Literal[False] = False,
-        order_by: Callable[[T], OrderKey] | None = None,
+        order_by: Callable[[T], OrderKey] | Literal[False] | None = None,
         when_busy: WhenBusy = "queue",
     ) -> Channel[T, Any]: ...
 
@@ -159,7 +159,7 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: bool = False,
-        order_by: Callable[[Any], OrderKey] | None = None,
+        order_by: Callable[[Any], OrderKey] | Literal[False] | None = None,
         when_busy: WhenBusy = "queue",
     ) -> Channel[Any, Any]: ...
 
@@ -175,14 +175,15 @@ class HandoffMQ:
         version: int = 1,
         min_consumers: int = 0,
         partial: bool = False,
-        order_by: Callable[[Any], OrderKey] | None = None,
+        order_by: Callable[[Any], OrderKey] | Literal[False] | None = None,
         when_busy: WhenBusy = "queue",
     ) -> Channel[Any, Any]:
         """Declare a route for states of `type`, whose handler returns a `result`.
 
         With `partial`, both may be a dict of only some of their type's keys, as a graph returns.
         Handoffs with equal `order_by(state)` run one at a time, in the order of sending. With
-        `when_busy="replace"`, a new one cancels those that are unfinished.
+        `when_busy="replace"`, a new one cancels those that are unfinished. `order_by=False` stops
+        the ordering of a channel that has had it.
         """
         check_name(name, "channel")
         margin_ms = to_ms(margin, "margin")
@@ -215,11 +216,11 @@ class HandoffMQ:
         policy = parse_policy(max_attempts, backoff, timeout)._replace(is_idempotent=idempotent)
 
         def register(fn: Callable[..., Any]) -> "Sink[S]":
+            self._registry.require_not_running(name)
             route = self._declare(check_name(name, "sink"), type, None, ttl, version, is_sink=True)
             spec = SinkSpec(route, fn, slots, policy)
             register_once(self._registry.sinks, name, spec, fn, "a sink")
             declare_on_dead(self._registry, name, on_dead)
-            self._registry.warn_if_late(name)
             return Sink(self._engine, route)
 
         return register
@@ -248,8 +249,10 @@ class HandoffMQ:
             catalog.signal_type,
             lambda: engine.settings,
             None if ttl is None else to_ms(ttl, "ttl", positive=True),
+            has_result=result is not None,
             **rest,
         )
+        route.state.serve(name)
         return route
 
     def limit(
@@ -385,8 +388,10 @@ class HandoffMQ:
 def _order_options(order_by: object, when_busy: object) -> dict[str, Any]:
     if when_busy not in get_args(WhenBusy):
         raise ConfigError(f"when_busy must be 'queue' or 'replace', not {shown(when_busy)}")
-    if order_by is None and when_busy == "replace":
+    if (order_by is None or order_by is False) and when_busy == "replace":
         raise ConfigError("when_busy='replace' needs order_by, which says what is replaced")
+    if order_by is False:
+        return {"ends_order": True}
     if order_by is not None and (not callable(order_by) or inspect.iscoroutinefunction(order_by)):
         raise ConfigError(
             "order_by must be a plain function of the state, such as lambda m: m.chat"

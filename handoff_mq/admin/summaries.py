@@ -139,7 +139,7 @@ class Explainer:
         return f"running since {_at(since)} ({long}), in process {worker.pid} on {worker.host}"
 
     def _in_line(self, record: Record) -> str:
-        ref = record.latest if isinstance(record, Execution) else record.envelope.checkpoint
+        ref = record if isinstance(record, Execution) else record.envelope.checkpoint
         if pause := self.holds.of_pause(record.envelope.channel):
             return pause
         offers = presence.offers_for(record.envelope.channel, self._workers)

@@ -74,6 +74,7 @@ class HandlerRunner:
         self.outbox = outbox
         self.leases = leases
         self.repository = leases.repository()
+        self.access = Direct(self.repository, ENDLESS)
         self.observer = observer
         self.unreachable_at = unreachable_at
 
@@ -134,6 +135,9 @@ class HandlerCall:
         runner = self._runner
         with tracing.inner("verify"):
             state, entries, listing = await runner.shim.verify(self.lease, preloaded)
+        await runner.outbox.ordered.declare(  # which also readies the check of staged sends
+            runner.access, runner.route, has_order_key=bool(self.lease.record.envelope.order)
+        )
         self._metrics.time(Timing.REHYDRATION, runner.name, ticks() - self._began)
         self._work.start_timer(runner.policy.timeout_ms)
         attempt = self.attempt = Attempt(
@@ -352,7 +356,7 @@ class HandlerCall:
         if isinstance(error, UnknownPatch):
             return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)
         if isinstance(error, TooNew):
-            return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)
+            return self._leave_to_newer_code(error)
         if lack := self._runner.shim.lacking_key(self.lease.record.envelope, error):
             return lack
         await hold_limits(error, self.lease.clock.now())
@@ -365,6 +369,14 @@ class HandlerCall:
         if self.attempt and self.attempt.has_progress:
             return verdicts.unless_futile(outcome, self.attempt, error)
         return outcome
+
+    def _leave_to_newer_code(self, error: TooNew) -> Outcome:
+        """A lane keeps older workers off, but can only name a version of the work's own channel."""
+        route = self._runner.route
+        if (version := error.versions.get(route.name, 0)) <= route.state.version:
+            return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)
+        self.lease.record = self.lease.record._replace(least_version=version)
+        return Outcome(How.STOPPED, error.detail)
 
     async def _is_outage(self, error: BaseException, since: float) -> bool:
         """Whether the store is to blame, which the error's class cannot tell.

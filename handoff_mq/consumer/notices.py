@@ -110,6 +110,7 @@ class Notifier:
     async def _send(self, row: Row, board: Queue) -> None:
         to, outbox, access = self._targets[board], self._outbox, Direct(self._repository, ENDLESS)
         try:
+            await outbox.ordered.admit(access, to)
             obituary = Obituary.from_row(row)
             encoded = await outbox.payloads.encode(
                 to.name, to.state, notice := _notice(to, obituary)

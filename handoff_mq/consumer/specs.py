@@ -1,7 +1,6 @@
 """What the application has registered to run, and with which options."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,8 +12,6 @@ from handoff_mq.model.endings import Policy
 from handoff_mq.model.usage import Quota
 from handoff_mq.outbox.route import Route
 from handoff_mq.settings import whole_number
-
-log = logging.getLogger("handoff_mq")
 
 
 def parse_policy(max_attempts: int, backoff: Duration, timeout: Duration | None) -> Policy:
@@ -75,9 +72,12 @@ class Registry:
     running: int = 0
     """How many calls of `run`, `drain` or `running` are under way."""
 
-    def warn_if_late(self, name: str) -> None:
+    def require_not_running(self, name: str) -> None:
         if self.running:
-            log.warning("%s is registered too late for the run that is under way", name)
+            raise ConfigError(
+                f"{name} is registered too late for the run that is under way, which would never "
+                "call it; register it before run(), running() or drain()"
+            )
 
 
 def register_once(table: dict[str, Any], name: str, entry: object, fn: object, what: str) -> None:

@@ -55,6 +55,7 @@ class Children:
 
     async def begin(self, name: str, now: int) -> Beginning:
         """The keys are random, since the children commit only with the record that names them."""
+        await self._outbox.ordered.admit(Direct(self._lease.repository(), HANDLER), self._route)
         awaited = Awaited(name, WaitKind.ASK.value, now, channel=self._route.name)
         awaited = awaited._replace(
             prefix=f"{printable(name, 100)}/{new_id()[:20]}",

@@ -13,6 +13,7 @@ from typing import Any, Protocol, Self
 
 from handoff_mq.concurrency import branches, bridge
 from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.lineage import current_branch
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import LeaseLost
@@ -54,9 +55,15 @@ class Wait:
     """
 
     def __init__(
-        self, slot: Lender | None, give_up: float = math.inf, step: OpenStep | None = None
+        self,
+        slot: Lender | None,
+        give_up: float = math.inf,
+        step: OpenStep | None = None,
+        *,
+        result_of: str | None = None,
     ) -> None:
-        """`step` is given if the wait is that step's, for a permit."""
+        """`step` is given if the wait is that step's, for a permit. `result_of` is an id."""
+        self._result_of = result_of if give_up == math.inf and not _is_under_a_timeout() else ""
         self._step = step
         self._around = list(outwards(step or current_step.get()))
         self._idleness: Idleness | None = None
@@ -82,7 +89,9 @@ class Wait:
                 gate.lend()
         if make := self._slot and self._slot.idleness:
             self._idleness = make()
-            self._idleness.notice(self, is_for_a_permit=self._step is not None)
+            self._idleness.notice(
+                self, is_for_a_permit=self._step is not None, awaited=self._result_of
+            )
 
     def lend(self, awaited: Record | None = None) -> None:
         """`awaited` is the record as it was just read, which the worker will start first."""
@@ -140,6 +149,13 @@ class Wait:
         loop, is_back = asyncio.get_running_loop(), asyncio.Event()
         back.add_done_callback(lambda _: call_soon(loop, is_back.set))
         await wait_for(is_back, None if left == math.inf else left + _OVERTIME_SECONDS)
+
+
+def _is_under_a_timeout() -> bool:
+    branch = current_branch.get()
+    while branch and not branch.trunk.has_timeouts:
+        branch = branch.trunk.caller
+    return branch is not None
 
 
 def _only_waits(step: OpenStep, around: list[OpenStep]) -> bool:

@@ -40,7 +40,7 @@ from handoff_mq.model.execution import Execution
 from handoff_mq.model.freshness import staleness
 from handoff_mq.model.joins import failure_of
 from handoff_mq.model.names import derive_id
-from handoff_mq.model.status import ExecutionStatus, Kind, Refused
+from handoff_mq.model.status import ExecutionStatus, Kind, Refused, TooNew
 from handoff_mq.model.subjects import member, other_owner, require_not_erased
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
@@ -83,6 +83,7 @@ class PublisherCall:
         """A schedule has no `made`, as its key says all about its argument."""
         repository, outer = self._leases.repository(), current_attempt.get()
         parent = outer.lease.record if outer else None
+        await self._outbox.ordered.admit(Direct(repository, BRIEF), self._route)
         if outer:
             await outer.go_on_to_send(self._route.name)
         cipher, rows = self._payloads.cipher, Direct(repository, BRIEF).rows
@@ -250,8 +251,11 @@ class PublisherCall:
         fatal = error if isinstance(error, Refused) else attempt and attempt.progress.fatal
         forgotten = attempt.steps.setbacks.to_forget() if attempt and has_failed else []
         kept = attempt.progress.records.all() if attempt else []
+        outcome = outcome_of(fatal or error)
+        if isinstance(fatal, TooNew):  # a call by newer code can go on with it
+            outcome = Outcome(How.OUTAGE, fatal.detail)
         try:
-            await end_attempt(lease, outcome_of(fatal or error), Policy(), BRIEF, forgotten, kept)
+            await end_attempt(lease, outcome, Policy(), BRIEF, forgotten, kept)
         except HandoffError as trouble:
             # The caller must get its own exception. The lease will run out instead.
             log.warning("cannot record the failure of %s: %s", running.envelope.id, trouble)

@@ -25,6 +25,7 @@ def stage(
     attempt: Attempt, route: Route, state: Any, key: str | None, options: Options, caller: FrameType
 ) -> None:
     attempt.progress.require_active()
+    attempt.outbox.ordered.require(route)
     payloads, shelf = attempt.outbox.payloads, shelf_for(attempt, route, options)
     owners = _owners(attempt)
     encoded = payloads.encode_here(route.name, route.state, state)

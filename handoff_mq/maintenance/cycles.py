@@ -2,6 +2,7 @@
 
 A parent waits for the children that it has asked, and a follower for the head of its line. The last
 handler of a cycle to suspend leaves a nudge, so the look that follows it finds the cycle whole.
+A head that waits in memory leaves one too, which comes back for as long as it waits.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from handoff_mq.model.lines import Line, order_line
 from handoff_mq.model.queues import IN_ORDER
 from handoff_mq.model.records import Record
 from handoff_mq.model.status import ExecutionStatus
-from handoff_mq.model.waits import WaitKind, is_never
+from handoff_mq.model.waits import WaitKind, is_never, wake_time
 from handoff_mq.storage import lines
 from handoff_mq.storage.repository import Repository
 
@@ -64,11 +65,20 @@ def _needs(record: Record, heads: Mapping[str, Line]) -> _Needs:
         line = heads[order_line(record.envelope)]
         is_held = line.front[:1] not in ([], [record.envelope.id])
         return [line.front[:1]] if is_held and not record.envelope.replaces else []
-    if not (isinstance(record, Execution) and record.queue.is_local(ExecutionStatus.SUSPENDED)):
+    return awaited_by(record) if isinstance(record, Execution) else []
+
+
+def awaited_by(execution: Execution) -> _Needs:
+    """Empty if it is at work, or will wake by itself and may then give up its waits."""
+    waits, is_suspended = execution.waits, execution.queue.is_local(ExecutionStatus.SUSPENDED)
+    if not (is_suspended or execution.is_idle) or execution.is_winding_up:
         return []
-    if not is_never(record.due_at) or any(wait.kind == WaitKind.LIMIT for wait in record.waits):
-        return []  # it will wake by itself, and may then give up its ask
-    return [wait.child_ids(wait.ended) for wait in record.waits if wait.kind == WaitKind.ASK]
+    if "" in execution.awaited or not is_never(wake_time(waits, 0)):
+        return []
+    if any(wait.kind == WaitKind.LIMIT for wait in waits):
+        return []
+    asks = [wait.child_ids(wait.ended) for wait in waits if wait.kind == WaitKind.ASK]
+    return [*asks, *([one] for one in execution.awaited)]
 
 
 def _broken(ring: list[Record]) -> Cycle | None:

@@ -80,7 +80,7 @@ class Waker:
                 chain = Why.CHAIN in whys
                 await cancel_children(repository, handoff_id, _UNLESS_LOCKED, chain=chain)
             records = await self._wake(handoff_id, whys)
-            if Why.SUSPENDED in whys and records.consumer:
+            if whys & {Why.SUSPENDED, Why.IDLE} and records.consumer:
                 await self._break_cycles(records.consumer)
         except LockTimeout:
             return [_put_off(row, repository.clock.now() + _RETRY_MS) for row in nudges]
@@ -114,7 +114,7 @@ class Waker:
     async def _break_cycles(self, of: Execution) -> None:
         """Only a handler that holds up a line can be in one."""
         repository, envelope = self._repository, of.envelope
-        if held_by(envelope) and any(wait.kind == WaitKind.ASK for wait in of.waits):
+        if held_by(envelope) and cycles.awaited_by(of):
             while cycle := await cycles.find(repository, envelope.id):
                 dead = cycle.victim.dead(repository.clock.now(), Reason.DEADLOCK, cycle.detail)
                 await repository.write(change(cycle.victim, dead), _UNLESS_LOCKED)
@@ -143,6 +143,8 @@ def _next_check(nudge: Nudge, records: Records, now: int) -> int | None:
     if records.newer_queue or nudge.why not in set(Why):
         return later  # for a newer release
     execution = records.consumer
+    if nudge.why == Why.IDLE:
+        return later if execution and execution.is_idle else None
     if not (nudge.why == Why.SUSPENDED and execution and execution.suspended_at == nudge.since):
         return None
     asks = [wait for wait in execution.waits if wait.kind == WaitKind.ASK]

@@ -56,6 +56,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "starts": tuple,
     "ending": _ENDING.read,
     "reruns": tuple,
+    "awaited": tuple,
 }
 _WRITERS: dict[str, Callable[[Any], Any]] = {
     "history": lambda events: list(map(_EVENT.write, events)),

@@ -111,6 +111,8 @@ class Execution(NamedTuple):
     """While it is called or running, it counts toward its tenant's `per_tenant`."""
     is_idle: bool = False
     """It is running, but only waits in memory."""
+    awaited: Sequence[str] = ()
+    """While it is idle: the ids whose `result()` it waits for, and "" if a wait has a timeout."""
     is_tidy: bool = False
     """Its last attempt has shown that a cancel would have nothing to clean up."""
     undos: int = 0
@@ -124,6 +126,8 @@ class Execution(NamedTuple):
     """The records up to this position are matched by name alone."""
     arguments: Mapping[str, bytes] | None = None
     """The digests of what a publisher was called with. Earlier releases stored none."""
+    least_version: int = 0
+    """Set by a worker that has found a record of that version, which it does not know."""
     place: Place | None = None
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""
@@ -159,6 +163,11 @@ class Execution(NamedTuple):
         )
 
     @property
+    def version(self) -> int:
+        """The schema version that a worker must know to run it."""
+        return max(self.latest.version, self.least_version)
+
+    @property
     def queue(self) -> Queue:
         if self.newer_queue:
             return self.newer_queue
@@ -166,7 +175,7 @@ class Execution(NamedTuple):
         if self.remote:
             lane = stored.REMOTE_LANE
         elif self.kind is Kind.CONSUMER and self.status in OPEN:
-            lane = lane_for(self.latest.version, self.lapses, self.needs, self.place)
+            lane = lane_for(self.version, self.lapses, self.needs, self.place)
         elif self.needs:
             lane = lane_for(self.latest.version, 0, self.needs)
         status = stored.CANCELLING if self.cancel and self.status is S.RUNNING else self.status
@@ -271,7 +280,7 @@ class Execution(NamedTuple):
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")
         cleared = self._replace(reason=None, detail="", failures=0, lapses=0, refreshes=0)
-        changes = {"envelope": envelope, "history": history, "postponements": 0}
+        changes = {"envelope": envelope, "history": history, "postponements": 0, "least_version": 0}
         return cleared._move(S.WAITING, now, **changes).in_order()
 
     def discarded(self, now: int) -> Self:
@@ -306,7 +315,7 @@ class Execution(NamedTuple):
         if status not in _MOVES[self.status]:
             raise RuntimeError(f"an execution cannot go from {self.status} to {status}")
         if self.is_idle and status is not S.RUNNING:
-            changes["is_idle"] = False
+            changes |= {"is_idle": False, "awaited": ()}
         if not self.remote:
             changes["revision"] = self.revision + 1
         return self._replace(status=status, due_at=due_at, token=new_token(), place=None, **changes)

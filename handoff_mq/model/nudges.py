@@ -27,6 +27,8 @@ class Why(StrEnum):
     """A child of it has ended without completing."""
     SUSPENDED = "suspended"
     """It has just suspended, and may have missed news that came while it was still running."""
+    IDLE = "idle"
+    """It waits in memory, and holds up an order key's line."""
     CANCELLED = "cancelled"
     """The children that it asked must follow it."""
     CHAIN = "chain"

@@ -36,6 +36,7 @@ MAILBOX_STATUS, MAILBOX_LANE, SWEEP_LANE = "delivered", "mailbox", "sweep"
 COUNTS_BOARD, MINIMUMS_BOARD = "counted", "declared"
 SCHEDULES_BOARD, ON_DEAD_BOARD, SIGNED_OUT_BOARD = "scheduled", "on-dead", "signed-out"
 PAUSES_BOARD, LIMITS_BOARD, KEYS_BOARD = "paused", "limited", "keys"
+ORDERED_BOARD = "ordered"
 OBITUARY_BOARD = "died-"
 """A hash of the channel follows."""
 
@@ -144,12 +145,14 @@ EXECUTION_TRAILER = {
     "postponements": "postponements",
     "counted": "is_counted",
     "idle": "is_idle",
+    "awaited": "awaited",
     "tidy": "is_tidy",
     "undos": "undos",
     "ending": "ending",
     "failed_step": "failed_step",
     "reruns": "reruns",
     "by_name": "by_name_until",
+    "least_version": "least_version",
     "arguments": "arguments",
 }
 

@@ -34,13 +34,9 @@ class Route:
     order_by: Callable[[Any], object] | None = None
     replaces: bool = False
     """`when_busy` is `replace`."""
-
-    @property
-    def has_result(self) -> bool:
-        return self.result.hint is not Any
-
-    def __post_init__(self) -> None:
-        self.state.serve(self.name)
+    ends_order: bool = False
+    """`order_by` is False."""
+    has_result: bool = False
 
     def schema_for(self, value: object) -> Schema:
         """For a signal, prompt or event, whose reader may have no annotation to go by."""

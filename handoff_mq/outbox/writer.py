@@ -19,6 +19,7 @@ from handoff_mq.model.status import Refused
 from handoff_mq.outbox import transactions
 from handoff_mq.outbox.access import Access, Direct, Insert, OwnStore, merged
 from handoff_mq.outbox.audience import Audience
+from handoff_mq.outbox.ordered import OrderedChannels
 from handoff_mq.outbox.outgoing import Options, Outgoing, with_options
 from handoff_mq.outbox.route import Route
 from handoff_mq.outbox.sharing import Sharing
@@ -57,6 +58,7 @@ class Outbox:
     def __post_init__(self) -> None:
         self._metrics = self._counters.metrics
         self.audience = Audience(self._settings, self._repository)
+        self.ordered = OrderedChannels()
         self.sharing = Sharing(self._settings, self._repository, self.payloads, self.audience)
         self.sent_ids: list[str] | None = None
         """A `Sandbox` learns from it the order of the sends within one millisecond."""

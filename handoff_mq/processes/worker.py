@@ -5,6 +5,7 @@ from functools import partial
 
 from handoff_mq.brokers.port import Transport
 from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.consumer.admission import Admission
 from handoff_mq.consumer.cancellations import Cancellations
 from handoff_mq.consumer.dispatcher import Dispatcher
@@ -24,6 +25,7 @@ from handoff_mq.engine import Engine
 from handoff_mq.errors import MissingKey
 from handoff_mq.maintenance.lapsed_leases import Rescuer
 from handoff_mq.model.queues import Queue
+from handoff_mq.outbox.access import Direct
 from handoff_mq.processes.relay import Job, make_quarantine
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.imports import Importer
@@ -96,7 +98,7 @@ class Worker:
         }
         self._inbox = make_inbox(engine, transit, dispatcher)
         rescuer = Rescuer(leases, watcher.view(self.holds), lambda name: self.runners[name].policy)
-        self.jobs: list[Job] = [dispatcher.run, rescuer.run, self.heartbeat.run, self._heed_pauses]
+        self.jobs: list[Job] = [dispatcher.run, rescuer.run, self._announce, self._heed_pauses]
         """Those that take work on, and so stop before the grace period."""
         self.cancellations = Cancellations(repository, watcher, lambda: dispatcher.running)
         self.jobs += [intake.run for intake in self.intakes.values()]
@@ -116,6 +118,13 @@ class Worker:
         """It has become able to renew leases, or unable; or a pause has come or gone."""
         self.admission.view.poke()
         self.heartbeat.poke()
+
+    async def _announce(self) -> None:
+        """The ordered channels come first, so that they are noted once the worker is ready."""
+        engine = self._engine
+        for route in list(engine.registry.routes.values()):
+            await engine.outbox.ordered.declare(Direct(engine.repository(), ENDLESS), route)
+        await self.heartbeat.run()
 
     async def _heed_pauses(self) -> None:
         pauses = self.admission.pauses

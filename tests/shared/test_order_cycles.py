@@ -1,11 +1,12 @@
 """Handlers that wait for each other through their order keys end as one dead letter."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
 from handoff_mq.testing import Sandbox
-from tests.support.waiting import failure, result
+from tests.support.waiting import failure, result, until
 
 
 def accounts(mq, name="accounts"):
@@ -112,3 +113,51 @@ async def test_a_race_that_another_ask_can_win_is_no_cycle(mq):
     await people.handoff(asked.key).signal("answer")
     await mq.drain()
     assert await endings(sent) == ["completed"] * 2
+
+
+@pytest.mark.parametrize("how", ["result", "result_sync", "ask under a lock"])
+async def test_a_cycle_of_handlers_that_wait_in_memory_is_broken_too(mq, how):
+    channel = accounts(mq)
+
+    def blocking(op, ctx):
+        if "to" in op:
+            return channel.send_sync({"account": op["to"]}, key=op["to"]).result_sync()
+        return op["account"]
+
+    async def awaiting(op, ctx):
+        if "to" not in op:
+            return op["account"]
+        if how == "result":
+            return await (await channel.send({"account": op["to"]}, key=op["to"])).result()
+        async with (lock := asyncio.Lock()):
+            blocked = asyncio.ensure_future(lock.acquire())
+            credited = await ctx.ask("credit", channel, {"account": op["to"]})
+            blocked.cancel()
+        return credited
+
+    channel.consumer(blocking if how == "result_sync" else awaiting)
+    sent = [await channel.send({"account": a, "to": b}) for a, b in ("ab", "ba")]
+    async with mq.running():
+        await until(mq.admin.dead_letters)
+        [letter] = await mq.admin.dead_letters()
+        assert letter.reason == "deadlock"
+        await result(next(one for one in sent if one.id != letter.id))
+        await mq.admin.replay(letter.id)
+        assert [await result(one) for one in sent] == ["b", "a"]
+
+
+@pytest.mark.parametrize("how", ["argument", "asyncio"])
+async def test_a_cycle_in_memory_is_left_to_its_timeout(mq, how):
+    channel = accounts(mq)
+
+    @channel.consumer
+    async def operate(op, ctx):
+        if "to" in op:
+            child = await channel.send({"account": op["to"]}, key=op["to"])
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2 if how == "asyncio" else None):
+                    await child.result(2 if how == "argument" else None)
+
+    sent = [await channel.send({"account": a, "to": b}) for a, b in ("ab", "ba")]
+    async with mq.running():
+        assert [await result(one) for one in sent] == [None, None]

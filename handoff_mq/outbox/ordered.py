@@ -1,0 +1,80 @@
+"""The store's note of which channels are ordered, so that no sender can leave `order_by` out."""
+
+import math
+
+import cbor2
+
+from handoff_mq.concurrency.clock import ticks
+from handoff_mq.errors import ConfigError
+from handoff_mq.model import cbor, stored
+from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.rows import ABSENT, Change, Put, Row
+from handoff_mq.model.status import Kind
+from handoff_mq.outbox.access import Access, Direct
+from handoff_mq.outbox.route import Route
+from handoff_mq.storage import notes
+
+LOOK_AGAIN_MS = 5000
+"""How long a running process may take to see that a channel has become ordered."""
+
+_BOARD = notes.board(stored.ORDERED_BOARD)
+_ID = derive_id("", stored.ORDERED_BOARD)
+_KEPT_MS = 100 * 365 * 86_400_000
+
+
+class OrderedChannels:
+    """One process's copy of the note, which maps a channel to whether it is still ordered."""
+
+    def __init__(self) -> None:
+        self._note: dict[str, bool] = {}
+        self._next_look = -math.inf
+
+    async def admit(self, access: Access, route: Route) -> None:
+        """Before a send. Raises `ConfigError` if the channel is ordered, and this code is not."""
+        if self._is_lacking(route):  # the order may have been ended a moment ago
+            await self._look(access)
+        await self.declare(access, route)
+        self.require(route)
+
+    def require(self, route: Route) -> None:
+        """As `admit`, by the last look."""
+        if self._is_lacking(route):
+            raise ConfigError(
+                f"{route.name} is an ordered channel, but this process declares it without "
+                "order_by, so its sends would overtake the others. Give it the same order_by; or, "
+                "to stop ordering the channel for good, declare it with order_by=False"
+            )
+
+    async def declare(self, access: Access, route: Route, *, has_order_key: bool = False) -> None:
+        """Has the note say what the route does, or else what one of its handoffs shows.
+
+        A caller's transaction only reads it, since a write would lock it against other senders.
+        """
+        if ticks() > self._next_look:
+            await self._look(access)
+        while type(access) is Direct and self._news(route, has_order_key) is not None:
+            token = await self._look(access)
+            if (is_ordered := self._news(route, has_order_key)) is None:
+                return
+            note, until = self._note | {route.name: is_ordered}, await access.now() + _KEPT_MS
+            row = Row(_ID, Kind.PROCESS, _BOARD.name, until, None, new_token(), cbor2.dumps(note))
+            if await access.write(Change([Put(row, token)])):
+                self._note = note
+
+    def _news(self, route: Route, has_order_key: bool) -> bool | None:
+        noted = self._note.get(route.name)
+        if route.ends_order:
+            return None if noted is False else False
+        return True if (route.order_by and not noted) or (has_order_key and noted is None) else None
+
+    def _is_lacking(self, route: Route) -> bool:
+        return self._note.get(route.name, False) and not (route.order_by or route.ends_order)
+
+    async def _look(self, access: Access) -> int:
+        """Returns the note's token."""
+        if self._next_look > -math.inf:  # one caller looks, and the others go on
+            self._next_look = ticks() + LOOK_AGAIN_MS
+        rows = await access.rows([_ID])
+        self._note = cbor.loads(rows[0].body) if rows else {}
+        self._next_look = ticks() + LOOK_AGAIN_MS
+        return rows[0].token if rows else ABSENT
