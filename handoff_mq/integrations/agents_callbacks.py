@@ -31,6 +31,7 @@ from agents.sandbox.capabilities import Memory
 
 from handoff_mq.errors import ConfigError
 from handoff_mq.integrations import agents_tools
+from handoff_mq.integrations.agents_filters import hook_filters
 from handoff_mq.integrations.agents_scope import Scope, argument, entered, hook, hook_sdk, resolved
 
 
@@ -76,6 +77,7 @@ def _is_expected(scope: Scope, call: partial[Any]) -> bool:
     scope.expected, scope.session = None, argument(call, "session")
     scope.config = argument(call, "run_config")
     _hook_hooks(argument(call, "hooks"), RunHooks, "hooks")
+    hook_filters(scope.config)
     hook_agents(scope, agent, scope.config, set())
     return True
 
@@ -102,6 +104,7 @@ def hook_agents(scope: Scope, agent: Any, config: RunConfig | None, seen: set[in
         if isinstance(target, Handoff):
             hook(target, "is_enabled", partial(agents_tools.is_enabled, target.tool_name))
             hook(target, "on_invoke_handoff", partial(_hand_off, target))
+            hook_filters(target)
         hook_agents(scope, _agent_of(target), config, seen)
 
 

@@ -12,6 +12,7 @@ from functools import partial, wraps
 from typing import Any
 
 from agents import Agent, ModelSettings, RunContextWrapper, ToolApprovalItem, Usage
+from openai.types.responses.response_usage import InputTokensDetails, OutputTokensDetails
 
 from handoff_mq.errors import ConfigError
 
@@ -34,7 +35,7 @@ class Deeds:
         self.usage: Any = None
         self.root: Any = None
         """The run's own wrapper, of which a tool gets a copy."""
-        self._agents: dict[str, Agent[Any]] = outer._agents if outer else {}
+        self.agents: dict[str, Agent[Any]] = outer.agents if outer else {}
         self._labels: dict[int, str] = outer._labels if outer else {}
 
     def meet(self, *things: object) -> None:
@@ -47,9 +48,13 @@ class Deeds:
     def add_agent(self, agent: Agent[Any]) -> None:
         if id(agent) not in self._labels:
             label = agent.name
-            while label in self._agents:
+            while label in self.agents:
                 label += "'"
-            self._agents[label], self._labels[id(agent)] = agent, label
+            self.agents[label], self._labels[id(agent)] = agent, label
+
+    def label_of(self, agent: Agent[Any]) -> str:
+        self.add_agent(agent)
+        return self._labels[id(agent)]
 
     @contextmanager
     def noting(self) -> Iterator[list[Deed]]:
@@ -57,7 +62,7 @@ class Deeds:
         done: list[Deed] = []
         before = [
             (agent, field, value, _parts(value))
-            for agent in self._agents.values()
+            for agent in self.agents.values()
             for field, value in vars(agent).items()
             if isinstance(value, list | ModelSettings)
         ]
@@ -74,7 +79,7 @@ class Deeds:
                 done += self.assigned(agent, field, value)
         for deed in done:  # a value may have been changed further since it was assigned
             if deed[0] in ("set", UNSTORED):
-                value = getattr(self._agents[deed[1]], deed[2])
+                value = getattr(self.agents[deed[1]], deed[2])
                 is_data = isinstance(value, str | bool | None) or (
                     isinstance(value, ModelSettings) and not value.retry
                 )
@@ -86,6 +91,19 @@ class Deeds:
 
     def added(self, usage: Any, other: Any) -> list[Deed]:
         return [["usage", copy.deepcopy(other)]] if usage is self.usage else []
+
+    def counted(self, counter: Any, field: str, value: Any) -> list[Deed]:
+        """An assignment counts by its difference, since other steps add to the usage too."""
+        parts = [name for name, part in self._counters().items() if part is counter]
+        if not parts or field[0] == "_":
+            return []
+        old = getattr(counter, field, None)
+        is_count = isinstance(old, int) and isinstance(value, int)
+        return [["count", parts[0], field, value - old if is_count else [copy.deepcopy(value)]]]
+
+    def _counters(self) -> dict[str, Any]:
+        details = "input_tokens_details", "output_tokens_details"
+        return {"": self.usage} | {name: getattr(self.usage, name, None) for name in details}
 
     def decided(
         self, wrapper: Any, approval_item: Any, *args: Any, kind: str, **options: Any
@@ -100,16 +118,20 @@ class Deeds:
         match deed:
             case ["usage", usage]:
                 self.usage.add(usage)
+            case ["count", part, field, change]:
+                counter = self._counters()[part]
+                is_count = isinstance(change, int)
+                setattr(counter, field, getattr(counter, field) + change if is_count else change[0])
             case ["context", context]:
                 self.root.context = context
-            case [_, label, *_] if label not in self._agents:
+            case [_, label, *_] if label not in self.agents:
                 raise ConfigError(f"the step {step!r} acted on the agent {label!r}, which is gone")
             case ["set", label, field, value]:
-                setattr(self._agents[label], field, value)
+                setattr(self.agents[label], field, value)
             case [kind, label, item, args, options]:
-                approval = ToolApprovalItem(self._agents[label], **item)
+                approval = ToolApprovalItem(self.agents[label], **item)
                 getattr(self.wrapper, kind)(approval, *args, **options)
-            case [_, label, field, names] if names != _names(getattr(self._agents[label], field)):
+            case [_, label, field, names] if names != _names(getattr(self.agents[label], field)):
                 raise ConfigError(
                     f"the step {step!r} has changed `{field}` of the agent {label!r}, and a replay "
                     "cannot; make that change in a hook, or choose with is_enabled"
@@ -122,15 +144,22 @@ def _hear(owner: type, name: str, describe: Callable[..., list[Deed]]) -> None:
 
     @wraps(method)
     def heard(*arguments: Any, **options: Any) -> None:
-        method(*arguments, **options)
-        for deeds, done in _noting.get():
-            done += describe(deeds, *arguments, **options)
+        news = [(done, describe(deeds, *arguments, **options)) for deeds, done in _noting.get()]
+        outer = _noting.set(())  # `Usage.add` assigns
+        try:
+            method(*arguments, **options)
+        finally:
+            _noting.reset(outer)
+        for done, new in news:
+            done += new
 
     setattr(owner, name, heard)
 
 
 _hear(Agent, "__setattr__", Deeds.assigned)
 _hear(Usage, "add", Deeds.added)
+for _counter in (Usage, InputTokensDetails, OutputTokensDetails):
+    _hear(_counter, "__setattr__", Deeds.counted)
 for _kind in ("approve_tool", "reject_tool"):
     _hear(RunContextWrapper, _kind, partial(Deeds.decided, kind=_kind))
 

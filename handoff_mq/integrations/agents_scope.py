@@ -53,6 +53,8 @@ class Scope:
         """What the model is about to be asked."""
         self.model_step = ""
         """The name of the latest model call."""
+        self.filtered: dict[str, list[Any]] = {}
+        """What each filter has last given, as `agents_filters.py` stores it."""
         self._latest: dict[str, Any] = {}
 
     @property
