@@ -6,20 +6,24 @@ the base classes that all calls pass through. Outside a run the wrappers only pa
 
 import asyncio
 import copy
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager, nullcontext, suppress
-from functools import cache, wraps
-from typing import Any, NamedTuple
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple, NoReturn
 
 from langchain_core.language_models import BaseChatModel, BaseLLM
 from langchain_core.outputs import ChatGeneration, Generation, LLMResult
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.tools import BaseTool
 
-from handoff_mq.errors import ConfigError, HandoffError
+from handoff_mq.errors import HandoffError
+from handoff_mq.integrations.graph_jobs import current_job, in_its_job, submit_from_a_node
 from handoff_mq.integrations.graph_nodes import Node, current_node
 from handoff_mq.integrations.graph_notes import Call, is_pause
+from handoff_mq.integrations.graph_requests import without_clock
+from handoff_mq.integrations.graph_streams import refuse_streams
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.storage.leases import outliving
 
@@ -40,8 +44,9 @@ class _Kind(NamedTuple):
 def _tool_call(node: Node, tool: Any, tool_input: Any, *_: Any, **options: Any) -> Call:
     call_id, is_dict = options.get("tool_call_id"), isinstance(tool_input, dict)
     arguments = tool._filter_injected_args(tool_input) if is_dict else tool_input
-    call = Call(node, tool.name, call_id, arguments, has_id=bool(call_id))
-    call.label, call.config = f"the tool {tool.name}", {"callbacks": options.get("callbacks")}
+    kind, label = (tool.name, call_id), f"the tool {tool.name}"
+    call = Call(node, *kind, arguments, label=label, kind=kind, has_id=bool(call_id))
+    call.config, call.is_tool = {"callbacks": options.get("callbacks")}, True
     call.watch(arguments if is_dict else {})
     return call
 
@@ -49,8 +54,12 @@ def _tool_call(node: Node, tool: Any, tool_input: Any, *_: Any, **options: Any) 
 def _request(node: Node, callee: Any, request: Any, options: dict[str, Any]) -> Call:
     settings = {k: v for k, v in options.items() if k not in _FOR_TRACING}
     identity = dict(getattr(callee, "_identifying_params", {}))
-    call = Call(node, type(callee), identity, request, settings)
-    call.label = type(callee).__name__
+    label, parts = type(callee).__name__, (type(callee), identity, request, settings)
+    if isinstance(callee, BaseRetriever):
+        call = Call(node, *parts, label=label, kind=label)
+    else:
+        shape = (*parts[:2], without_clock(request), settings)
+        call = Call(node, *parts, label=label, kind=("model", "chunks" in options), shape=shape)
     call.config = options.get("config") or {"callbacks": options.get("callbacks")}
     return call
 
@@ -110,23 +119,21 @@ def intercept() -> None:
         (BaseChatModel, "stream", _STREAMS, streams),
         (BaseLLM, "generate", _CALLS, completions),
         (BaseLLM, "stream", _STREAMS, streams),
-        (BaseChatModel, "stream_events", (_refused, _refused), streams),
     ):
         for prefix, wrap in zip(("", "a"), wrappers, strict=True):
             method = getattr(cls, prefix + name)
             setattr(cls, prefix + name, wraps(method)(wrap(method, kind)))
+    ThreadPoolExecutor.submit = _submitting(ThreadPoolExecutor.submit)  # type: ignore[method-assign]
+    refuse_streams()
 
 
-def _refused(method: Method, kind: _Kind) -> Method:
-    def checked(*args: Any, **options: Any) -> Any:
-        if (node := current_node()) and node.nodes.run.attempt.steps.current() is node.step:
-            raise ConfigError(
-                f"a node cannot record a model's {method.__name__}; use stream or astream, or "
-                "call it in a step"
-            )
-        return method(*args, **options)
+def _submitting(method: Method) -> Method:
+    def submit(pool: ThreadPoolExecutor, fn: Method, /, *args: Any, **options: Any) -> Any:
+        if (node := current_node()) is None:
+            return method(pool, fn, *args, **options)
+        return submit_from_a_node(node, partial(method, pool), partial(fn, *args, **options))
 
-    return checked
+    return submit
 
 
 @contextmanager
@@ -148,6 +155,9 @@ def under_way(node: Node, key: str) -> Iterator[Future[None] | None]:
 
 @contextmanager
 def _making(call: Call) -> Iterator[None]:
+    nodes = call.node.nodes
+    if call.is_tool:
+        nodes.tools_at_work.add(call)
     try:
         with call.entered():
             yield
@@ -160,6 +170,10 @@ def _making(call: Call) -> Iterator[None]:
             else:
                 call.leave(next(call.node.clock))
         raise
+    finally:
+        if call.is_tool:
+            nodes.context.expect()
+            nodes.tools_at_work.discard(call)
 
 
 def _awaited(method: Method, kind: _Kind) -> Method:
@@ -170,6 +184,8 @@ def _awaited(method: Method, kind: _Kind) -> Method:
         with under_way(node, call.key) as earlier:
             if earlier and call.is_recorded:
                 await outliving(earlier)
+            for pause in call.pauses():
+                await asyncio.sleep(pause)
             if found := call.recall():
                 if call.is_left:
                     await asyncio.Future()  # until the node cancels it again
@@ -183,6 +199,14 @@ def _awaited(method: Method, kind: _Kind) -> Method:
     return recorded
 
 
+def _until_abandoned(call: Call) -> NoReturn:
+    if job := current_job():
+        job.abandoned.wait()
+        raise CancelledError
+    why = f"a node waits for {call.label}, which it had cancelled before"
+    call.node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+
+
 def _blocking(method: Method, kind: _Kind) -> Method:
     def recorded(*args: Any, **options: Any) -> Any:
         if (node := current_node()) is None:
@@ -191,9 +215,13 @@ def _blocking(method: Method, kind: _Kind) -> Method:
         with under_way(node, call.key) as earlier:
             if earlier and call.is_recorded:
                 earlier.result()
+            for pause in call.pauses():
+                time.sleep(pause)
             if found := call.recall():
+                if call.is_left:
+                    _until_abandoned(call)
                 return kind.load(found[0])
-            with _making(call):
+            with in_its_job(call), _making(call):
                 value = method(*args, **options)
             if written := call.record(kind.dump(value)):
                 written.result()
@@ -219,6 +247,8 @@ def _awaited_stream(method: Method, kind: _Kind) -> Method:
     async def recorded(*args: Any, **options: Any) -> AsyncIterator[Any]:
         node = current_node()
         call = kind.call(node, *args, **options) if node else None
+        for pause in call.pauses() if call else ():
+            await asyncio.sleep(pause)
         if call and (found := call.recall()):
             for chunk in found[0]:
                 yield chunk
@@ -247,6 +277,8 @@ def _blocking_stream(method: Method, kind: _Kind) -> Method:
             yield from method(*args, **options)
             return
         call = kind.call(node, *args, **options)
+        for pause in call.pauses():
+            time.sleep(pause)
         if found := call.recall():
             yield from found[0]
             if call.error:

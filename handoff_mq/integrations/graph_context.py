@@ -1,15 +1,20 @@
 """What nodes and tools change in a run's `context`, which a replay changes again in place."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cbor2
 
 from handoff_mq.execution.digests import Digester
 from handoff_mq.integrations.graph_thread import Thread
 from handoff_mq.model import cbor
+from handoff_mq.model.status import Reason, Refused
 
-_TOPIC = "context"
+if TYPE_CHECKING:
+    from handoff_mq.integrations.graph_nodes import Node
+    from handoff_mq.integrations.graph_notes import Call
+
+_TOPIC, _SHARED = "context", "shared-context"
 _GONE = object()
 
 
@@ -61,16 +66,81 @@ class Watched:
 
 
 class RunContext(Watched):
-    """A node's changes are noted before its output is stored, so it may still start again."""
+    """A node's changes are noted before its output is stored, so it may still start again.
+
+    They may include those of a node beside or around it, since a member is stored whole. So if that
+    node is cut off, its own code may not change the same members when it starts again.
+    """
 
     def __init__(self, value: Any, thread: Thread, digester: Digester) -> None:
         super().__init__(value, "the context's", thread, digester)
         self._replaced: dict[str, tuple[str, Any]] = {}
         """For each member that was restored, the last node to change it and what that found."""
+        self._shared: dict[str, dict[str, list[str]]] = {}
+        """For each node that has started again, those members, and its calls that each includes."""
+        self._expected: dict[str, bytes] = {}
 
-    def note(self, node: str, before: dict[str, bytes]) -> None:
-        if changes := self.changes(before):
-            self._thread.log.note(_TOPIC, node, cbor2.dumps(changes), (self._thread.id, ""))
+    def note(self, node: "Node") -> None:
+        self.check(node)
+        self._shared.pop(node.name, None)
+        if not (changes := self.changes(node.context_before)):
+            return
+        outers = node.lineage()[1:]
+        for outer in outers:
+            outer.context_seen = self.digests()
+        if outers:
+            self.expect()
+        for other in set(node.nodes.tries.copy().values()) - {node}:
+            names = changes.keys() & other.context_changed if other in outers else changes
+            if names and not other.has_ended:
+                calls = {name: [call.key for call in other.calls] for name in names}
+                self._note(_SHARED, other.name, self._shared_by(other) | calls)
+        self._note(_TOPIC, node.name, changes)
+
+    def _note(self, topic: str, node: str, value: dict[str, Any]) -> None:
+        data = cbor2.dumps(value) if value else b""
+        self._thread.log.note(topic, node, data, (self._thread.id, ""))
+
+    def _shared_by(self, node: "Node") -> dict[str, list[str]]:
+        stored = self._thread.log.notes(_SHARED).get(node.name)
+        return cbor.loads(stored) if stored else {}
+
+    def start(self, node: "Node") -> None:
+        for outer in node.lineage()[1:]:
+            self.check(outer)
+            found = node.context_before.items() - outer.context_seen.items()
+            outer.context_changed.update(name for name, _ in found)
+        if shared := self._shared_by(node):
+            self._shared[node.name] = shared
+            self.expect()
+
+    def settle(self, node: "Node") -> None:
+        """After an error or an `interrupt()`, a node repeats its changes outside a handler too."""
+        self._shared.pop(node.name, None)
+        if self._shared_by(node):
+            self._note(_SHARED, node.name, {})
+
+    def recall(self, call: "Call", changes: dict[str, Any]) -> None:
+        shared = self._shared.get(call.node.name, {})
+        self.apply({n: v for n, v in changes.items() if call.key not in shared.get(n, ())})
+        self.expect()
+
+    def expect(self) -> None:
+        """A record or a tool has made the changes so far."""
+        if self._shared:
+            self._expected = self.digests()
+
+    def check(self, node: "Node") -> None:
+        if node.nodes.tools_at_work or not (shared := self._shared.get(node.name)):
+            return
+        now = self.digests()
+        for name in (name for name in shared if now.get(name) != self._expected.get(name)):
+            detail = (
+                f"the node {node.label!r} has started again and changed the context's {name!r}, "
+                "which another node has recorded since, so the change may be there twice; return "
+                "such a value in the state, or change it in a tool"
+            )
+            node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, detail))
 
     def restore(self) -> None:
         for node, note in self._thread.log.notes(_TOPIC).items():
@@ -86,4 +156,4 @@ class RunContext(Watched):
         if names := [name for name, (by, _) in self._replaced.copy().items() if by == node]:
             for name in names:
                 self._set(name, self._replaced.pop(name)[1])
-            self._thread.log.note(_TOPIC, node, b"", (self._thread.id, ""))
+            self._note(_TOPIC, node, {})

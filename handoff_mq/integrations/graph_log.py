@@ -107,13 +107,19 @@ class Log:
         self._apply = apply
         self._prefix = f"{run.name}/graph/"
         entries = [e for e in run.attempt.entries if e.step and e.step.startswith(self._prefix)]
-        self._stored = [entry.value for entry in entries if entry.value and not entry.call]
+        entries = [entry for entry in entries if entry.value and not entry.call]
+        self._stored = [entry.value or b"" for entry in entries]
         self._notes: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         self._codec = Codec()
         self._last_write: Future[None] | None = None
         self._staged_before = {send.envelope.id for send in self._unsaved_sends()}
-        for stored in self._stored:
-            self._take(self._codec.read(stored))
+        self.accepted: set[str] = set()
+        """The notes that are matched by name, and so may answer a call that has changed."""
+        is_by_name = run.attempt.steps.checks.is_by_name
+        for entry, stored in zip(entries, self._stored, strict=True):
+            self._take(record := self._codec.read(stored))
+            if is_by_name(entry._replace(code_version=run.attempt.route.state.version)):
+                self.accepted.add(record.task)
 
     def step_name(self, what: str) -> str:
         return self._prefix + what

@@ -2,7 +2,9 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -11,13 +13,15 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
 from pydantic import ValidationError
 
+from handoff_mq.errors import HandoffError
 from handoff_mq.execution.attempt import current_attempt
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.steps import names_used
 from handoff_mq.integrations.graph_context import RunContext
+from handoff_mq.integrations.graph_jobs import is_abandoned
 from handoff_mq.integrations.graph_log import task_name
 from handoff_mq.integrations.graph_models import ModelCalls
-from handoff_mq.integrations.graph_notes import Call, current_call, is_pause
+from handoff_mq.integrations.graph_notes import Call, current_call, is_pause, requests_of
 from handoff_mq.integrations.graph_thread import Thread
 from handoff_mq.integrations.graph_usage import Usage, spent_on
 from handoff_mq.integrations.runs import Run
@@ -30,9 +34,9 @@ def current_node() -> "Node | None":
     nodes, config = following.get(), var_child_runnable_config.get() or {}
     if nodes is None or nodes.run.attempt is not current_attempt.get():
         return None
-    if namespace := config.get("metadata", {}).get("langgraph_checkpoint_ns"):
-        return nodes.tries.get(namespace)
-    # A chain that is given metadata of its own has lost the node's.
+    if node := nodes.tries.get(config.get("metadata", {}).get("langgraph_checkpoint_ns", "")):
+        return node
+    # A job of a plain pool has no metadata of the node's, nor has a chain that is given its own.
     lineage = last.lineage() if (last := _last_started.get()) else ()
     return next((n for n in lineage if nodes.tries.get(n.namespace) is n and not n.has_ended), None)
 
@@ -54,6 +58,7 @@ class Nodes(BaseCallbackHandler):
         """By namespace, the last try at each node that has not finished."""
         self.under_way: dict[tuple[str, str], Future[None]] = {}
         """The calls that are being made. One may outlast its try, when its neighbour fails."""
+        self.tools_at_work: set[Call] = set()
         self._open: dict[UUID, tuple[str, int]] = {}
 
     def on_chain_start(self, *_: Any, run_id: UUID, **details: Any) -> None:
@@ -74,6 +79,7 @@ class Nodes(BaseCallbackHandler):
         node = self.tries[namespace] = Node(self, namespace, outer)
         _last_started.set(node)
         names_used.set([one.names for one in node.lineage()])
+        self.context.start(node)
         node.retract(node.stream)
         node.name_place()
 
@@ -88,7 +94,8 @@ class Nodes(BaseCallbackHandler):
         namespace, step = self._open.pop(run_id, ("", 0))
         if (node := self.tries.pop(namespace, None)) and node.namespace == namespace:
             self.thread.log.save_sends((self.thread.id, ""))
-            self.context.note(node.name, node.context_before)
+            node.go_on()
+            self.context.note(node)
             if "|" not in namespace:
                 self.thread.counts.note(namespace.rpartition(":")[2], step, outputs)
 
@@ -96,6 +103,9 @@ class Nodes(BaseCallbackHandler):
         namespace = self._open.pop(run_id, ("", 0))[0]
         if (node := self.tries.get(namespace)) and node.namespace == namespace:
             node.has_ended = True
+            if isinstance(error, Exception) and not isinstance(error, HandoffError):
+                with suppress(HandoffError):
+                    self.context.settle(node)
             if isinstance(error, Exception) and not is_pause(error):
                 node.error = error
                 if node.outer:
@@ -125,6 +135,17 @@ class _Said(NamedTuple):
     value: Any
 
 
+class _Names(list[str]):
+    """Tells a node when it comes to a step or a wait."""
+
+    def __init__(self, on_name: Callable[[], None]) -> None:
+        self._on_name = on_name
+
+    def append(self, name: str) -> None:
+        self._on_name()
+        super().append(name)
+
+
 class Node:
     """One try at a node or a `@task`."""
 
@@ -133,10 +154,14 @@ class Node:
         self.namespace = namespace
         self.outer = outer
         self.name = task_name(namespace)
+        self.label = namespace.rpartition("|")[2].partition(":")[0]
         self.stream = nodes.thread.log.step_name(self.name)
         self.step = nodes.run.attempt.steps.current()
-        self.context_before = nodes.context.digests()
-        self.names: list[str] = []
+        self.context_before = self.context_seen = nodes.context.digests()
+        self.context_changed: set[str] = set()
+        """The members that it has changed before one of its subgraphs or tasks began."""
+        self.requests = requests_of(self)
+        self.names: list[str] = _Names(self.go_on)
         """Of the steps and waits that it has come to."""
         self.counts: Counter[str] = Counter()
         self.calls: list[Call] = []
@@ -163,6 +188,13 @@ class Node:
 
     def current_call(self) -> "Call | None":
         return call if (call := current_call.get()) and call.node.name == self.name else None
+
+    def go_on(self, at: float = float("inf")) -> None:
+        """Its own code has come to something new `at` that time, so what it had left stays left."""
+        if not (self.has_ended or self.current_call() or is_abandoned()):
+            for call, left_at in self.left.copy().items():
+                if left_at < at and self.left.pop(call, 0):
+                    call.record_as_left()
 
     def name_place(self, call: str = "") -> None:
         """A staged send with no key is known by the last record that its code has heard of. The

@@ -24,6 +24,7 @@ from langgraph.errors import GraphBubbleUp, is_invalid_resume
 
 from handoff_mq.errors import HandoffError
 from handoff_mq.integrations.graph_context import Watched
+from handoff_mq.integrations.graph_requests import Likeness, Requests
 from handoff_mq.model import cbor
 from handoff_mq.state.exceptions import restore_exception, store_exception
 
@@ -55,12 +56,29 @@ class _Note(NamedTuple):
     """What a tool has changed in them."""
     spent: list[Any]
     is_left: bool
+    likeness: list[Any]
+
+
+def requests_of(node: "Node") -> Requests:
+    log = node.nodes.thread.log
+    notes = {key: _Note(*cbor.loads(note)) for key, note in log.notes(node.name).items()}
+    spare = {key for key, note in notes.items() if note.error or note.is_left}
+    return Requests(node, {key: Likeness(*note.likeness) for key, note in notes.items()}, spare)
 
 
 class Call:
     """One call of a model or a tool. It is known by its request, and by how often that has come."""
 
-    def __init__(self, node: "Node", *request: Any, has_id: bool = False) -> None:
+    def __init__(
+        self,
+        node: "Node",
+        *request: Any,
+        label: str = "a tool",
+        kind: object = None,
+        shape: object = None,
+        has_id: bool = False,
+    ) -> None:
+        """`graph_requests.py` says what its `kind` and `shape` are for."""
         attempt = node.nodes.run.attempt
         attempt.lease.require_open()  # or it would be paid for in vain
         attempt.progress.require_not_doomed()
@@ -73,23 +91,33 @@ class Call:
             self.outer is None or self.outer.is_recorded
         )
         """Inside a step, that step's record has it."""
-        self.stem: str = attempt.digester.digest([self.outer and self.outer.key, *request]).hex()
+        self.label = label
+
+        def digest(*parts: Any) -> str:
+            return attempt.digester.digest([self.outer and self.outer.key, *parts]).hex()
+
+        self.stem: str = digest(*request)
+        self.kind = digest(kind)[:8] if kind and self.is_recorded else ""
+        self.shape = digest(shape) if shape else ""
+        self.is_tool = self.has_twin = self.has_ended = False
         node.counts[self.stem] += self.is_recorded
         self.key: str = f"{self.stem}#{node.counts[self.stem]}"
         self.numbers: defaultdict[str, list[int]] = defaultdict(list)
         self.error: BaseException | None = None
         self.names_before = 0
         self._began = next(node.clock)
-        self.label = "a call"
         self.config: Any = {}
         """Has the callbacks that it was given."""
         self.chunks: list[Any] | None = None
         """Of a stream, what it has given so far. They are its value, even if it fails."""
         self.is_left = False
-        """The node has cancelled it, or has stopped reading it."""
+        """The node has cancelled it or has stopped reading it, and has then gone on."""
         self.spent: list[Any] = []
         """The usage of each reply in it."""
         self.watch({})
+        if self.kind:
+            node.requests.admit(self)
+        node.nodes.context.check(node)
         node.name_place(self.key)
         _keep_numbers(node)
         self._context_before = node.nodes.context.digests()
@@ -99,6 +127,10 @@ class Call:
         nodes, what = self.node.nodes, f"{self.label}'s argument"
         self._arguments = Watched(arguments, what, nodes.thread, nodes.run.attempt.digester)
         self._arguments_before = self._arguments.digests()
+
+    def pauses(self) -> Iterator[float]:
+        """Sleep for each before it is made."""
+        return self.node.requests.pauses(self) if self.kind else iter(())
 
     def lineage(self) -> list["Call"]:
         return [self, *(self.outer.lineage() if self.outer else ())]
@@ -116,8 +148,8 @@ class Call:
         thread = self.node.nodes.thread
         if not (self.is_recorded and (note := thread.log.notes(self.node.name).get(self.key))):
             return []
-        packed, error, changes, _, _, arguments, spent, self.is_left = _Note(*cbor.loads(note))
-        self.node.nodes.context.apply(changes)
+        packed, error, changes, _, _, arguments, spent, self.is_left, _ = _Note(*cbor.loads(note))
+        self.node.nodes.context.recall(self, changes)
         self._arguments.apply(arguments)
         self.node.nodes.usage.recall(spent, ensure_config(self.config))
         for outer in self.lineage():
@@ -134,17 +166,21 @@ class Call:
         return [value]
 
     def leave(self, at: int) -> None:
-        """As with a step, that stands once the node has gone on, with a call begun after `at`."""
-        self.is_left = True
+        """As with a step, that stands once the node has gone on with something after `at`."""
         self.node.left[self] = at
 
     def record(self, value: Any = None, error: Exception | None = None) -> Future[None] | None:
-        if error and is_pause(error):
+        if self.is_left or (error and is_pause(error)):  # a thread goes on after it is left
             return None
-        if not (self.is_left or self.node.has_ended or self.outer):
-            for call, at in self.node.left.copy().items():
-                if at < self._began and self.node.left.pop(call, 0):
-                    call.record()
+        if not self.outer:
+            self.node.go_on(self._began)
+        return self._write(value, error)
+
+    def record_as_left(self) -> None:
+        self.is_left = True
+        self._write(None, None)
+
+    def _write(self, value: Any, error: Exception | None) -> Future[None] | None:
         self._end(error)
         is_a_steps = isinstance(error, HandoffError) or self.step is not self.node.step
         if not self.is_recorded or (error and is_a_steps):
@@ -162,6 +198,7 @@ class Call:
             self._arguments.changes(self._arguments_before),
             self.spent,
             self.is_left,
+            list(self.node.requests.likeness(self)),
         )
         if not error:
             nodes.thread.log.save_sends((nodes.thread.id, ""))
@@ -179,6 +216,9 @@ class Call:
         self.error, self.names_before = error, len(self.node.names)
         if self.is_recorded:
             self.node.calls.append(self)
+        if not (error or self.is_left):
+            self.node.requests.has_value(self)
+        self.has_ended = True
 
 
 def _keep_numbers(node: "Node") -> None:
@@ -202,6 +242,7 @@ def _counter(
     node: "Node", name: str, count: Callable[[], int], kept: set[int]
 ) -> Callable[[], int]:
     def next_number() -> int:
+        node.go_on()
         while (number := count()) in kept:
             pass
         for call in one.lineage() if (one := node.current_call()) else ():

@@ -231,12 +231,14 @@ class GraphRun:
         return list(questions.values())
 
     async def _answer(self, question: Interrupt[Any]) -> tuple[str, Any]:
+        values = self._thread.values  # a replay reads it back, and a message's text becomes a `str`
+        prompt = values.unpack(values.pack(question.value, "an interrupt's value"))
         while True:
             name = self._run.name_for(f"interrupt-{question.id[:12]}")
             answer = await self._run.until_signal(
                 name,
                 answer_type(question.value),
-                prompt=question.value,
+                prompt=prompt,
                 timeout=self._run.approval_timeout,
             )
             if (value := resume_value(question.value, answer)) is not MISFIT:
