@@ -133,6 +133,7 @@ async def test_from_an_alert_to_a_cancel_and_an_approval_at_both_widths(app, mq,
             await asyncio.Future()
 
     refunds.consumer(lambda _, ctx: ctx.wait("approval", bool, prompt="Refund " + "40" * 90))
+    await mq.admin.migrate()
     console = app.start("console", "--port", port := str(free_port()), "--token", "sesame")
     await until(lambda: "The console is at" in app.output(console))
 

@@ -75,6 +75,34 @@ async def test_the_sender_sees_the_wait_and_answers_it(pair):
         await until_transit_is_empty(a)
 
 
+async def test_an_answer_to_the_wait_that_the_sender_saw_does_not_answer_a_newer_one(service):
+    a, b, amounts = service("a"), service("b"), [40]
+    b.channel("c").consumer(lambda _, ctx: ctx.wait("approval", bool, prompt=amounts[-1]))
+
+    async def answer(mq):
+        [wait] = (await mq.admin.show(handoff.id))["waits"]
+        return await mq.admin.signal(handoff.id, "approval", "true", seen=wait["stamp"])
+
+    async with a.running(), b.running():
+        handoff = await a.channel("c").send(0)
+        await until_status(handoff, execution="suspended")
+    amounts.append(5555)
+    await answer(b)
+    async with b.running():
+        await until(b.admin.dead_letters)
+        await b.admin.replay(handoff.id, rerun_steps=["approval"])
+        await until(lambda: has_asked(b, handoff, 5555))
+    assert await has_asked(a, handoff, 40)
+    await answer(a)
+    async with a.running(), b.running():
+        await until(lambda: has_asked(a, handoff, 5555))
+        assert (await answer(a)).outcome == "done" and await result(handoff) is True
+
+
+async def has_asked(mq, handoff, prompt):
+    return [wait["prompt"] for wait in (await mq.admin.show(handoff.id))["waits"]] == [prompt]
+
+
 async def test_the_receivers_store_decides_between_two_signals(pair):
     a, b = pair
     async with a.running(), b.running():
