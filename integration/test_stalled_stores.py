@@ -67,6 +67,20 @@ async def test_each_send_to_a_frozen_store_fails_with_a_key_to_repeat_it(make_mq
     assert sorted(state for state in handled if state != "warm") == list(range(7))
 
 
+async def test_a_publisher_gives_up_on_a_frozen_store_before_it_runs(mq, store_server):
+    calls = []
+
+    @mq.channel("c").publisher(key=lambda number: number)
+    async def publish(number):
+        calls.append(number)
+
+    await publish(1)
+    with frozen(store_server), pytest.raises(StoreUnavailable):
+        await asyncio.wait_for(publish(2), 20)
+    await publish(2)
+    assert calls == [1, 2]
+
+
 @pytest.mark.stores("redis")
 async def test_a_send_gives_up_on_a_store_that_answers_only_reads(mq, store_url):
     channel = mq.channel("c")

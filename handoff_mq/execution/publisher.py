@@ -49,6 +49,7 @@ from handoff_mq.outbox.writer import Outbox
 from handoff_mq.storage import keyring
 from handoff_mq.storage.leases import Lease, LeaseKeeper
 from handoff_mq.storage.packed import Role
+from handoff_mq.storage.patience import Patience
 from handoff_mq.telemetry import tracing
 
 log = logging.getLogger("handoff_mq")
@@ -88,7 +89,9 @@ class PublisherCall:
             await outer.go_on_to_send(self._route.name)
         cipher, rows = self._payloads.cipher, Direct(repository, BRIEF).rows
         while True:
-            now = await repository.now()
+            async with Patience(repository):
+                now = await repository.now()
+                records = await repository.read(derive_id(self._route.name, key))
             envelope = address(self._route, key, NO_STATE, now, current_parent())
             if options.tenant or options.subject or cipher.key_id:
                 envelope = envelope._replace(
@@ -100,7 +103,6 @@ class PublisherCall:
                 raise ConfigError(f"the publisher for key {key!r} calls itself with the same key")
             if envelope.subject and envelope.parent:
                 require_not_erased(await repository.read(envelope.parent))
-            records = await repository.read(envelope.id)
             if records.delivery and is_placeholder(records.delivery):
                 raise HandoffFailed(*failure_of(records.delivery))
             old, first = records.publisher, records.delivery or records.publisher
@@ -118,9 +120,10 @@ class PublisherCall:
             if owner or (difference and running.entries):
                 raise KeyConflict(envelope.channel, key, owner or difference)
             running = running._replace(arguments=self._stored_arguments(made))
-            if await repository.move(
-                records.publisher, running, BRIEF, member(running.envelope.subject, envelope.id)
-            ):
+            async with Patience(repository):
+                index = member(running.envelope.subject, envelope.id)
+                is_ours = await repository.move(records.publisher, running, BRIEF, index)
+            if is_ours:
                 lease = self._leases.hold(running)
                 try:
                     with tracing.inner(f"publisher {self._route.name}"):
