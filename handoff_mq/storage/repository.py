@@ -339,18 +339,25 @@ class Repository:
     async def _completed(self, changes: list[Change], rare: list[Put]) -> list[Change]:
         """Adds what only some writes need, and what none of their callers may forget."""
         if dying := [put for put in rare if put.row.queue.startswith(Phase.DEAD)]:
-            changes = await self._with_obituaries(changes, dying)
+            changes = await self._with_obituaries(changes, dying, self._once)
         return await self.stamps.stamped(
             changes, lambda queue: self._once(lambda store: store.newest(queue, 1))
         )
 
-    async def _with_obituaries(self, changes: list[Change], dying: list[Put]) -> list[Change]:
+    async def with_obituary(self, change: Change) -> Change:
+        """For a write in a caller's transaction, which does not pass through here."""
+        dying = [put for put in change.puts if put.row.queue.startswith(Phase.DEAD)]
+        return (await self._with_obituaries([change], dying, self.ask))[0] if dying else change
+
+    async def _with_obituaries(
+        self, changes: list[Change], dying: list[Put], ask: Callable[..., Awaitable[list[Row]]]
+    ) -> list[Change]:
         """Here, so that every way of dying commits one."""
         channels = {put: name for put in dying if (name := obituaries.channel_of_death(put))}
         ids = {name: obituaries.declaration_id(name) for name in channels.values()}
         wanted = {name for name in ids if name in self._on_dead}
         if unsure := [ids[name] for name in ids.keys() - wanted]:
-            declared = {row.id for row in await self._once(lambda store: store.read(unsure))}
+            declared = {row.id for row in await ask(lambda store: store.read(unsure))}
             wanted |= {name for name in ids if ids[name] in declared}
 
         def extended(one: Change) -> Change:

@@ -86,6 +86,20 @@ class TransactionContract:
         if kind.url.startswith(("sqlite", "redis")):  # a slow pool is passed over after a second
             assert alone < len(await raw.parts(mq, "shared:")) < 1.5 * alone
 
+    async def test_a_send_past_the_hop_limit_has_its_notice(self, make_mq, kind):
+        mq = make_mq(max_hops=1)
+        notices, told = collecting(mq, "notices")
+        channel = mq.channel("c")
+
+        @channel.consumer(on_dead=notices)
+        async def handle(hop):
+            async with kind.begin() as t:
+                await t.send(channel, hop + 1, key=hop)
+
+        await channel.send(0)
+        await mq.drain()
+        assert [notice["reason"] for notice in told] == ["hop_limit"]
+
     async def test_a_signal_and_a_cancel_commit_or_vanish_with_the_rest(self, mq, kind):
         channel = mq.channel("c")
         channel.consumer(lambda key, ctx: ctx.ask("help", channel, 0) if key else ctx.wait("go"))

@@ -38,6 +38,7 @@ class Joined(ABC):
 
     async def write(self, change: Change | None, inserts: Sequence[Insert] = ()) -> bool:
         whole = merged(change and encrypted(self._cipher, change), inserts)
+        whole = await self._repository.with_obituary(whole)
         for insert in inserts:
             if insert.delivery.place:
                 [whole] = await self._repository.stamps.stamped([whole], self._newest)

@@ -47,6 +47,7 @@ class JoinedRedis(Direct):
 
         arguments = change_arguments([encrypted(self._cipher, change or Change([]))])
         for send, delivery, new in inserts:
+            new = await self._repository.with_obituary(new)
             if delivery.place:
                 [new] = await self._repository.stamps.stamped([new], self._newest)
             # What the script does if the key turns out to be taken: nothing if the state,
