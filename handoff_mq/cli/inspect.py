@@ -161,7 +161,7 @@ def unknown(channel: Channel = None, as_json: Json = False, target: Target = GRO
 def doctor(as_json: Json = False, target: Target = GROUP) -> None:
     """Check the store, the broker and the transit, and say how to fix what is wrong."""
     mq = target.mq()
-    engine_of(mq).inspected = True  # the findings are reported below, and need no warning as well
+    engine_of(mq).inspected = True  # a fault is reported below, and must not end the checks
     checks = options.run(mq, mq.admin.doctor)
     if as_json:
         print_json(checks)
