@@ -2,10 +2,11 @@
 
 import asyncio
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 
-from handoff_mq import HandoffFailed, Reject
+from handoff_mq import HandoffFailed, Reject, SchemaError
 from handoff_mq.steering import steering
 from integration.services.helpers import is_published, until_transit_is_empty
 from tests.support import inside
@@ -67,7 +68,10 @@ async def test_the_sender_sees_the_wait_and_answers_it(pair):
         [wait] = await handoff.waits()
         assert (wait.name, wait.prompt) == ("approval", {"about": "refund"})
         assert (await a.admin.signal(handoff.id, "approval", "3")).outcome == "refused"
-        assert await handoff.signal("approval", "no Decision")
+        with pytest.raises(SchemaError, match="takes Decision"):
+            await handoff.signal("approval", "no Decision")
+        with patch("handoff_mq.handoff.require_fit"):  # as if only the receiver could tell
+            assert await handoff.signal("approval", "no Decision")
         await until(handoff.waits)
         assert await handoff.signal("approval", Decision("x" * 1_000_000))
         assert await handoff.signal("approval", Decision("second")) is False
