@@ -154,7 +154,7 @@ async def test_a_retry_may_skip_orders_that_are_done(mq):
 async def test_a_publisher_is_refused_a_repeat_too(mq):
     pay, paid = payments()
 
-    @mq.channel("c").publisher(key=lambda name: "k")
+    @mq.channel("c").publisher(key=lambda name: "k", keep_first=True)
     async def publish(name):
         await current().step(name, pay, "A", repeat=False)
         raise ConnectionError
