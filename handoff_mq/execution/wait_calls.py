@@ -18,7 +18,7 @@ from handoff_mq.model.durations import Duration, from_datetime, to_ms
 from handoff_mq.outbox.outgoing import Options
 from handoff_mq.outbox.route import Addressee, Route, route_of
 
-MAX_CHILDREN = 10_000
+MAX_CHILDREN = 100_000
 """Of one `ask_all`, which holds them all in memory and sends them in one write."""
 
 
