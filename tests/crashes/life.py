@@ -95,7 +95,8 @@ class Life:
             if status.reason == "rejected":
                 (self.folder / "fixed").touch()
             if status.reason in ("rejected", "step_unknown"):
-                await admin.replay(handoff.id, rerun_steps=["charge"])
+                unknown_steps = ["charge"] * (status.reason == "step_unknown")
+                await admin.replay(handoff.id, rerun_steps=unknown_steps)
             for unknown in await admin.unknown_deliveries():
                 await admin.resolve(unknown.id, delivered=self.effects.has("run mail"))
             family = [one.status for one in await admin.chain(handoff.id)]

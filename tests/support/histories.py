@@ -117,7 +117,8 @@ class Desk:
             return any(wait["problem"] for wait in (await mq.admin.show(case.id))["waits"])
 
         typed = json.dumps({"note": markers(who)["unfit signal"]})
-        assert (await mq.admin.signal(case.id, "approval", typed)).outcome == "done"
+        outcome = (await mq.admin.signal(case.id, "approval", typed)).outcome
+        assert outcome in ("refused", "done")  # done, if no worker has checked it yet
         await until(is_set_aside)
 
 
