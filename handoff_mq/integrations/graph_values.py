@@ -27,13 +27,14 @@ class Values:
 
     LangGraph's serializer turns a tuple into a list, and a `Counter` or a model whose class it
     cannot import into a dict. So we add where the tuples were, and each part that it has changed.
-    Our own codec stores what it cannot.
+    Our own codec stores what it cannot, and a channel's class, so that migrations reach that.
     """
 
     def __init__(self, serde: SerializerProtocol, attempt: Attempt) -> None:
         self._serde = serde
         self._progress = attempt.progress
         self._schema = attempt.route.signal_type(None).schema
+        self._channel = attempt.route.name
 
     def pack(self, value: Any, what: str) -> list[Any]:
         try:
@@ -46,11 +47,28 @@ class Values:
         losses: list[tuple[Path, Any]] = [((), value)]
         with suppress(TypeError, ValueError):
             packed = [*self._serde.dumps_typed(value), *_tuples_in(value, ())]
-            losses = [] if _is_plain(value) else list(_losses(value, self.unpack(packed), ()))
+            losses = [] if _is_plain(value) else list(self._losses(value, self.unpack(packed), ()))
         if all(path for path, _ in losses):
             return packed + [{"at": path, "is": self._pack(part)} for path, part in losses]
-        data = self._schema.encode(value, 2**31).data
+        data = self._schema.encode(value, 2**31, self._channel).data
         return [_OURS, self._serde.dumps_typed(data)]  # which may encrypt it
+
+    def _losses(self, value: Any, copy: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+        """The outermost parts that have not read back, or would lose their versions."""
+        mine, theirs = dict(_members(value)), dict(_members(copy))
+        if _is_scalar(value):
+            is_kept = _is_scalar(copy) and (value == copy or value != value)
+        elif isinstance(value, dict):
+            is_kept = type(copy) is (dict if _is_the_frameworks(value) else type(value))
+            is_kept = is_kept and list(value) == list(copy)
+        else:
+            is_kept = type(value) is type(copy) and mine.keys() == theirs.keys()
+            is_kept = is_kept and (not isinstance(value, set | frozenset) or value == copy)
+        if not is_kept or self._schema.versions.stamp(type(value), self._channel):
+            yield path, value
+            return
+        for place, member in mine.items():
+            yield from self._losses(member, theirs[place], (*path, place))
 
     def unpack(self, packed: Sequence[Any]) -> Any:
         kind, data, *mends = packed
@@ -82,24 +100,6 @@ def _is_plain(value: Any) -> bool:
 
 def _is_the_frameworks(value: Any) -> bool:
     return type(value).__module__.startswith(("langchain_core.", "langgraph."))
-
-
-def _losses(value: Any, copy: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """The outermost parts that have not read back."""
-    mine, theirs = dict(_members(value)), dict(_members(copy))
-    if _is_scalar(value):
-        is_kept = _is_scalar(copy) and (value == copy or value != value)
-    elif isinstance(value, dict):
-        is_kept = type(copy) is (dict if _is_the_frameworks(value) else type(value))
-        is_kept = is_kept and list(value) == list(copy)
-    else:
-        is_kept = type(value) is type(copy) and mine.keys() == theirs.keys()
-        is_kept = is_kept and (not isinstance(value, set | frozenset) or value == copy)
-    if not is_kept:
-        yield path, value
-        return
-    for place, member in mine.items():
-        yield from _losses(member, theirs[place], (*path, place))
 
 
 def _members(value: Any) -> Iterable[tuple[int | str, Any]]:

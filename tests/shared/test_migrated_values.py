@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import pytest
 
-from handoff_mq import HandoffFailed, Lazy
+from handoff_mq import HandoffFailed, Lazy, current
 from tests.support.waiting import failure, result
 
 
@@ -284,3 +284,23 @@ async def test_sends_of_two_versions_keep_their_order(make_mq):
         await senders[n % 2].send(Order(n * 100 if n % 2 else n))
     await new.drain()
     assert ran == [0, 100, 200, 300, 400, 500]
+
+
+async def test_an_older_publisher_leaves_a_newer_ones_call_to_it(make_mq):
+    failures = [ConnectionError()]
+
+    def publisher(version):
+        @orders_of(make_mq(), version).publisher(key=lambda: "k")
+        async def publish():
+            [order] = await current().step("load", lambda: [Order(400)])
+            if failures:
+                raise failures.pop()
+            return order
+
+        return publish
+
+    with pytest.raises(ConnectionError):
+        await publisher(2)()
+    with pytest.raises(HandoffFailed, match="records of version 2"):
+        await publisher(1)()
+    assert await publisher(2)() == Order(400)
