@@ -160,7 +160,8 @@ class Call:
         with self.entered():
             for one in () if is_silent else said:
                 self.node.say(one)
-        self._end(restore_exception(error) if error else None)
+        versions = self.node.nodes.run.attempt.route.state.versions
+        self._end(restore_exception(error, versions) if error else None)
         if self.error and self.chunks is None:
             raise self.error
         return [value]
@@ -189,9 +190,10 @@ class Call:
         said = [one.value for one in self.node.said if one.call and self in one.call.lineage()]
         outcome = [said, self._own_writes(), value if self.chunks is None else self.chunks]
         has_asked = "interrupt_counter" in self.numbers
+        route = nodes.run.attempt.route
         note = _Note(
             pack(outcome, f"what {self.label} has returned"),
-            error and store_exception(error),
+            error and store_exception(error, route.state.versions, route.name),
             nodes.context.changes(self._context_before),
             dict(self.numbers),
             pack(self.node.answers, "an answer") if has_asked else None,

@@ -84,7 +84,7 @@ class GraphRun:
         self._nodes.context.restore()
         self._usage.restore()
         if entry := steps.progress.records.next_for(name):
-            error = restore_exception(entry.error or b"")
+            error = restore_exception(entry.error or b"", steps.progress.route.state.versions)
             steps.setbacks.receive(steps.origin().branch, entry, error)
             raise error
         if stored := self._log.notes("run").get("output"):
@@ -106,7 +106,9 @@ class GraphRun:
             return
         with suppress(HandoffError):
             steps.progress.require_active()
-            entry = steps.progress.recorder.entry(name, error=store_exception(error), is_loose=True)
+            route = steps.progress.route
+            stored = store_exception(error, route.state.versions, route.name)
+            entry = steps.progress.recorder.entry(name, error=stored, is_loose=True)
             await outliving(steps.progress.recorder.write(entry))
             steps.setbacks.receive(steps.origin().branch, entry, error)
 
