@@ -142,7 +142,10 @@ class Decoder:
                 return _COLLECTIONS[name](self.from_tree(items, depth))
             case ("enum", str(name), str() | None as member, *value):
                 return self.enum_member(name, member, self.from_tree(value, depth))
-            case ("custom", str(name), encoded):
+            case ("custom", str(name), encoded, *stamp):
+                versions = self.allowed.declarations.versions
+                if stamp and self.migrates and (outdated := versions.outdated(stamp[0])):
+                    return outdated[0].migrate(node, outdated[1], self.allowed)
                 return self.custom_value(name, self.from_tree(encoded, depth + 1))
             case ("str", bytes(text)):
                 return text.decode(errors="surrogatepass")

@@ -273,7 +273,9 @@ class Encoder:
             encoded = self._allowed.customs[cls].encode(value)
         except Exception as error:
             raise Fault(f"its registered encoder raised {type(error).__name__}") from error
-        return self.tag("custom", self._allowed.name_of(cls), self.to_tree(encoded, depth))
+        stamp = self._home and self._allowed.declarations.versions.stamp(type(value), self._home)
+        arguments = [self._allowed.name_of(cls), self.to_tree(encoded, depth)]
+        return self.tag("custom", *arguments, *([stamp] if stamp else []))
 
     def tag(self, *content: Any) -> cbor2.CBORTag:
         self.is_plain = False

@@ -4,8 +4,9 @@ A state has its version beside it. In any other value, such as a step's value, a
 each instance of a channel's class has a **stamp**: the versions that its writer had declared.
 """
 
+import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from itertools import repeat
 from types import NoneType
@@ -41,15 +42,16 @@ class Versions:
         self._states[channel] = state
         hint = hints.bare(state.hint)
         for member in map(hints.bare, get_args(hint) if hints.is_union(hint) else [hint]):
-            if isinstance(cls := get_origin(member) or member, type) and layout_of(cls):
+            if isinstance(cls := get_origin(member) or member, type):
                 self._by_class[cls][channel] = state.version
 
     def stamp(self, cls: type, home: str) -> list[Any] | None:
         """For an instance in a value of a handoff to `home`. None if no channel has its class."""
         versions: dict[str, int] = {}
         for base in cls.__mro__:
-            if base in self._by_class:
-                versions |= self._by_class[base]
+            for channel, version in self._by_class.get(base, {}).items():
+                if _is_stamped(cls, base, self._states[channel].customs):
+                    versions[channel] = version
         return [STAMP, versions, home if home in versions else None] if versions else None
 
     def outdated(self, stamp: Any) -> "tuple[Schema, int] | None":
@@ -68,6 +70,14 @@ class Versions:
                         return state, version
                 return None
         raise Fault("the versions of an instance are malformed")
+
+
+def _is_stamped(cls: type, declared: type, customs: Container[type]) -> bool:
+    """A channel of `str`, `dict` or `object` does not own each class that descends from those."""
+    is_standard = declared.__module__.partition(".")[0] in sys.stdlib_module_names
+    if is_standard and not (declared in customs or layout_of(declared)):
+        return False
+    return bool(layout_of(cls)) or any(base in customs for base in cls.__mro__)
 
 
 def upgrade_json(state: "Schema", version: int, hint: Any, data: Any) -> Any:
