@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -34,6 +34,7 @@ from handoff_mq.steering.fitting import require_fit
 from handoff_mq.steering.open_waits import OpenWait, open_waits
 from handoff_mq.steering.steering import Steering
 from handoff_mq.storage.lookout import POLL_SECONDS, Watch
+from handoff_mq.storage.patience import Patience
 
 R = TypeVar("R")
 
@@ -142,7 +143,9 @@ class Handoff(Generic[R]):
         await repository.until_changed(Watch(self.id, record, is_over), seconds)
 
     async def _read(self, budget: RetryBudget) -> Records:
-        return await read_settled(self._engine.repository(), self.id, budget)
+        repository = self._engine.repository()
+        async with Patience(repository, reads=True, seconds=budget.outage):
+            return await read_settled(repository, self.id, budget)
 
     def events(self, after: int | str | None = None) -> AsyncIterator[Event]:
         """What its handler emits, from the start or past a cursor, and then how it ended."""
@@ -210,7 +213,7 @@ class Handoff(Generic[R]):
     async def _signal(
         self, name: str, data: bytes, cls: type, early: bool, tx: object, caller: Caller
     ) -> bool:
-        steering, route = await self._steering(tx, caller), self._route
+        route = self._route
 
         async def vet(records: Records) -> None:
             if not (records.decisive or early or self._is_about_to_be_sent(steering)):
@@ -219,15 +222,25 @@ class Handoff(Generic[R]):
                 if (prompt := await steering.prompt(records, name)).type_name:
                     await offload(lambda: require_fit(name, prompt, data, cls, route.signal_type))
 
-        return (await steering.signal(self.id, name, data, vet=vet)).has_won
+        async with self._patience(tx, len(data)):
+            steering = await self._steering(tx, caller)
+            return (await steering.signal(self.id, name, data, vet=vet)).has_won
 
     async def _cancel(
         self, reason: str, chain: bool, early: bool, tx: object, caller: Caller
     ) -> bool:
-        steering = await self._steering(tx, caller)
         address = Envelope(self.id, self._route.name, self.key, NO_STATE, 0)
-        early = early or self._is_about_to_be_sent(steering)
-        return await steering.cancel(address, reason, chain=bool(chain), early=early)
+        async with self._patience(tx):
+            steering = await self._steering(tx, caller)
+            early = early or self._is_about_to_be_sent(steering)
+            return await steering.cancel(address, reason, chain=bool(chain), early=early)
+
+    def _patience(self, tx: object, size: int = 0) -> AbstractAsyncContextManager[None]:
+        """A handler waits out an outage, and a caller's SQL connection is not ours to interrupt."""
+        engine = self._engine
+        if current_attempt.get() or (tx is not None and engine.settings.store_kind != "redis"):
+            return nullcontext()
+        return Patience(engine.repository(), size, reads=True)
 
     def _is_about_to_be_sent(self, steering: Steering) -> bool:
         """Whether the caller has staged its send, or has queued it in the same transaction."""

@@ -1,4 +1,4 @@
-"""A send gives up on a store that has stalled, and says under which key it may have landed."""
+"""A call gives up on a store that has stalled. A send says under which key it may have landed."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from handoff_mq import StoreUnavailable
+from handoff_mq import HandoffFailed, StoreUnavailable
 from tests.support.servers import redis
 from tests.support.waiting import result
 
@@ -92,3 +92,26 @@ async def test_a_send_gives_up_on_a_store_that_answers_only_reads(mq, store_url)
     finally:
         redis(store_url, "CLIENT", "UNPAUSE")
     assert (await first.status()).delivery == "pending"
+
+
+async def test_a_handle_and_an_operator_give_up_on_a_frozen_store(mq, store_server):
+    handoff = await mq.channel("c").send(1)
+    with frozen(store_server):
+        patient = asyncio.create_task(handoff.result())
+        calls = [
+            handoff.status(),
+            handoff.waits(),
+            handoff.result(timeout=1),
+            handoff.signal("go", 1),
+            handoff.cancel(),
+            asyncio.to_thread(handoff.status_sync),
+            asyncio.to_thread(handoff.signal_sync, "go", 1),
+            mq.admin.status(),
+            mq.admin.signal(handoff.id, "go", "1"),
+            mq.admin.cancel(handoff.id),
+        ]
+        errors = await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 20)
+    assert [type(error) for error in errors] == [StoreUnavailable] * len(calls)
+    assert await handoff.cancel()
+    with pytest.raises(HandoffFailed, match="cancelled"):
+        await asyncio.wait_for(patient, 20)

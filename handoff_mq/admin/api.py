@@ -24,6 +24,7 @@ from handoff_mq.model.names import Key, check_id
 from handoff_mq.outbox.route import Addressee, route_of
 from handoff_mq.settings import whole_number
 from handoff_mq.storage import keyring, pauses
+from handoff_mq.storage.patience import Patience
 from handoff_mq.storage.port import SCHEMA_VERSION
 from handoff_mq.storage.sources import source
 
@@ -50,6 +51,8 @@ class Admin:
     async def status(self) -> Overview:
         """Every channel, the alerts that are firing in any process, and the last half hour."""
         repository = self._engine.repository()
+        async with Patience(repository, reads=True):  # The counts that follow may be slow.
+            await repository.reach()
         await self._engine.counters.write(repository)
         return await overview(repository)
 
@@ -183,14 +186,17 @@ class Admin:
         With `seen`, the `stamp` of a wait from `show`, it answers that wait and no other.
         """
         stamp = "" if seen is None else stamps.parse(seen, "seen")
-        return await self._operator().signal(check_id(id), name, json, reason, stamp, early=early)
+        operator = self._operator()
+        async with Patience(self._engine.repository(), reads=True):
+            return await operator.signal(check_id(id), name, json, reason, stamp, early=early)
 
     async def cancel(
         self, id: str, reason: str = "", *, chain: bool = False, seen: Seen | None = None
     ) -> Repair:
         """As `Handoff.cancel`. An id that the store does not have is refused."""
         stamp = None if seen is None else stamps.parse(seen, "seen")
-        return await self._operator().cancel(check_id(id), reason, stamp, chain=chain)
+        async with Patience(self._engine.repository(), reads=True):
+            return await self._operator().cancel(check_id(id), reason, stamp, chain=chain)
 
     async def pause(self, channel: str | Addressee[Any]) -> bool:
         """Let nothing of a channel or sink start, in any worker. False if it was paused already.

@@ -303,7 +303,9 @@ class Repository:
         try:
             if not self._is_open:
                 await self._open()
-            return await question(self.store)
+            answer = await question(self.store)
+            self.pulse.answers += 1
+            return answer
         except StoreUnavailable as error:
             if not isinstance(error, RowLocked):
                 self.troubled_at = ticks()
