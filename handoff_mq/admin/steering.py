@@ -10,6 +10,7 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import HandoffFailed, TooLarge
+from handoff_mq.execution.journal import salvage_journal
 from handoff_mq.model import stored
 from handoff_mq.model.durations import to_datetime
 from handoff_mq.model.execution import Execution
@@ -105,6 +106,8 @@ class Operator:
             return f"{CHANGED}; the wait that you answered is over"
         if not (first and first.data) or (wait and wait.set_aside == first.token):
             return None
+        if untaken := await self._untaken(records, name):
+            return untaken
         given, at = self._json(handoff_id, first), waiting.moment(to_datetime(first.at))
         if given == data:
             return f"{ALREADY} {PAST['signal']} at {at}, and that answer stands"
@@ -138,13 +141,28 @@ class Operator:
                 return Repair(answer.id, "refused", "the worker set it aside, and took another")
             return Repair(answer.id, "skipped", "this answer no longer stands")
         if (wait := open_wait(records, signal.name)) is None:
-            return Repair(answer.id, "done")
+            untaken = await self._untaken(records, signal.name)
+            return Repair(answer.id, "skipped" if untaken else "done", untaken)
         if wait.set_aside == answer.token:
             why = f"the worker set it aside, and the wait is still open: {wait.problem}"
             return Repair(answer.id, "refused", why)
         if (record := records.decisive) and has_ended(record):
             return Repair(answer.id, "done", f"it is stored, but the handoff is {record.status}")
         return None
+
+    async def _untaken(self, records: Records, name: str) -> str:
+        """Says so if the handoff was stopped in this wait. Its record no longer lists the wait."""
+        execution = records.consumer
+        if not execution or execution.remote or not (_is_stopped(execution) or execution.ending):
+            return ""
+        entries, _ = await salvage_journal(
+            self._repository, execution, self._payloads, trusting=True
+        )
+        its = [entry for entry in entries if entry.name == name]
+        if not its or any(entry.value is not None for entry in its):
+            return ""
+        how = "cancelled" if _is_stopped(execution) else "given up"
+        return f"the handoff was {how} before a worker took the answer, which had no effect"
 
     async def _misfit(self, records: Records, name: str, value: Any, early: bool) -> str | None:
         """The handler checks it again, with the validators that a JSON schema cannot hold."""

@@ -33,6 +33,8 @@ def _outline(node: Any, depth: int) -> Any:
             return {"$class": str(name), **_outline(fields, depth - 1)}
         case ("lazy", bytes(encoded)):
             return outline(encoded, depth)
+        case ("str", bytes(text)):  # It has half an emoji, which no page or terminal takes.
+            return re.sub("\ufffd+", "\ufffd", text.decode(errors="replace"))
         case ("uuid", bytes(raw)) if len(raw) == 16:
             return {"$uuid": str(BY_NAME["uuid"].join(raw))}
         case ("pattern", int(flags), pattern) if 0 <= flags < 512:

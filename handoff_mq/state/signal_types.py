@@ -6,9 +6,10 @@ import operator
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
+from enum import Enum
 from functools import cached_property, reduce
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from handoff_mq.errors import SerializationError, TooLarge
 from handoff_mq.model.names import printable
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 _ANY_SIZE = 2**31
-_UNION = "union"
+_UNION, _LITERAL, _ELLIPSIS = "union", "literal", "..."
 
 Upgrade = Callable[[Any, Any], Any]
 """Takes an annotation, and JSON data that older code would have read as that."""
@@ -64,12 +65,14 @@ class SignalType:
     def read(self, data: bytes, *, is_json: bool, upgrade: Upgrade | None = None) -> Any:
         """Raises `Refused` if the value is neither of the type, nor the JSON form of one."""
         try:
-            old = upgrade and (json.loads(data) if is_json else parse(data))
+            old = upgrade and (json.loads(data) if is_json else tree_of(data))
             if upgrade and is_json_shaped(old):
-                from pydantic_core import to_json  # a migration may add any standard type
+                from pydantic_core import (
+                    to_jsonable_python,
+                )  # a migration may add any standard type
 
                 if (new := upgrade(self.schema.hint, deepcopy(old))) != old:
-                    return self._from_json(to_json(new))
+                    return self._from_json(json.dumps(new, default=to_jsonable_python).encode())
             return self._from_json(data) if is_json else self._from_code(data)
         except TooNew:
             raise
@@ -85,7 +88,7 @@ class SignalType:
         try:
             return self.schema.decode(data, self.schema.version)
         except Refused:
-            if not is_json_shaped(value := parse(data)):
+            if not is_json_shaped(value := tree_of(data)):
                 raise
         # The schema is stricter than pydantic, which would take "no" for False.
         if problem := violation(self.json_schema, value):
@@ -102,7 +105,13 @@ class SignalType:
         if self._adapter is None:
             return Rebuilder(self._allowed, Counter()).rebuild(json.loads(data), self.schema.hint)
         try:
-            return self._adapter.validate_json(data)
+            try:
+                return self._adapter.validate_json(data)
+            except ValidationError as error:
+                if error.errors()[0]["type"] != "json_invalid" or error.errors()[0]["loc"]:
+                    raise
+            # Pydantic's parser refuses half an emoji, which JSON allows.
+            return self._adapter.validate_python(json.loads(data), strict=False)
         except ValidationError as error:
             first = error.errors()[0]
             raise SerializationError(
@@ -111,25 +120,66 @@ class SignalType:
 
 
 def _path_of(hint: Any) -> Any:
-    if (origin := get_origin(hint)) is None:
-        return name_of(hint) if isinstance(hint, type) else ""
+    """It leaves out constraints, so it may name a wider type, but never a narrower one."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is None:
+        return name_of(hint) if isinstance(hint, type) else _ELLIPSIS if hint is ... else ""
+    if origin is Annotated:
+        may_convert = any(hasattr(note, "__get_pydantic_core_schema__") for note in arguments[1:])
+        return "" if may_convert else _path_of(arguments[0])
+    if origin is Literal:
+        return [_LITERAL, *map(_path_of_choice, arguments)]
     head = _UNION if origin in (Union, UnionType) else _path_of(origin)
-    return [head, *map(_path_of, get_args(hint))]
+    return [head, *map(_path_of, arguments)]
+
+
+def _path_of_choice(choice: Any) -> list[Any]:
+    if isinstance(choice, Enum):
+        return [choice.name, name_of(type(choice))]
+    return [choice] if type(choice) in (str, int, bool, bytes, NoneType) else ["", ""]
+
+
+def _find_choice(value: Any, enum: str | None = None) -> Any:
+    """Raises `KeyError` for a member that this process lacks."""
+    return value if enum is None else getattr(find_type(enum), "__members__", {})[value]
 
 
 def find_type(path: Any) -> Any:
     """None unless this process has loaded each class that the path names. Imports nothing."""
     if path == name_of(NoneType):
         return NoneType
+    if path == _ELLIPSIS:
+        return ...
     if isinstance(path, str):
         modules, _, qualname = path.partition(":")
         return next(filter(None, (in_module(one, qualname) for one in modules.split("|"))), None)
     head, *rest = path
+    if head == _LITERAL:
+        try:
+            return Literal[tuple(_find_choice(*choice) for choice in rest)]
+        except KeyError:
+            return None
     if not (arguments := tuple(map(find_type, rest))) or None in arguments:
         return None
     if head == _UNION:
         return reduce(operator.or_, arguments)
     return (origin := find_type(head)) and origin[arguments]
+
+
+def tree_of(data: bytes) -> Any:
+    """As `parse`, but text with half an emoji is text like any other."""
+
+    def restored(node: Any) -> Any:
+        match node:
+            case dict():
+                return {key: restored(item) for key, item in node.items()}
+            case list():
+                return list(map(restored, node))
+            case ("str", bytes(text)):
+                return text.decode(errors="surrogatepass")
+        return node
+
+    return restored(parse(data))
 
 
 def is_json_shaped(value: Any) -> bool:

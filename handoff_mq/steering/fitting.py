@@ -6,8 +6,7 @@ from typing import Any
 
 from handoff_mq.errors import SchemaError
 from handoff_mq.model.status import Refused
-from handoff_mq.state.decoder import parse
-from handoff_mq.state.signal_types import SignalType, find_type, is_json_shaped, violation
+from handoff_mq.state.signal_types import SignalType, find_type, is_json_shaped, tree_of, violation
 from handoff_mq.steering.prompts import Prompt
 
 
@@ -17,13 +16,15 @@ def require_fit(
     """`data` encodes an instance of `cls`.
 
     A process that has the wait's classes reads the value just as the worker will. Any other goes
-    by the type's JSON schema.
+    by the type's JSON schema. So does one whose type has another schema, as when the wait adds
+    constraints, and it reads only what that schema cannot judge.
     """
-    hint = find_type(prompt.type_path)
-    if hint and (expected := signal_type(hint)).json_schema == prompt.json_schema:
+    hint, tree = find_type(prompt.type_path), tree_of(data)
+    expected = hint and signal_type(hint)
+    if expected and (expected.json_schema == prompt.json_schema or not is_json_shaped(tree)):
         problem = _unreadable(expected, data)
     else:
-        problem = _off_schema(prompt, parse(data), cls)
+        problem = _off_schema(prompt, tree, cls)
     if problem:
         path, _, problem = problem.partition(": ")
         raise SchemaError(f"{problem}, and the wait {name!r} takes {prompt.type_name}", path)
