@@ -139,7 +139,7 @@ async def test_doctor_creates_no_store(app, store_url, store, tmp_path, namespac
         assert not (tmp_path / "store.db").exists()
         sql(store_url, "CREATE TABLE business (name text)")
     done = await app.command("doctor")
-    assert done.returncode == 0 and "no store yet" in done.stdout
+    assert done.returncode == 1 and "no store yet" in done.stdout and "migrate" in done.stdout
     assert not names_in(store_url, namespace)
 
 

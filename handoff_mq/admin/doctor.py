@@ -112,7 +112,9 @@ class _Doctor:
             fixes.append("let this user write to the file")
         if fixes:
             return Check("schema", False, f"{absence}, and this user cannot create it", fixes[0])
-        return Check("schema", True, f"{absence}; its first use will create it")
+        return Check(
+            "schema", False, absence, "correct --store or --namespace, or run handoff-mq migrate"
+        )
 
     async def broker(self) -> list[Check]:
         addresses = [DEAD, *map(Address.channel, sorted(self._channels))]

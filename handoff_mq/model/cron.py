@@ -1,5 +1,6 @@
 """The instants of a schedule. cronsim reads the expression, and changes clocks as Debian's cron."""
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
 from itertools import takewhile
@@ -23,6 +24,15 @@ _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+_SPANS = (
+    ("days", 7),
+    ("months", 12),
+    ("days", 31),
+    ("hours", 24),
+    ("minutes", 60),
+    ("seconds", 60),
+)
+"""Of the fields, from the last."""
 
 
 class Cron(NamedTuple):
@@ -47,6 +57,12 @@ class Cron(NamedTuple):
             problem = str(error).lower() or "it never comes"
             fields = "minute, hour, day of the month, month and day of the week"
             raise ConfigError(f"cron {text!r}: {problem}; its fields are {fields}") from None
+        for field, (unit, span) in zip(reversed(expression.split()), _SPANS, strict=False):
+            if any(int(step) > span for step in re.findall(r"/(\d+)", field)):
+                raise ConfigError(
+                    f"cron {text!r}: a step starts again after {span} {unit}, so {field} would "
+                    "come too often; list the times, in several schedules if need be"
+                )
         return cls(expression, tz if isinstance(tz, tzinfo) else _zone(tz))
 
     def __str__(self) -> str:

@@ -39,7 +39,7 @@ def to_ms(value: Duration, name: str, *, positive: bool = False) -> int:
     ms = _parse(value)
     if ms is None or not 0 <= ms <= _LONGEST_MS:
         raise ConfigError(
-            f"{name} must be a duration from 0 to 100 years, such as 30, '90s', '1h 30m' "
+            f"{name} must be a duration from 0 to 100 years, such as '90s', '1h 30m', '30d' "
             f"or 'PT5M', not {shown(value)}"
         )
     if positive and ms == 0:
