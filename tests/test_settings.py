@@ -66,7 +66,7 @@ def test_what_is_no_duration_is_refused(duration):
 def test_errors_share_a_base_and_cross_processes():
     exported = [getattr(handoff_mq, name) for name in handoff_mq.__all__]
     errors = [cls for cls in exported if isinstance(cls, type) and issubclass(cls, Exception)]
-    assert len(errors) == 15 and all(issubclass(cls, HandoffError) for cls in errors)
+    assert len(errors) == 16 and all(issubclass(cls, HandoffError) for cls in errors)
     for error in (KeyConflict("c", "k"), TooLarge("state", 2, 1, "max_state_bytes")):
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
