@@ -28,7 +28,14 @@ from handoff_mq.execution.digests import Digester
 from handoff_mq.execution.joined import JoinedSteps
 from handoff_mq.execution.journal import Entry
 from handoff_mq.execution.mismatches import Mismatches, label
-from handoff_mq.execution.open_steps import OpenStep, OpenSteps, Result, StepCall, current_step
+from handoff_mq.execution.open_steps import (
+    OpenStep,
+    OpenSteps,
+    Result,
+    StepCall,
+    current_step,
+    outwards,
+)
 from handoff_mq.execution.progress import Progress
 from handoff_mq.execution.replay import Replay
 from handoff_mq.execution.setbacks import Setbacks
@@ -361,6 +368,10 @@ class Steps:
         finally:
             if step.turn:
                 line.leave(step.turn)
+            if call.gate:  # only now, or two steps could each hold what the other waits for
+                for outer in reversed([*outwards(step.outer)]):
+                    if outer.call.gate:
+                        await outer.call.gate.take_back()
         if call.gate:
             await call.gate.released()
         return result

@@ -149,7 +149,7 @@ async def test_a_patch_holds_unless_the_handoff_had_passed_it(make_mq, way, had_
 
 @both_ways
 async def test_a_worker_that_does_not_know_a_patch_hands_the_work_back(make_mq, way, monkeypatch):
-    monkeypatch.setattr(handler_runner, "_UNKNOWN_PATCH_MS", 200)
+    monkeypatch.setattr(handler_runner, "_FOR_NEWER_CODE_MS", 200)
     old, new = releases(did := [])
     handoff = await start(mq := make_mq(), way, new, max_attempts=1)
     await answer(mq, handoff, "before")
