@@ -7,9 +7,8 @@ from types import CodeType, GenericAlias, ModuleType, UnionType
 from typing import Any
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.state.allowlist import AllowList, Declarations, OpenList
-from handoff_mq.state.classes.hints import classes_in, return_hint
-from handoff_mq.state.classes.step_classes import LoadOrder, StepList
+from handoff_mq.state.allowlist import AllowList, Declarations, LoadOrder, OpenList, StepList
+from handoff_mq.state.hints import classes_in, return_hint
 from handoff_mq.state.packages import Packages
 from handoff_mq.state.schema import Schema
 from handoff_mq.state.signal_types import SignalType

@@ -6,6 +6,7 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -113,3 +114,40 @@ def _evaluate(node: ast.expr, find: Callable[[str], type | None]) -> Any:
         case ast.BinOp(left, ast.BitOr(), right):
             return _evaluate(left, find) | _evaluate(right, find)
     raise ValueError("not a type")
+
+
+STAND_IN = "__handoff_stand_in__"
+"""Marks a subclass that was made to stand in for its parent, and has its parent's name."""
+
+
+def stands_in_for(cls: type, parent: type) -> bool:
+    return STAND_IN in vars(cls) and cls.__base__ is parent
+
+
+def name_of(cls: type) -> str:
+    """A name such as "shop.errors:Declined". A script's class has two modules, joined by "|"."""
+    return f"{'|'.join(_modules(cls))}:{cls.__qualname__}"
+
+
+def find_class(name: str, root: type = object) -> type | None:
+    """Imports nothing. Of several classes that a function made under one name, takes the newest."""
+    joined, _, qualname = name.partition(":")
+    modules = joined.split("|")
+    for module in modules:
+        if (found := in_module(module, qualname)) and issubclass(found, root):
+            return found
+    newest = None
+    for cls in subclasses(root):
+        if cls.__qualname__ == qualname and STAND_IN not in vars(cls):
+            newest = cls if set(modules) & set(_modules(cls)) else newest
+    return newest
+
+
+def _modules(cls: type) -> list[str]:
+    """The names of a class's module. A script has two, as another process may import it by name."""
+    if cls.__module__ not in ("__main__", "__mp_main__"):
+        return [str(cls.__module__)]
+    main = namespace(sys.modules.get(cls.__module__))
+    if spec := main.get("__spec__"):
+        return ["__main__", spec.name]
+    return ["__main__", Path(main.get("__file__") or "__main__").stem]

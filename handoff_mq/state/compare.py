@@ -7,13 +7,12 @@ from itertools import chain
 from typing import Any
 
 from handoff_mq.state.allowlist import Custom, registered_base
-from handoff_mq.state.class_names import generic_origin
+from handoff_mq.state.class_names import generic_origin, stands_in_for
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.forms import form_of
 from handoff_mq.state.layouts.layout import Layout
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.lazy import Lazy, opened, sealed_bytes
-from handoff_mq.state.loaded import stands_in_for
 
 _BY_VALUE = frozenset({type(None), bool, int, str, bytes})
 _are_simple = frozenset({type(None), int, str, bytes}).issuperset

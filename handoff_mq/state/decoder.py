@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfoNotFoundError
 from handoff_mq.model import cbor
 from handoff_mq.model.status import Refused
 from handoff_mq.state.allowlist import AllowList
-from handoff_mq.state.checks.compiler import check_fields
+from handoff_mq.state.checks import check_fields
 from handoff_mq.state.compare import is_same
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.forms import BY_NAME, MAX_DEPTH, SCALARS, TAG

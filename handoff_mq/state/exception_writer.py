@@ -9,11 +9,12 @@ from typing import Any, AnyStr
 
 import cbor2
 
+from handoff_mq.state.allowlist import LoadedClasses
+from handoff_mq.state.class_names import STAND_IN, name_of
 from handoff_mq.state.encoder import Encoder
 from handoff_mq.state.exception_parts import http_parts, reading
 from handoff_mq.state.exception_parts.reading import MAX_VALUES, Place, message_of, walk_group
 from handoff_mq.state.faults import Fault
-from handoff_mq.state.loaded import STAND_IN, LoadedClasses, name_of
 from handoff_mq.state.versions import Versions
 
 MAX_NESTING = 12

@@ -22,12 +22,12 @@ from handoff_mq.errors import SerializationError
 from handoff_mq.model import cbor
 from handoff_mq.model.names import printable
 from handoff_mq.model.status import Refused
-from handoff_mq.state.class_names import subclasses
+from handoff_mq.state.allowlist import LoadedClasses
+from handoff_mq.state.class_names import STAND_IN, find_class, name_of, subclasses
 from handoff_mq.state.decoder import Decoder
 from handoff_mq.state.exception_parts import http_parts
 from handoff_mq.state.exception_parts.reading import is_validation_error, message_of, slots_of
 from handoff_mq.state.exception_writer import MAX_NESTING, ExceptionWriter, Shown
-from handoff_mq.state.loaded import STAND_IN, LoadedClasses, find_class, name_of
 from handoff_mq.state.versions import Versions
 
 MAX_BYTES = 64 * 1024

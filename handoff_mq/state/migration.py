@@ -6,9 +6,9 @@ from collections.abc import Collection
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
 
+from handoff_mq.state import hints
 from handoff_mq.state.allowlist import AllowList
-from handoff_mq.state.checks.compiler import check_for
-from handoff_mq.state.classes import hints
+from handoff_mq.state.checks import check_for
 from handoff_mq.state.compare import is_same
 from handoff_mq.state.decoder import Decoder, assemble
 from handoff_mq.state.faults import Fault, Mismatch

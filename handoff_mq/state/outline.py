@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from handoff_mq.errors import SerializationError
+from handoff_mq.state.allowlist import LoadedClasses
 from handoff_mq.state.decoder import parse
 from handoff_mq.state.exceptions import name_of_stored
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.forms import BY_NAME, MAX_DEPTH, SCALARS
-from handoff_mq.state.loaded import LoadedClasses
 from handoff_mq.state.migration import PlainDecoder
 
 

@@ -5,20 +5,21 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 from handoff_mq.errors import SchemaError, SerializationError, TooLarge
 from handoff_mq.model.envelope import PayloadRef
 from handoff_mq.model.status import Reason, Refused, TooNew
+from handoff_mq.state import hints
 from handoff_mq.state.allowlist import AllowList
-from handoff_mq.state.checks.compiler import Check, check_for
-from handoff_mq.state.checks.partial import check_for_partial
-from handoff_mq.state.classes import hints
+from handoff_mq.state.checks import Check, check_for
 from handoff_mq.state.compare import Comparison
 from handoff_mq.state.decoder import Decoder, parse
 from handoff_mq.state.encoder import Encoder, OverLimit
 from handoff_mq.state.faults import Fault, Mismatch
+from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.migration import PlainDecoder, Rebuilder
+from handoff_mq.state.packages import Packages
 from handoff_mq.state.versions import Newer
 
 
@@ -182,3 +183,37 @@ class Schema:
                 raise Mismatch(f"the invariant {name} raised {error!r}") from error
             if verdict is not None and not verdict:
                 raise Mismatch(f"the invariant {name} does not hold")
+
+
+def check_for_partial(hint: Any, packages: Packages) -> Check:
+    """The check for a channel that takes what a graph returns: only the keys written so far.
+
+    It also passes a dict with only some fields, and keys like `__interrupt__`.
+    """
+    whole, cls = check_for(hint, packages), get_origin(hints.bare(hint)) or hints.bare(hint)
+    layout = layout_of(cls) if isinstance(cls, type) else None
+    if layout:
+        declared = {name: field.hint for name, field in layout.fields.items()}
+    elif hints.is_typed_dict(cls) and not packages.has(cls):
+        declared = hints.class_hints(cls)
+    else:
+        return whole
+    checks = {name: check_for(one, packages) for name, one in declared.items()}
+
+    def check(value: Any) -> None:
+        if not isinstance(value, dict):
+            return whole(value)
+        for key, item in value.items():
+            try:
+                if key in checks:
+                    checks[key](item)
+                elif not _is_frameworks_key(key):
+                    raise Mismatch(f"{cls.__name__} has no such key")
+            except Fault as fault:
+                raise fault.at_item(key) from None
+
+    return check
+
+
+def _is_frameworks_key(key: object) -> bool:
+    return isinstance(key, str) and key.startswith("__") and key.endswith("__")

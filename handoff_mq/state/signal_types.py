@@ -15,10 +15,9 @@ from handoff_mq.errors import SerializationError, TooLarge
 from handoff_mq.model.names import printable
 from handoff_mq.model.status import Reason, Refused, TooNew
 from handoff_mq.state.allowlist import AllowList
-from handoff_mq.state.class_names import in_module
+from handoff_mq.state.class_names import in_module, name_of
 from handoff_mq.state.decoder import parse
 from handoff_mq.state.faults import Fault
-from handoff_mq.state.loaded import name_of
 from handoff_mq.state.migration import Rebuilder
 from handoff_mq.state.schema import Schema
 

@@ -12,7 +12,7 @@ from itertools import repeat
 from types import NoneType
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
-from handoff_mq.state.classes import hints
+from handoff_mq.state import hints
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.layouts.models import layout_of
 

@@ -15,11 +15,11 @@ import cbor2
 
 from handoff_mq.errors import SerializationError
 from handoff_mq.state import exceptions
+from handoff_mq.state.class_names import STAND_IN, find_class, name_of, stands_in_for
 from handoff_mq.state.exception_parts import http_parts
 from handoff_mq.state.exception_parts.reading import message_of, slot_values, validation_values
 from handoff_mq.state.exception_writer import ExceptionWriter, Shown
 from handoff_mq.state.faults import Fault, Mismatch
-from handoff_mq.state.loaded import STAND_IN, find_class, name_of, stands_in_for
 
 _CLIENTS = frozenset(
     {"aiohttp", "httpcore", "httpcore2", "httpx", "httpx2", "requests", "urllib", "urllib3"}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
 
-from handoff_mq.state.loaded import STAND_IN
+from handoff_mq.state.class_names import STAND_IN
 
 MAX_VALUES = 300
 """The most values that the record of one exception keeps."""

@@ -8,8 +8,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import Annotated, Any
 
-from handoff_mq.state.classes.hints import class_hints
 from handoff_mq.state.faults import Fault
+from handoff_mq.state.hints import class_hints
 from handoff_mq.state.layouts import layout
 from handoff_mq.state.layouts.layout import Contents, Field, Layout, PlainLayout, constant_default
 from handoff_mq.state.layouts.other_classes import other_layout

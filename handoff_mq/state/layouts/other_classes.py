@@ -6,9 +6,9 @@ from typing import Any
 import typing_extensions
 
 from handoff_mq.state.class_names import is_secret
-from handoff_mq.state.classes.hints import class_hints
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.forms import form_of
+from handoff_mq.state.hints import class_hints
 from handoff_mq.state.layouts.layout import Contents, Field, Layout, PlainLayout, constant_default
 from handoff_mq.state.packages import SDKS
 

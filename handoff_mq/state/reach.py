@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from handoff_mq.state.class_names import qualified
-from handoff_mq.state.classes.hints import class_hints, classes_in, is_typed_dict
+from handoff_mq.state.hints import class_hints, classes_in, is_typed_dict
 from handoff_mq.state.layouts.layout import Layout
 from handoff_mq.state.layouts.models import layout_of
 

@@ -1,1 +1,0 @@
-"""Checks that a value fits its annotation, without changing the value."""
