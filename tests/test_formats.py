@@ -85,7 +85,7 @@ def test_every_field_has_a_stored_name():
         (Receipt, stored.RECEIPT_REQUIRED, stored.RECEIPT_OPTIONAL, {"unknown"}),
     ):
         assert set(cls._fields) - others == {*first.values(), *second.values()}
-    assert (PayloadRef._fields, Event._fields, Saved._fields, FollowUp._fields) == (
+    assert (PayloadRef._fields, Event._fields, Saved._fields, FollowUp.__struct_fields__) == (
         stored.CHECKPOINT,
         stored.EVENT,
         stored.SAVED,
@@ -192,8 +192,6 @@ def test_a_receipt_changes_no_mirror_that_a_newer_release_wrote():
     assert mirror.apply(receipt, Records(None, DELIVERY, newer), 9) == []
 
 
-def test_messages_and_follow_ups_may_have_more_in_them():
+def test_a_receipt_may_have_more_in_it():
     receipt = Receipt.of(EXECUTION).to_map() | {"cost": 3, "result": [b"s" * 32, 9, 2, "zstd"]}
     assert Receipt.from_wire(dict(receipt)).to_map() == receipt
-    row = FollowUp("h", 1).put(REPORTS).row._replace(body=cbor2.dumps(["h", 1, "", None, "more"]))
-    assert FollowUp.from_row(row) == FollowUp("h", 1)

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from handoff_mq.concurrency.retries import HANDLER, NONE, LockTimeout, RetryBudget
 from handoff_mq.consumer.admission import Admission
 from handoff_mq.model import stored, turns
+from handoff_mq.model.departures import Departure
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.lines import tenant_line
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import change, is_in_turn, put
 from handoff_mq.model.rows import Change, Put, Row
 from handoff_mq.model.status import Place
-from handoff_mq.storage import lines
+from handoff_mq.storage import chores, lines
 from handoff_mq.storage.repository import Repository
 
 _BATCH = 500
@@ -41,8 +42,8 @@ class Dealer:
 
     async def deal(self, due: Sequence[Queue]) -> bool:
         """Returns whether there was anything to do."""
-        chores = [q for q in due if q.is_dealt and q.lane != stored.TENANT_LANE]
-        for queue in chores:
+        arrived = [q for q in due if q.is_dealt and q.lane != stored.TENANT_LANE]
+        for queue in arrived:
             self.channels.add(queue.channel)
             see_to = self._refill if queue.lane == stored.VACANCY_LANE else self._line_up
             if not await see_to(queue.channel, rows := await self._first(queue, _BATCH)):
@@ -52,7 +53,7 @@ class Dealer:
         for queue in rotations:
             self.channels.add(queue.channel)
             await self._call(queue, min(self._admission.places(queue.channel), _MOST_PER_TURN))
-        return bool(chores or rotations)
+        return bool(arrived or rotations)
 
     def _has_turn(self, rotation: Queue, due: Sequence[Queue]) -> bool:
         """Handoffs with no tenant get every other turn."""
@@ -90,14 +91,15 @@ class Dealer:
 
     async def _refill(self, channel: str, vacancies: Sequence[Row]) -> bool:
         """The write also fails any worker that saw the work still running, and would wait on."""
-        ids = {lines.departure_of(row).line for row in vacancies}
+        departures = await chores.read(self._repository, Departure, vacancies)
+        ids = {departure.line for departure in departures.values()}
         found = await lines.read(self._repository, ids, NONE)
         rotation, now = turns.rotation(channel), self._repository.clock.now()
         stored_lines = [line for line in found.values() if line.token]
         if is_done := await self._write(
             [line.change(rotation, min(line.due_at, now)) for line in stored_lines]
         ):
-            await lines.erase(self._repository, vacancies)
+            await chores.finish(self._repository, departures)
         return is_done
 
     async def _call(self, rotation: Queue, places: int) -> None:

@@ -1,21 +1,18 @@
 """Removes the shared chunks that no listing has any more. `storage/pools.py` has the rules."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
 from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.model import stored
 from handoff_mq.model.names import new_token
-from handoff_mq.model.records import erasure
+from handoff_mq.model.records import removal
 from handoff_mq.model.rows import Change, PartKey, Put, Row
 from handoff_mq.model.status import Refused
-from handoff_mq.storage import pools
+from handoff_mq.storage import chores, pools
 from handoff_mq.storage.listings import name_of
 from handoff_mq.storage.pools import SWEEPS, Sweep
 from handoff_mq.storage.repository import Repository
-
-log = logging.getLogger("handoff_mq")
 
 _BATCH = 200
 
@@ -25,11 +22,8 @@ async def sweep_pools(repository: Repository, now: int, age_ms: int, budget: Ret
     before = now - age_ms
     async for page in repository.pages(SWEEPS, _BATCH, before, budget):
         rows: defaultdict[Sweep, list[Row]] = defaultdict(list)
-        for row in page:
-            try:
-                rows[Sweep.from_row(row)].append(row)
-            except (Refused, TypeError) as damage:
-                log.error("passing over the damaged sweep %s: %s", row.id, damage)
+        for row, sweep in (await chores.read(repository, Sweep, page, budget)).items():
+            rows[sweep].append(row)
         for sweep, its in rows.items():
             unneeded, is_in_use = await _unneeded(repository, sweep.pool, now, budget)
             first, *others = its
@@ -43,7 +37,7 @@ async def sweep_pools(repository: Repository, now: int, age_ms: int, budget: Ret
 
 
 def _removal(sweep: Sweep, row: Row) -> Change:
-    return erasure(row.id, {row.kind: row.token})._replace(drops=list(sweep.indexed(row.id)))
+    return removal(row)._replace(drops=list(sweep.indexed(row.id)))
 
 
 async def _unneeded(

@@ -5,17 +5,17 @@ from collections.abc import AsyncIterator, Iterable
 
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
 from handoff_mq.maintenance.pool_sweeps import sweep_pools
-from handoff_mq.maintenance.waking import read_nudge
 from handoff_mq.model import stored
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.joins import may_run_again
 from handoff_mq.model.mailbox import MAILBOXES
-from handoff_mq.model.nudges import NUDGES
+from handoff_mq.model.nudges import NUDGES, Nudge
 from handoff_mq.model.queues import Phase, Queue
-from handoff_mq.model.records import CHILD, RECORD_KINDS, Records, erasure
+from handoff_mq.model.records import CHILD, RECORD_KINDS, Records, erasure, removal
 from handoff_mq.model.rows import ABSENT, Change, PartKey, Row
 from handoff_mq.model.status import Kind
 from handoff_mq.model.subjects import Holding, member
+from handoff_mq.storage import chores
 from handoff_mq.storage.pools import SWEEPS
 from handoff_mq.storage.repository import Repository
 
@@ -69,9 +69,7 @@ async def prune(
             if not (rows := [row for row in page if row.id not in shared]):
                 continue
             if is_process:
-                await repository.erase_unlocked(
-                    [erasure(r.id, {r.kind: r.token}) for r in rows], budget
-                )
+                await repository.erase_unlocked(list(map(removal, rows)), budget)
                 continue
             found = await repository.read_all([row.id for row in rows], budget)
             if queue == MAILBOXES:  # any other goes with its handoff
@@ -102,9 +100,10 @@ def _erasure_of_mailbox(row: Row) -> Change:
 async def _drop_idle_nudges(repository: Repository, budget: RetryBudget) -> None:
     """Those for handoffs that are gone, which a worker would drop only when they are due."""
     async for rows in repository.pages(NUDGES, _BATCH, _ANY_TIME, budget):
-        found = await repository.read_all([read_nudge(row).handoff for row in rows], budget)
-        idle = [row for row, records in zip(rows, found, strict=True) if not records.decisive]
-        await repository.erase_unlocked([erasure(r.id, {r.kind: r.token}) for r in idle], budget)
+        nudges = await chores.read(repository, Nudge, rows, budget)
+        found = await repository.read_all([nudge.handoff for nudge in nudges.values()], budget)
+        idle = [row for row, records in zip(nudges, found, strict=True) if not records.decisive]
+        await repository.erase_unlocked(list(map(removal, idle)), budget)
 
 
 async def _ids_with_newer_kinds(

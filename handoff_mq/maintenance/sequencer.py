@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Collection, Sequence
 
 from handoff_mq.concurrency.retries import ENDLESS, HANDLER, LockTimeout, RetryBudget
-from handoff_mq.concurrency.tasks import uninterrupted
 from handoff_mq.model.departures import DEPARTURES, Departure
 from handoff_mq.model.lines import order_line
 from handoff_mq.model.order import Advance, has_left, holds_lines
@@ -14,21 +13,21 @@ from handoff_mq.model.rows import Change, Row
 from handoff_mq.model.status import Place
 from handoff_mq.outbox.access import Direct
 from handoff_mq.steering import cancels
-from handoff_mq.storage import lines
+from handoff_mq.storage import chores, lines
+from handoff_mq.storage.chores import Again, Duty
 from handoff_mq.storage.heads import Known, find_heads, learn
 from handoff_mq.storage.repository import Repository
-from handoff_mq.storage.watcher import Watcher
 
 _BATCH = 500
 _MOST_JOINERS = 2000
 """The more join at once, the more of them share a write of their line."""
-_YIELD_SECONDS = 0.05
+_YIELD_MS = 50
 """After a lost race, so that the process that won goes on alone for a while."""
 _UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
 _REPLACED = "a newer handoff of its order key has replaced it"
 
 
-def has_work(queue: Queue, is_due: bool) -> bool:
+def _has_work(queue: Queue, is_due: bool) -> bool:
     """A joiner's due time only says where it stands, and may lie ahead of the clock."""
     if holds_lines(queue):
         return is_due
@@ -36,40 +35,20 @@ def has_work(queue: Queue, is_due: bool) -> bool:
 
 
 class Sequencer:
-    """Runs in every worker and relay. Each line's row guards its writes, so any number may run."""
+    """Has the duty of departures, and with them sees to new sends and to lines that are due."""
 
-    def __init__(self, repository: Repository, watcher: Watcher, has_transit: bool) -> None:
-        self.is_busy = False
+    def __init__(self, repository: Repository, has_transit: bool) -> None:
+        self.duty = Duty(_has_work, self._round)
         self._has_transit = has_transit
         self._repository = repository
-        self._view = watcher.view(lambda queue: has_work(queue, is_due=True))
 
-    async def run(self) -> None:
-        while True:
-            while not (queues := self._due()):
-                await self._view.changed([])
-            self.is_busy = True
-            try:
-                has_won = await uninterrupted(self._round(queues))
-            finally:
-                self.is_busy = False
-            if not has_won:
-                await asyncio.sleep(_YIELD_SECONDS)
-                for queue in queues:
-                    self._view.offer(queue, 0)
-
-    def _due(self) -> list[Queue]:
-        heads, clock = self._view.heads, self._repository.clock
-        return [queue for queue, at in heads.items() if has_work(queue, at <= clock.now())]
-
-    async def _round(self, queues: Sequence[Queue]) -> bool:
-        """False if some of it must be done again."""
-        repository = self._repository
-        joining = await self._first_rows([queue for queue in queues if queue.place], _MOST_JOINERS)
-        checked = await self._first_rows(list(filter(holds_lines, queues)))
-        left = await self._first_rows([DEPARTURES] if DEPARTURES in queues else [])
+    async def _round(self, queues: Sequence[Queue]) -> Again:
+        repository, full = self._repository, dict[Queue, int]()
+        joining = await self._first_rows([q for q in queues if q.place], _MOST_JOINERS, full)
+        checked = await self._first_rows(list(filter(holds_lines, queues)), _BATCH, full)
+        left = await self._first_rows([q for q in queues if q == DEPARTURES], _BATCH, full)
         joiners = [(order_line(r.envelope), r) for r in await repository.decode(joining)]
-        departures = {row: lines.departure_of(row) for row in left}
+        departures = await chores.read(repository, Departure, left)
         # In the order of arrival, so that rows which will run together are stored together.
         ids = [line for line, _ in joiners] + [one.line for one in departures.values()]
         spent = {row.id: one.line for row, one in departures.items()}
@@ -87,29 +66,31 @@ class Sequencer:
             settled = [advance for advance in advances.values() if advance.line.id not in unsettled]
             unsettled |= await self._write(settled, spent)
         await self._replace([a for a in advances.values() if a.line.id not in unsettled])
-        await lines.erase(
+        await chores.finish(
             repository, [r for r in left if r.id in spent and spent[r.id] not in unsettled]
         )
-        return not unsettled
+        return dict.fromkeys(queues, repository.clock.now() + _YIELD_MS) if unsettled else full
 
-    async def _first_rows(self, queues: Sequence[Queue], most: int = _BATCH) -> list[Row]:
+    async def _first_rows(
+        self, queues: Sequence[Queue], most: int, full: dict[Queue, int]
+    ) -> list[Row]:
+        """A queue that may have more is added to `full`."""
         repository, found = self._repository, []
         for queue in queues:
-            self._view.take(queue)
             due_by = repository.clock.now() if holds_lines(queue) else lines.ANY_TIME
             found += (rows := await repository.oldest(queue, most, due_by, ENDLESS))
             if len(rows) == most:
-                self._view.offer(queue, 0)
+                full[queue] = 0
         return found
 
     async def _take_leave(
         self, departures: Collection[Departure], advances: dict[str, Advance], known: Known
     ) -> None:
         await learn(self._repository, [d.handoff for d in departures if not d.is_final], known)
-        for line_id, handoff_id, is_final in departures:
-            advances[line_id].needs_look = True
-            if is_final or has_left(known[handoff_id], line_id):
-                advances[line_id].leave(handoff_id)
+        for one in departures:
+            advances[one.line].needs_look = True
+            if one.is_final or has_left(known[one.handoff], one.line):
+                advances[one.line].leave(one.handoff)
 
     async def _write(self, advances: Sequence[Advance], spent: dict[str, str]) -> set[str]:
         """Returns the lines that may not have been written.

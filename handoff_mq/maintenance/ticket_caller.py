@@ -7,17 +7,17 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 
 from handoff_mq.concurrency.retries import ENDLESS
-from handoff_mq.concurrency.tasks import uninterrupted
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.records import Records, change, erasure
+from handoff_mq.model.records import Records, change, removal
 from handoff_mq.model.rows import Change, Row
 from handoff_mq.model.status import ExecutionStatus
 from handoff_mq.model.tickets import Ticket, is_ticket_queue
 from handoff_mq.model.usage import Quota, Usage
-from handoff_mq.storage.limiter import LONG_WAIT_MS, read_usage, ticket_of
+from handoff_mq.storage import chores
+from handoff_mq.storage.chores import Again, Duty
+from handoff_mq.storage.limiter import LONG_WAIT_MS, read_usage
 from handoff_mq.storage.lines import ANY_TIME
 from handoff_mq.storage.repository import Repository
-from handoff_mq.storage.watcher import Watcher
 
 _BATCH = 200
 _LOOK_MS, _LONGEST_PAUSE_MS = 100, 500
@@ -29,38 +29,38 @@ Declared = Mapping[str, Quota]
 
 
 class TicketCaller:
-    """Runs in every worker and relay, and does nothing while no execution waits for a limit."""
+    """Has the duty of tickets. A ticket's due time is only its rank, so each is always due."""
 
-    def __init__(self, repository: Repository, watcher: Watcher, declared: Declared) -> None:
+    def __init__(self, repository: Repository, declared: Declared) -> None:
+        self.duty = Duty(lambda queue, _: is_ticket_queue(queue), self._do, self._has_work_soon)
         self._repository = repository
         self._declared = declared
-        self._view = watcher.view(is_ticket_queue)
 
-    async def run(self) -> None:
-        while True:
-            while not (queues := list(self._view.heads)):
-                await self._view.changed([])
-            times = await uninterrupted(asyncio.gather(*map(self._call, queues)))
-            pause_ms = min(times) - self._repository.clock.now()
-            await asyncio.sleep(min(max(pause_ms, 1), _LONGEST_PAUSE_MS) / 1000)
+    async def _do(self, queues: Sequence[Queue]) -> Again:
+        times, now = await asyncio.gather(*map(self._call, queues)), self._repository.clock.now()
+        return {
+            queue: min(max(at, now + 1), now + _LONGEST_PAUSE_MS)
+            for queue, at in zip(queues, times, strict=True)
+            if at is not None
+        }
 
-    async def has_work_soon(self, queues: Iterable[Queue]) -> bool:
-        """For `drain`, which waits no longer for a limit than a step would in memory."""
+    async def _has_work_soon(self, queues: Sequence[Queue]) -> bool:
+        """`drain` waits no longer for a limit than a step would in memory."""
         times = await room_times(self._repository, queues, self._declared)
         return any(at <= self._repository.clock.now() + LONG_WAIT_MS for at in times)
 
-    async def _call(self, queue: Queue) -> int:
-        """Returns when to look again."""
+    async def _call(self, queue: Queue) -> int | None:
+        """Returns when to look again, or None if no ticket is left."""
         repository = self._repository
         usage, now = await _usage(repository, queue, self._declared)
-        if (room_at := usage.room_at(0, now)) > now:
-            return room_at
-        if (most := _wanted(usage)) <= 0:
-            return now + _LOOK_MS
-        if not (rows := await repository.oldest(queue, most, ANY_TIME, ENDLESS)):
-            self._view.take(queue)
-            return now + _LOOK_MS
-        changes, room_at = _wakings(await _holders(repository, rows), queue.channel, usage, now)
+        room_at = usage.room_at(0, now)
+        most = _wanted(usage) if room_at <= now else 0
+        if not (tickets := await _first(repository, queue, max(most, 1))):
+            return None
+        if most <= 0:
+            return room_at if room_at > now else now + _LOOK_MS
+        found = await repository.read_all([one.handoff for one in tickets.values()], ENDLESS)
+        changes, room_at = _wakings(zip(tickets.items(), found, strict=True), queue, usage, now)
         await repository.write_all(changes, ENDLESS)
         return max(room_at, now + _LOOK_MS) if changes else room_at
 
@@ -72,9 +72,9 @@ async def room_times(
     times = []
     for queue in filter(is_ticket_queue, queues):
         usage, now = await _usage(repository, queue, declared)
-        rows = await repository.oldest(queue, 1, ANY_TIME, ENDLESS)
+        first = next(iter((await _first(repository, queue, 1)).values()), None)
         if _wanted(usage) > 0:
-            times.append(usage.room_at(ticket_of(rows[0]).tokens, now) if rows else now)
+            times.append(usage.room_at(first.tokens, now) if first else now)
     return times
 
 
@@ -94,24 +94,21 @@ def _wanted(usage: Usage) -> int:
     return min(usage.free_permits + ahead - in_memory, _BATCH)
 
 
-async def _holders(
-    repository: Repository, rows: Sequence[Row]
-) -> list[tuple[Row, Ticket, Records]]:
-    found = list(map(ticket_of, rows))
-    records = await repository.read_all([ticket.handoff for ticket in found], ENDLESS)
-    return list(zip(rows, found, records, strict=True))
+async def _first(repository: Repository, queue: Queue, most: int) -> dict[Row, Ticket]:
+    rows = await repository.oldest(queue, most, ANY_TIME, ENDLESS)
+    return await chores.read(repository, Ticket, rows)
 
 
 def _wakings(
-    holders: Sequence[tuple[Row, Ticket, Records]], limit: str, usage: Usage, now: int
+    holders: Iterable[tuple[tuple[Row, Ticket], Records]], queue: Queue, usage: Usage, now: int
 ) -> tuple[list[Change], int]:
     """Also returns when the first that does not fit will."""
     changes = []
-    for row, ticket, records in holders:
-        spent, old = erasure(row.id, {row.kind: row.token}), records.consumer
+    for (row, ticket), records in holders:
+        spent, old = removal(row), records.consumer
         is_suspended = old and not old.newer_queue and old.status is ExecutionStatus.SUSPENDED
         waits = old.waits if old and is_suspended else ()
-        if not (old and any(wait.is_for_limit(limit) for wait in waits)):
+        if not (old and any(wait.is_for_limit(queue.channel) for wait in waits)):
             changes.append(spent)  # it has been cancelled, or woken by something else
             continue
         if (room_at := usage.room_at(ticket.tokens, now)) > now:

@@ -5,33 +5,29 @@ suspends an execution leaves a nudge of its own, and the look for that one comes
 """
 
 import asyncio
-import logging
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from handoff_mq.concurrency.retries import ENDLESS, HANDLER, LockTimeout, RetryBudget
-from handoff_mq.concurrency.tasks import uninterrupted
 from handoff_mq.maintenance import cycles
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.nudges import NUDGES, Nudge, Why
 from handoff_mq.model.order import held_by
-from handoff_mq.model.records import Records, change, erasure
-from handoff_mq.model.rows import Change, Put, Row
+from handoff_mq.model.queues import Queue
+from handoff_mq.model.records import Records, change
+from handoff_mq.model.rows import Row
 from handoff_mq.model.status import ExecutionStatus, Reason, Refused
 from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct
 from handoff_mq.steering import joins
 from handoff_mq.steering.cancels import cancel_children
 from handoff_mq.steering.signals import Signals
+from handoff_mq.storage.chores import Again, Duty, claim_and_do
 from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Claim, Repository
-from handoff_mq.storage.watcher import Watcher
-
-log = logging.getLogger("handoff_mq")
+from handoff_mq.storage.repository import Repository
 
 FIRST_CHECK_MS, _LONGEST_CHECK_MS = 10_000, 3_600_000
-"""A child that a process of the first release ends leaves no nudge, so joins are checked too."""
-_BATCH = 256
+"""A child whose record is found damaged leaves no nudge, so joins are checked too."""
 _LONGEST_CLAIM_MS = 5000
 _RETRY_MS = 500
 _UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
@@ -39,41 +35,33 @@ _UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
 
 
 class Waker:
-    """Runs in every worker and relay. Guarded writes make it safe for any number to run."""
+    """Has the duty of nudges."""
 
-    def __init__(
-        self, repository: Repository, watcher: Watcher, payloads: Payloads, lease_ms: int
-    ) -> None:
-        self.is_busy = False
+    def __init__(self, repository: Repository, payloads: Payloads, lease_ms: int) -> None:
+        self.duty = Duty(lambda queue, is_due: is_due and queue == NUDGES, self._do)
         self._repository = repository
         self._signals = Signals(Direct(repository, ENDLESS), payloads)
         self._claim_ms = min(lease_ms, _LONGEST_CLAIM_MS)
-        self._view = watcher.view(lambda queue: queue == NUDGES)
 
-    async def run(self) -> None:
-        while True:
-            await self._view.take_due()
-            self.is_busy = True
-            try:
-                await uninterrupted(self.carry_out())
-            finally:
-                self.is_busy = False
+    async def _do(self, _: Sequence[Queue]) -> Again:
+        return await claim_and_do(
+            self._repository,
+            Nudge,
+            NUDGES,
+            self._see_to_all,
+            claim_ms=self._claim_ms,
+            durable=False,
+        )
 
-    async def carry_out(self) -> None:
-        """A claim only hides nudges for a moment, so those of a process that dies come back."""
-        repository, claims = self._repository, [Claim(NUDGES, NUDGES, _BATCH)]
-        rows = await repository.claim_rows(claims, self._claim_ms, durable=False)
-        if len(rows) == _BATCH:
-            self._view.offer(NUDGES, repository.clock.now())
+    async def _see_to_all(self, nudges: Mapping[Row, Nudge]) -> dict[Row, int | None]:
         by_handoff: defaultdict[str, dict[Row, Nudge]] = defaultdict(dict)
-        for row in rows:
-            nudge = read_nudge(row)
+        for row, nudge in nudges.items():
             by_handoff[nudge.handoff][row] = nudge
-        writes = await asyncio.gather(*(self._see_to(*one) for one in by_handoff.items()))
-        await repository.write_all([write for some in writes for write in some], ENDLESS)
+        times = await asyncio.gather(*(self._see_to(*one) for one in by_handoff.items()))
+        return {row: at for some in times for row, at in some.items()}
 
-    async def _see_to(self, handoff_id: str, nudges: dict[Row, Nudge]) -> list[Change]:
-        """Returns the writes that remove the nudges, or put them off."""
+    async def _see_to(self, handoff_id: str, nudges: dict[Row, Nudge]) -> dict[Row, int | None]:
+        """Returns when each is due again, if at all."""
         repository, whys = self._repository, {nudge.why for nudge in nudges.values()}
         try:
             if whys & {Why.CHAIN, Why.CANCELLED}:
@@ -83,13 +71,9 @@ class Waker:
             if whys & {Why.SUSPENDED, Why.IDLE} and records.consumer:
                 await self._break_cycles(records.consumer)
         except LockTimeout:
-            return [_put_off(row, repository.clock.now() + _RETRY_MS) for row in nudges]
+            return dict.fromkeys(nudges, repository.clock.now() + _RETRY_MS)
         now = repository.clock.now()
-        times = {row: _next_check(nudge, records, now) for row, nudge in nudges.items()}
-        return [
-            erasure(row.id, {row.kind: row.token}) if at is None else _put_off(row, at)
-            for row, at in times.items()
-        ]
+        return {row: _next_check(nudge, records, now) for row, nudge in nudges.items()}
 
     async def _wake(self, handoff_id: str, whys: Collection[str]) -> Records:
         """Returns the records as it leaves them."""
@@ -140,8 +124,8 @@ def _next_check(nudge: Nudge, records: Records, now: int) -> int | None:
     could wake in.
     """
     later = now + min(max(3 * (now - nudge.since), FIRST_CHECK_MS), _LONGEST_CHECK_MS)
-    if records.newer_queue or nudge.why not in set(Why):
-        return later  # for a newer release
+    if records.newer_queue:
+        return later
     execution = records.consumer
     if nudge.why == Why.IDLE:
         return later if execution and execution.is_idle else None
@@ -151,15 +135,3 @@ def _next_check(nudge: Nudge, records: Records, now: int) -> int | None:
     if not asks or execution.status is not ExecutionStatus.SUSPENDED:
         return None
     return min([later, *(wait.until for wait in asks if wait.until is not None)])
-
-
-def read_nudge(row: Row) -> Nudge:
-    try:
-        return Nudge.from_row(row)
-    except (Refused, TypeError) as damage:
-        log.error("dropping the damaged nudge %s: %s", row.id, damage)
-        return Nudge(row.id, 0, Why.NEWS)  # which names no handoff
-
-
-def _put_off(row: Row, due_at: int) -> Change:
-    return Change([Put(row._replace(due_at=due_at), row.token)])

@@ -1,24 +1,20 @@
-"""The outbox of receipts: notes that a relay should report on a handoff, or ask about one."""
+"""The chores between services: to report on a handoff, ask about one, or forward a signal."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import cbor2
-
-from handoff_mq.model import cbor, stored
-from handoff_mq.model.arrays import ArrayLayout
-from handoff_mq.model.names import new_id, new_token
+from handoff_mq.model import chores, stored
+from handoff_mq.model.chores import Chore
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.rows import ABSENT, Put, Row
-from handoff_mq.model.status import Kind
+from handoff_mq.model.rows import Put
 
-REPORTS = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.REPORT_LANE)
-QUESTIONS = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.QUESTION_LANE)
-FORWARDS = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.FORWARD_LANE)
+REPORTS = chores.queue(stored.REPORT_LANE)
+QUESTIONS = chores.queue(stored.QUESTION_LANE)
+FORWARDS = chores.queue(stored.FORWARD_LANE)
 """For the signals and cancels of handoffs that run in another service."""
 FIRST_QUESTION_MS = 2000
 
 
-class FollowUp(NamedTuple):
+class FollowUp(Chore, frozen=True):
     """It names the handoff only, so that what is sent is always the latest."""
 
     handoff: str
@@ -29,14 +25,4 @@ class FollowUp(NamedTuple):
     """The answer to an envelope that left no record to report on."""
 
     def put(self, queue: Queue, delay: int = 0) -> Put:
-        due_at, body = self.since + delay, cbor2.dumps(_LAYOUT.write(self))
-        return Put(
-            Row(new_id(), Kind.FOLLOW_UP, queue.name, due_at, None, new_token(), body), ABSENT
-        )
-
-    @staticmethod
-    def from_row(row: Row) -> "FollowUp":
-        return _LAYOUT.read(cbor.loads(row.body))
-
-
-_LAYOUT = ArrayLayout(FollowUp, stored.FOLLOW_UP)
+        return self.inserted(queue, self.since + delay)

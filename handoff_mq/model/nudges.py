@@ -1,21 +1,12 @@
-"""Rows that tell whichever process is free to look at a handoff's waits, or at its children.
-
-Whoever causes one only inserts it, so that siblings never contend for their parent's row.
-"""
+"""The chore of looking at a handoff's waits, or at its children."""
 
 from enum import StrEnum
-from typing import NamedTuple
 
-import cbor2
+from handoff_mq.model import chores, stored
+from handoff_mq.model.chores import Chore
+from handoff_mq.model.rows import Put
 
-from handoff_mq.model import cbor, stored
-from handoff_mq.model.arrays import ArrayLayout
-from handoff_mq.model.names import new_id, new_token
-from handoff_mq.model.queues import Queue
-from handoff_mq.model.rows import ABSENT, Put, Row
-from handoff_mq.model.status import Kind
-
-NUDGES = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.NUDGE_LANE)
+NUDGES = chores.queue(stored.NUDGE_LANE)
 
 
 class Why(StrEnum):
@@ -35,21 +26,12 @@ class Why(StrEnum):
     """All its children must be cancelled, and theirs."""
 
 
-class Nudge(NamedTuple):
-    """It is carried out at least once, and may be carried out again with no harm."""
+class Nudge(Chore, frozen=True):
+    """A child that ends leaves one, so that siblings never contend for their parent's row."""
 
     handoff: str
     since: int
-    why: str
+    why: Why
 
     def put(self) -> Put:
-        body = cbor2.dumps(_LAYOUT.write(self))
-        row = Row(new_id(), Kind.FOLLOW_UP, NUDGES.name, self.since, None, new_token(), body)
-        return Put(row, ABSENT)
-
-    @staticmethod
-    def from_row(row: Row) -> "Nudge":
-        return _LAYOUT.read(cbor.loads(row.body))
-
-
-_LAYOUT = ArrayLayout(Nudge, stored.NUDGE)
+        return self.inserted(NUDGES, self.since)

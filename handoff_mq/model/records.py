@@ -195,6 +195,11 @@ def erasure(handoff_id: str, tokens: Mapping[str, int]) -> Change:
     return Change(puts, erase=handoff_id)
 
 
+def removal(row: Row) -> Change:
+    """Deletes a row that has an id of its own, such as a chore, if it is as it was read."""
+    return erasure(row.id, {row.kind: row.token})
+
+
 def moved(record: Record, queue: Queue, due_at: int) -> Record:
     """The record as a store's own claim would leave it in `queue`."""
     return record._replace(status=queue.status, due_at=due_at, token=new_token(), place=queue.place)

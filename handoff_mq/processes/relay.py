@@ -18,6 +18,7 @@ from handoff_mq.remote.receipt_sender import ReceiptSender
 from handoff_mq.remote.sweeper import Sweeper
 from handoff_mq.remote.transit.port import Transit
 from handoff_mq.settings import EMBEDDED
+from handoff_mq.storage.chores import Duty
 from handoff_mq.storage.quarantine import Quarantine
 from handoff_mq.storage.watcher import Watcher
 
@@ -41,7 +42,7 @@ class Relay:
         sending = watcher.view(lambda queue: queue.is_relayed(DeliveryStatus.SENDING))
         self._returns = Returns(repository, settings, transport, quarantine, receipts)
         self._sweeper = transit and Sweeper(repository, settings.service, transit)
-        self._receipt_sender = None
+        self.duties: list[Duty] = []
         self.addresses = [DEAD]
         """The queues that it consumes."""
         self.jobs: list[Job] = [
@@ -52,22 +53,12 @@ class Relay:
         if engine.prunes:
             self.jobs.append(partial(keep_pruning, repository, settings.retention_ms))
         if settings.broker != EMBEDDED:
-            self._receipt_sender = ReceiptSender(
-                repository, settings, payloads, watcher, transport, copies
-            )
-            self.jobs.append(self._receipt_sender.run)
+            sender = ReceiptSender(repository, settings, payloads, transport, copies)
+            self.duties.append(sender.duty)
         if self._sweeper:
             self.addresses.append(Address.service(settings.service))
             self.jobs.append(self._sweeper.run)
         self.jobs += [partial(transport.consume, to, lambda: None) for to in self.addresses]
-
-    @property
-    def sends_receipts(self) -> bool:
-        return self._receipt_sender is not None
-
-    @property
-    def is_busy(self) -> bool:
-        return self._receipt_sender is not None and self._receipt_sender.is_busy
 
     async def receive(self, body: bytes) -> None:
         await self._returns.receive(body)

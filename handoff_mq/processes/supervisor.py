@@ -16,19 +16,17 @@ from handoff_mq.consumer.heartbeat import HEARTBEAT_SECONDS
 from handoff_mq.consumer.notices import Notifier
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError
-from handoff_mq.maintenance import sequencer
 from handoff_mq.maintenance.expiry import Expirer
 from handoff_mq.maintenance.sequencer import Sequencer
 from handoff_mq.maintenance.ticket_caller import TicketCaller
 from handoff_mq.maintenance.waking import Waker
-from handoff_mq.model.follow_ups import FORWARDS, QUESTIONS, REPORTS
-from handoff_mq.model.nudges import NUDGES
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.status import DeliveryStatus
 from handoff_mq.processes.relay import Job, Relay
 from handoff_mq.processes.worker import Worker, make_schedulers
 from handoff_mq.remote.neighbours import Neighbours
 from handoff_mq.remote.transit import make_transit
+from handoff_mq.storage.chores import Chores, Duty
 from handoff_mq.storage.repository import Survey
 from handoff_mq.storage.watcher import Watcher
 
@@ -59,9 +57,6 @@ class Supervisor:
         self._monitor = Monitor(
             engine.repository, engine.counters, self._watcher, engine.registry.pagers
         )
-        self._waker = Waker(self._repository, self._watcher, engine.payloads, settings.lease_ms)
-        self._sequencer = Sequencer(self._repository, self._watcher, bool(settings.transit))
-        self._caller = TicketCaller(self._repository, self._watcher, engine.registry.limits)
         registry = engine.registry
         self._schedulers = make_schedulers(engine)
         self._notifier = None
@@ -69,16 +64,27 @@ class Supervisor:
             self._notifier = Notifier(
                 registry.on_dead, self._repository, self._watcher, engine.outbox
             )
+        self._chores = Chores(self._repository, self._watcher, self._duties())
         self._receiving = self._received = 0
         self._taking: list[asyncio.Task[None]] = []
         self._others: list[asyncio.Task[None]] = []
         self._watching: concurrent.futures.Future[None] | None = None
 
+    def _duties(self) -> list[Duty]:
+        """The table of the chores that this process does."""
+        engine, repository = self._engine, self._repository
+        return [
+            Waker(repository, engine.payloads, engine.settings.lease_ms).duty,
+            Sequencer(repository, bool(engine.settings.transit)).duty,
+            *(self._relay.duties if self._relay else ()),
+            TicketCaller(repository, engine.registry.limits).duty,
+        ]
+
     def start(self) -> None:
         watcher = self._watcher
         expirer = Expirer(self._repository, watcher)
         others: list[Job] = [watcher.run, watcher.listen, expirer.run, self._monitor.run]
-        others += [self._waker.run, self._sequencer.run, self._caller.run]
+        others += self._chores.jobs
         if self.worker.runners:
             others.append(self.worker.cancellations.run)
             others.append(partial(self._engine.leases.stand_by, self.worker.reconsider))
@@ -199,9 +205,7 @@ class Supervisor:
 
     async def _survey_if_drained(self) -> Survey | None:
         def is_idle() -> bool:
-            is_relaying = self._relay is not None and self._relay.is_busy
-            is_busy = self._receiving or is_relaying or self._waker.is_busy
-            return self.worker.dispatcher.is_idle and not (is_busy or self._sequencer.is_busy)
+            return self.worker.dispatcher.is_idle and not (self._receiving or self._chores.is_busy)
 
         def arrivals() -> int:
             return self._received + (self._notifier.sent if self._notifier else 0)
@@ -216,7 +220,7 @@ class Supervisor:
         has_work = any(self._is_ours(queue, at <= now + _SKEW_MS) for queue, at in heads.items())
         if not is_still or is_expiring or has_work or has_notices:
             return None
-        return None if await self._caller.has_work_soon(heads) else survey
+        return None if await self._chores.have_work(heads, now + _SKEW_MS) else survey
 
     async def _broker_has_more(self) -> bool:
         """Our store knows nothing of what other services have sent until it arrives."""
@@ -232,12 +236,8 @@ class Supervisor:
         is_paused = self.worker.admission.is_paused(queue.channel)
         if self.worker.admission.wants(queue):
             return is_due and not is_paused
-        if queue == NUDGES or queue.is_relayed(DeliveryStatus.PENDING):
+        if queue.is_relayed(DeliveryStatus.PENDING):
             return is_due
-        if sequencer.has_work(queue, is_due):
-            return True
-        if queue in (REPORTS, QUESTIONS, FORWARDS):
-            return is_due and self._relay is not None and self._relay.sends_receipts
         if queue.is_relayed(DeliveryStatus.SENT):
             return queue.channel in self.worker.intakes and not is_paused
         return self.worker.holds(queue) or queue.is_relayed(DeliveryStatus.SENDING)

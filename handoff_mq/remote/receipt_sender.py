@@ -1,6 +1,5 @@
 """Runs the follow-ups between services: receipts, questions for them, signals and cancels."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +9,12 @@ import cbor2
 
 from handoff_mq.brokers.port import Address, Transport
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
-from handoff_mq.concurrency.tasks import uninterrupted
 from handoff_mq.errors import BrokerUnavailable, StoreUnavailable
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.follow_ups import FORWARDS, QUESTIONS, REPORTS, FollowUp
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.records import Records, erasure
-from handoff_mq.model.rows import Change, Put, Row
+from handoff_mq.model.records import Records
+from handoff_mq.model.rows import Row
 from handoff_mq.model.status import Refused
 from handoff_mq.model.stored import PROMPT_COPY
 from handoff_mq.model.waits import WAIT
@@ -27,15 +25,12 @@ from handoff_mq.remote.receipt import Receipt
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import Settings
 from handoff_mq.steering import prompts
+from handoff_mq.storage.chores import Again, Duty, claim_and_do
 from handoff_mq.storage.error_text import encrypt_text
 from handoff_mq.storage.packed import Role
 from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Claim, Repository
-from handoff_mq.storage.watcher import Watcher
+from handoff_mq.storage.repository import Repository
 
-log = logging.getLogger("handoff_mq")
-
-_BATCH = 256
 _RETRY_MS = 500
 
 Claimed = Sequence[tuple[FollowUp, Records]]
@@ -45,53 +40,40 @@ Run = Callable[[Claimed], Awaitable[Sequence[int | None]]]
 
 @dataclass(eq=False)
 class ReceiptSender:
-    """A relay's job wherever there is a real broker. Each follow-up is run at least once."""
+    """Has the duty of follow-ups, in a relay that has a real broker."""
 
     _repository: Repository
     _settings: Settings
     _payloads: Payloads
-    _watcher: Watcher
     _transport: Transport
     _copies: Copies
 
     def __post_init__(self) -> None:
-        self.is_busy = False
         self._runs: dict[Queue, Run] = {REPORTS: self._report, QUESTIONS: self._ask}
         self._runs[FORWARDS] = self._forward
         self._forwarder = Forwarder(self._repository, self._payloads, self._copies)
-        self._view = self._watcher.view(self._runs.__contains__)
+        self.duty = Duty(
+            lambda queue, is_due: is_due and queue in self._runs,
+            self._do,
+            ready=self._transport.ready,
+        )
 
-    async def run(self) -> None:
-        while True:
-            for queue in await self._view.take_due():
-                await self._transport.ready()
-                self.is_busy = True
-                try:
-                    await uninterrupted(self._run(queue))
-                finally:
-                    self.is_busy = False
+    async def _do(self, queues: Sequence[Queue]) -> Again:
+        again, lease_ms = dict[Queue, int](), self._settings.lease_ms
+        for queue in queues:
+            run = partial(self._run, self._runs[queue])
+            again |= await claim_and_do(self._repository, FollowUp, queue, run, claim_ms=lease_ms)
+        return again
 
-    async def _run(self, queue: Queue) -> None:
-        """A claim only hides follow-ups for a lease, so those of a relay that dies come back."""
+    async def _run(self, run: Run, follow_ups: Mapping[Row, FollowUp]) -> dict[Row, int | None]:
         repository = self._repository
-        rows = await repository.claim_rows([Claim(queue, queue, _BATCH)], self._settings.lease_ms)
-        if len(rows) == _BATCH:
-            self._view.offer(queue, repository.clock.now())
-        follow_ups = [_follow_up(row) for row in rows]
-        found = await repository.read_all([follow_up.handoff for follow_up in follow_ups], ENDLESS)
-        now, ours, waiting = repository.clock.now(), [], []
-        for row, follow_up, records in zip(rows, follow_ups, found, strict=True):
-            if records.newer_queue:  # the follow-up goes back, for a newer relay to take
-                waiting.append(_after(row, mirror.next_question(records, follow_up.since, now)))
-            else:
-                ours.append((row, (follow_up, records)))
+        found = await repository.read_all([one.handoff for one in follow_ups.values()], ENDLESS)
         try:
-            times = await self._runs[queue]([claimed for _, claimed in ours])
+            times = await run(list(zip(follow_ups.values(), found, strict=True)))
         except (BrokerUnavailable, StoreUnavailable) as outage:
             log_failure(outage)
-            times = [repository.clock.now() + _RETRY_MS] * len(ours)
-        done = [_after(row, due_at) for (row, _), due_at in zip(ours, times, strict=True)]
-        await repository.write_all(done + waiting, ENDLESS)
+            return dict.fromkeys(follow_ups, repository.clock.now() + _RETRY_MS)
+        return dict(zip(follow_ups, times, strict=True))
 
     async def _ask(self, claimed: Claimed) -> list[int | None]:
         """A duplicate of the envelope is the question. It has no TTL, and no copy of the state."""
@@ -169,17 +151,3 @@ class ReceiptSender:
     async def _publish(self, items: Mapping[Address, list[bytes]]) -> None:
         if not await messages.publish(self._transport, items, self._settings):
             raise BrokerUnavailable("the broker did not take a receipt, or a question for one")
-
-
-def _follow_up(row: Row) -> FollowUp:
-    try:
-        return FollowUp.from_row(row)
-    except (Refused, TypeError) as damage:
-        log.error("dropping the damaged follow-up %s: %s", row.id, damage)
-        return FollowUp(row.id, 0)  # which names no handoff
-
-
-def _after(row: Row, due_at: int | None) -> Change:
-    if due_at is None:
-        return erasure(row.id, {row.kind: row.token})
-    return Change([Put(row._replace(due_at=due_at), row.token)])

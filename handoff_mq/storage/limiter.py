@@ -20,10 +20,11 @@ from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.model import tickets
 from handoff_mq.model.names import new_id
 from handoff_mq.model.ranks import Ranks, goes_first
-from handoff_mq.model.rows import ABSENT, Row
+from handoff_mq.model.rows import ABSENT
 from handoff_mq.model.status import Refused
 from handoff_mq.model.usage import Holder, Quota, Usage, usage_id
 from handoff_mq.settings import Settings
+from handoff_mq.storage import chores
 from handoff_mq.storage.lines import ANY_TIME
 from handoff_mq.storage.repository import CurrentRepository, Repository
 
@@ -51,14 +52,6 @@ async def read_usage(
     except Refused as damage:
         log.error("the limit %s counts anew: %s", limit, damage.detail)
         return None, rows[0].token
-
-
-def ticket_of(row: Row) -> tickets.Ticket:
-    try:
-        return tickets.Ticket.from_row(row)
-    except (Refused, TypeError) as damage:
-        log.error("dropping the damaged ticket %s: %s", row.id, damage)
-        return tickets.Ticket(row.id, 0)  # which names no handoff
 
 
 @dataclass(eq=False)
@@ -202,13 +195,14 @@ class _Gate:
             read_usage(repository, self._limit, HANDLER),
             repository.oldest(queue, _TICKETS_SEEN, ANY_TIME, HANDLER),
         )
+        first_tickets = await chores.read(repository, tickets.Ticket, suspended, HANDLER)
         usage, now = usage or Usage(self._quota), await repository.now(HANDLER)
         usage.quota, news = self._quota, self.news.copy()
         usage.move_to(now)
         is_changed = [self._apply(one, usage, now) for one, _ in news]
         for permit in self._uncounted:
             _count(permit, usage, now)
-        rivals = {ticket_of(row).tenant for row in suspended}
+        rivals = {ticket.tenant for ticket in first_tickets.values()}
         for permit in self.waiting:
             permit.since = permit.since or now
             permit.rank = permit.rank or self._ranks.next(permit, usage.served, rivals)

@@ -5,11 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
 from handoff_mq.model import stored
-from handoff_mq.model.departures import Departure
 from handoff_mq.model.lines import Line, order_line, tenant_line
 from handoff_mq.model.order import has_left
 from handoff_mq.model.queues import IN_ORDER, Phase, Queue
-from handoff_mq.model.records import RECORD_KINDS, Record, erasure
+from handoff_mq.model.records import RECORD_KINDS, Record
 from handoff_mq.model.rows import Row
 from handoff_mq.model.status import Kind, Place, Refused
 from handoff_mq.storage.repository import Repository
@@ -58,18 +57,6 @@ async def fill(repository: Repository, wanted: Mapping[Line, int]) -> set[Line]:
                     if row.token == line.token:  # or else another process has turned the page
                         await _rebuilt(repository, row, damage)
     return stale
-
-
-def departure_of(row: Row) -> Departure:
-    try:
-        return Departure.from_row(row)
-    except (Refused, TypeError) as damage:
-        log.error("dropping the damaged departure %s: %s", row.id, damage)
-        return Departure("", "", False)  # which names no line
-
-
-async def erase(repository: Repository, rows: Sequence[Row]) -> None:
-    await repository.write_all([erasure(row.id, {row.kind: row.token}) for row in rows], ENDLESS)
 
 
 async def _rebuilt(repository: Repository, row: Row, damage: Refused) -> Line:

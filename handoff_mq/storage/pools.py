@@ -11,15 +11,12 @@ Four rules let writers and pruning work at once, with no lock and no count:
 
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
 
-import cbor2
-
-from handoff_mq.model import cbor, stored
-from handoff_mq.model.arrays import ArrayLayout
-from handoff_mq.model.names import derive_id, new_id, new_token
+from handoff_mq.model import stored
+from handoff_mq.model.chores import Chore
+from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.rows import ABSENT, Change, PartKey, Put, Row
+from handoff_mq.model.rows import Change, PartKey
 from handoff_mq.model.status import Kind, Refused
 from handoff_mq.storage.listings import MAGIC, Listing
 
@@ -32,15 +29,11 @@ Load = Callable[[Sequence[PartKey], int], Awaitable[list[bytes | None]]]
 """Reads parts, by our own connections or in a caller's transaction, given about their size."""
 
 
-class Sweep(NamedTuple):
-    """The body of a sweep."""
+class Sweep(Chore, frozen=True):
+    """The chore of dropping a pool's unused chunks."""
 
     pool: str
     subject: str
-
-    @staticmethod
-    def from_row(row: Row) -> "Sweep":
-        return _LAYOUT.read(cbor.loads(row.body))
 
     def indexed(self, row_id: str) -> dict[PartKey, bytes]:
         """The part by which erasing its subject finds the pool."""
@@ -48,12 +41,8 @@ class Sweep(NamedTuple):
         return {(self.subject, name): b""} if self.subject else {}
 
     def change(self, now: int) -> Change:
-        row_id, body = new_id(), cbor2.dumps(_LAYOUT.write(self))
-        row = Row(row_id, Kind.FOLLOW_UP, SWEEPS.name, now, None, new_token(), body)
-        return Change([Put(row, ABSENT)], self.indexed(row_id))
-
-
-_LAYOUT = ArrayLayout(Sweep, stored.SWEEP)
+        put = self.inserted(SWEEPS, now)
+        return Change([put], self.indexed(put.row.id))
 
 
 def pool_id(subject: str, *origin: str) -> str:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from handoff_mq import HandoffMQ, KeyConflict, Reject
 from handoff_mq.brokers.port import DEAD, Outcome
 from handoff_mq.consumer.work import Work
-from handoff_mq.maintenance import sequencer
 from handoff_mq.maintenance.lapsed_leases import Rescuer
+from handoff_mq.maintenance.sequencer import Sequencer
 from handoff_mq.maintenance.waking import Waker
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.wire import decode_message
@@ -96,10 +96,8 @@ class Run:
     async def sequence(self):
         heads = (await self.repository.survey("live")).heads
         ours = [q for q in heads if q.channel in ("", self.channel.name)]
-        queues = [q for q in ours if sequencer.has_work(q, is_due=False)]
-        assert await sequencer.Sequencer(self.repository, Watcher(self.repository), False)._round(
-            queues
-        )
+        duty = Sequencer(self.repository, has_transit=False).duty
+        assert not await duty.do([queue for queue in ours if duty.wants(queue, False)])
         self.model.sequence()
         self.seen.update(["a follower"] * (len(self.model.line) > 1))
 
@@ -165,7 +163,7 @@ class Run:
 
     async def nudge(self):
         """It must wake nothing, as no wait has ended that a signal has not seen to already."""
-        await Waker(self.repository, Watcher(self.repository), self.engine.payloads, 1).carry_out()
+        await Waker(self.repository, self.engine.payloads, 1).duty.do([])
 
     async def rescue(self):
         for queue in await self.queues("consumer", "running"):
