@@ -94,7 +94,7 @@ async def follow(
 
 async def _until_news(engine: Engine, handoff_id: str, record: Record | None) -> None:
     """Every write of events changes the record. A handler that follows a child lends its slot."""
-    async with Wait(current_slot.get()) as wait:
+    async with Wait(current_slot.get(), result_of=handoff_id) as wait:
         wait.lend(record)
         watch = Watch(handoff_id, record, lambda: False)
         await engine.repository().until_changed(watch, _LONGEST_WATCH_SECONDS)

@@ -5,9 +5,10 @@ as busy, which costs only memory or time: the handler is not suspended, or its r
 """
 
 import asyncio
+import enum
 import gc
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -29,6 +30,74 @@ _MCP_CLIENTS = ("mcp", "fastmcp")
 """Their tasks only serve a connection. Whoever has a request on it is busy in their stead."""
 
 
+_LOCKS = (*_WAITS_FOR_A_TASK, "Lock.acquire", "Semaphore.acquire", "Condition.wait", "Queue.put")
+
+
+class Doing(enum.Enum):
+    """What a task is doing, apart from waiting for a lock, a queue, an event or another task."""
+
+    WAITING = enum.auto()
+    SLEEPING = enum.auto()
+    WORKING = enum.auto()
+
+
+def doings(
+    first: Collection[Task], waiting: Collection[Task | None], links: Mapping[Task, Task | None]
+) -> set[Doing]:
+    """Of these tasks and those that they await. `links` says whom a task awaits in other ways."""
+    found, unseen, seen = set[Doing](), list[Any](first), set[Any]()
+    while unseen:
+        if (one := unseen.pop()) is None or one in seen or one.done():
+            continue
+        seen.add(one)
+        if one in waiting:
+            found.add(Doing.WAITING)
+        elif one in links:
+            unseen.append(links[one])
+        elif (inner := _awaited_by(one)) is not None:
+            unseen += inner
+        elif doing := _doing(one):
+            found.add(doing)
+    return found
+
+
+def _awaited_by(one: Any) -> Collection[Any] | None:
+    """The tasks, or the futures that stand for tasks. None if it awaits something else."""
+    if not isinstance(one, asyncio.Task):
+        return _parts(one)
+    if (future := getattr(one, "_fut_waiter", None)) is None:
+        return None
+    if isinstance(future, asyncio.Task) or _parts(future) is not None:
+        return [future]
+    for frame in _frames(one):
+        if frame.f_code is asyncio.wait.__code__:
+            return list(frame.f_locals["fs"])
+        if frame.f_code.co_qualname == "TaskGroup.__aexit__":
+            return list(getattr(frame.f_locals["self"], "_tasks", ()))
+        if frame.f_code is asyncio.wait_for.__code__ and asyncio.isfuture(frame.f_locals["fut"]):
+            return [frame.f_locals["fut"]]
+    return None
+
+
+def _doing(one: Any) -> Doing | None:
+    if not isinstance(one, asyncio.Task):
+        return Doing.WORKING
+    if _is_joining(one, ()):
+        return None
+    frames = list(_frames(one))
+    names = [frame.f_code.co_qualname for frame in frames] or [""]
+    is_on_a_socket = any(name.startswith("SocketStream.") for name in names)
+    if is_on_a_socket or _is_in_mcp(frames):  # anyio waits for these with an event
+        return Doing.WORKING
+    if names[-1] in _LOCKS:
+        return None
+    return Doing.SLEEPING if names[-1] == "sleep" else Doing.WORKING
+
+
+def _is_in_mcp(frames: Collection[FrameType]) -> bool:
+    return any(first_package([frame]) in _MCP_CLIENTS for frame in frames)
+
+
 def first_busy(tasks: Collection[Task], waiting: Collection[Task | None]) -> Task | None:
     """One of the tasks that can go on although those that are `waiting` do not."""
     others = (task for task in tasks if task not in waiting and not task.done())
@@ -43,7 +112,7 @@ def _is_joining(task: Task, tasks: Collection[Task]) -> bool:
     if starter_of(task) in _MCP_CLIENTS:
         return True
     frames = list(_frames(task))
-    if any(first_package([frame]) in _MCP_CLIENTS for frame in frames):
+    if _is_in_mcp(frames):
         return False
     if _depends_on(future, tasks):
         return True
@@ -68,11 +137,15 @@ def place_of(task: Task) -> str:
 def _depends_on(future: Any, tasks: Collection[Task]) -> bool:
     if future is None or future.done() or future in tasks:
         return True
+    return (parts := _parts(future)) is not None and all(_depends_on(one, tasks) for one in parts)
+
+
+def _parts(future: Any) -> Collection[Any] | None:
+    """What a `shield` or a `gather` stands for."""
     for callback, _ in getattr(future, "_callbacks", None) or ():
         if getattr(callback, "__qualname__", "").startswith("shield.<locals>."):
-            return _depends_on(inspect.getclosurevars(callback).nonlocals.get("inner"), tasks)
-    gathered = getattr(future, "_children", None)
-    return gathered is not None and all(_depends_on(child, tasks) for child in gathered)
+            return [inspect.getclosurevars(callback).nonlocals.get("inner")]
+    return getattr(future, "_children", None)
 
 
 def _frames(task: Task) -> Iterator[FrameType]:

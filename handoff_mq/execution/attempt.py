@@ -168,7 +168,9 @@ class Attempt:
         assert self.host is not None
         steps = self.steps
         with self._lock:
-            self._idleness = self._idleness or Idleness(steps.progress, steps.open, self.host, cap)
+            self._idleness = self._idleness or Idleness(
+                steps.progress, steps.open, self.trunk, self.host, cap
+            )
         return self._idleness
 
     @property

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol, Self
 
-from handoff_mq.concurrency import branches, bridge
+from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.branches import Doing, doings, first_busy
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import current_branch
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import LeaseLost
-from handoff_mq.execution.idling import Idleness
+from handoff_mq.execution.idling import PATIENCE_MS, Idleness, Waiting
 from handoff_mq.execution.open_steps import OpenStep, current_step, outwards
 from handoff_mq.model.records import Record
 
@@ -61,15 +62,20 @@ class Wait:
         step: OpenStep | None = None,
         *,
         result_of: str | None = None,
+        is_for_a_handoff: bool = True,
     ) -> None:
         """`step` is given if the wait is that step's, for a permit. `result_of` is an id."""
         self._result_of = result_of if give_up == math.inf and not _is_under_a_timeout() else ""
         self._step = step
+        self._is_for_a_handoff = is_for_a_handoff and step is None
+        self._since = ticks()
         self._around = list(outwards(step or current_step.get()))
         self._idleness: Idleness | None = None
         self._looking: asyncio.TimerHandle | None = None
         self.was_cancelled = False
         self._is_leaving = False
+        self._wanted = ""
+        """The limit at which it is taking a place back, once the wait itself is over."""
         self._slot = slot
         self._give_up = give_up
         self.awaited: Record | None = None
@@ -85,13 +91,27 @@ class Wait:
         self._looking = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look, task)
         for step in self._around:
             step.waiting[self], gate = task, step.call.gate
-            if gate and gate.has_place and not is_brief and _only_waits(step, self._around):
+            may_lend = gate and gate.has_place and (gate.exclusive or "") > self._wanted
+            if gate and may_lend and not is_brief and self._is_all_of(step):
                 gate.lend()
         if make := self._slot and self._slot.idleness:
             self._idleness = make()
-            self._idleness.notice(
-                self, is_for_a_permit=self._step is not None, awaited=self._result_of
-            )
+            kinds = self._step is not None or bool(self._wanted), self._is_for_a_handoff
+            self._idleness.notice(self, Waiting(task, self._since, *kinds, self._result_of))
+
+    def _is_all_of(self, step: OpenStep) -> bool:
+        """Whether no task of the step is busy. A blocking wait cannot see its other threads."""
+        if (loop := asyncio.get_running_loop()) is bridge.background_loop():
+            return True
+        trunks = [one.trunk for one in self._around[: self._around.index(step) + 1] if one.trunk]
+        waiting = set(step.waiting.values())
+        tasks = {task for trunk in trunks for task in trunk.tasks_on(loop)}
+        if not self._is_for_a_handoff:
+            return first_busy(tasks, waiting) is None
+        # The handoff may need this place, and the other tasks may last until it has ended.
+        if ticks() - self._since < PATIENCE_MS:
+            return doings(tasks, waiting, {}) <= {Doing.WAITING}
+        return Doing.WORKING not in doings([t.task for t in trunks if t.task], waiting, {})
 
     def lend(self, awaited: Record | None = None) -> None:
         """`awaited` is the record as it was just read, which the worker will start first."""
@@ -121,11 +141,7 @@ class Wait:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._looking:
-            self._looking.cancel()
-        for step in self._around:
-            step.waiting.pop(self, None)
-        waking = self._idleness and self._idleness.wake(self)
+        waking = self._stop_looking()
         self.was_cancelled = kind is asyncio.CancelledError
         goes_on = kind is not GeneratorExit and not self._is_leaving
         # A handler that blocks the worker's loop has lent no slot, since that loop never ran
@@ -140,9 +156,32 @@ class Wait:
         finally:
             if slot and self._loan and not self._loan.done():
                 call_soon(slot.loop, slot.take_back_now, self)
-        for step in reversed(self._around) if goes_on else ():
-            if step.call.gate:
-                await step.call.gate.take_back()
+        if goes_on:
+            await self._take_places_back()
+
+    async def _take_places_back(self) -> None:
+        """In the order of their limits' names, lending the later ones, so that steps inside steps
+        cannot wait for each other. It is a wait for a permit, which stops the timeout."""
+        gates = {g.exclusive: g for step in self._around if (g := step.call.gate) and g.exclusive}
+        try:
+            while missing := [limit for limit, gate in gates.items() if not gate.has_place]:
+                self._wanted = min(missing)
+                self.notice(is_brief=True)
+                await gates[self._wanted].take_back()
+                if not gates[self._wanted].has_place:  # its step has ended, or is being stopped
+                    del gates[self._wanted]
+        finally:
+            if self._wanted:
+                self._stop_looking()
+
+    def _stop_looking(self) -> concurrent.futures.Future[None] | None:
+        """Returns what gives the handler its tenant's place again, if it has none."""
+        if self._looking:
+            self._looking.cancel()
+        self._looking = None
+        for step in self._around:
+            step.waiting.pop(self, None)
+        return self._idleness.wake(self) if self._idleness else None
 
     async def _in_time(self, back: concurrent.futures.Future[None]) -> None:
         left = 0 if self.was_cancelled else max(self._give_up - ticks(), 0) / 1000
@@ -156,15 +195,6 @@ def _is_under_a_timeout() -> bool:
     while branch and not branch.trunk.has_timeouts:
         branch = branch.trunk.caller
     return branch is not None
-
-
-def _only_waits(step: OpenStep, around: list[OpenStep]) -> bool:
-    """Whether no task of the step is busy. A blocking wait cannot see its step's other threads."""
-    if (loop := asyncio.get_running_loop()) is bridge.background_loop():
-        return True
-    inner = around[: around.index(step) + 1]
-    tasks = {task for one in inner if one.trunk for task in one.trunk.tasks_on(loop)}
-    return branches.first_busy(tasks, step.waiting.values()) is None
 
 
 def _token(record: Record | None) -> int | None:

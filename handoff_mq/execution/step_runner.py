@@ -54,12 +54,12 @@ class StepRunner:
         """If the result is recorded, the step has its `entry`, and a `turn` in which to get it."""
         call = step.call
         while True:
+            if self._open.wake and not call.is_wait:  # first, as those with a place need permits
+                with step.interruptible():
+                    await self._open.wake()
             if call.gate:
                 with step.interruptible():
                     await call.gate.take(step)
-            if self._open.wake and not call.is_wait:
-                with step.interruptible():
-                    await self._open.wake()
             if call.made.connections or self._joined.pending:
                 await self._joined.before(step)
             step.begin_a_try()

@@ -155,7 +155,7 @@ class Waits:
             await self._begin(call, step)
         awaited = self._known.get(call.name) or self._awaited(call)
         waiter = Waiter(awaited, asyncio.current_task(), call.origin.tasks)
-        async with Wait(call.slot) as loan:
+        async with Wait(call.slot, is_for_a_handoff=awaited.kind == WaitKind.ASK) as loan:
             self.suspension.add(waiter)
             try:
                 return await self._until_over(call.subject, waiter, loan, step, unseen)
