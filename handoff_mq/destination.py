@@ -232,7 +232,8 @@ class Destination(Answering[T, R], Generic[T, R]):
             subjects.require_not_erased((await access.read([parent.id]))[0])
         envelope = address(route, key, packed.checkpoint, await access.now(), parent, handoff.id)
         with engine.tracer.create(route.name, handoff.id):
-            await outbox.send(access, outbox.prepare(route, envelope, packed, options), encoded)
+            outgoing = outbox.prepare(route, envelope, packed, options)
+            await outbox.send(access, outgoing, encoded, route.state)
         return handoff
 
     async def _readiness(self) -> Readiness:

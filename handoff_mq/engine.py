@@ -151,7 +151,7 @@ class Engine:
             self._repositories.pop(closed, None)
             self._services.pop(closed, None)
 
-        cipher, settings = self._cipher, self.settings
+        settings = self.settings
 
         async def open_store() -> None:
             if not (self.creates_store or await store.exists()):
@@ -163,8 +163,7 @@ class Engine:
             for finding in findings:
                 if finding.subject == "schema":  # A second store may be meant, as for staging.
                     log.warning("%s; %s", finding.problem, finding.fix)
-            if cipher.key_id:
-                await keyring.register(store, cipher)
+            await keyring.register(store, self.payloads)
 
         repository = Repository(store, self.clock, self.metrics, open_store, self.registry.on_dead)
         lifetime = _close_with_loop(repository, self.counters)

@@ -34,6 +34,17 @@ class MissingKey(ConfigError):
         )
 
 
+class MissingSigningKey(MissingKey):
+    """The store is signed with a key that this process has not been given."""
+
+    def __init__(self, key_id: bytes) -> None:
+        ConfigError.__init__(
+            self,
+            f"this store is signed, and its key ({key_id.hex()}) is not among signing_keys "
+            "(HANDOFF_MQ_SIGNING_KEYS); to go on without that key: handoff-mq stop-signing",
+        )
+
+
 class StoreUnavailable(HandoffError):
     """The store cannot be reached, or cannot take writes right now."""
 

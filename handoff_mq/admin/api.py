@@ -225,6 +225,13 @@ class Admin:
         """
         return await self._engine.repository().ask(keyring.switch_off)
 
+    async def stop_signing(self) -> bool:
+        """Let processes write without the store's signing keys, until one that has keys opens it.
+
+        It needs no key. False if the store was not signed.
+        """
+        return await self._engine.repository().ask(keyring.stop_signing)
+
     def _operator(self) -> Operator:
         return Operator(self._engine.repository(), self._engine.payloads, self._engine.settings)
 

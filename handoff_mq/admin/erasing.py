@@ -93,7 +93,7 @@ async def erase(
 ) -> Erasure:
     """A subject's hash is plain, or keyed with whichever key was first when it was sent."""
     plain, report, cipher = subjects.hash_of(subject), Erasure(dry_run), payloads.cipher
-    await keyring.require(repository.rows, cipher)
+    await keyring.require(repository.rows, payloads, signs=False)
     if unknown := await keyring.unknown_keys(repository.rows, cipher):
         report.unfinished += await _hidden_by(unknown, repository)
     forms, held_by = cipher.subject_forms(plain), set[str]()

@@ -1,4 +1,4 @@
-"""`handoff-mq migrate`, `prune`, `erase`, `stop-encrypting` and `resolve`."""
+"""`handoff-mq migrate`, `prune`, `erase`, `stop-encrypting`, `stop-signing` and `resolve`."""
 
 from typing import Annotated
 
@@ -74,6 +74,17 @@ def stop_encrypting(target: Target = GROUP) -> None:
         out.print("Any process may now write, until one that has keys opens the store.")
     else:
         out.print("The store is not encrypted.")
+
+
+@app.command()
+@with_groups
+def stop_signing(target: Target = GROUP) -> None:
+    """Let processes write without the store's signing keys."""
+    mq = target.connect()
+    if options.run(mq, mq.admin.stop_signing):
+        out.print("Any process may now write, until one that has keys opens the store.")
+    else:
+        out.print("The store is not signed.")
 
 
 @app.command()

@@ -125,7 +125,7 @@ class Notifier:
         key, packed = f"{obituary.id}/{obituary.died_at}", await outbox.payloads.pack(encoded)
         envelope = address(to, key, packed.checkpoint, await access.now(), None)
         envelope = envelope._replace(parent=obituary.id, subject=obituary.subject)
-        await outbox.send(access, outbox.prepare(to, envelope, packed, options), encoded)
+        await outbox.send(access, outbox.prepare(to, envelope, packed, options), encoded, to.state)
         self.sent += 1
         done = erasure(row.id, {row.kind: row.token})
         index = list(member(obituary.subject, row.id))

@@ -1,7 +1,7 @@
 """Everything that must hold before a handler is called. A failed check raises `Refused`."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from handoff_mq.concurrency.clock import ticks
@@ -73,15 +73,20 @@ class Shim:
     async def sent_state(self, envelope: Envelope, preloaded: bytes | None) -> Any:
         """For a sink, which has no checkpoints, steps or refresh."""
         self._check_envelope(envelope)
-        await keyring.require(self._access.rows, self._payloads.cipher, envelope.key_id)
+        await self._require_keys(envelope)
         ref, schema = envelope.checkpoint, self._route.state
         return await self._payloads.read(self._load, envelope, Role.SENT, ref, schema, preloaded)
+
+    def _require_keys(self, envelope: Envelope) -> Awaitable[None]:
+        """A worker that has signing keys has verified the envelope, so it has the right ones."""
+        signs = not self._payloads.signer.has_keys
+        return keyring.require(self._access.rows, self._payloads, envelope.key_id, signs=signs)
 
     async def verify(self, lease: Lease[Execution], preloaded: bytes | None) -> Verified:
         execution = lease.record
         self._check_envelope(execution.envelope)
         self._staleness_to_mend(execution)
-        await keyring.require(self._access.rows, self._payloads.cipher, execution.envelope.key_id)
+        await self._require_keys(execution.envelope)
         entries = []
         if execution.entries or execution.history:
             entries = await read_journal(self._repository, execution, self._payloads, ENDLESS)

@@ -106,7 +106,7 @@ class PublisherCall:
             if records.delivery and is_placeholder(records.delivery):
                 raise HandoffFailed(*failure_of(records.delivery))
             old, first = records.publisher, records.delivery or records.publisher
-            await keyring.require(rows, cipher, first.envelope.key_id if first else b"")
+            await keyring.require(rows, self._payloads, first.envelope.key_id if first else b"")
             owner = other_owner(cipher, envelope, first.envelope) if first else ""
             difference = "" if options.keep_first else owner or self._other_arguments(old, made)
             if records.delivery:

@@ -11,6 +11,7 @@ from handoff_mq.execution.staging import OUTSIDE
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.model.stored import WAITS_ABILITY
+from handoff_mq.model.subjects import holdings
 from handoff_mq.outbox.outgoing import Options, address
 from handoff_mq.outbox.route import Route
 from handoff_mq.outbox.sharing import Sending
@@ -38,9 +39,10 @@ def stage(
     parent, now = attempt.lease.record.envelope, attempt.lease.clock.now()
     envelope = address(route, key, packed.checkpoint, now, parent)
     with attempt.outbox.tracer.create(route.name, envelope.id):
-        attempt.progress.staging.add(
-            attempt.outbox.prepare(route, envelope, packed, options), owners
-        )
+        send = attempt.outbox.prepare(route, envelope, packed, options)
+        attempt.progress.staging.add(send, owners)
+    if held := holdings(parent, [send.envelope]):
+        attempt.outbox.list_holder(held)
 
 
 def shelf_for(attempt: Attempt, route: Route, options: Options) -> Shelf | None:

@@ -5,7 +5,6 @@ the data key and a random salt, so there is no limit to how many values one data
 """
 
 import hmac
-import math
 import os
 import zlib
 from collections.abc import Sequence
@@ -44,8 +43,6 @@ class Cipher:
         for key in keys:
             self.learn(_derive(key, b"handoff_mq data key"))
         self.key_id = next(iter(self.data_keys), b"")
-        self.admitted_until = -math.inf
-        """Until when, in `ticks`, these keys count as the store's without another look."""
         if keys:
             try:
                 from cryptography.exceptions import InvalidTag

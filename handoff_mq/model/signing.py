@@ -54,6 +54,9 @@ class Signer:
     def __init__(self, keys: Sequence[bytes]) -> None:
         self._keys = keys
         self.has_keys = bool(keys)
+        self.key_ids = [hmac.digest(key, b"handoff_mq key id", "sha256")[:4] for key in keys]
+        self.lacking_key = b""
+        """The id of the key that the store was last seen to be signed with, if we lack it."""
 
     def signature(self, purpose: str, content: object) -> bytes:
         if not self._keys:

@@ -36,7 +36,7 @@ MAILBOX_STATUS, MAILBOX_LANE, SWEEP_LANE = "delivered", "mailbox", "sweep"
 COUNTS_BOARD, MINIMUMS_BOARD = "counted", "declared"
 SCHEDULES_BOARD, ON_DEAD_BOARD, SIGNED_OUT_BOARD = "scheduled", "on-dead", "signed-out"
 PAUSES_BOARD, LIMITS_BOARD, KEYS_BOARD = "paused", "limited", "keys"
-ORDERED_BOARD = "ordered"
+ORDERED_BOARD, SIGNING_BOARD = "ordered", "signing"
 OBITUARY_BOARD = "died-"
 """A hash of the channel follows."""
 

@@ -1,6 +1,6 @@
 """The store's note of which channels are ordered, so that no sender can leave `order_by` out."""
 
-import math
+import asyncio
 
 import cbor2
 
@@ -8,33 +8,40 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.errors import ConfigError
 from handoff_mq.model import cbor, stored
 from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.records import RECORD_KINDS
 from handoff_mq.model.rows import ABSENT, Change, Put, Row
 from handoff_mq.model.status import Kind
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
-from handoff_mq.storage import notes
-
-LOOK_AGAIN_MS = 5000
-"""How long a running process may take to see that a channel has become ordered."""
+from handoff_mq.storage import looks, notes
+from handoff_mq.storage.repository import CurrentRepository
 
 _BOARD = notes.board(stored.ORDERED_BOARD)
 _ID = derive_id("", stored.ORDERED_BOARD)
 _KEPT_MS = 100 * 365 * 86_400_000
+"""The note is due this long after the time by which every sender has seen it."""
 
 
 class OrderedChannels:
     """One process's copy of the note, which maps a channel to whether it is still ordered."""
 
-    def __init__(self) -> None:
+    def __init__(self, repository: CurrentRepository) -> None:
+        self._repository = repository
         self._note: dict[str, bool] = {}
-        self._next_look = -math.inf
+        self._last_look = looks.LastLook()
+        self._seen_by = 0
+        self._sent_to: set[str] = set()
 
     async def admit(self, access: Access, route: Route) -> None:
         """Before a send. Raises `ConfigError` if the channel is ordered, and this code is not."""
-        if self._is_lacking(route):  # the order may have been ended a moment ago
+        # A channel with no handoff becomes ordered at once, and an order may just have been ended.
+        if route.name not in self._sent_to or self._is_lacking(route):
             await self._look(access)
+            self._sent_to.add(route.name)
         await self.declare(access, route)
         self.require(route)
+        if route.order_by and (left := self._seen_by - await access.now()) > 0:
+            await asyncio.sleep(min(left, looks.TRUSTED_MS) / 1000)
 
     def require(self, route: Route) -> None:
         """As `admit`, by the last look."""
@@ -50,16 +57,20 @@ class OrderedChannels:
 
         A caller's transaction only reads it, since a write would lock it against other senders.
         """
-        if ticks() > self._next_look:
+        if self._last_look.is_due():
             await self._look(access)
         while type(access) is Direct and self._news(route, has_order_key) is not None:
             token = await self._look(access)
             if (is_ordered := self._news(route, has_order_key)) is None:
                 return
-            note, until = self._note | {route.name: is_ordered}, await access.now() + _KEPT_MS
+            found = await self._repository().survey()
+            in_use = {queue.channel for queue in found.heads if queue.kind in RECORD_KINDS}
+            wait = looks.TRUSTED_MS if is_ordered and route.name in in_use else -looks.TRUSTED_MS
+            seen_by = max(self._seen_by, found.now + wait)
+            note, until = self._note | {route.name: is_ordered}, seen_by + _KEPT_MS
             row = Row(_ID, Kind.PROCESS, _BOARD.name, until, None, new_token(), cbor2.dumps(note))
             if await access.write(Change([Put(row, token)])):
-                self._note = note
+                self._note, self._seen_by = note, seen_by
 
     def _news(self, route: Route, has_order_key: bool) -> bool | None:
         noted = self._note.get(route.name)
@@ -72,9 +83,8 @@ class OrderedChannels:
 
     async def _look(self, access: Access) -> int:
         """Returns the note's token."""
-        if self._next_look > -math.inf:  # one caller looks, and the others go on
-            self._next_look = ticks() + LOOK_AGAIN_MS
-        rows = await access.rows([_ID])
+        began, rows = ticks(), await access.rows([_ID])
         self._note = cbor.loads(rows[0].body) if rows else {}
-        self._next_look = ticks() + LOOK_AGAIN_MS
+        self._seen_by = rows[0].due_at - _KEPT_MS if rows else 0
+        self._last_look.made(began)
         return rows[0].token if rows else ABSENT

@@ -1,14 +1,19 @@
 """The two writes that put deliveries in the outbox: a send, and a completion with its sends."""
 
+import asyncio
 import logging
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import ticks
-from handoff_mq.concurrency.retries import NONE
+from handoff_mq.concurrency.lineage import aside
+from handoff_mq.concurrency.retries import HANDLER, NONE
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.errors import HandoffError, KeyConflict
+from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
@@ -16,6 +21,7 @@ from handoff_mq.model.newer import explain
 from handoff_mq.model.records import change, put
 from handoff_mq.model.rows import Change, Parts
 from handoff_mq.model.status import Refused
+from handoff_mq.model.subjects import Holding, other_owner
 from handoff_mq.outbox import transactions
 from handoff_mq.outbox.access import Access, Direct, Insert, OwnStore, merged
 from handoff_mq.outbox.audience import Audience
@@ -24,7 +30,7 @@ from handoff_mq.outbox.outgoing import Options, Outgoing, with_options
 from handoff_mq.outbox.route import Route
 from handoff_mq.outbox.sharing import Sharing
 from handoff_mq.settings import Settings
-from handoff_mq.state.schema import Encoded
+from handoff_mq.state.schema import Encoded, Schema
 from handoff_mq.storage import heads, keyring
 from handoff_mq.storage.counters import Counters
 from handoff_mq.storage.packed import Packed, Role
@@ -58,7 +64,7 @@ class Outbox:
     def __post_init__(self) -> None:
         self._metrics = self._counters.metrics
         self.audience = Audience(self._settings, self._repository)
-        self.ordered = OrderedChannels()
+        self.ordered = OrderedChannels(self._repository)
         self.sharing = Sharing(self._settings, self._repository, self.payloads, self.audience)
         self.sent_ids: list[str] | None = None
         """A `Sandbox` learns from it the order of the sends within one millisecond."""
@@ -92,29 +98,40 @@ class Outbox:
         signer = self.payloads.signer
         return [Insert.of(send, send.delivery(now, self._settings, signer)) for send in sends]
 
-    async def send(self, access: Access, outgoing: Outgoing, encoded: Encoded) -> None:
+    async def send(
+        self, access: Access, outgoing: Outgoing, encoded: Encoded, schema: Schema
+    ) -> None:
         envelope = outgoing.envelope
-        await keyring.require(access.rows, self.payloads.cipher)
+        await keyring.require(access.rows, self.payloads)
         delivery = outgoing.delivery(envelope.sent_at, self._settings, self.payloads.signer)
         while not await access.write(None, [Insert(outgoing, delivery, outgoing.change(delivery))]):
             [records] = await access.read([envelope.id])
             if records.delivery is not None:  # else it was pruned just now, and the key is free
-                return await self._send_again(access, outgoing, encoded, records.delivery)
+                return await self._send_again(access, outgoing, encoded, schema, records.delivery)
         await self.count_sent(access, [delivery])
 
     async def _send_again(
-        self, access: Access, outgoing: Outgoing, encoded: Encoded, first: Delivery
+        self, access: Access, outgoing: Outgoing, encoded: Encoded, schema: Schema, first: Delivery
     ) -> None:
         envelope = outgoing.envelope
-        await keyring.require(access.rows, self.payloads.cipher, first.envelope.key_id)
-        if difference := outgoing.difference(first.envelope):
-            if not outgoing.conflict_with(first):
-                return
+        await keyring.require(access.rows, self.payloads, first.envelope.key_id)
+        difference = outgoing.difference(first.envelope)
+        is_older = 0 < first.envelope.checkpoint.version < schema.version and not first.newer_queue
+        if is_older:
+            difference = await self._difference_from_older(access, outgoing, schema, encoded, first)
+        if difference and not (outgoing.keep_first or is_placeholder(first)):
             if first.newer_queue and first.envelope.checkpoint == NO_STATE:
                 raise HandoffError(f"{envelope.id}: {explain(first.newer_queue)}")
             raise KeyConflict(envelope.channel, envelope.key, difference)
-        if first.newer_queue:
-            return  # its parts may be stored in a new way, so this release must not mend them
+        subject, parent = first.envelope.subject, envelope.parent
+        if subject and parent and parent != first.envelope.parent:
+            listed = self.list_holder(
+                Holding(subject, parent, envelope.id, envelope.channel).parts()
+            )
+            if type(access) is Direct:
+                await asyncio.wrap_future(listed)
+        if difference or is_older or first.newer_queue:
+            return  # these bytes cannot mend it
         try:
             await self.payloads.fetch(
                 access.load, first.envelope, Role.SENT, first.envelope.checkpoint
@@ -123,7 +140,31 @@ class Outbox:
             log.warning("%s: rewriting the state of %s: %s", envelope.channel, envelope.id, damage)
             parts = await self.payloads.mend(access.load, first.envelope, encoded)
             if not await access.write(Change([put(first, first)], parts)):
-                await self.send(access, outgoing, encoded)
+                await self.send(access, outgoing, encoded, schema)
+
+    async def _difference_from_older(
+        self, access: Access, outgoing: Outgoing, schema: Schema, encoded: Encoded, first: Delivery
+    ) -> str:
+        """A state of an older version is the same if it is migrated to this one."""
+        old, payloads = first.envelope, self.payloads
+        try:
+            state = await payloads.read(access.load, old, Role.SENT, old.checkpoint, schema)
+        except Refused:
+            return outgoing.difference(old)
+        if (await payloads.encode(old.channel, schema, state)).data != encoded.data:
+            return "state"
+        return other_owner(payloads.cipher, outgoing.envelope, old)
+
+    def list_holder(self, holdings: Parts) -> Future[bool]:
+        """Begins the write by which an erase finds a handoff that has another subject's data.
+
+        It is made on the background loop, as its caller may hold a SQLite file's only write lock.
+        """
+
+        async def write() -> bool:
+            return await self._repository().write(Change((), holdings), HANDLER)
+
+        return aside().run(bridge.submit, write())
 
     async def complete_together(self, batch: Sequence[Completing]) -> list[bool]:
         """One try for them all. Take one that did not apply to `complete`, which finds out why."""

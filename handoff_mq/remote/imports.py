@@ -68,7 +68,7 @@ class Importer:
                     )
                 else:
                     require_admissible(envelope, now, retention, max_bytes)
-                    await keyring.require(self._rows, cipher, envelope.key_id)
+                    await keyring.require(self._rows, self._payloads, envelope.key_id, signs=False)
                     new.append(envelope)
             except MissingKey as lack:  # its sender tries again, until that has been mended
                 log.error("%s: %s cannot be accepted: %s", envelope.channel, envelope.id, lack)

@@ -73,7 +73,7 @@ class Signals:
                 return Verdict(False, "the wait that it answers is over")
             record = standing.records.decisive
             key_id = record.envelope.key_id if record else b""
-            await keyring.require(self._access.rows, cipher, key_id)
+            await keyring.require(self._access.rows, self._payloads, key_id)
             if vet:
                 await vet(standing.records)
             write = self._write(handoff_id, standing, signal._replace(at=now), first)

@@ -110,7 +110,7 @@ class Steering:
         if not isinstance(reason, str):
             raise ConfigError(f"a cancel's reason is text, not {type(reason).__name__}")
         if reason:
-            await keyring.require(self._access.rows, self._payloads.cipher, address.key_id)
+            await keyring.require(self._access.rows, self._payloads, address.key_id, signs=False)
         plan = await cancels.cancel(
             self._access, address, printable(reason, MAX_DETAIL), chain=chain, early=early
         )

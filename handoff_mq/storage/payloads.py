@@ -24,6 +24,7 @@ from handoff_mq.storage import chunks
 from handoff_mq.storage.chunks import CHUNKED_FROM, DIGEST_BYTES, Piece
 from handoff_mq.storage.fetching import Fetcher, Loaded
 from handoff_mq.storage.listings import Listing, name_of
+from handoff_mq.storage.looks import LastLook
 from handoff_mq.storage.packed import Packed, Role, head_name
 from handoff_mq.storage.pools import Load
 from handoff_mq.storage.shelf import Placer, Placing, privately
@@ -47,6 +48,7 @@ class Payloads:
     ) -> None:
         self.signer = signer
         self.cipher = cipher
+        self.look_at_keys = LastLook()
         self.max_state_bytes = max_state_bytes
         self._inline_limit = min(INLINE_BYTES, max_state_bytes)
         self._metrics = metrics

@@ -56,6 +56,13 @@ async def erasing_survives_each(app, **settings):
         assert 3 + (fatal == "run think") <= life["effects"].count("run think") <= 5, name
 
 
+async def a_holder_survives_each(app, **settings):
+    _, *lives = await _lives(app, windows.HOLDING, settings | {"life": "holding"})
+    for name, life in zip(windows.HOLDING, lives, strict=True):
+        assert (life["exit codes"], life["ending"]) == (["-9", "0"], ["answer"]), name
+        assert "run mail" not in life["effects"], name
+
+
 async def undoing_survives_each(app, why, **settings):
     chosen, ending, clean_up = {
         "cancelled": (windows.CANCELLED, "cancelled cancelled", ["release", "apologise"]),

@@ -61,6 +61,10 @@ def _row(row):
 
 def _write(change):
     if not change.puts:
+        if kinds := {name.partition(":")[0] for _, name in change.parts} & {"answer", "holder"}:
+            return f"keep {min(kinds)}"
+        if any(name.startswith("answer:") for _, name in change.drops):
+            return "drop answer"
         return "erase pool" if change.erase else "unlist"
     first = change.puts[0].row
     if first.kind == "process":

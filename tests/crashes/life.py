@@ -21,6 +21,7 @@ from handoff_mq.storage import make_store
 from tests.crashes.cycle_life import CycleLife
 from tests.crashes.effects import Effects
 from tests.crashes.erasing_life import ErasingLife
+from tests.crashes.holding_life import HoldingLife
 from tests.crashes.ordered_life import OrderedLife
 from tests.crashes.undoing_life import CancelledLife, RejectedLife
 from tests.crashes.waiting_life import WaitingLife
@@ -126,6 +127,7 @@ def live(folder, settings, fatal):
     mirror.FIRST_QUESTION_MS = 300
     lives = {"waiting": WaitingLife, "ordered": OrderedLife, "erasing": ErasingLife, "": Life}
     lives |= {"cancelled": CancelledLife, "rejected": RejectedLife, "cycle": CycleLife}
+    lives |= {"holding": HoldingLife}
     life = lives[settings.pop("life", "")]
     asyncio.run(asyncio.wait_for(life(folder, settings, fatal).live(), 60))
 

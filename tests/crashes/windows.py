@@ -113,6 +113,15 @@ ERASING = {
     "erase: one of two is out of the index": ("unlist", 1),
     "erase: a pool is emptied": ("erase pool", 1),
 }
+HOLDING = {
+    "stage: the holder is listed": ("keep holder", 1),
+    "erase: the child's result is with its parent": ("keep answer", 1),
+    "erase: the child is a tombstone": ("kid delivery cancelled", 1),
+    "erase: the child is out of the index": ("unlist", 1),
+    "erase: the staged send's key is taken": ("mail delivery cancelled", 1),
+    "erase: the staged state is emptied": ("c consumer suspended + journal", 1),
+    "erase: the ended parent's answer is dropped": ("drop answer", 1),
+}
 _BOOKING = {
     "undo: a step that has one has run": ("run book flight", 1),
     "undo: that step is recorded": ("c consumer running + journal", 1),

@@ -38,6 +38,7 @@ _UNRELEASED = "no release has written it yet"
 NOT_SAMPLED = {
     "row publisher suspended": "a publisher waits in memory, so no release writes this",
     "row process ordered": _UNRELEASED,
+    "row process signing": _UNRELEASED,
     **{f"detail {key}": _UNRELEASED for key in _NEW_DETAILS},
     **{f"part <kind>-{name}": _UNRELEASED for name in _NEW_PARTS},
     **{f"part {name}": _UNRELEASED for name in _NEW_ERASE_PARTS},

@@ -3,6 +3,7 @@ import pytest
 from tests.crashes import windows
 from tests.crashes.check import (
     a_cycle_is_broken_after_each,
+    a_holder_survives_each,
     erasing_survives_each,
     order_survives_each,
     survives_each,
@@ -31,6 +32,10 @@ async def test_a_kill_before_or_after_a_cycle_is_broken(app, store_url, namespac
 
 async def test_a_kill_between_any_two_writes_of_sharing_and_erasing(app, store_url, namespace):
     await erasing_survives_each(app, store=store_url, broker="embedded", namespace=namespace)
+
+
+async def test_a_kill_in_an_erase_breaks_no_holder(app, store_url, namespace):
+    await a_holder_survives_each(app, store=store_url, broker="embedded", namespace=namespace)
 
 
 @pytest.mark.parametrize("why", ["cancelled", "rejected"])

@@ -7,6 +7,7 @@ import pytest
 
 from handoff_mq import ConfigError, current
 from handoff_mq.outbox import ordered
+from handoff_mq.storage import looks
 from tests.support import inside
 from tests.support.waiting import failure, result
 
@@ -98,7 +99,7 @@ async def test_order_by_false_ends_the_order_until_a_function_is_declared_again(
 
 
 async def test_a_running_sender_learns_of_a_new_order(make_mq, monkeypatch):
-    monkeypatch.setattr(ordered, "LOOK_AGAIN_MS", -1)
+    monkeypatch.setattr(looks, "LOOK_AGAIN_MS", -1)
     plain = make_mq().channel("edits")
     await plain.send(0)
     await edits(make_mq()).send(1)
@@ -107,7 +108,7 @@ async def test_a_running_sender_learns_of_a_new_order(make_mq, monkeypatch):
 
 
 async def test_later_sends_do_not_read_the_note(mq, monkeypatch):
-    monkeypatch.setattr(ordered, "LOOK_AGAIN_MS", 3_600_000)
+    monkeypatch.setattr(looks, "LOOK_AGAIN_MS", 3_600_000)
     channels, reads = [mq.channel("plain"), edits(mq)], []
     for channel in channels:
         await channel.send(0)

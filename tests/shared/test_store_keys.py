@@ -2,7 +2,7 @@ import pytest
 
 from handoff_mq import ConfigError, Reject, settings
 from handoff_mq.model import subjects
-from handoff_mq.storage import keyring
+from handoff_mq.storage import looks
 from tests.support import raw
 from tests.support.histories import KEY, NEW_KEY
 from tests.support.waiting import failure, result
@@ -37,7 +37,7 @@ async def test_a_process_without_the_stores_key_writes_nothing(make_mq, keys):
 
 
 async def test_a_running_sender_sees_that_encryption_was_switched_on(make_mq, monkeypatch):
-    monkeypatch.setattr(keyring, "LOOK_AGAIN_MS", -1)
+    monkeypatch.setattr(looks, "LOOK_AGAIN_MS", -1)
     await (channel := make_mq().channel("c")).send("plain")
     await make_mq(encryption_keys=[KEY]).admin.migrate()
     with pytest.raises(ConfigError, match="this store is encrypted"):

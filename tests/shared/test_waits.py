@@ -588,6 +588,7 @@ async def test_an_unsigned_or_damaged_signal_is_not_acted_on(make_mq):
     channel = mq.channel("c")
     channel.consumer(lambda state, ctx: ctx.wait("go"))
     forged, damaged = await channel.send(0, key="forged"), await channel.send(0, key="damaged")
+    await mq.admin.stop_signing()  # as anyone who can write to the store could
     await make_mq().channel("c").handoff("forged").signal("go", "forged")
     await damaged.signal("go", "fine")
     [name] = await inside.repository(mq).part_names(damaged.id, "signal:")
