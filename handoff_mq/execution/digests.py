@@ -24,7 +24,7 @@ from msgspec.msgpack import Encoder, Ext
 from handoff_mq.execution import library_data
 from handoff_mq.state.allowlist import Custom, registered_base
 from handoff_mq.state.compare import is_same
-from handoff_mq.state.exception_parts.reading import message_of
+from handoff_mq.state.exception_parts import message_of
 from handoff_mq.state.forms import MAX_DEPTH, form_of
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.lazy import Lazy, opened

@@ -13,7 +13,7 @@ from handoff_mq.model.endings import How, Outcome
 from handoff_mq.model.history import MAX_DETAIL
 from handoff_mq.model.names import printable
 from handoff_mq.model.status import Refused
-from handoff_mq.state.exception_parts.reading import walk_group
+from handoff_mq.state.exception_parts import walk_group
 
 _MOST_KINDS = 5
 """How many kinds of error a group's summary names. The rest are only counted."""

@@ -3,7 +3,7 @@
 import asyncio
 
 from handoff_mq.execution.limits import RetryAfter, hold
-from handoff_mq.state.exception_parts.reading import walk_group
+from handoff_mq.state.exception_parts import walk_group
 
 
 def delay_ms(error: BaseException) -> int | None:

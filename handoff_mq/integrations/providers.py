@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from handoff_mq.execution.causes import causes
 from handoff_mq.execution.limits import Use
-from handoff_mq.state.exception_parts.reading import message_of
+from handoff_mq.state.exception_parts import message_of
 
 log = logging.getLogger("handoff_mq")
 

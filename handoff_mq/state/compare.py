@@ -8,6 +8,7 @@ from typing import Any
 
 from handoff_mq.state.allowlist import Custom, registered_base
 from handoff_mq.state.class_names import generic_origin, stands_in_for
+from handoff_mq.state.exception_parts import is_client_error, public_message
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.forms import form_of
 from handoff_mq.state.layouts.layout import Layout
@@ -69,7 +70,10 @@ class Comparison:
         elif cls is Lazy:
             self._lazies(a, b)
         elif form := form_of(cls):
-            self._sequences(form.split(a), form.split(b))
+            if form.name == "exception" and is_client_error(cls):  # It loses its live parts.
+                _require(public_message(a) == public_message(b))
+            else:
+                self._sequences(form.split(a), form.split(b))
         elif base := registered_base(cls, self._customs):
             self._customised(self._customs[base], a, b)
         elif layout:
@@ -93,7 +97,8 @@ class Comparison:
         _require(len(a) == len(b))
         for index, item in enumerate(a):
             try:
-                self.require_same(item, b[index])
+                if type(item) is not str or type(b[index]) is not str or item != b[index]:
+                    self.require_same(item, b[index])
             except Fault as fault:
                 raise fault.at_item(index) from None
 

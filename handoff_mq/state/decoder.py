@@ -71,6 +71,7 @@ class Decoder:
     values.
     """
 
+    forms = BY_NAME
     migrates = True
     """Whether an instance whose stamp is outdated goes through its channel's migrations."""
 
@@ -153,7 +154,7 @@ class Decoder:
                 if STAMP.encode() in encoded:  # or its stamps could pass on into a state
                     return Lazy(self.from_tree(parse(encoded), depth + 1))
                 return sealed(encoded, self.decode)
-        form = BY_NAME[node[0]]
+        form = self.forms[node[0]]
         arguments = [
             self.from_tree(argument, depth + (type(argument) is tuple)) for argument in node[1:]
         ]

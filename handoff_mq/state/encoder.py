@@ -11,7 +11,7 @@ from handoff_mq.state.allowlist import AllowList, registered_base
 from handoff_mq.state.class_names import is_secret
 from handoff_mq.state.compare import is_same
 from handoff_mq.state.faults import Fault
-from handoff_mq.state.forms import MAX_DEPTH, SCALARS, TAG, form_of
+from handoff_mq.state.forms import BY_NAME, MAX_DEPTH, SCALARS, TAG, form_of
 from handoff_mq.state.layouts.layout import Layout
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.lazy import Lazy, opened, sealed_bytes
@@ -81,6 +81,8 @@ class Encoder:
     It raises `OverLimit` as soon as the state is sure to take more than `limit` bytes.
     Subclasses override `tagged_tree` to store more kinds of value.
     """
+
+    exception_form = BY_NAME["exception"]
 
     def __init__(self, allowed: AllowList, limit: int, home: str | None = None) -> None:
         """`home` is the channel whose handoff the value belongs to. A state has none."""
@@ -231,8 +233,9 @@ class Encoder:
                 if (size := self.size + form.least_size(value)) > self.limit:
                     raise OverLimit("it is too large", size)
                 self._costly.add(cls)
-            if isinstance(value, BaseException):
+            if form.name == "exception":
                 self._allowed.check_exception(cls)
+                form = self.exception_form
             # The arguments are not a level of the user's, so they add no depth.
             return self.tag(form.name, *[self.to_tree(a, depth - 1) for a in form.split(value)])
         if base := registered_base(cls, self._allowed.customs):

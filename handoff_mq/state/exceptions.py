@@ -9,33 +9,41 @@ A record is a CBOR map, and a reader ignores the keys and kinds that it does not
     lost      `[kind, key]` for each value that was cut short or left out
     title     the `message` of an exception group, in UTF-8
     members   the records of a group's exceptions
+
+A state carries a client's error as such a record too, since a record leaves out what is live.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import lru_cache
-from types import BuiltinFunctionType
 from typing import Any
 
 from handoff_mq.errors import SerializationError
 from handoff_mq.model import cbor
 from handoff_mq.model.names import printable
 from handoff_mq.model.status import Refused
+from handoff_mq.state import exception_parts, http_parts
 from handoff_mq.state.allowlist import LoadedClasses
 from handoff_mq.state.class_names import STAND_IN, find_class, name_of, subclasses
 from handoff_mq.state.decoder import Decoder
-from handoff_mq.state.exception_parts import http_parts
-from handoff_mq.state.exception_parts.reading import is_validation_error, message_of, slots_of
-from handoff_mq.state.exception_writer import MAX_NESTING, ExceptionWriter, Shown
+from handoff_mq.state.encoder import Encoder
+from handoff_mq.state.exception_parts import (
+    ADVICE,
+    RAISED_AGAIN,
+    Parts,
+    Shown,
+    is_client_error,
+    make,
+    message_of,
+    with_stored_message,
+)
+from handoff_mq.state.exception_writer import MAX_NESTING, Limits, RecordWriter, write_record
+from handoff_mq.state.faults import Fault
+from handoff_mq.state.forms import BY_NAME
 from handoff_mq.state.versions import Versions
 
-MAX_BYTES = 64 * 1024
-RAISED_AGAIN = "This error was raised again from a step's record; the step did not run again."
-NOT_RESTORED = "Not restored in full:"
-
-Values = defaultdict[str, dict[Any, Any]]
-"""A record's decoded values, by kind and then by key."""
+_NOT_RESTORED = "Not restored in full:"
 
 
 def store_exception(
@@ -43,9 +51,9 @@ def store_exception(
 ) -> bytes:
     """Makes an error's record, and never raises.
 
-    What cannot be stored in `MAX_BYTES` is cut or left out, and the record says so.
+    What cannot be stored in 64 KiB is cut or left out, and the record says so.
     """
-    return ExceptionWriter(versions, home).write_or_summarise(error, MAX_BYTES)
+    return write_record(error, versions, home)
 
 
 def restore_exception(data: bytes, versions: Versions | None = None) -> BaseException:
@@ -55,7 +63,7 @@ def restore_exception(data: bytes, versions: Versions | None = None) -> BaseExce
     the error is of a subclass with the same name that gives the stored message. Raises
     `SerializationError` if `data` is not a record.
     """
-    error = restore_record(data, 0, versions)
+    error = _restore(data, 0, versions)
     _add_note(error, RAISED_AGAIN)
     return error
 
@@ -90,8 +98,130 @@ def _parse(data: bytes) -> dict[str, Any]:
     return record  # type: ignore[no-any-return]
 
 
-class _ValueDecoder(Decoder):
-    """Adds exceptions, requests and responses to what the codec reads."""
+def _restore(data: bytes, nesting: int, versions: Versions | None = None) -> BaseException:
+    if nesting > 2 * MAX_NESTING:
+        raise SerializationError("stored exceptions are nested too deeply", "error")
+    record = _parse(data)
+    parts, message = _decode_values(record, nesting, versions), record["message"]
+    members = [_restore(member, nesting + 1, versions) for member in record["members"]]
+    contents = parts, record["title"], members, "input_value=" not in message
+    error: BaseException = Exception(message)
+    is_own_class = False
+    for at, name in enumerate(record["classes"]):
+        if cls := find_class(name, BaseException):
+            if name in record["classes"][at + 1 :]:  # It has taken the name of one of its bases.
+                named = [c for c in subclasses(cls) if name_of(c) == name]
+                cls = [c for c in named if STAND_IN not in vars(c)][-1]
+            with suppress(Exception):  # An extension's class may refuse; then its base is tried.
+                error, is_own_class = make(cls, *contents), at == 0
+                break
+    keeps_arguments = members or (is_own_class and parts["argument"])
+    if message_of(error) != message and not keeps_arguments:
+        BaseException.__init__(error, message)
+    if message_of(error) != message:
+        with suppress(Exception):  # If the class allows no subclass, a note gives the message.
+            parent: Any = type(error)
+            error = make(with_stored_message(parent), *contents)
+            vars(error)[STAND_IN] = message
+    for note in parts["note"].values():
+        _add_note(error, note)
+    if message_of(error) != message:
+        _add_note(error, f"Its message was: {message}")
+    if not is_own_class:
+        name = record["classes"][0].rpartition("|")[2].replace(":", ".")
+        _add_note(error, f"Its class was {name}, which is not loaded or cannot be made here.")
+    if record["lost"]:
+        lost = (str(key if kind == "attribute" else kind) for kind, key in record["lost"])
+        _add_note(error, f"{_NOT_RESTORED} {', '.join(dict.fromkeys(lost))}.")
+    return error
+
+
+def _decode_values(record: dict[str, Any], nesting: int, versions: Versions | None) -> Parts:
+    parts: Parts = defaultdict(dict)
+    decoder = _ValueDecoder(nesting, versions)
+    for (kind, key), data in record["values"].items():
+        try:
+            value = record["message"] if data is None else decoder.decode(data)
+        except Exception:  # Its class is not loaded here, or has changed.
+            record["lost"][kind, key] = None
+            if kind != "argument":
+                continue
+            value = "<not restored>"
+        is_shown = (kind, key) in record["lost"] and kind == "argument" and type(value) is str
+        parts[kind][key] = Shown(value) if is_shown else value
+    parts["attribute"].pop("__notes__", None)  # It was no list, so no note could be added to it.
+    return parts
+
+
+def _add_note(error: BaseException, note: str) -> None:
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
+class _ClientErrorWriter(RecordWriter):
+    """Writes a client's error for a state, with nothing cut for its size.
+
+    It does not say which live attributes it left out. A restored copy never had them, and the
+    copy must have the same bytes.
+    """
+
+    lost_by_others: str | None = None
+    """An attribute that was left out of a held error whose class is not a client's."""
+
+    def __init__(self) -> None:
+        super().__init__(Limits(size=1 << 30, members=500, held=500))
+
+    def record_of(self, error: BaseException) -> dict[str, Any]:
+        record, ours = super().record_of(error), _NOT_RESTORED.encode()
+        for kind, key in record["lost"]:
+            if kind == "attribute" and not is_client_error(type(error)):
+                self.lost_by_others = f"{type(error).__name__}.{key}"
+        values = [v for v in record["values"] if v[0] != "note" or ours not in (v[2] or b"")]
+        return record | {
+            "values": values,
+            "lost": [p for p in record["lost"] if p[0] != "attribute"],
+        }
+
+
+def _split_held(error: BaseException) -> Sequence[Any]:
+    cls, writer = type(error), _ClientErrorWriter()
+    if not is_client_error(cls):
+        return exception_parts.split(error)
+    try:
+        # Restoring can move the message into the arguments. A further copy changes nothing more.
+        record = _ClientErrorWriter().write(_restore(writer.write(error), 0))
+    except Exception as problem:
+        raise Fault(f"{cls.__name__} cannot be made again; {ADVICE}") from problem
+    if writer.lost_by_others:
+        raise Fault(f"it holds {writer.lost_by_others}, which cannot be stored; {ADVICE}")
+    return name_of(cls), record
+
+
+def _join_held(name: str, *parts: Any) -> Any:
+    if [type(part) for part in parts] != [bytes]:
+        return exception_parts.join(name, *parts)
+    exception_parts.require_class(name)
+    try:
+        return _restore(parts[0], 0)
+    except (AttributeError, SerializationError) as error:
+        raise ValueError("not the record of an exception") from error
+
+
+class StateEncoder(Encoder):
+    """Adds the errors of clients, as records, to the exceptions that `Encoder` carries whole."""
+
+    exception_form = Encoder.exception_form._replace(split=_split_held, join=_join_held)
+
+
+class StateDecoder(Decoder):
+    """Reads what `StateEncoder` writes."""
+
+    forms = BY_NAME | {"exception": StateEncoder.exception_form}
+
+
+class _ValueDecoder(StateDecoder):
+    """Adds the errors, finished futures, requests and responses that a record's values hold."""
 
     def __init__(self, nesting: int, versions: Versions | None) -> None:
         super().__init__(LoadedClasses(versions))
@@ -100,7 +230,7 @@ class _ValueDecoder(Decoder):
     def from_tagged(self, node: tuple[Any, ...], depth: int) -> Any:
         match node:
             case ("error", record, *_):
-                return restore_record(record, self._nesting + 1, self.allowed.declarations.versions)
+                return _restore(record, self._nesting + 1, self.allowed.declarations.versions)
             case ("future", name, outcome, *_):
                 return _finished_future(name, *self.from_tree(outcome, depth + 1))
             case ("http", parts, *_):
@@ -117,129 +247,3 @@ def _finished_future(name: str, error: Any, value: Any, attributes: dict[str, An
     else:
         future.set_exception(error)
     return future
-
-
-def restore_record(data: bytes, nesting: int, versions: Versions | None = None) -> BaseException:
-    if nesting > 2 * MAX_NESTING:
-        raise SerializationError("stored exceptions are nested too deeply", "error")
-    record = _parse(data)
-    values = _decode_values(record, nesting, versions)
-    members = [restore_record(member, nesting + 1, versions) for member in record["members"]]
-    hides_input = "input_value=" not in record["message"]
-
-    def make(cls: type) -> BaseException:
-        error: BaseException = allocate(cls, values, record["title"], members, hides_input)
-        fill(error, values)
-        return error
-
-    error: BaseException = Exception(record["message"])
-    is_own_class = False
-    for at, name in enumerate(record["classes"]):
-        if cls := find_class(name, BaseException):
-            if name in record["classes"][at + 1 :]:  # It has taken the name of one of its bases.
-                named = [c for c in subclasses(cls) if name_of(c) == name]
-                cls = [c for c in named if STAND_IN not in vars(c)][-1]
-            with suppress(Exception):  # An extension's class may refuse; then its base is tried.
-                error, is_own_class = make(cls), at == 0
-                break
-    keeps_arguments = members or (is_own_class and values["argument"])
-    if message_of(error) != record["message"] and not keeps_arguments:
-        BaseException.__init__(error, record["message"])
-    if message_of(error) != record["message"]:
-        with suppress(Exception):  # If the class allows no subclass, a note gives the message.
-            parent: Any = type(error)
-            error = make(with_stored_message(parent))
-            vars(error)[STAND_IN] = record["message"]
-    if message_of(error) != record["message"]:
-        _add_note(error, f"Its message was: {record['message']}")
-    if not is_own_class:
-        name = record["classes"][0].rpartition("|")[2].replace(":", ".")
-        _add_note(error, f"Its class was {name}, which is not loaded or cannot be made here.")
-    if record["lost"]:
-        lost = (str(key if kind == "attribute" else kind) for kind, key in record["lost"])
-        _add_note(error, f"{NOT_RESTORED} {', '.join(dict.fromkeys(lost))}.")
-    return error
-
-
-def _decode_values(record: dict[str, Any], nesting: int, versions: Versions | None) -> Values:
-    values: Values = defaultdict(dict)
-    decoder = _ValueDecoder(nesting, versions)
-    for (kind, key), data in record["values"].items():
-        try:
-            value = record["message"] if data is None else decoder.decode(data)
-        except Exception:  # Its class is not loaded here, or has changed.
-            record["lost"][kind, key] = None
-            if kind != "argument":
-                continue
-            value = "<not restored>"
-        is_shown = (kind, key) in record["lost"] and kind == "argument" and type(value) is str
-        values[kind][key] = Shown(value) if is_shown else value
-    return values
-
-
-def allocate(cls: Any, values: Values, title: Any, members: list[Any], hides_input: bool) -> Any:
-    """Creates an error with the built-in `__new__`, as the class's own may want any arguments."""
-    if issubclass(cls, BaseExceptionGroup):
-        return BaseExceptionGroup.__new__(cls, title, members)
-    arguments = tuple(values["argument"].values())
-    if is_validation_error(cls):
-        error = _validation_error(cls, values, hides_input)
-    else:
-        base = cls
-        while type(vars(base).get("__new__")) is not BuiltinFunctionType:
-            base = base.__base__
-        error = base.__new__(cls, *(() if base.__module__ == "builtins" else arguments))
-    BaseException.__init__(error, *arguments)
-    return error
-
-
-def fill(error: BaseException, values: Values) -> None:
-    """Sets attributes, notes and the cause without `__setattr__`, which a frozen class forbids."""
-    slots = slots_of(type(error))
-    for name, value in values["attribute"].items():
-        if name in slots:
-            with suppress(AttributeError):  # It is read-only, and `__new__` has set it.
-                slots[name].__set__(error, value)
-        elif name != "__notes__":
-            vars(error)[name] = value
-    for note in values["note"].values():
-        _add_note(error, note)
-    for cause in values["cause"].values():
-        vars(BaseException)["__cause__"].__set__(error, cause)
-
-
-def _validation_error(cls: Any, values: Values, hide_input: bool) -> Any:
-    from pydantic_core import PydanticCustomError, ValidationError  # `cls` comes from it.
-
-    make = vars(ValidationError)["from_exception_data"].__get__(None, cls)
-    lines, modes = [], ["python", "json"]  # Some messages are worded differently for JSON input.
-    for at, (kind, location, message, is_built_in) in values["detail"].items():
-        line = {"type": kind, "loc": location, "input": values["input"].get(at)}
-        if at in values["context"]:
-            line["ctx"] = values["context"][at]
-        fitting: list[str] = []
-        with suppress(KeyError, TypeError):  # This pydantic lacks the kind, or wants more context.
-            fitting = [m for m in modes if make("", [line], m).errors()[0]["msg"] == message]
-        if is_built_in and fitting:
-            modes = fitting
-        else:
-            line["type"] = PydanticCustomError(kind, message, line.get("ctx"))
-        lines.append(line)
-    return make(values["title"][0], lines, modes[0], hide_input)
-
-
-@lru_cache(maxsize=256)
-def with_stored_message(cls: Any) -> Any:
-    """A subclass of the same name, for an error whose `__str__` needs what was not stored."""
-
-    def stored_message(error: BaseException) -> str:
-        return str(vars(error)[STAND_IN]) if STAND_IN in vars(error) else str(cls.__str__(error))
-
-    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls)(cls.__name__, (cls,), {**names, "__str__": stored_message, STAND_IN: True})
-
-
-def _add_note(error: BaseException, note: str) -> None:
-    notes = vars(error).setdefault("__notes__", [])
-    if note not in notes:
-        notes.append(note)

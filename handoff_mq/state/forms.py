@@ -17,6 +17,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+from handoff_mq.state import exception_parts
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.type_forms import pandas_forms, zone_forms
 from handoff_mq.state.type_forms.form import Form
@@ -160,19 +161,7 @@ _OTHER_STANDARD: dict[type, Form] = {
 }
 
 
-def _held() -> Any:
-    """The module that splits and joins the exceptions which a state holds.
-
-    The import is late because that module imports the encoder, which imports this one.
-    """
-    from handoff_mq.state.exception_parts import held_exceptions
-
-    return held_exceptions
-
-
-_EXCEPTION = Form(
-    "exception", lambda e: _held().split(e), lambda *parts: _held().join(*parts), (str,)
-)
+_EXCEPTION = Form("exception", exception_parts.split, exception_parts.join, (str,))
 
 _SINGLE_FORMS = (_ARRAY, _ARRAY_ITEM, _OFFSET, _URL, _UNSET, _EXCEPTION)
 _OWN_FORMS = (*_BASIC.values(), *_OTHER_STANDARD.values(), *_SINGLE_FORMS)

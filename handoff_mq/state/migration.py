@@ -10,7 +10,9 @@ from handoff_mq.state import hints
 from handoff_mq.state.allowlist import AllowList
 from handoff_mq.state.checks import check_for
 from handoff_mq.state.compare import is_same
-from handoff_mq.state.decoder import Decoder, assemble
+from handoff_mq.state.decoder import assemble
+from handoff_mq.state.exception_parts import is_client_error
+from handoff_mq.state.exceptions import StateDecoder
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.forms import form_of
 from handoff_mq.state.layouts.layout import Absent, Contents, Layout
@@ -65,7 +67,7 @@ def _equal(a: Any, b: Any) -> bool:
     return is_same(dict(a), dict(b)) if type(a) is type(b) is Fields else is_same(a, b)
 
 
-class PlainDecoder(Decoder):
+class PlainDecoder(StateDecoder):
     """Decodes instances as `Fields`, so it needs none of the classes that wrote the state."""
 
     migrates = False
@@ -126,7 +128,8 @@ class Rebuilder:
             return self._collection(value, cls, arguments)
         if isinstance(value, Lazy):
             return Lazy(self.rebuild(opened(value), arguments[0] if arguments else Any))
-        form = form_of(type(value))
+        # A client's error was stored as a record, so it holds no dicts to rebuild.
+        form = None if is_client_error(type(value)) else form_of(type(value))
         if form and form.name in _FORMS_WITH_INSTANCES and type(value) not in self._allowed.customs:
             return form.join(*self.rebuild(list(form.split(value)), Any))
         if cls is Literal:

@@ -14,8 +14,9 @@ from handoff_mq.state import hints
 from handoff_mq.state.allowlist import AllowList
 from handoff_mq.state.checks import Check, check_for
 from handoff_mq.state.compare import Comparison
-from handoff_mq.state.decoder import Decoder, parse
-from handoff_mq.state.encoder import Encoder, OverLimit
+from handoff_mq.state.decoder import parse
+from handoff_mq.state.encoder import OverLimit
+from handoff_mq.state.exceptions import StateDecoder, StateEncoder
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.migration import PlainDecoder, Rebuilder
@@ -90,7 +91,7 @@ class Schema:
 
     def encode(self, state: Any, limit: int, channel: str | None = None) -> Encoded:
         """Encode, read back and check. What this returns, a receiver gets exactly."""
-        encoder = Encoder(self._allowed, limit, None if self._is_state else channel)
+        encoder = StateEncoder(self._allowed, limit, None if self._is_state else channel)
         try:
             data = encoder.encode(state)
         except OverLimit as over:
@@ -112,7 +113,7 @@ class Schema:
         A plain state is one that needed no tag. The encoder has just seen the exact type of each of
         its values, so `==` is enough to compare it.
         """
-        copy = parse(data) if is_plain else Decoder(self._allowed).decode(data)
+        copy = parse(data) if is_plain else StateDecoder(self._allowed).decode(data)
         try:
             self._check_type(copy)
         except Mismatch as mismatch:
@@ -134,7 +135,7 @@ class Schema:
         """Decode, migrate and check verified bytes. Raises `Refused`."""
         try:
             if version == self.version:
-                state = Decoder(self._allowed).decode(data)
+                state = StateDecoder(self._allowed).decode(data)
             else:
                 state = self.migrate(parse(data), version, self._allowed)
             self._check_type(state)
@@ -155,7 +156,7 @@ class Schema:
         except RecursionError:
             raise Mismatch("the migrated state has a cycle") from None
         # A trip through the codec checks any instances that the migration built itself.
-        return Decoder(allowed).decode(Encoder(allowed, 2**31).encode(rebuilt))
+        return StateDecoder(allowed).decode(StateEncoder(allowed, 2**31).encode(rebuilt))
 
     def upgrade(self, plain: Any, version: int) -> Any:
         """Takes plain data through the migrations. Raises `Mismatch`."""

@@ -10,14 +10,11 @@ from collections.abc import Container, Mapping
 from functools import partial
 from itertools import repeat
 from types import NoneType
-from typing import TYPE_CHECKING, Any, get_args, get_origin
+from typing import Any, Protocol, get_args, get_origin
 
 from handoff_mq.state import hints
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.layouts.models import layout_of
-
-if TYPE_CHECKING:
-    from handoff_mq.state.schema import Schema
 
 STAMP = "$versions"
 """Begins a stamp, so that encoded bytes can be searched for one."""
@@ -31,14 +28,26 @@ class Newer(Mismatch):
         self.versions = versions
 
 
+class Versioned(Protocol):
+    """What is needed here of a channel's `Schema`, which is built on this module."""
+
+    hint: Any
+    version: int
+    customs: dict[type, Any]
+
+    def migrate(self, tree: Any, version: int, allowed: Any) -> Any: ...
+
+    def upgrade(self, plain: Any, version: int) -> Any: ...
+
+
 class Versions:
     """The states' schemas of one application's channels and sinks."""
 
     def __init__(self) -> None:
-        self._states: dict[str, Schema] = {}
+        self._states: dict[str, Versioned] = {}
         self._by_class: defaultdict[type, dict[str, int]] = defaultdict(dict)
 
-    def declare(self, channel: str, state: "Schema") -> None:
+    def declare(self, channel: str, state: Versioned) -> None:
         self._states[channel] = state
         hint = hints.bare(state.hint)
         for member in map(hints.bare, get_args(hint) if hints.is_union(hint) else [hint]):
@@ -54,7 +63,7 @@ class Versions:
                     versions[channel] = version
         return [STAMP, versions, home if home in versions else None] if versions else None
 
-    def outdated(self, stamp: Any) -> "tuple[Schema, int] | None":
+    def outdated(self, stamp: Any) -> tuple[Versioned, int] | None:
         """The schema that must migrate an instance, and from which version. Raises `Newer`.
 
         If several channels have its class, the handoff's own decides, or else the first whose
@@ -80,7 +89,7 @@ def _is_stamped(cls: type, declared: type, customs: Container[type]) -> bool:
     return bool(layout_of(cls)) or any(base in customs for base in cls.__mro__)
 
 
-def upgrade_json(state: "Schema", version: int, hint: Any, data: Any) -> Any:
+def upgrade_json(state: Versioned, version: int, hint: Any, data: Any) -> Any:
     """Migrates each dict that stands where the annotation has the channel's class."""
     hint = hints.bare(hint)
     cls, arguments = get_origin(hint) or hint, get_args(hint)

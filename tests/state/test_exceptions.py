@@ -18,12 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handoff_mq import SerializationError
-from handoff_mq.state.exceptions import (
-    MAX_BYTES,
-    name_of_stored,
-    restore_exception,
-    store_exception,
-)
+from handoff_mq.state.exception_writer import MAX_BYTES
+from handoff_mq.state.exceptions import name_of_stored, restore_exception, store_exception
 from tests.state import raisers
 from tests.state.raisers import CASES, SECRET, caught, facts
 
@@ -357,3 +353,16 @@ def test_tenacitys_error_keeps_its_last_attempt():
     last = restore_exception(store_exception(raised.value)).last_attempt
     assert (last.failed, last.attempt_number) == (True, 2)
     assert repr(last.exception()) == "KeyError('price')"
+
+
+def test_a_large_group_gives_up_its_causes_before_its_members():
+    restored = again(ExceptionGroup("g", [CASES["openai timeout"][0]()] * 100))
+    assert [error.request.method for error in restored.exceptions] == ["POST"] * 100
+
+
+def test_an_error_whose_record_fits_loses_nothing():
+    error = ValueError(*range(150))
+    error.rows = ["x" * 100] * 500
+    restored = again(error)
+    assert (restored.args, restored.rows) == (error.args, error.rows)
+    assert "Not restored" not in notes(restored)

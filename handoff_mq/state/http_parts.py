@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from handoff_mq.state.faults import Mismatch
 
+_MAX_CAUSES = 12
 _LIBRARIES = ("httpx", "httpx2", "requests")
 _KINDS = {"Request": "request", "PreparedRequest": "request", "Response": "response"}
 _SECRET_HEADERS = ("cookie", "authorization", "api-key", "token")
@@ -79,19 +80,34 @@ def join(parts: dict[str, Any]) -> Any:
     return response
 
 
-def secrets_in_url(value: object) -> dict[str, str]:
-    """Maps the secret pieces of a request's URL to their replacements in an error's message.
+def secrets_of(error: BaseException | None) -> dict[str, str]:
+    """The secrets in the URLs of an error and of its causes, whose text it may quote.
 
-    Each piece includes the host or path next to it, so that unrelated text is not replaced.
+    Each maps to its replacement. It includes the host or path next to it, so that unrelated text
+    is not replaced.
     """
-    _, kind = kind_of(value) or (None, None)
-    request: Any = _request_of(value) if kind == "response" else value
-    if kind_of(request) is None:
-        return {}
-    url = urlsplit(str(request.url))
-    credentials, _, host = url.netloc.rpartition("@")
-    pieces = {f"//{credentials}@{host}": f"//{host}"} if credentials else {}
-    return pieces | ({f"{url.path}?{url.query}": url.path} if url.query else {})
+    secrets = {}
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            break
+        for value in list(vars(error).values()):
+            kind = (kind_of(value) or (None, None))[1]
+            if kind_of(request := _request_of(value) if kind == "response" else value):
+                url = urlsplit(str(request.url))
+                credentials, _at, host = url.netloc.rpartition("@")
+                if credentials:
+                    secrets[f"//{credentials}@{host}"] = f"//{host}"
+                if url.query:
+                    secrets[f"{url.path}?{url.query}"] = url.path
+        error = error.__cause__ or error.__context__
+    return secrets
+
+
+def redact(value: Any, secrets: dict[str, str]) -> Any:
+    if type(value) is str:
+        for secret, public in secrets.items():
+            value = value.replace(secret, public)
+    return value
 
 
 def _request_of(response: object) -> Any:
