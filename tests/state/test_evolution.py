@@ -85,7 +85,8 @@ def test_a_subclass_that_is_loaded_later_is_allowed():
 
 
 @pytest.mark.parametrize("name", ["Popen", "subprocess::Popen", "wave::Wave_read", "Message"])
-def test_nothing_that_a_payload_names_is_imported_or_built(name):
+def test_nothing_that_a_payload_names_is_imported_or_built(name, monkeypatch):
+    monkeypatch.delitem(sys.modules, "wave", raising=False)  # An agent framework imports it.
     for form in (["object", name, {}, 0, 0], ["enum", name, "A", 1], ["custom", name, 1]):
         with pytest.raises(Refused, match="schema_mismatch"):
             schema(object).decode(cbor2.dumps(cbor2.CBORTag(27, form)), 1)

@@ -144,6 +144,7 @@ def test_an_error_that_causes_itself_is_refused():
 
 
 def test_a_class_that_the_receiver_lacks_is_a_mismatch(monkeypatch):
+    monkeypatch.delitem(sys.modules, "wave", raising=False)  # An agent framework imports it.
     module = ModuleType("till")
     module.Jammed = type("Jammed", (ValueError,), {"__module__": "till"})
     monkeypatch.setitem(sys.modules, "till", module)
