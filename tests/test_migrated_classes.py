@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Annotated, NamedTuple
 
 import pytest
 
@@ -90,3 +91,56 @@ async def test_a_channel_of_text_does_not_migrate_each_subclass_of_str(make_mq):
     await channel.handoff("k").signal("deployed")
     await new.drain()
     assert await result(channel.handoff("k")) == "a"
+
+
+@dataclass
+class Rush(Paid):
+    pass
+
+
+@dataclass
+class Tip:
+    total: int
+    waiter: str
+
+
+class Row(NamedTuple):
+    total: int
+
+
+@pytest.mark.parametrize(
+    ("declared", "awaited", "answer", "total"),
+    [
+        (Paid | None, Paid, '{"total": 6}', 600),
+        (Annotated[Paid, "note"], Paid, '{"total": 6}', 600),
+        (Paid, Rush, '{"total": 6}', 600),
+        (Event, Paid, '{"total": 6}', 600),
+        (Paid | Row, Row, "[6]", 600),
+        (Paid, str | Paid, '{"total": 6}', 600),
+        (Paid, Paid | Tip, '{"total": 6}', 600),
+        (Paid, Paid | Tip, '{"total": 6, "waiter": "Ada"}', 6),
+    ],
+)
+async def test_an_operators_json_is_migrated_where_it_stands_for_the_channels_class(
+    make_mq, declared, awaited, answer, total
+):
+    def release(version):
+        channel = (mq := make_mq()).channel("orders", declared, version=version)
+        if version == 2:
+            channel.migration(from_version=1)(lambda old: old | {"total": old["total"] * 100})
+
+        @channel.consumer(max_attempts=1)
+        async def handle(state, ctx):
+            edited = await ctx.wait("edit", awaited)
+            await ctx.wait("deployed")
+            return edited.total
+
+        return mq, channel
+
+    old, channel = release(1)
+    handoff = await channel.send(Paid(1), key="k")
+    await old.drain(), await old.admin.signal(handoff.id, "edit", answer), await old.drain()
+    new, channel = release(2)
+    await channel.handoff("k").signal("deployed")
+    await new.drain()
+    assert await result(channel.handoff("k")) == total

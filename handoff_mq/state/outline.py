@@ -31,6 +31,8 @@ def _outline(node: Any, depth: int) -> Any:
             return [_outline(item, depth) for item in node]
         case ("object", name, dict(fields), *_):
             return {"$class": str(name), **_outline(fields, depth - 1)}
+        case ("custom", name, encoded, *_):
+            return {"$custom": _outline([name, encoded], depth - 1)}
         case ("lazy", bytes(encoded)):
             return outline(encoded, depth)
         case ("str", bytes(text)):  # It has half an emoji, which no page or terminal takes.

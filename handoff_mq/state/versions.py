@@ -6,10 +6,9 @@ each instance of a channel's class has a **stamp**: the versions that its writer
 
 import sys
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from itertools import repeat
-from types import NoneType
 from typing import Any, Protocol, get_args, get_origin
 
 from handoff_mq.state import hints
@@ -49,10 +48,8 @@ class Versions:
 
     def declare(self, channel: str, state: Versioned) -> None:
         self._states[channel] = state
-        hint = hints.bare(state.hint)
-        for member in map(hints.bare, get_args(hint) if hints.is_union(hint) else [hint]):
-            if isinstance(cls := get_origin(member) or member, type):
-                self._by_class[cls][channel] = state.version
+        for cls in _classes(state.hint):
+            self._by_class[cls][channel] = state.version
 
     def stamp(self, cls: type, home: str) -> list[Any] | None:
         """For an instance in a value of a handoff to `home`. None if no channel has its class."""
@@ -81,6 +78,15 @@ class Versions:
         raise Fault("the versions of an instance are malformed")
 
 
+def _members(hint: Any) -> list[Any]:
+    hint = hints.bare(hint)
+    return list(map(hints.bare, get_args(hint))) if hints.is_union(hint) else [hint]
+
+
+def _classes(hint: Any) -> list[type]:
+    return [cls for one in _members(hint) if isinstance(cls := get_origin(one) or one, type)]
+
+
 def _is_stamped(cls: type, declared: type, customs: Container[type]) -> bool:
     """A channel of `str`, `dict` or `object` does not own each class that descends from those."""
     is_standard = declared.__module__.partition(".")[0] in sys.stdlib_module_names
@@ -90,23 +96,48 @@ def _is_stamped(cls: type, declared: type, customs: Container[type]) -> bool:
 
 
 def upgrade_json(state: Versioned, version: int, hint: Any, data: Any) -> Any:
-    """Migrates each dict that stands where the annotation has the channel's class."""
-    hint = hints.bare(hint)
+    """Migrates each dict that stands where the annotation has the channel's class or a subclass."""
+    if type(data) not in (list, dict):
+        return data
+    hint = min(_members(hint), key=partial(_misfit, state, data))
     cls, arguments = get_origin(hint) or hint, get_args(hint)
     inside = partial(upgrade_json, state, version)
-    if hints.is_union(hint):
-        members = [member for member in arguments if member is not NoneType]
-        return inside(members[0], data) if len(members) == 1 else data
-    if type(data) is list and arguments:
-        each = arguments if len(arguments) == len(data) and ... not in arguments else None
-        return list(map(inside, each or repeat(arguments[0]), data))
-    if type(data) is not dict or not isinstance(cls, type):
+    if isinstance(cls, type) and _has_fields(cls):
+        fields = hints.class_hints(cls)
+        if type(data) is list:  # the JSON form of a named tuple
+            if not (issubclass(cls, tuple) and len(data) <= len(fields) and _is_own(state, cls)):
+                return data
+            data = dict(zip(fields, data, strict=False))
+        if _is_own(state, cls):
+            return state.upgrade(data, version)
+        return {key: inside(fields.get(key, Any), item) for key, item in data.items()}
+    if not arguments:
         return data
-    if not (layout_of(cls) or hints.is_typed_dict(cls)):
-        return (
-            {key: inside(arguments[-1], item) for key, item in data.items()} if arguments else data
-        )
-    if hint == state.hint:
-        return state.upgrade(data, version)
-    fields = hints.class_hints(cls)
-    return {key: inside(fields.get(key, Any), item) for key, item in data.items()}
+    if type(data) is dict:
+        return {key: inside(arguments[-1], item) for key, item in data.items()}
+    each = arguments if len(arguments) == len(data) and ... not in arguments else None
+    return list(map(inside, each or repeat(arguments[0]), data))
+
+
+def _has_fields(cls: type) -> bool:
+    return bool(layout_of(cls)) or hints.is_typed_dict(cls)
+
+
+def _is_own(state: Versioned, cls: type) -> bool:
+    return any(
+        own is cls or (own in cls.__mro__ and _is_stamped(cls, own, ()))
+        for own in _classes(state.hint)
+    )
+
+
+def _misfit(state: Versioned, data: Any, member: Any) -> int:
+    """Ranks a union's members for JSON data. The channel's class may have had other fields."""
+    if not isinstance(cls := get_origin(member) or member, type):
+        return 2
+    if type(data) is list:
+        return 0 if cls is not str and issubclass(cls, Sequence | set | frozenset) else 2
+    if not _has_fields(cls):
+        return 1 if issubclass(cls, Mapping) else 2
+    if data.keys() <= hints.class_hints(cls).keys():
+        return 0
+    return 1 if _is_own(state, cls) else 2
