@@ -8,19 +8,26 @@ import pytest
 
 from handoff_mq.model import bodies, stored
 from handoff_mq.model.delivery import Delivery
+from handoff_mq.model.departures import Departure
 from handoff_mq.model.encryption import PLAIN
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.execution import Execution, Saved
 from handoff_mq.model.follow_ups import REPORTS, FollowUp
 from handoff_mq.model.history import Event
 from handoff_mq.model.newer import Kept
+from handoff_mq.model.nudges import Nudge
+from handoff_mq.model.obituaries import Obituary
 from handoff_mq.model.queues import STATUSES, lane_for
 from handoff_mq.model.records import Records, from_row, to_row
 from handoff_mq.model.signing import Signer
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason
+from handoff_mq.model.tickets import Ticket
+from handoff_mq.model.usage import Holder, Quota
 from handoff_mq.remote import mirror
 from handoff_mq.remote.acceptance import accept_known
 from handoff_mq.remote.receipt import Receipt
+from handoff_mq.storage.pools import Sweep
+from handoff_mq.storage.schedules import Position
 from tests.support.docs import ROOT
 from tests.support.future import maps
 
@@ -85,11 +92,10 @@ def test_every_field_has_a_stored_name():
         (Receipt, stored.RECEIPT_REQUIRED, stored.RECEIPT_OPTIONAL, {"unknown"}),
     ):
         assert set(cls._fields) - others == {*first.values(), *second.values()}
-    assert (PayloadRef._fields, Event._fields, Saved._fields, FollowUp.__struct_fields__) == (
+    assert (PayloadRef._fields, Event._fields, Saved._fields) == (
         stored.CHECKPOINT,
         stored.EVENT,
         stored.SAVED,
-        stored.FOLLOW_UP,
     )
 
 
@@ -98,26 +104,26 @@ def test_the_page_lists_the_keys_and_positions():
         [list(stored.DELIVERY), ["reason", *stored.DELIVERY_TRAILER]],
         [list(stored.EXECUTION), ["reason", *stored.EXECUTION_TRAILER]],
     ]
-    arrays = [stored.CHECKPOINT, stored.EVENT, stored.SAVED, stored.FOLLOW_UP]
+    arrays = [stored.CHECKPOINT, stored.EVENT, stored.SAVED, FollowUp.__struct_fields__]
     arrays += [
-        stored.NUDGE,
+        Nudge.__struct_fields__,
         stored.WAIT,
         stored.CANCEL,
         stored.ENDING,
         stored.SIGNAL,
         stored.PROMPT,
         stored.STREAM,
-        stored.OBITUARY,
-        stored.SCHEDULE,
+        Obituary.__struct_fields__,
+        Position._fields,
     ]
     arrays += (
-        stored.DEPARTURE,
-        stored.SWEEP,
-        stored.TICKET,
+        Departure.__struct_fields__,
+        Sweep.__struct_fields__,
+        Ticket.__struct_fields__,
         stored.USAGE,
-        stored.QUOTA,
+        Quota._fields,
         stored.WINDOW,
-        stored.HOLDER,
+        Holder._fields,
     )
     assert [tuple(names(row[1])) for row in table("| Array |")] == arrays
     for heading, keys in (

@@ -10,11 +10,10 @@ from handoff_mq.admin.overview import MOST_COUNTED, is_backlog, overview
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.execution.failures import locate
-from handoff_mq.model.names import derive_id, new_token
-from handoff_mq.model.records import erasure
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
-from handoff_mq.model.status import Kind
-from handoff_mq.storage import notes
+from handoff_mq.model.cells import Cell, board
+from handoff_mq.model.names import derive_id
+from handoff_mq.model.records import removal
+from handoff_mq.model.rows import ABSENT, Change
 from handoff_mq.storage.counters import Counters
 from handoff_mq.storage.repository import CurrentRepository
 from handoff_mq.storage.watcher import Watcher
@@ -71,21 +70,20 @@ class Monitor:
                 await self._page(name, pager, found.alerts)
 
     async def _page(self, name: str, pager: Pager, alerts: list[Alert]) -> None:
-        """A row for each alert that has been paged keeps the other processes from paging it too."""
-        repository, board = self._repository(), notes.board(f"paged-{derive_id('', name)[:8]}")
-        paged = {row.id: row for row in await repository.newest(board, 5000)}
+        """A cell for each alert that has been paged keeps other processes from paging it too."""
+        repository, queue = self._repository(), board(f"paged-{derive_id('', name)[:8]}")
+        paged = {row.id: row for row in await repository.newest(queue, 5000)}
         for alert in alerts:
-            note_id, now = derive_id("", name, alert.name, alert.channel), repository.clock.now()
-            old = paged.pop(note_id, None)
-            row = Row(note_id, Kind.PROCESS, board.name, now + _PAGING_MS, None, new_token(), b"")
+            cell = Cell(queue, derive_id("", name, alert.name, alert.channel))
+            old, now = paged.pop(cell.id, None), repository.clock.now()
             if old and old.due_at > now:
                 continue
-            if await repository.write(Change([Put(row, old.token if old else ABSENT)])):
+            paging = cell.put(None, now + _PAGING_MS, old.token if old else ABSENT)
+            if await repository.write(Change([paging])):
                 quiet_for = _REMIND_MS if await _call(name, pager, alert) else 0
-                quieted = row._replace(due_at=now + quiet_for)
-                await repository.write(Change([Put(quieted, row.token)]))
+                await repository.write(Change([cell.put(None, now + quiet_for, paging.row.token)]))
         for row in paged.values():  # these have cleared
-            await repository.write(erasure(row.id, {row.kind: row.token}))
+            await repository.write(removal(row))
 
 
 async def _call(name: str, pager: Pager, alert: Alert) -> bool:

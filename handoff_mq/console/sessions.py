@@ -6,12 +6,13 @@ from enum import StrEnum
 
 from handoff_mq.errors import ConfigError
 from handoff_mq.model import stored
+from handoff_mq.model.cells import Cell, board
 from handoff_mq.model.names import new_id
 from handoff_mq.storage import notes
 from handoff_mq.storage.repository import CurrentRepository
 
 SESSION_SECONDS = 12 * 3600
-_SIGNED_OUT = notes.board(stored.SIGNED_OUT_BOARD)
+_SIGNED_OUT = board(stored.SIGNED_OUT_BOARD)
 
 
 class Role(StrEnum):
@@ -54,8 +55,8 @@ class Sessions:
     async def end(self, cookie: str) -> None:
         """In the store, so that a copy of the cookie is of no use in any process."""
         if self._signer(cookie):
-            ended = notes.Note(_SIGNED_OUT, cookie.partition(".")[0], None, SESSION_SECONDS * 1000)
-            await notes.post(self._repository(), ended)
+            ended = Cell(_SIGNED_OUT, cookie.partition(".")[0])
+            await notes.post(self._repository(), notes.Note(ended, None, SESSION_SECONDS * 1000))
 
     def _signer(self, cookie: str) -> Role | None:
         given, content = cookie.encode(errors="replace"), cookie.rpartition(".")[0]

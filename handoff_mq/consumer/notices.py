@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from handoff_mq.concurrency.retries import ENDLESS
@@ -13,7 +13,7 @@ from handoff_mq.model import obituaries
 from handoff_mq.model.durations import LAST_MOMENT
 from handoff_mq.model.obituaries import Obituary
 from handoff_mq.model.queues import Queue
-from handoff_mq.model.records import erasure
+from handoff_mq.model.records import removal
 from handoff_mq.model.rows import Row
 from handoff_mq.model.status import Reason
 from handoff_mq.model.subjects import member
@@ -21,9 +21,9 @@ from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Options, address
 from handoff_mq.outbox.route import Addressee, Route, route_of
 from handoff_mq.outbox.writer import Outbox
-from handoff_mq.storage import notes
+from handoff_mq.storage import chores, notes
+from handoff_mq.storage.chores import Again, Duty
 from handoff_mq.storage.repository import Repository
-from handoff_mq.storage.watcher import Watcher
 
 log = logging.getLogger("handoff_mq")
 
@@ -59,19 +59,20 @@ def _notice(to: Route, obituary: Obituary) -> Any:
 
 
 class Notifier:
-    """Any number may run, and crash anywhere, since a notice's key names the death."""
+    """Has the duty of obituaries. It may crash anywhere, since a notice's key names the death."""
 
     def __init__(
-        self, targets: Mapping[str, Route], repository: Repository, watcher: Watcher, outbox: Outbox
+        self, targets: Mapping[str, Route], repository: Repository, outbox: Outbox
     ) -> None:
+        # An obituary is due only when it is to be pruned.
+        self.duty = Duty(lambda queue, _: queue in self._targets, self._do, self._has_work)
         self._channels = list(targets)
         self._targets = {obituaries.board(channel): to for channel, to in targets.items()}
         self._repository = repository
         self._outbox = outbox
-        self._view = watcher.view(self._targets.__contains__)
         self._unsendable: set[str] = set()
-        self.sent = 0
-        """Lets a drain see that a notice was sent while it was looking for work."""
+        self._has_sent = False
+        """Since a drain last asked, whose look at the queues may have come before that send."""
 
     async def keep_declared(self) -> None:
         while True:
@@ -79,39 +80,37 @@ class Notifier:
             await asyncio.sleep(_RENEW_SECONDS)
 
     async def declare(self) -> None:
-        board, ids = obituaries.DECLARATIONS, map(obituaries.declaration_id, self._channels)
-        declarations = [notes.Note(board, one, None, obituaries.KEPT_MS) for one in ids]
-        await notes.post(self._repository, *declarations)
+        cells = map(obituaries.declaration, self._channels)
+        await notes.post(
+            self._repository, *(notes.Note(c, None, obituaries.KEPT_MS) for c in cells)
+        )
 
-    async def run(self) -> None:
-        while True:
-            while not self._view.heads:  # an obituary is due only when it is to be pruned
-                await self._view.changed([])
-            for board in list(self._view.heads):
-                self._view.take(board)
-                await self._send_all(board)
+    async def _do(self, boards: Sequence[Queue]) -> Again:
+        for board in boards:
+            async for rows in self._sendable(board):
+                found = await chores.read(self._repository, Obituary, rows)
+                await asyncio.gather(*(self._send(*one, board) for one in found.items()))
+        return {}
 
-    async def has_work(self, queues: Iterable[Queue]) -> bool:
-        """An obituary that cannot be sent is no work, though it keeps its board among `queues`."""
-        boards = [queue for queue in queues if queue in self._targets]
+    async def _has_work(self, boards: Sequence[Queue]) -> bool:
+        """An obituary that cannot be sent is no work, though its board stays among the queues."""
         if not self._unsendable:
             return bool(boards)
         for board in boards:
-            async for page in self._repository.pages(board, _BATCH, LAST_MOMENT, ENDLESS):
-                if any(row.id not in self._unsendable for row in page):
+            async for rows in self._sendable(board):
+                if rows:
                     return True
-        return False
+        has_sent, self._has_sent = self._has_sent, False
+        return has_sent
 
-    async def _send_all(self, board: Queue) -> None:
+    async def _sendable(self, board: Queue) -> AsyncIterator[list[Row]]:
         async for page in self._repository.pages(board, _BATCH, LAST_MOMENT, ENDLESS):
-            rows = [row for row in page if row.id not in self._unsendable]
-            await asyncio.gather(*(self._send(row, board) for row in rows))
+            yield [row for row in page if row.id not in self._unsendable]
 
-    async def _send(self, row: Row, board: Queue) -> None:
+    async def _send(self, row: Row, obituary: Obituary, board: Queue) -> None:
         to, outbox, access = self._targets[board], self._outbox, Direct(self._repository, ENDLESS)
         try:
             await outbox.ordered.admit(access, to)
-            obituary = Obituary.from_row(row)
             encoded = await outbox.payloads.encode(
                 to.name, to.state, notice := _notice(to, obituary)
             )
@@ -126,7 +125,6 @@ class Notifier:
         envelope = address(to, key, packed.checkpoint, await access.now(), None)
         envelope = envelope._replace(parent=obituary.id, subject=obituary.subject)
         await outbox.send(access, outbox.prepare(to, envelope, packed, options), encoded, to.state)
-        self.sent += 1
-        done = erasure(row.id, {row.kind: row.token})
+        self._has_sent = True
         index = list(member(obituary.subject, row.id))
-        await self._repository.write(done._replace(drops=index), ENDLESS)
+        await self._repository.write(removal(row)._replace(drops=index), ENDLESS)

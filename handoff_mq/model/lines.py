@@ -1,6 +1,6 @@
 """A line: the ids of the handoffs of one order key or one tenant, first in and first out.
 
-It is one row, which has the front and the back, and numbered parts for what lies between. So a
+It is one cell, which has the front and the back, and numbered parts for what lies between. So a
 change costs the same however long the line is. An empty line has no row.
 """
 
@@ -9,16 +9,17 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress
 from operator import attrgetter
-from typing import Any, Self
+from typing import Self
 
 import cbor2
 
 from handoff_mq.model import cbor, stored
+from handoff_mq.model.cells import Cell
 from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.names import derive_id
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.rows import ABSENT, Change, PartKey, Put, Row
-from handoff_mq.model.status import Kind, Reason, Refused
+from handoff_mq.model.status import Reason, Refused
 
 PAGE = 16
 
@@ -52,8 +53,6 @@ class Line:
     """Of an order key: how many of the first are to be cancelled."""
     running: list[str] = field(default_factory=list)
     """Of a tenant: those that count toward `per_tenant`."""
-    kept: dict[str, Any] = field(default_factory=dict)
-    """The fields of later releases."""
     _new_pages: dict[int, list[str]] = field(default_factory=dict)
     _spent_pages: list[PartKey] = field(default_factory=list)
 
@@ -62,8 +61,8 @@ class Line:
         """Raises `Refused` if it is damaged."""
         if type(body := cbor.loads_own(row.body)) is not dict:
             raise Refused(Reason.UNDECODABLE, "it is not a map")
-        known = {stored.LINE[key]: body.pop(key) for key in stored.LINE.keys() & body.keys()}
-        return cls(row.id, row.token, row.queue, row.due_at, kept=body, **known)
+        known = {stored.LINE[key]: body[key] for key in stored.LINE.keys() & body.keys()}
+        return cls(row.id, row.token, row.queue, row.due_at, **known)
 
     @property
     def length(self) -> int:
@@ -112,9 +111,8 @@ class Line:
     def change(self, queue: Queue, due_at: int, puts: Sequence[Put] = ()) -> Change:
         """Replaces the line as it was read, together with the records that `puts` move."""
         values = _VALUES(self)
-        body = self.kept | dict(compress(zip(stored.LINE, values, strict=True), values))
-        row = Row(self.id, Kind.FOLLOW_UP, queue.name, due_at, None, new_token(), cbor2.dumps(body))
-        guarded = Put(row, self.token), *puts
+        body = dict(compress(zip(stored.LINE, values, strict=True), values))
+        guarded = Cell(queue, self.id).put(body, due_at, self.token), *puts
         if not (self.length or self.running):
             return Change(guarded, erase=self.id)
         if not (self._new_pages or self._spent_pages):

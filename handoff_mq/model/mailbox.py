@@ -1,4 +1,4 @@
-"""A handoff's mailbox: the one row that guards its signals, whatever its records are doing.
+"""A handoff's mailbox: the cell that guards its signals, whatever its records are doing.
 
 A signal's value is a part of the handoff, and so is the mark that a timeout came first. Each is
 written only together with the mailbox, so of any two that race, one fails and reads again. The row
@@ -8,11 +8,10 @@ has the handoff's own id, and is therefore read and erased with its records.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import cbor2
-
 from handoff_mq.model import cbor, stored
+from handoff_mq.model.cells import Cell
 from handoff_mq.model.envelope import NOTHING
-from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.names import derive_id
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.rows import ABSENT, PartKey, Put, Row
 from handoff_mq.model.status import Kind, Reason, Refused
@@ -31,24 +30,20 @@ class Mailbox(NamedTuple):
     has_cancel_won: bool = False
     """That service's answer."""
     stops_chain: bool = False
-    kept: Mapping[str, Any] = NOTHING
-    """The fields of later releases."""
 
     @classmethod
     def from_row(cls, row: Row) -> "Mailbox":
         """Raises `Refused` if it is damaged."""
         if type(body := cbor.loads(row.body)) is not dict:
             raise Refused(Reason.UNDECODABLE, "the handoff's mailbox is damaged")
-        known = {name: body.pop(key) for key, name in stored.MAILBOX.items() if key in body}
-        return cls(row.token, kept=body, **known)
+        known = {name: body[key] for key, name in stored.MAILBOX.items() if key in body}
+        return cls(row.token, **known)
 
     def put(self, handoff_id: str, now: int, **changes: Any) -> Put:
         """Replaces the mailbox as it was read."""
         new = self._replace(**changes)
         body = {key: value for key, name in stored.MAILBOX.items() if (value := getattr(new, name))}
-        encoded = cbor2.dumps({**self.kept, **body})
-        row = Row(handoff_id, Kind.FOLLOW_UP, MAILBOXES.name, now, None, new_token(), encoded)
-        return Put(row, self.token)
+        return Cell(MAILBOXES, handoff_id).put(body, now, self.token)
 
 
 class Signal(NamedTuple):

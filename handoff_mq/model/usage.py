@@ -4,16 +4,11 @@ from bisect import insort
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-import cbor2
-
 from handoff_mq.model import cbor, stored
-from handoff_mq.model.names import derive_id, new_token
-from handoff_mq.model.queues import Queue
+from handoff_mq.model.cells import Cell
 from handoff_mq.model.rates import Rate
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
-from handoff_mq.model.status import Kind, Reason, Refused
-
-LIMITS = Queue.of(Kind.PROCESS, stored.LIMITS_BOARD)
+from handoff_mq.model.rows import ABSENT, Change, Row
+from handoff_mq.model.status import Reason, Refused
 
 _MOST_ENTRIES = 64
 _LONGEST_MARGIN_MS = 50
@@ -41,8 +36,8 @@ class Holder(NamedTuple):
     """Those two of the step that is next in that process, if it has one."""
 
 
-def usage_id(limit: str) -> str:
-    return derive_id("", stored.LIMITS_BOARD, limit)
+def usage_cell(limit: str) -> Cell:
+    return Cell.on(stored.LIMITS_BOARD, limit)
 
 
 def _span(rate: Rate) -> int:
@@ -119,19 +114,17 @@ class Usage:
     held_until: int = 0
     served: int = 0
     """The highest rank that has had a permit."""
-    added: tuple[Any, ...] = ()
-    """What a later release put at the end."""
 
     @classmethod
     def from_row(cls, row: Row) -> Self:
         """Raises `Refused` if it is damaged."""
         try:
-            quota, calls, tokens, recent, holders, held_until, served, *added = cbor.loads(row.body)
-            rates = (rate and Rate(*rate[:2]) for rate in quota[:2])
-            windows = (Window(*window[:3]) for window in (calls, tokens, recent))
-            shares = {name: Holder(*share[:5]) for name, share in holders.items()}
+            quota, calls, tokens, recent, holders, held_until, served = cbor.loads(row.body)
+            rates = (rate and Rate(*rate) for rate in quota[:2])
+            windows = (Window(*window) for window in (calls, tokens, recent))
+            shares = {name: Holder(*share) for name, share in holders.items()}
             arguments: list[Any] = [Quota._make([*rates, quota[2]]), *windows, shares]
-            return cls(*arguments, *[int(held_until), int(served), tuple(added)])
+            return cls(*arguments, *[int(held_until), int(served)])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise Refused(Reason.UNDECODABLE, repr(error)) from error
 
@@ -162,12 +155,8 @@ class Usage:
         ends = [window.ends_at(rate) for window, rate in self._windows()]
         until = max([now, self.held_until, *ends, *(s.until for s in self.holders.values())])
         windows = [[w.log, w.debt, w.debt_at] for w in (self.calls, self.tokens, self.recent)]
-        body = [self.quota, *windows, self.holders, self.held_until, self.served, *self.added]
-        row = Row(
-            *(usage_id(limit), Kind.PROCESS, LIMITS.name, min(until + _KEPT_MS, 2**52), None),
-            *(new_token(), cbor2.dumps(body)),
-        )
-        return Change([Put(row, expect)])
+        body = [self.quota, *windows, self.holders, self.held_until, self.served]
+        return Change([usage_cell(limit).put(body, min(until + _KEPT_MS, 2**52), expect)])
 
     def _windows(self) -> list[tuple[Window, Rate]]:
         quota, recently = self.quota, _RECENTLY if self.quota.concurrency else None

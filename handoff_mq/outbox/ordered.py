@@ -2,24 +2,19 @@
 
 import asyncio
 
-import cbor2
-
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.errors import ConfigError
 from handoff_mq.model import cbor, stored
-from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.cells import FOR_GOOD_MS, Cell
 from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
-from handoff_mq.model.status import Kind
+from handoff_mq.model.rows import ABSENT, Change
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
-from handoff_mq.storage import looks, notes
+from handoff_mq.storage import looks
 from handoff_mq.storage.repository import CurrentRepository
 
-_BOARD = notes.board(stored.ORDERED_BOARD)
-_ID = derive_id("", stored.ORDERED_BOARD)
-_KEPT_MS = 100 * 365 * 86_400_000
-"""The note is due this long after the time by which every sender has seen it."""
+_CELL = Cell.on(stored.ORDERED_BOARD)
+"""It is due `FOR_GOOD_MS` after the time by which every sender has seen it."""
 
 
 class OrderedChannels:
@@ -67,9 +62,8 @@ class OrderedChannels:
             in_use = {queue.channel for queue in found.heads if queue.kind in RECORD_KINDS}
             wait = looks.TRUSTED_MS if is_ordered and route.name in in_use else -looks.TRUSTED_MS
             seen_by = max(self._seen_by, found.now + wait)
-            note, until = self._note | {route.name: is_ordered}, seen_by + _KEPT_MS
-            row = Row(_ID, Kind.PROCESS, _BOARD.name, until, None, new_token(), cbor2.dumps(note))
-            if await access.write(Change([Put(row, token)])):
+            note = self._note | {route.name: is_ordered}
+            if await access.write(Change([_CELL.put(note, seen_by + FOR_GOOD_MS, token)])):
                 self._note, self._seen_by = note, seen_by
 
     def _news(self, route: Route, has_order_key: bool) -> bool | None:
@@ -83,8 +77,8 @@ class OrderedChannels:
 
     async def _look(self, access: Access) -> int:
         """Returns the note's token."""
-        began, rows = ticks(), await access.rows([_ID])
+        began, rows = ticks(), await access.rows([_CELL.id])
         self._note = cbor.loads(rows[0].body) if rows else {}
-        self._seen_by = rows[0].due_at - _KEPT_MS if rows else 0
+        self._seen_by = rows[0].due_at - FOR_GOOD_MS if rows else 0
         self._last_look.made(began)
         return rows[0].token if rows else ABSENT

@@ -61,9 +61,7 @@ class Supervisor:
         self._schedulers = make_schedulers(engine)
         self._notifier = None
         if registry.on_dead:
-            self._notifier = Notifier(
-                registry.on_dead, self._repository, self._watcher, engine.outbox
-            )
+            self._notifier = Notifier(registry.on_dead, self._repository, engine.outbox)
         self._chores = Chores(self._repository, self._watcher, self._duties())
         self._receiving = self._received = 0
         self._taking: list[asyncio.Task[None]] = []
@@ -77,6 +75,7 @@ class Supervisor:
             Waker(repository, engine.payloads, engine.settings.lease_ms).duty,
             Sequencer(repository, bool(engine.settings.transit)).duty,
             *(self._relay.duties if self._relay else ()),
+            *([self._notifier.duty] if self._notifier else ()),
             TicketCaller(repository, engine.registry.limits).duty,
         ]
 
@@ -94,7 +93,7 @@ class Supervisor:
             self._heartbeat.tell_others = self._neighbours.tell
             others.append(self._neighbours.run)
         if self._notifier:
-            others += [self._notifier.keep_declared, self._notifier.run]
+            others.append(self._notifier.keep_declared)
         taking = [*self.worker.jobs, *(scheduler.run for scheduler in self._schedulers)]
         self._taking = [asyncio.create_task(supervise(job)) for job in taking]
         self._others = [asyncio.create_task(supervise(job)) for job in others]
@@ -207,18 +206,14 @@ class Supervisor:
         def is_idle() -> bool:
             return self.worker.dispatcher.is_idle and not (self._receiving or self._chores.is_busy)
 
-        def arrivals() -> int:
-            return self._received + (self._notifier.sent if self._notifier else 0)
-
-        arrived, was_idle = arrivals(), is_idle()
+        arrived, was_idle = self._received, is_idle()
         if self._transit and await self._broker_has_more():
             return None
         now, heads, next_expiry = survey = await self._watcher.poll()
-        has_notices = self._notifier is not None and await self._notifier.has_work(heads)
-        is_still = was_idle and is_idle() and arrived == arrivals()
+        is_still = was_idle and is_idle() and arrived == self._received
         is_expiring = next_expiry is not None and next_expiry <= now
         has_work = any(self._is_ours(queue, at <= now + _SKEW_MS) for queue, at in heads.items())
-        if not is_still or is_expiring or has_work or has_notices:
+        if not is_still or is_expiring or has_work:
             return None
         return None if await self._chores.have_work(heads, now + _SKEW_MS) else survey
 

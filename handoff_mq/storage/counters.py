@@ -13,6 +13,7 @@ from handoff_mq.concurrency.retries import NONE
 from handoff_mq.concurrency.tasks import cancel, wait_for
 from handoff_mq.errors import HandoffError
 from handoff_mq.model import stored
+from handoff_mq.model.cells import Cell, board
 from handoff_mq.model.names import derive_id, new_id
 from handoff_mq.storage import notes
 from handoff_mq.storage.notes import Note
@@ -22,7 +23,7 @@ from handoff_mq.telemetry.metrics import Counts, Metrics
 log = logging.getLogger("handoff_mq")
 
 KEPT_MS = 30 * 60_000
-COUNTS, MINIMUMS = notes.board(stored.COUNTS_BOARD), notes.board(stored.MINIMUMS_BOARD)
+COUNTS, MINIMUMS = board(stored.COUNTS_BOARD), board(stored.MINIMUMS_BOARD)
 
 _ROUTINE_SECONDS, _LEAST_GAP_SECONDS = 0.6, 0.2
 """Together under a second, so that an idle process soon has nothing left to write."""
@@ -158,7 +159,7 @@ class Counters:
         entries[-1].counts.add(taken)
         due = [k for k in list(self._minimums) if now - self._declared_at.get(k, 0) > _RENEW_MS]
         try:
-            counts = Note(COUNTS, note_id, list(map(_pack, entries)), KEPT_MS)
+            counts = Note(Cell(COUNTS, note_id), list(map(_pack, entries)), KEPT_MS)
             await notes.post(repository, counts, *map(self._declaration, due))
         except BaseException:
             self.has_news = True
@@ -170,4 +171,4 @@ class Counters:
     def _declaration(self, key: tuple[str, str]) -> Note:
         minimum = self._minimums[key]
         for_ms = _MINIMUM_KEPT_MS if minimum else 0
-        return Note(MINIMUMS, derive_id("", *key), [key[0], minimum], for_ms)
+        return Note(Cell(MINIMUMS, derive_id("", *key)), [key[0], minimum], for_ms)

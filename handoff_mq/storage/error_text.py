@@ -16,6 +16,7 @@ from handoff_mq.errors import MissingKey
 from handoff_mq.model import cbor, stored
 from handoff_mq.model.encryption import Cipher
 from handoff_mq.model.mailbox import MAILBOXES
+from handoff_mq.model.obituaries import Obituary
 from handoff_mq.model.records import RECORD_KINDS
 from handoff_mq.model.rows import Change, Put, Row
 from handoff_mq.model.status import ERASED, Refused
@@ -70,7 +71,7 @@ def _converted(row: Row, sign: re.Pattern[bytes], convert: Convert) -> Row:
                 cancel[0] = convert(row.id, cancel[0])
                 return row._replace(body=cbor2.dumps(fields))
         elif f"/{stored.OBITUARY_BOARD}" in row.queue and row.kind == "process":
-            facts, at = cbor.loads(row.body), stored.OBITUARY.index("detail")
+            facts, at = cbor.loads(row.body), Obituary.__struct_fields__.index("detail")
             facts[at] = convert(facts[0], facts[at])
             return row._replace(body=cbor2.dumps(facts))
     return row

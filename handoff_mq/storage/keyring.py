@@ -13,28 +13,26 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
-
-import cbor2
+from functools import partial
+from typing import NamedTuple
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.errors import MissingKey, MissingSigningKey
 from handoff_mq.model import cbor, stored
+from handoff_mq.model.cells import Cell
 from handoff_mq.model.encryption import Cipher
-from handoff_mq.model.names import derive_id, new_token
 from handoff_mq.model.queues import Queue
 from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.model.rows import ABSENT, Change, PartKey, Put, Row
+from handoff_mq.model.rows import Change, PartKey, Row
 from handoff_mq.model.signing import Signer
-from handoff_mq.model.status import Kind, Refused
-from handoff_mq.storage import looks
+from handoff_mq.model.status import Refused
+from handoff_mq.storage import cells, looks
 from handoff_mq.storage.payloads import Payloads
 from handoff_mq.storage.port import Store
 
 log = logging.getLogger("handoff_mq")
 
-BOARD = Queue.of(Kind.PROCESS, stored.KEYS_BOARD)
-_ID, _SIGNING_ID = derive_id("", stored.KEYS_BOARD), derive_id("", stored.SIGNING_BOARD)
-_KEPT_MS = 100 * 365 * 86_400_000
+_RING, _SIGNERS = Cell.on(stored.KEYS_BOARD), Cell.on(stored.SIGNING_BOARD)
 
 Read = Callable[[Sequence[str]], Awaitable[list[Row]]]
 _Ring = dict[bytes, dict[bytes, bytes]]
@@ -43,41 +41,58 @@ _OFF = b""
 """Is in the ring while encryption is switched off."""
 
 
+class _Opening(NamedTuple):
+    """A store that is being opened, and so cannot be reached through the repository."""
+
+    store: Store
+
+    async def now(self) -> int:
+        return await self.store.now()
+
+    async def rows(self, ids: Sequence[str]) -> list[Row]:
+        return await self.store.read(ids)
+
+    async def write(self, change: Change) -> bool:
+        return all(await self.store.write([change]))
+
+
 async def register(store: Store, payloads: Payloads) -> None:
     """Notes our keys, as this process opens the store."""
     if payloads.signer.has_keys:
-        await _register_signer(store, payloads.signer)
+        await cells.update(
+            _Opening(store), _SIGNERS, partial(_with_signer, payloads.signer), empty=[]
+        )
     if payloads.cipher.key_id:
         await _register_cipher(store, payloads.cipher)
 
 
-async def _register_signer(store: Store, signer: Signer) -> None:
-    """The note lists each key that has been first. Only a holder of its last may add one."""
-    while True:
-        noted = cbor.loads(rows[0].body) if (rows := await store.read([_SIGNING_ID])) else []
-        first = signer.key_ids[0]
-        if first in noted or (noted and noted[-1] not in signer.key_ids):
-            return
-        if await _save(store, stored.SIGNING_BOARD, [*noted, first], rows):
-            return
+def _with_signer(signer: Signer, noted: list[bytes]) -> list[bytes]:
+    """The cell lists each key that has been first. Only a holder of its last may add one."""
+    first = signer.key_ids[0]
+    may_add = first not in noted and (not noted or noted[-1] in signer.key_ids)
+    return [*noted, first] if may_add else noted
 
 
 async def _register_cipher(store: Store, cipher: Cipher) -> None:
     """Learns the retired keys, and wraps them with our first."""
-    while True:
-        rows = await store.read([_ID])
-        if _lacking_key(ring := _learn(cipher, rows), cipher):
-            return  # it may still read, and `require` refuses its writes
-        if was_off := ring.pop(_OFF, None) is not None:
+    switches_on = False
+
+    def with_ours(ring: _Ring) -> _Ring:
+        nonlocal switches_on
+        switches_on = not ring or _OFF in ring
+        if _lacking_key(_learn(cipher, ring), cipher):
+            return ring  # it may still read, and `require` refuses its writes
+        if ring.pop(_OFF, None) is not None:
             ring.pop(cipher.key_id, None)
         is_new, order = cipher.key_id not in ring, [*ring, cipher.key_id]
         earlier = cipher.data_keys if is_new else order[: order.index(cipher.key_id)]
         wrapped = ring.setdefault(cipher.key_id, {})
         lacking = cipher.data_keys.keys() & set(earlier) - {cipher.key_id, *wrapped}
         wrapped |= {one: cipher.encrypt(_place(one), cipher.data_keys[one]) for one in lacking}
-        if not (is_new or lacking or was_off) or await _save(store, stored.KEYS_BOARD, ring, rows):
-            break
-    if was_off or not rows:
+        return ring
+
+    await cells.update(_Opening(store), _RING, with_ours, empty={})
+    if switches_on:  # a process that is running without keys must see the ring before we write
         queues = map(Queue.named, (await store.heads("")).due)
         if any(queue.kind in RECORD_KINDS for queue in queues):
             await asyncio.sleep(looks.TRUSTED_MS / 1000)
@@ -85,22 +100,12 @@ async def _register_cipher(store: Store, cipher: Cipher) -> None:
 
 async def stop_signing(store: Store) -> bool:
     """Lets any process write, until one that has keys opens the store. False if any could."""
-    while True:
-        rows = await store.read([_SIGNING_ID])
-        if not (rows and cbor.loads(rows[0].body)):
-            return False
-        if await _save(store, stored.SIGNING_BOARD, [], rows):
-            return True
+    return await cells.update(_Opening(store), _SIGNERS, lambda _: [], empty=[])
 
 
 async def switch_off(store: Store) -> bool:
-    """Lets any process write, until one that has keys opens the store. False if any could."""
-    while True:
-        rows = await store.read([_ID])
-        if not rows or _OFF in (ring := cbor.loads(rows[0].body)):
-            return False
-        if await _save(store, stored.KEYS_BOARD, ring | {_OFF: {}}, rows):
-            return True
+    """The same for encryption. The ring stays, so that what it has encrypted can be read."""
+    return await cells.update(_Opening(store), _RING, lambda r: r and r | {_OFF: {}}, empty={})
 
 
 async def require(
@@ -110,9 +115,8 @@ async def require(
     cipher, signer, look = payloads.cipher, payloads.signer, payloads.look_at_keys
     is_unknown = key_id and key_id not in cipher.data_keys
     if look.is_due() or is_unknown or (signs and signer.lacking_key):
-        began, rows = ticks(), await read([_ID, _SIGNING_ID])
-        lacking = _lacking_key(_learn(cipher, [row for row in rows if row.id == _ID]), cipher)
-        signed = [one for row in rows if row.id == _SIGNING_ID for one in cbor.loads(row.body)]
+        began, (ring, signed) = ticks(), await _contents(read)
+        lacking = _lacking_key(_learn(cipher, ring), cipher)
         signer.lacking_key = signed[-1] if signed and signed[-1] not in signer.key_ids else b""
         look.made(-math.inf if lacking else began)
         if key_id:
@@ -125,7 +129,8 @@ async def require(
 
 async def unknown_keys(read: Read, cipher: Cipher) -> set[bytes]:
     """Those that have written to the store, and that this process has no way to learn."""
-    return _learn(cipher, await read([_ID])).keys() - cipher.data_keys.keys() - {_OFF}
+    ring, _ = await _contents(read)
+    return _learn(cipher, ring).keys() - cipher.data_keys.keys() - {_OFF}
 
 
 def _lacking_key(ring: _Ring, cipher: Cipher) -> bytes:
@@ -137,16 +142,12 @@ def _lacking_key(ring: _Ring, cipher: Cipher) -> bytes:
     return current[-1] if current and not has_one else b""
 
 
-async def _save(store: Store, board: str, note: object, old: Sequence[Row]) -> bool:
-    until, queue = await store.now() + _KEPT_MS, Queue.of(Kind.PROCESS, board).name
-    row = Row(
-        derive_id("", board), Kind.PROCESS, queue, until, None, new_token(), cbor2.dumps(note)
-    )
-    return all(await store.write([Change([Put(row, old[0].token if old else ABSENT)])]))
+async def _contents(read: Read) -> tuple[_Ring, list[bytes]]:
+    found = {row.id: cbor.loads(row.body) for row in await read([_RING.id, _SIGNERS.id])}
+    return found.get(_RING.id, {}), found.get(_SIGNERS.id, [])
 
 
-def _learn(cipher: Cipher, rows: Sequence[Row]) -> _Ring:
-    ring: _Ring = cbor.loads(rows[0].body) if rows else {}
+def _learn(cipher: Cipher, ring: _Ring) -> _Ring:
     for wrapper, wrapped in reversed(ring.items()):
         for key_id in wrapped.keys() - cipher.data_keys if wrapper in cipher.data_keys else ():
             try:
@@ -157,4 +158,4 @@ def _learn(cipher: Cipher, rows: Sequence[Row]) -> _Ring:
 
 
 def _place(key_id: bytes) -> PartKey:
-    return _ID, key_id.hex()
+    return _RING.id, key_id.hex()

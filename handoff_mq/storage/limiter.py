@@ -22,7 +22,7 @@ from handoff_mq.model.names import new_id
 from handoff_mq.model.ranks import Ranks, goes_first
 from handoff_mq.model.rows import ABSENT
 from handoff_mq.model.status import Refused
-from handoff_mq.model.usage import Holder, Quota, Usage, usage_id
+from handoff_mq.model.usage import Holder, Quota, Usage, usage_cell
 from handoff_mq.settings import Settings
 from handoff_mq.storage import chores
 from handoff_mq.storage.lines import ANY_TIME
@@ -45,7 +45,7 @@ async def read_usage(
     repository: Repository, limit: str, budget: RetryBudget
 ) -> tuple[Usage | None, int]:
     """With its row's token. A limit that has been idle for its whole period may have no row."""
-    if not (rows := await repository.rows([usage_id(limit)], budget)):
+    if not (rows := await repository.rows([usage_cell(limit).id], budget)):
         return None, ABSENT
     try:
         return Usage.from_row(rows[0]), rows[0].token

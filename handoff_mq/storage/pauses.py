@@ -1,4 +1,4 @@
-"""Which channels are paused. Each is a queue with one note, so every poll shows it at no cost."""
+"""Which channels are paused. Each is a queue with one cell, so every poll shows it at no cost."""
 
 import asyncio
 import logging
@@ -7,18 +7,19 @@ from collections.abc import Mapping
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.model import stored
-from handoff_mq.model.names import derive_id, new_token
+from handoff_mq.model.cells import FOR_GOOD_MS, Cell
+from handoff_mq.model.names import derive_id
 from handoff_mq.model.queues import Queue, live_prefix
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
+from handoff_mq.model.rows import ABSENT
 from handoff_mq.model.status import Kind
-from handoff_mq.storage import presence
+from handoff_mq.storage import cells, presence
 from handoff_mq.storage.repository import Repository
 
 log = logging.getLogger("handoff_mq")
 
-_KEPT_MS = 100 * 365 * 86_400_000
 _ANSWER_MS = 5000
-_NO_CONTENT = b"\xf6"
+_PAUSED = None
+"""The cell says nothing but that it is there."""
 
 
 def is_pause(queue: Queue) -> bool:
@@ -31,7 +32,7 @@ def board(channel: str) -> Queue:
 
 def among(heads: Mapping[Queue, int]) -> dict[str, int]:
     """Each paused channel, and since when it has been."""
-    return {queue.channel: at - _KEPT_MS for queue, at in heads.items() if is_pause(queue)}
+    return {queue.channel: at - FOR_GOOD_MS for queue, at in heads.items() if is_pause(queue)}
 
 
 async def read(repository: Repository) -> dict[str, int]:
@@ -40,13 +41,10 @@ async def read(repository: Repository) -> dict[str, int]:
 
 async def set_paused(repository: Repository, channel: str, is_paused: bool) -> bool:
     """False if it was so already. It returns once the channel's live workers know."""
-    note_id, is_news = derive_id("", stored.PAUSES_BOARD, channel), False
-    while bool(rows := await repository.rows([note_id])) != is_paused:
-        queue, until = board(channel).name, await repository.now() + _KEPT_MS
-        row = Row(note_id, Kind.PROCESS, queue, until, None, new_token(), _NO_CONTENT)
-        write = Put(row, rows[0].token if rows else ABSENT)
-        is_news = await repository.write(Change([write], erase=None if is_paused else note_id))
-        repository.wakeups.written([row])  # which an erasure does not cause by itself
+    cell = Cell(board(channel), derive_id("", stored.PAUSES_BOARD, channel))
+    is_news = await cells.update(repository, cell, lambda _: _PAUSED if is_paused else 0, empty=0)
+    if is_news:  # an erasure wakes nobody by itself
+        repository.wakeups.written([cell.put(_PAUSED, await repository.now(), ABSENT).row])
     await _until_known(repository, channel, is_paused)
     return is_news
 

@@ -6,13 +6,14 @@ from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.concurrency.retries import BRIEF, RetryBudget
+from handoff_mq.model.cells import Cell, board
 from handoff_mq.model.names import check_id
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.model.stored import ABILITIES
 from handoff_mq.storage import notes
 from handoff_mq.storage.repository import Repository
 
-WORKERS = notes.board("consuming")
+WORKERS = board("consuming")
 PRESENCE_MS = 10_000
 
 
@@ -126,4 +127,4 @@ async def live_workers(repository: Repository, budget: RetryBudget = BRIEF) -> l
 async def record(repository: Repository, worker: Worker) -> None:
     """Keep a worker's note for a while longer, or take it down if the worker offers nothing."""
     for_ms = PRESENCE_MS if worker.offers else 0
-    await notes.post(repository, notes.Note(WORKERS, worker.id, worker.to_map(), for_ms))
+    await notes.post(repository, notes.Note(Cell(WORKERS, worker.id), worker.to_map(), for_ms))

@@ -356,7 +356,7 @@ class Repository:
     ) -> list[Change]:
         """Here, so that every way of dying commits one."""
         channels = {put: name for put in dying if (name := obituaries.channel_of_death(put))}
-        ids = {name: obituaries.declaration_id(name) for name in channels.values()}
+        ids = {name: obituaries.declaration(name).id for name in channels.values()}
         wanted = {name for name in ids if name in self._on_dead}
         if unsure := [ids[name] for name in ids.keys() - wanted]:
             declared = {row.id for row in await ask(lambda store: store.read(unsure))}

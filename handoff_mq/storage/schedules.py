@@ -3,21 +3,13 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-import cbor2
-
-from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.model import cbor, stored
-from handoff_mq.model.arrays import ArrayLayout
-from handoff_mq.model.names import derive_id, new_token
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
-from handoff_mq.model.status import Kind
-from handoff_mq.storage import notes
+from handoff_mq.model.cells import FOR_GOOD_MS, Cell, board
+from handoff_mq.model.rows import ABSENT, Change
+from handoff_mq.storage import cells, notes
 from handoff_mq.storage.repository import Repository
 
-SCHEDULES = notes.board(stored.SCHEDULES_BOARD)
-
-_KEPT_MS = 100 * 365 * 86_400_000
-"""Nothing tells a schedule that was removed from one whose workers are away, so none is pruned."""
+SCHEDULES = board(stored.SCHEDULES_BOARD)
 
 
 class Position(NamedTuple):
@@ -30,25 +22,21 @@ class Position(NamedTuple):
     next: int
 
     @property
-    def id(self) -> str:
-        """Another expression or zone has another row, and so has missed nothing."""
-        return derive_id("", stored.SCHEDULES_BOARD, self.channel, self.name, self.cron)
-
-
-_LAYOUT = ArrayLayout(Position, stored.SCHEDULE)
+    def cell(self) -> Cell:
+        """Another expression or zone has another, and so has missed nothing."""
+        return Cell.on(stored.SCHEDULES_BOARD, self.channel, self.name, self.cron)
 
 
 async def read(repository: Repository, first: Position) -> tuple[Position, int]:
     """The stored position and its token. If there is none yet, `first` is stored."""
-    while not (rows := await repository.rows([first.id])):
+    while not (rows := await repository.rows([first.cell.id])):
         await move(repository, first, ABSENT)
-    return _LAYOUT.read(cbor.loads(rows[0].body)), rows[0].token
+    return Position(*cbor.loads(rows[0].body)), rows[0].token
 
 
 async def move(repository: Repository, to: Position, expect: int) -> None:
-    body, until = cbor2.dumps(_LAYOUT.write(to)), to.next + _KEPT_MS
-    row = Row(to.id, Kind.PROCESS, SCHEDULES.name, until, None, new_token(), body)
-    await repository.write(Change([Put(row, expect)]), BRIEF)
+    """Nothing tells a removed schedule from one whose workers are away, so none is pruned."""
+    await repository.write(Change([to.cell.put(to, to.next + FOR_GOOD_MS, expect)]))
 
 
 async def drop_replaced(repository: Repository, own: Position, crons: Collection[str]) -> None:
@@ -58,9 +46,8 @@ async def drop_replaced(repository: Repository, own: Position, crons: Collection
     """
     for old in await read_all(repository):
         if (old.channel, old.name) == (own.channel, own.name) and old.cron not in crons:
-            for row in await repository.rows([old.id]):
-                await repository.write(Change([Put(row, row.token)], erase=row.id), BRIEF)
+            await cells.update(repository, old.cell, lambda _: None, empty=None)
 
 
 async def read_all(repository: Repository) -> list[Position]:
-    return list(map(_LAYOUT.read, await notes.read(repository, SCHEDULES)))
+    return [Position(*fields) for fields in await notes.read(repository, SCHEDULES)]

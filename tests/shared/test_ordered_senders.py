@@ -121,7 +121,7 @@ async def test_later_sends_do_not_read_the_note(mq, monkeypatch):
     monkeypatch.setattr(inside.repository(mq), "rows", counted)
     for channel in channels * 5:
         await channel.send(1)
-    assert ordered._ID not in reads
+    assert ordered._CELL.id not in reads
 
 
 async def test_a_handler_that_the_run_would_never_call_is_refused(mq):
