@@ -12,7 +12,7 @@ from handoff_mq.concurrency.retries import BRIEF, HANDLER, RetryBudget
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller, offload
 from handoff_mq.engine import Engine
-from handoff_mq.errors import HandoffError, HandoffFailed, UnknownHandoff
+from handoff_mq.errors import HandoffFailed, UnknownHandoff
 from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.execution.lending import Lender, Wait, current_slot
 from handoff_mq.execution.results import read_result
@@ -21,9 +21,7 @@ from handoff_mq.maintenance.expiry import read_settled
 from handoff_mq.model.durations import Duration, to_ms
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.names import derive_id
-from handoff_mq.model.newer import explain
 from handoff_mq.model.order import require_no_deadlock
-from handoff_mq.model.queues import Phase
 from handoff_mq.model.records import Record, Records, has_succeeded
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Place, Reason, Refused
 from handoff_mq.outbox.access import Access, Direct
@@ -113,8 +111,6 @@ class Handoff(Generic[R]):
                 if record and record.status in ("dead", "discarded", "cancelled"):
                     headline = record.detail.partition("\n")[0]
                     raise HandoffFailed(record.reason or record.status, headline)
-                if record and record.newer_queue and record.queue.phase in (Phase.DONE, Phase.DEAD):
-                    raise HandoffError(f"{self!r} has ended: {explain(record.newer_queue)}")
                 if record and has_succeeded(record):
                     load, payloads = self._engine.repository().load, self._engine.payloads
                     return cast(R, await read_result(load, payloads, self._route, record))

@@ -9,27 +9,23 @@ import pytest
 from handoff_mq.model import bodies, stored
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.departures import Departure
-from handoff_mq.model.encryption import PLAIN
 from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.execution import Execution, Saved
 from handoff_mq.model.follow_ups import REPORTS, FollowUp
 from handoff_mq.model.history import Event
-from handoff_mq.model.newer import Kept
 from handoff_mq.model.nudges import Nudge
 from handoff_mq.model.obituaries import Obituary
 from handoff_mq.model.queues import STATUSES, lane_for
-from handoff_mq.model.records import Records, from_row, to_row
+from handoff_mq.model.records import from_row, to_row
 from handoff_mq.model.signing import Signer
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason
 from handoff_mq.model.tickets import Ticket
 from handoff_mq.model.usage import Holder, Quota
-from handoff_mq.remote import mirror
-from handoff_mq.remote.acceptance import accept_known
 from handoff_mq.remote.receipt import Receipt
 from handoff_mq.storage.pools import Sweep
 from handoff_mq.storage.schedules import Position
 from tests.support.docs import ROOT
-from tests.support.future import maps
+from tests.support.tampering import maps
 
 PAGE = (ROOT / "docs/formats.md").read_text()
 SIGNER = Signer([b"k" * 32])
@@ -83,8 +79,7 @@ def test_the_bytes_are_those_of_the_first_release():
 
 
 def test_every_field_has_a_stored_name():
-    in_the_row = {"kind", "envelope", "status", "due_at", "token", "needs", "kept", "newer_queue"}
-    in_the_row.add("place")
+    in_the_row = {"kind", "envelope", "status", "due_at", "token", "needs", "place"}
     for cls, first, second, others in (
         (Delivery, stored.DELIVERY, stored.DELIVERY_TRAILER, in_the_row),
         (Execution, stored.EXECUTION, stored.EXECUTION_TRAILER, in_the_row),
@@ -181,21 +176,6 @@ def test_an_added_field_goes_in_the_trailer_under_its_stored_key():
     body = layout.write(EXECUTION)
     assert ("refreshes" in maps(body)[0], maps(body)[1]) == (False, {"renewals": 6})
     assert layout.read(body)["refreshes"] == 6
-
-
-def test_records_that_other_services_rebuild_keep_unknown_fields():
-    kept = Kept({"tenant": "acme"}, {"order": 1}, {}, b"")
-    delivery = DELIVERY._replace(status=DeliveryStatus.DELIVERED, sink=False, kept=kept)
-    records = Records(None, delivery, EXECUTION._replace(kept=kept))
-    _, joined = accept_known(ENVELOPE, records, 9, 0, PLAIN).puts
-    [mirrored] = mirror.apply(Receipt(ENVELOPE.id, STATE.sha256, "completed", 3, 99), records, 9)
-    assert [from_row(put.row).kept for put in (joined, mirrored)] == [kept, kept]
-
-
-def test_a_receipt_changes_no_mirror_that_a_newer_release_wrote():
-    newer = from_row(to_row(EXECUTION)._replace(queue="live/consumer/suspended/c/remote"))
-    receipt = Receipt(ENVELOPE.id, STATE.sha256, "completed", 3, 99)
-    assert mirror.apply(receipt, Records(None, DELIVERY, newer), 9) == []
 
 
 def test_a_receipt_may_have_more_in_it():

@@ -190,8 +190,8 @@ def test_what_is_no_iso_duration_is_refused(text):
 
 @pytest.mark.parametrize("text", ["2026-12-01 9:00", "2026-12-1T9:00:00", "2026/12/01,  9:00"])
 def test_an_hour_of_one_digit(text):
-    assert parse_age(text, "--since") == datetime(2026, 12, 1, 9).astimezone()
-    assert parse_age(f"{text} UTC", "--since") == datetime(2026, 12, 1, 9, tzinfo=UTC)
+    assert parse_age(text, "--newer-than") == datetime(2026, 12, 1, 9).astimezone()
+    assert parse_age(f"{text} UTC", "--newer-than") == datetime(2026, 12, 1, 9, tzinfo=UTC)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from handoff_mq.demo.stage import check
         ("worker app:mq --grace soon", 2, "--grace must be a duration"),
         ("dlq list --store mongo://me:hunter2@db", 2, "store must start with"),
         ("dlq list --reason tired", 2, "is not a reason"),
-        ("dlq list --since 01/02/2026", 2, "year first"),
+        ("dlq list --newer-than 01/02/2026", 2, "year first"),
         ("dlq replay", 2, "either some ids, or --all"),
         ("dlq replay order-7", 2, "not a handoff id"),
         ("dlq show " + "a" * 32, 1, "there is no handoff"),
@@ -37,7 +37,7 @@ async def test_a_mistake_gets_one_line(app, mq, arguments, code, cause):
     "text", ["2026-01-31T14:00Z", "2026/1/31 14:00 UTC", '"2026-01-31 15:00:00 +01:00"']
 )
 def test_dates_as_people_paste_them(text):
-    assert parse_age(text, "--since") == datetime(2026, 1, 31, 14, tzinfo=UTC)
+    assert parse_age(text, "--newer-than") == datetime(2026, 1, 31, 14, tzinfo=UTC)
 
 
 def test_the_demo_fails_on_a_wrong_outcome(monkeypatch, capsys):

@@ -147,7 +147,6 @@ class Eraser:
     def __post_init__(self) -> None:
         self._access = Direct(self._repository, BRIEF)
         self._dry_run = self._report.dry_run
-        self._passed_over: set[str] = set()
 
     async def run(self) -> None:
         ids = await self._members()
@@ -167,7 +166,7 @@ class Eraser:
 
     async def _members(self) -> list[str]:
         names = await self._repository.part_names(self._subject, stored.MEMBER_PART)
-        return sorted({n.removeprefix(stored.MEMBER_PART) for n in names} - self._passed_over)
+        return sorted({n.removeprefix(stored.MEMBER_PART) for n in names})
 
     async def _standings(self, ids: Sequence[str]) -> AsyncIterator[Standing]:
         for at in range(0, len(ids), _BATCH):
@@ -187,10 +186,6 @@ class Eraser:
             if not (record and self._owns(records)) or (delivery and subjects.is_erased(delivery)):
                 continue
             envelope = record.envelope
-            if records.newer_queue:
-                self._passed_over.add(envelope.id)
-                report.unfinished.append(f"{envelope.id} needs a newer release")
-                continue
             report.handoffs += 1
             self._sends[envelope.id] = envelope
             report.channels[envelope.channel] = report.channels.get(envelope.channel, 0) + 1
@@ -243,7 +238,7 @@ class Eraser:
 
     async def _wipe(self, ids: Sequence[str]) -> None:
         """Each is looked at again after its write, for a part that came between look and write."""
-        while left := [one for one in ids if one not in self._passed_over]:
+        while left := ids:
             standings = await read_standing(self._access, left)
             planned = await asyncio.gather(*map(self._next_write, left, standings))
             applied = await self._repository.write_all([write for write, _ in planned], BRIEF)

@@ -104,7 +104,7 @@ class Holders:
         writes = [Change((), drops=drops)] if drops else []
         for execution in (records.publisher, records.consumer):
             is_at_rest = execution and execution.status is not ExecutionStatus.RUNNING
-            if execution and is_at_rest and not records.newer_queue:
+            if execution and is_at_rest:
                 parts = await self._emptied_entries(execution)
                 writes += [Change([put(execution, execution)], parts)] if parts else []
         await self._repository.write_all(writes, BRIEF)

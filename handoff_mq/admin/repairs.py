@@ -14,7 +14,6 @@ from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import to_datetime
 from handoff_mq.model.envelope import NO_STATE, Envelope, PayloadRef
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.newer import explain
 from handoff_mq.model.records import Record, Records, change
 from handoff_mq.model.rows import Change, PartKey
 from handoff_mq.model.signing import Signer
@@ -81,8 +80,6 @@ async def repair(
         records = await repository.read(handoff_id)
         if (record := records.decisive) is None:
             return Repair(handoff_id, "refused", "there is no handoff with this id")
-        if newer := records.newer_queue:
-            return Repair(handoff_id, "refused", explain(newer))
         stands = f"its {record.kind} is {record.status}"
         if stamp not in (None, stamps.of_record(record)):
             earlier = _last_repair(records)

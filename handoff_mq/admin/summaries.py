@@ -11,7 +11,6 @@ from handoff_mq.execution.failures import headline
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.durations import LAST_MOMENT, describe, to_datetime
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.newer import explain
 from handoff_mq.model.queues import IN_ORDER
 from handoff_mq.model.records import Record, has_ended
 from handoff_mq.model.status import Kind, Reason
@@ -77,8 +76,6 @@ class Explainer:
         return found[1] if found and record.status in ("running", "sending") else None
 
     def why(self, record: Record) -> str:
-        if record.newer_queue:
-            return explain(record.newer_queue)
         if record.status == "dead":
             held = self.holds.held_behind(record)
             return headline(record.detail) + f"; it holds up {held:,} more" * bool(held)

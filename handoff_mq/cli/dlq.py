@@ -30,11 +30,11 @@ Channel = Annotated[str | None, typer.Option(metavar="NAME", help="Only this cha
 Reason = Annotated[str | None, typer.Option("--reason", metavar="REASON", help="Only this reason.")]
 OlderThan = Annotated[
     str | None,
-    typer.Option("--older-than", "--until", metavar="AGE", help="Died before: 2h, or 2026-01-31."),
+    typer.Option("--older-than", metavar="AGE", help="Died before: 2h, or 2026-01-31."),
 ]
 NewerThan = Annotated[
     str | None,
-    typer.Option("--newer-than", "--since", metavar="AGE", help="Died after: 2h, or 2026-01-31."),
+    typer.Option("--newer-than", metavar="AGE", help="Died after: 2h, or 2026-01-31."),
 ]
 State = Annotated[bool, typer.Option("--state", help="Print the state, or the bytes.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Stop after this many.")]

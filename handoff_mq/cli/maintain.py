@@ -19,7 +19,7 @@ Sql = Annotated[bool, typer.Option("--sql", help="Print the SQL instead, without
 _RETENTION_HELP = "Default: HANDOFF_MQ_RETENTION, then 7d"
 Retention = Annotated[
     str | None,
-    typer.Option("--older-than", "--retention", metavar="DURATION", help=_RETENTION_HELP),
+    typer.Option("--older-than", metavar="DURATION", help=_RETENTION_HELP),
 ]
 
 

@@ -106,7 +106,7 @@ class Shim:
         return Outcome(How.OUTAGE, str(lack), delay_ms=MISSING_KEY_PAUSE_MS)
 
     async def _recover_stream(self, lease: Lease[Execution]) -> None:
-        """A rollback drops the summary of the events, as does a rewrite by the first release."""
+        """A rollback drops the summary of the events, and so may a rewrite by version 0.1.0."""
         if any(event.what in ("lease_lost", "replayed") for event in lease.record.history):
             stream = await summarize(self._load, self._payloads, lease.record.envelope.id)
             lease.record = lease.record._replace(stream=stream)

@@ -1,7 +1,7 @@
 """Removes finished handoffs, abandoned publisher calls and the rows of processes that are gone."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
 from handoff_mq.maintenance.pool_sweeps import sweep_pools
@@ -10,7 +10,7 @@ from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.joins import may_run_again
 from handoff_mq.model.mailbox import MAILBOXES
 from handoff_mq.model.nudges import NUDGES, Nudge
-from handoff_mq.model.queues import Phase, Queue
+from handoff_mq.model.queues import Phase
 from handoff_mq.model.records import CHILD, RECORD_KINDS, Records, erasure, removal
 from handoff_mq.model.rows import ABSENT, Change, PartKey, Row
 from handoff_mq.model.status import Kind
@@ -30,7 +30,7 @@ def is_prunable(records: Records, before: int) -> bool:
 
     A publisher's call counts as at rest when nobody has resumed it for that long.
     """
-    return not records.newer_queue and all(
+    return all(
         record.due_at <= before
         and (
             record.queue.phase == Phase.DONE
@@ -54,20 +54,15 @@ async def prune(
     A sender's longer retention holds, unless `overrule`.
     """
     now, heads, _ = await repository.survey("", budget)
-    shared: set[str] | None = None
     for queue, oldest in heads.items():
         is_process = queue.kind is Kind.PROCESS
         before = now - (0 if is_process else retention_ms)
         at_rest = queue.phase == Phase.DONE or (
             queue.kind is Kind.PUBLISHER and queue.status != "dead"
         )
-        if oldest > before or not (at_rest or is_process) or not queue.is_known or queue == SWEEPS:
+        if oldest > before or not (at_rest or is_process) or queue == SWEEPS:
             continue
-        if shared is None:
-            shared = await _ids_with_newer_kinds(repository, heads, budget)
-        async for page in repository.pages(queue, _BATCH, before, budget):
-            if not (rows := [row for row in page if row.id not in shared]):
-                continue
+        async for rows in repository.pages(queue, _BATCH, before, budget):
             if is_process:
                 await repository.erase_unlocked(list(map(removal, rows)), budget)
                 continue
@@ -104,21 +99,6 @@ async def _drop_idle_nudges(repository: Repository, budget: RetryBudget) -> None
         found = await repository.read_all([nudge.handoff for nudge in nudges.values()], budget)
         idle = [row for row, records in zip(nudges, found, strict=True) if not records.decisive]
         await repository.erase_unlocked(list(map(removal, idle)), budget)
-
-
-async def _ids_with_newer_kinds(
-    repository: Repository, queues: Iterable[Queue], budget: RetryBudget
-) -> set[str]:
-    """The handoffs that have a row of a kind that only a newer release knows.
-
-    They must not be pruned: reading a handoff does not show such a row, but erasing it takes it.
-    """
-    ids: set[str] = set()
-    for queue in queues:
-        if not queue.is_known and queue.kind not in RECORD_KINDS:
-            async for rows in repository.pages(queue, _BATCH, _ANY_TIME, budget):
-                ids.update(row.id for row in rows)
-    return ids
 
 
 async def _erasures(

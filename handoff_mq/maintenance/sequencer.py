@@ -119,6 +119,6 @@ class Sequencer:
             *(
                 cancels.cancel(access, record.envelope, _REPLACED, chain=False)
                 for record in known.values()
-                if record and not (has_ended(record) or record.newer_queue)
+                if record and not has_ended(record)
             )
         )

@@ -106,7 +106,7 @@ def _wakings(
     changes = []
     for (row, ticket), records in holders:
         spent, old = removal(row), records.consumer
-        is_suspended = old and not old.newer_queue and old.status is ExecutionStatus.SUSPENDED
+        is_suspended = old and old.status is ExecutionStatus.SUSPENDED
         waits = old.waits if old and is_suspended else ()
         if not (old and any(wait.is_for_limit(queue.channel) for wait in waits)):
             changes.append(spent)  # it has been cancelled, or woken by something else

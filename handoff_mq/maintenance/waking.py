@@ -82,7 +82,7 @@ class Waker:
         while True:
             records = await repository.read(handoff_id, ENDLESS)
             old = records.consumer
-            if records.newer_queue or not (old and old.queue.is_local(ExecutionStatus.SUSPENDED)):
+            if not (old and old.queue.is_local(ExecutionStatus.SUSPENDED)):
                 return records
             looks = [self._still_open(old, wait, at_all=at_all) for wait in old.waits]
             waits = [wait for wait in await asyncio.gather(*looks) if wait]
@@ -124,8 +124,6 @@ def _next_check(nudge: Nudge, records: Records, now: int) -> int | None:
     could wake in.
     """
     later = now + min(max(3 * (now - nudge.since), FIRST_CHECK_MS), _LONGEST_CHECK_MS)
-    if records.newer_queue:
-        return later
     execution = records.consumer
     if nudge.why == Why.IDLE:
         return later if execution and execution.is_idle else None

@@ -26,8 +26,6 @@ def accept(
     delivery, execution = records.delivery, records.consumer
     if envelope.requests:  # from this very store, whose mailbox has them already
         return None
-    if is_newer(records):
-        return _accept_beside_newer(envelope, records, now)
     if delivery is None or delivery.sink or not same_send(envelope, delivery.envelope):
         if delivery and is_erased(delivery):
             return None
@@ -58,28 +56,6 @@ def accept(
     return Change(puts) if puts else None
 
 
-def is_newer(records: Records) -> bool:
-    """Whether a newer release wrote one of the two records that an envelope can change."""
-    delivery, execution = records.delivery, records.consumer
-    return bool((delivery and delivery.newer_queue) or (execution and execution.newer_queue))
-
-
-def _accept_beside_newer(envelope: Envelope, records: Records, now: int) -> Change | None:
-    """Only notes that a plain duplicate has arrived, so that no relay publishes it again.
-
-    Any other envelope is dropped. Its sender publishes it again until a newer worker answers.
-    """
-    delivery, execution = records.delivery, records.consumer
-    if delivery is None or execution is None or delivery.newer_queue:
-        return None
-    is_duplicate = (
-        delivery.status in (DeliveryStatus.PENDING, DeliveryStatus.SENDING, DeliveryStatus.SENT)
-        and same_send(envelope, delivery.envelope)
-        and not revives(delivery.envelope, execution)
-    )
-    return Change([put(delivery, delivery.delivered(now))]) if is_duplicate else None
-
-
 def revives(envelope: Envelope, execution: Execution) -> bool:
     """A replay's envelope wakes a dead execution, but never a completed or discarded one."""
     return (
@@ -93,7 +69,6 @@ def take_back(envelope: Envelope, records: Records, now: int) -> Delivery | None
     delivery = records.delivery
     if (
         delivery is None
-        or delivery.newer_queue
         or delivery.status not in (DeliveryStatus.SENDING, DeliveryStatus.SENT)
         or not same_send(envelope, delivery.envelope)
         or envelope.generation < delivery.envelope.generation

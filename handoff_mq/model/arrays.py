@@ -1,4 +1,4 @@
-"""Named tuples that are stored as arrays, to which a later release may add elements."""
+"""Named tuples as arrays. A newer service may add elements, which its signature covers."""
 
 from operator import attrgetter
 from typing import Any, Generic, TypeVar

@@ -17,12 +17,10 @@ from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.events import Stream
 from handoff_mq.model.execution import Cancel, Ending, Execution, Saved
 from handoff_mq.model.history import Event
-from handoff_mq.model.newer import Kept, member
 from handoff_mq.model.status import Reason, Refused
 from handoff_mq.model.stored import ENVELOPE_KEY, REASON_KEY
 from handoff_mq.model.waits import WAIT
 
-_NOTHING_KEPT = Kept({}, {}, {}, b"")
 _CHECKPOINT = ArrayLayout(PayloadRef, stored.CHECKPOINT)
 _EVENT = ArrayLayout(Event, stored.EVENT)
 _SAVED = ArrayLayout(Saved, stored.SAVED)
@@ -45,7 +43,7 @@ def _write_saved(saved: Saved) -> list[Any]:
 
 # The values that are not stored as they are, by their stored keys.
 _READERS: dict[str, Callable[[Any], Any]] = {
-    REASON_KEY: lambda text: member(Reason, text),
+    REASON_KEY: Reason,
     "history": lambda events: tuple(map(_EVENT.read, events)),
     "refreshed": _CHECKPOINT.read,
     "result": _CHECKPOINT.read,
@@ -71,11 +69,10 @@ _WRITERS: dict[str, Callable[[Any], Any]] = {
 
 
 class BodyLayout:
-    """Reads and writes the bodies of one class of record, and keeps what it does not know."""
+    """Reads and writes the bodies of one class of record."""
 
     def __init__(self, first: Mapping[str, str], trailer: Mapping[str, str]) -> None:
         self._trailer = trailer
-        self._first = first
         self._first_count = len(first)
         defaults = Delivery._field_defaults | Execution._field_defaults
         self._usual_trailer = tuple(defaults[name] for name in trailer.values())
@@ -91,60 +88,30 @@ class BodyLayout:
             if key in body:
                 body[key] = _WRITERS[key](body[key])
         body[ENVELOPE_KEY] = record.envelope.encode()
-        if record.reason or record.kept or values[self._first_count :] != self._usual_trailer:
-            return self._with_trailer(body, record.kept or _NOTHING_KEPT)
+        if record.reason or values[self._first_count :] != self._usual_trailer:
+            return self._with_trailer(body)
         return cbor2.dumps(body)
 
-    def _with_trailer(self, body: dict[str, Any], kept: Kept) -> bytes:
+    def _with_trailer(self, body: dict[str, Any]) -> bytes:
         trailer = {key: body.pop(key) for key in self._trailer if key in body}
         if (reason := body.get(REASON_KEY)) and reason not in stored.FIRST_REASONS:
-            body[REASON_KEY] = kept.stand_ins.get(reason, stored.STAND_IN_REASON)
-            if body[REASON_KEY] != reason:
-                trailer[REASON_KEY] = reason
-        trailer.update(kept.trailer)
-        body.update(kept.fields)
-        return cbor2.dumps(body) + (cbor2.dumps(trailer) if trailer else b"") + kept.rest
+            body[REASON_KEY], trailer[REASON_KEY] = stored.STAND_IN_REASON, reason
+        return cbor2.dumps(body) + (cbor2.dumps(trailer) if trailer else b"")
 
     def read(self, data: bytes) -> dict[str, Any]:
         """The record's fields, by their Python names. Raises `Refused` if the body is damaged."""
         body, rest = cbor.loads_first(data)
         try:
-            envelope, kept = Envelope.decode(body.pop(ENVELOPE_KEY)), None
+            envelope = Envelope.decode(body.pop(ENVELOPE_KEY))
             if not (body or rest):
                 return {"envelope": envelope}
-            if rest or REASON_KEY in body or not body.keys() <= self._first.keys():
-                kept = self._sort_out(body, rest)
+            body.update(cbor.loads(rest) if rest else ())
             for key in self._read.intersection(body):
                 body[key] = _READERS[key](body[key])
+            names = map(self._fields.__getitem__, body)
+            return dict(zip(names, body.values(), strict=True), envelope=envelope)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise Refused(Reason.UNDECODABLE, f"the stored record is damaged: {error!r}") from error
-        names = map(self._fields.__getitem__, body)
-        return dict(zip(names, body.values(), strict=True), envelope=envelope, kept=kept)
-
-    def _sort_out(self, body: dict[str, Any], rest: bytes) -> Kept | None:
-        """Leaves in `body` all that is known, from both maps, and returns the remainder."""
-        fields = {key: body.pop(key) for key in list(body) if key not in self._first}
-        if not all(type(key) is str for key in fields):
-            raise TypeError("it has a key that is not text")
-        trailer, rest = _split_trailer(rest)
-        first_said = body.get(REASON_KEY, stored.STAND_IN_REASON)
-        body.update(
-            {key: trailer.pop(key) for key in (*self._trailer, REASON_KEY) if key in trailer}
-        )
-        reason, stand_ins = body.get(REASON_KEY), {}
-        if reason and reason not in stored.FIRST_REASONS and first_said != stored.STAND_IN_REASON:
-            stand_ins[reason] = first_said
-        kept = Kept(fields, trailer, stand_ins, rest)
-        return kept if any(kept) else None
-
-
-def _split_trailer(rest: bytes) -> tuple[dict[str, Any], bytes]:
-    """A record is sound without its trailer, so bytes that make none are kept, and not read."""
-    try:
-        trailer, after = cbor.loads_first(rest) if rest else ({}, b"")
-    except Refused:
-        return {}, rest
-    return (trailer, after) if type(trailer) is dict else ({}, rest)
 
 
 DELIVERY = BodyLayout(stored.DELIVERY, stored.DELIVERY_TRAILER)

@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-from handoff_mq.errors import HandoffError
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.follow_ups import FORWARDS, FollowUp
 from handoff_mq.model.mailbox import Mailbox, stop_key
 from handoff_mq.model.names import new_token
-from handoff_mq.model.newer import explain
 from handoff_mq.model.nudges import Nudge, Why
 from handoff_mq.model.records import Records, change, has_ended
 from handoff_mq.model.rows import Change, Put
@@ -29,8 +27,6 @@ def cancel(
     address: Envelope, records: Records, mailbox: Mailbox, now: int, reason: str, *, chain: bool
 ) -> Cancelling:
     """`address` names the handoff, in case nothing has been sent under its key yet."""
-    if newer := records.newer_queue:
-        raise HandoffError(f"{address.id}: {explain(newer)}")
     puts, parts = _cancel_records(address, records, now, reason), {}
     changes: dict[str, object] = {}
     record = records.decisive

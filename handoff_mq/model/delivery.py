@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
-from handoff_mq.model.newer import Kept
 from handoff_mq.model.queues import Queue, lane_for
 from handoff_mq.model.status import DeliveryStatus as S
 from handoff_mq.model.status import Kind, Place, Reason
@@ -60,9 +59,6 @@ class Delivery(NamedTuple):
     place: Place | None = None
     needs: int = 0
     """The abilities that a process must have to call its sink. Its lane holds them."""
-    kept: Kept | None = None
-    newer_queue: Queue | None = None
-    """Its queue, if only a newer release knows that. Such a record is shown, and never written."""
 
     @property
     def kind(self) -> Kind:
@@ -70,8 +66,6 @@ class Delivery(NamedTuple):
 
     @property
     def queue(self) -> Queue:
-        if self.newer_queue:
-            return self.newer_queue
         lane = ""
         if self.sink:
             lapses = self.lapses if self.status in (S.PENDING, S.SENDING) else 0
@@ -83,7 +77,7 @@ class Delivery(NamedTuple):
     @property
     def expires_at(self) -> int | None:
         is_waiting = self.status in (S.PENDING, S.SENT) and not self.exports
-        return self.envelope.expires_at if is_waiting and not self.newer_queue else None
+        return self.envelope.expires_at if is_waiting else None
 
     def placed(self, place: Place | None, due_at: int) -> Self:
         """Still pending."""

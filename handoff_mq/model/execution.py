@@ -8,7 +8,6 @@ from handoff_mq.model.envelope import Envelope, PayloadRef
 from handoff_mq.model.events import Stream
 from handoff_mq.model.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
 from handoff_mq.model.names import new_token, printable
-from handoff_mq.model.newer import Kept, member
 from handoff_mq.model.queues import Queue, lane_for
 from handoff_mq.model.status import OPEN, Kind, Place, Reason
 from handoff_mq.model.status import ExecutionStatus as S
@@ -131,9 +130,6 @@ class Execution(NamedTuple):
     place: Place | None = None
     needs: int = 0
     """The abilities that a process must have to act on it. Its lane holds them."""
-    kept: Kept | None = None
-    newer_queue: Queue | None = None
-    """Its queue, if only a newer release knows that. Such a record is shown, and never written."""
 
     @classmethod
     def accepted(cls, envelope: Envelope, now: int) -> Self:
@@ -169,8 +165,6 @@ class Execution(NamedTuple):
 
     @property
     def queue(self) -> Queue:
-        if self.newer_queue:
-            return self.newer_queue
         lane = ""
         if self.remote:
             lane = stored.REMOTE_LANE
@@ -183,7 +177,7 @@ class Execution(NamedTuple):
 
     @property
     def expires_at(self) -> int | None:
-        if self.status not in (S.WAITING, S.SUSPENDED) or self.remote or self.newer_queue:
+        if self.status not in (S.WAITING, S.SUSPENDED) or self.remote:
             return None
         if self.is_winding_up:
             return None
@@ -295,7 +289,9 @@ class Execution(NamedTuple):
         """It ends as it was about to. The undoing counts as no attempt."""
         assert self.ending is not None
         status, reason, detail, _ = self.ending
-        bare = self._replace(ending=None, undos=0, reason=member(Reason, reason), detail=detail)
+        bare = self._replace(
+            ending=None, undos=0, reason=Reason(reason) if reason else None, detail=detail
+        )
         if status == S.DEAD:
             ended = bare.dead(now, Reason(reason), detail)
         else:

@@ -42,7 +42,7 @@ def board(channel: str) -> Queue:
 def channel_of_death(put: Put) -> str | None:
     """None unless the write makes a dead letter."""
     queue = Queue.named(put.row.queue)
-    is_death = queue.is_known and queue.status == "dead" and put.row.token != put.expect
+    is_death = queue.status == "dead" and put.row.token != put.expect
     return queue.channel if is_death else None
 
 

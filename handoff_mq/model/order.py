@@ -13,7 +13,7 @@ from handoff_mq.model import stored
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.lines import Line, order_line
-from handoff_mq.model.queues import IN_ORDER, Phase, Queue
+from handoff_mq.model.queues import IN_ORDER, Queue
 from handoff_mq.model.records import Record, has_ended, put
 from handoff_mq.model.rows import Change, Put
 from handoff_mq.model.status import Kind, Place, Reason
@@ -21,7 +21,7 @@ from handoff_mq.model.status import Kind, Place, Reason
 LINES = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.LINE_LANE)
 
 _FIRST_CHECK_MS, _LONGEST_CHECK_MS = 10_000, 3_600_000
-"""A head that a process of the first release ends leaves no departure, so lines are checked too."""
+"""A head whose record is found damaged leaves no departure, so lines are checked too."""
 
 
 def blocked(channel: str) -> Queue:
@@ -55,8 +55,6 @@ def has_left(record: Record | None, line_id: str) -> bool:
     """A dead letter keeps its place, unless it has expired or has broken a cycle."""
     if record is None or record.kind is Kind.PUBLISHER:
         return True  # it has been pruned, and its key may be in use again
-    if record.newer_queue:
-        return record.newer_queue.phase == Phase.DONE
     if has_ended(record):
         return record.status != "dead" or record.reason in (Reason.EXPIRED, Reason.DEADLOCK)
     return record.envelope.checkpoint != NO_STATE and order_line(record.envelope) != line_id

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from handoff_mq.model import stored
 from handoff_mq.model.crashes import is_suspect
-from handoff_mq.model.status import OPEN, DeliveryStatus, ExecutionStatus, Kind, Place
+from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Place
 
 STATUSES: Mapping[str, type[DeliveryStatus] | type[ExecutionStatus]] = {
     Kind.PUBLISHER: ExecutionStatus,
@@ -38,8 +38,7 @@ class Phase(StrEnum):
 class Queue(NamedTuple):
     """The rows of one kind, status and channel, ordered by `due_at`.
 
-    Get one from `Queue.of` or `Queue.named`. In a newer release's queue, the phase, kind or status
-    may be text that this release does not know.
+    Get one from `Queue.of` or `Queue.named`.
     """
 
     name: str
@@ -53,8 +52,6 @@ class Queue(NamedTuple):
     """The schema version that a worker must know to take from it."""
     needs: int = 0
     """The abilities that a worker must have to take from it."""
-    is_known: bool = False
-    """Whether this release knows all of its name, and so may act on its rows."""
     is_cancelling: bool = False
     """Its executions are running, and have been told to stop."""
     place: Place | None = None
@@ -77,20 +74,17 @@ class Queue(NamedTuple):
         place = None
         if added in set(Place) and (kind, status) in _MAY_HAVE_PLACE:
             place, added = Place(added), ""
-        expected = _first_segments(kind, added or status, place)
-        is_well_formed = len(segments) == 5 and segments[:3] == expected
         if added and added != stored.CANCELLING:
             status = added
         status = _member(STATUSES.get(kind, ()), status)
         queue = Queue(name, phase, _member(Kind, kind), status, channel, lane, place=place)
         queue = queue._replace(is_cancelling=added == stored.CANCELLING)
-        if (match := _VERSIONED.fullmatch(lane)) and not int(match[1] or 0) & ~stored.ABILITIES:
+        if match := _VERSIONED.fullmatch(lane):
             needs = int(match[1] or 0) & ~stored.ORDER_ABILITY  # which only goes with the place
             if 0 <= (version := int(match[2])) - stored.FENCE < stored.FENCEABLE_VERSIONS:
                 version, needs = version - stored.FENCE, needs | stored.PAYLOADS_ABILITY
             queue = queue._replace(version=version, needs=needs)
-        is_known = is_well_formed and _has_known_lane(queue)
-        return queue._replace(is_known=is_known, is_dealt=is_known and _is_dealt(queue))
+        return queue._replace(is_dealt=_is_dealt(queue))
 
     def at(self, status: str) -> "Queue":
         return Queue.of(self.kind, status, self.channel, self.lane)
@@ -148,24 +142,3 @@ def _is_dealt(queue: Queue) -> bool:
         return queue.lane in (stored.TENANT_LANE, stored.VACANCY_LANE)
     takes_turns = bool(queue.needs & stored.TURNS_ABILITY)
     return takes_turns and queue.is_inbox and queue.place is not Place.CALLED
-
-
-def _has_known_lane(queue: Queue) -> bool:
-    """Whether this release puts rows of that kind and status in that lane."""
-    kind, status, lane = queue.kind, queue.status, queue.lane
-    if kind is Kind.PROCESS:
-        return not lane  # any board will do, as all notes are just removed when due (`notes.py`)
-    if kind is Kind.FOLLOW_UP:
-        if status == stored.MAILBOX_STATUS:
-            return lane in (stored.MAILBOX_LANE, stored.SWEEP_LANE)
-        return bool(status == stored.FOLLOW_UP_STATUS and lane in stored.FOLLOW_UP_LANES)
-    if not isinstance(status, DeliveryStatus | ExecutionStatus):
-        return False
-    if lane == stored.REMOTE_LANE:
-        return kind is Kind.CONSUMER
-    is_open = status in OPEN
-    always_has_lane = kind is Kind.CONSUMER and is_open
-    if not lane:
-        return not always_has_lane
-    is_readable = queue.version != _PAST_ANY_VERSION
-    return is_readable and bool(always_has_lane or kind is Kind.DELIVERY or queue.needs)

@@ -5,18 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from handoff_mq.errors import HandoffError
-from handoff_mq.model import bodies, newer, stored, tickets
+from handoff_mq.model import bodies, stored, tickets
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.departures import Departure, vacancies
-from handoff_mq.model.durations import LAST_MOMENT
 from handoff_mq.model.envelope import NO_STATE, Envelope
 from handoff_mq.model.execution import Execution
 from handoff_mq.model.follow_ups import QUESTIONS, REPORTS, FollowUp
 from handoff_mq.model.lines import order_line, tenant_line
 from handoff_mq.model.names import new_token
 from handoff_mq.model.nudges import Nudge, Why
-from handoff_mq.model.queues import STATUSES, Phase, Queue
+from handoff_mq.model.queues import Phase, Queue
 from handoff_mq.model.rows import ABSENT, NO_PARTS, Change, Parts, Put, Row
 from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Place, Refused
 
@@ -47,11 +45,6 @@ class Records(NamedTuple):
         record = self.decisive
         return record if record and record.status == "dead" else None
 
-    @property
-    def newer_queue(self) -> Queue | None:
-        """The queue of one of the records, if only a newer release may act on that record."""
-        return next((record.newer_queue for record in self if record and record.newer_queue), None)
-
 
 def to_row(record: Record) -> Row:
     layout = bodies.DELIVERY if type(record) is Delivery else bodies.EXECUTION
@@ -67,10 +60,8 @@ def to_row(record: Record) -> Row:
 
 
 def from_row(row: Row) -> Record:
-    """Raises `Refused` if the body is damaged, unless the row is a newer release's."""
+    """Raises `Refused` if the body is damaged."""
     queue = Queue.named(row.queue)
-    if not queue.is_known:
-        return _from_newer_row(row, queue)
     in_row = {
         "status": queue.status,
         "due_at": row.due_at,
@@ -82,28 +73,7 @@ def from_row(row: Row) -> Record:
     return Execution(queue.kind, needs=queue.needs, **in_row, **bodies.EXECUTION.read(row.body))
 
 
-def _from_newer_row(row: Row, queue: Queue) -> Record:
-    """As much of it as this release can show, with a detail that says who wrote it."""
-    kind, due_at = Kind(row.kind), min(row.due_at, LAST_MOMENT)
-    try:
-        fields = (bodies.DELIVERY if kind is Kind.DELIVERY else bodies.EXECUTION).read(row.body)
-    except Refused:
-        # Its body may be laid out in a new way, so only a newer release can call it damaged.
-        fields = {"envelope": Envelope(row.id, queue.channel, "", NO_STATE, due_at)}
-    fields.update(
-        status=newer.member(STATUSES[kind], queue.status),
-        due_at=due_at,
-        token=row.token,
-        detail=f"{fields.get('detail', '')}\n{newer.explain(queue)}".lstrip(),
-        newer_queue=queue,
-    )
-    return Delivery(**fields) if kind is Kind.DELIVERY else Execution(kind, **fields)
-
-
 def put(old: Record | None, new: Record) -> Put:
-    """Every change to a record passes here, so none can overwrite a newer release's."""
-    if old and old.newer_queue:
-        raise HandoffError(f"{old.envelope.id}: {newer.explain(old.newer_queue)}")
     return Put(to_row(new), old.token if old else ABSENT)
 
 

@@ -8,7 +8,7 @@ from handoff_mq.model.queues import Queue
 from handoff_mq.model.status import Kind
 
 _CHECK_MS = 10_000
-"""For a line that waits for a vacancy, since a process of the first release leaves none."""
+"""For a line that waits for a vacancy, since a record that is found damaged leaves none."""
 LONGEST_LEAD_MS = 7
 """The furthest that a line is put ahead of the time of its turn. A new line starts with that."""
 

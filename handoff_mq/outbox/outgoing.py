@@ -120,8 +120,6 @@ class Outgoing(NamedTuple):
     due_at: int
     sink: bool
     keep_first: bool
-    added: tuple[Any, ...] = ()
-    """What a later release put at the end of its stored form."""
 
     def delivery(self, now: int, settings: Settings, signer: Signer) -> Delivery:
         """A staged send counts as sent when it is released. Its deadline does not move."""
@@ -178,15 +176,15 @@ class Outgoing(NamedTuple):
     def to_list(self) -> list[Any]:
         """The form in which a journal entry holds it."""
         envelope, head, chunks = self.envelope.to_map(), self.packed.head, self.packed.chunks
-        return [envelope, head, chunks, self.due_at, self.sink, self.keep_first, *self.added]
+        return [envelope, head, chunks, self.due_at, self.sink, self.keep_first]
 
     @classmethod
     def from_list(cls, fields: list[Any], cipher: Cipher) -> Self:
-        envelope_map, head, chunks, due_at, sink, keep_first, *added = fields
+        envelope_map, head, chunks, due_at, sink, keep_first = fields
         envelope = Envelope.from_map(envelope_map)
         listing = Listing.read(head) if envelope.checkpoint.size >= CHUNKED_FROM else NO_LISTING
         packed = Packed(envelope.checkpoint, head, chunks, cipher, listing=listing)
-        return cls(envelope, packed, due_at, sink, keep_first, tuple(added))
+        return cls(envelope, packed, due_at, sink, keep_first)
 
 
 def address(

@@ -12,12 +12,11 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import aside
 from handoff_mq.concurrency.retries import HANDLER, NONE
 from handoff_mq.concurrency.threads import Caller
-from handoff_mq.errors import HandoffError, KeyConflict
+from handoff_mq.errors import KeyConflict
 from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import NO_STATE, Envelope
+from handoff_mq.model.envelope import Envelope
 from handoff_mq.model.execution import Execution
-from handoff_mq.model.newer import explain
 from handoff_mq.model.records import change, put
 from handoff_mq.model.rows import Change, Parts
 from handoff_mq.model.status import Refused
@@ -116,12 +115,10 @@ class Outbox:
         envelope = outgoing.envelope
         await keyring.require(access.rows, self.payloads, first.envelope.key_id)
         difference = outgoing.difference(first.envelope)
-        is_older = 0 < first.envelope.checkpoint.version < schema.version and not first.newer_queue
+        is_older = 0 < first.envelope.checkpoint.version < schema.version
         if is_older:
             difference = await self._difference_from_older(access, outgoing, schema, encoded, first)
         if difference and not (outgoing.keep_first or is_placeholder(first)):
-            if first.newer_queue and first.envelope.checkpoint == NO_STATE:
-                raise HandoffError(f"{envelope.id}: {explain(first.newer_queue)}")
             raise KeyConflict(envelope.channel, envelope.key, difference)
         subject, parent = first.envelope.subject, envelope.parent
         if subject and parent and parent != first.envelope.parent:
@@ -130,7 +127,7 @@ class Outbox:
             )
             if type(access) is Direct:
                 await asyncio.wrap_future(listed)
-        if difference or is_older or first.newer_queue:
+        if difference or is_older:
             return  # these bytes cannot mend it
         try:
             await self.payloads.fetch(

@@ -1,7 +1,7 @@
 """What to do with an envelope from a service that has a store of its own."""
 
 from handoff_mq.model import wire
-from handoff_mq.model.acceptance import is_newer, revives, same_send
+from handoff_mq.model.acceptance import revives, same_send
 from handoff_mq.model.cancelling import is_placeholder
 from handoff_mq.model.delivery import Delivery
 from handoff_mq.model.encryption import Cipher
@@ -17,8 +17,8 @@ from handoff_mq.remote.receipt import Receipt
 
 
 def is_foreign(envelope: Envelope, records: Records, service: str) -> bool:
-    """Whether it was sent from another store than this one, and this release may answer it."""
-    if envelope.sender in ("", service) or is_newer(records):
+    """Whether it was sent from another store than this one."""
+    if envelope.sender in ("", service):
         return False
     delivery = records.delivery
     return (
@@ -96,7 +96,6 @@ def accept_known(
             senders=[*delivery.senders, envelope.sender],
             history=delivery.history,
             retention=max(retention, delivery.retention),
-            kept=delivery.kept,
         )
         puts.append(put(delivery, joined))
     if execution is None:

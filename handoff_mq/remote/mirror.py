@@ -26,7 +26,7 @@ def apply(receipt: Receipt, records: Records, now: int) -> list[Put]:
     delivery, mirror = records.delivery, records.consumer
     if delivery is None or delivery.envelope.checkpoint.sha256 != receipt.sha256:
         return []
-    if not delivery.envelope.sender or (mirror and not mirror.remote) or records.newer_queue:
+    if not delivery.envelope.sender or (mirror and not mirror.remote):
         return []
     if receipt.status in (REFUSED, MISSING):
         return _declined(receipt, delivery, mirror, now)
@@ -72,7 +72,6 @@ def _mirrored(receipt: Receipt, old: Execution | None, sent: Envelope, now: int)
         remote_generation=receipt.generation,
         waits=receipt.open_waits,
         suspended_at=receipt.suspended_at,
-        kept=old.kept if old else None,
     )
 
 
@@ -123,8 +122,6 @@ def next_question(records: Records, since: int, now: int) -> int:
 
 
 def needs_state(records: Records) -> bool:
-    if records.newer_queue:
-        return True  # only a newer release can tell
     return records.delivery is not None and records.delivery.status in _UNDER_WAY
 
 

@@ -44,7 +44,7 @@ async def cancel_each(
             writes, now = {}, await access.now()
             for records, mailbox in await read_standing(access, left):
                 envelope = records.decisive and records.decisive.envelope
-                if not envelope or records.newer_queue or not (chain or envelope.is_asked):
+                if not envelope or not (chain or envelope.is_asked):
                     continue
                 found.append(envelope.id)
                 plan = cancelling.cancel(envelope, records, mailbox, now, reason, chain=chain)

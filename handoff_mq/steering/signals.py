@@ -4,13 +4,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from handoff_mq.errors import HandoffError
 from handoff_mq.model import stored
 from handoff_mq.model.arrays import ArrayLayout
 from handoff_mq.model.follow_ups import FORWARDS, FollowUp
 from handoff_mq.model.mailbox import Signal, signal_key
 from handoff_mq.model.names import new_token
-from handoff_mq.model.newer import explain
 from handoff_mq.model.nudges import Nudge, Why
 from handoff_mq.model.records import Records, change, has_ended
 from handoff_mq.model.rows import Change, PartKey, Parts
@@ -88,8 +86,6 @@ class Signals:
     async def _look(self, handoff_id: str, name: str) -> tuple[Standing, Signal | None]:
         """The mailbox first, so that its token is never newer than the signal that is read."""
         [standing] = await read_standing(self._access, [handoff_id])
-        if newer := standing.records.newer_queue:
-            raise HandoffError(f"{handoff_id}: {explain(newer)}")
         return standing, await self.read(handoff_id, name) if standing.mailbox.token else None
 
     async def time_out(self, handoff_id: str, awaited: Awaited) -> Signal:

@@ -46,7 +46,7 @@ def _pack(entry: Timed) -> list[Any]:
 
 async def read_counts(repository: Repository) -> list[Timed]:
     def unpack(note: Any) -> Iterator[Timed]:
-        for at, counts, levels, *_ in note:  # a later release may add elements
+        for at, counts, levels in note:
             by_key = {(c, name, bucket): n for c, name, bucket, n, *_ in counts}
             yield Timed(at, Counts(by_key, {(c, name): value for c, name, value, *_ in levels}))
 

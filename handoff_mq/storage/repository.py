@@ -259,18 +259,8 @@ class Repository:
         return sum(await self.ask(lambda _: asyncio.gather(*map(erase, erasures)), budget))
 
     async def overdue(self, limit: int, budget: RetryBudget) -> list[Row]:
-        """Rows whose deadline has passed, looking past those that a newer release must expire."""
-        asked = limit
-
-        def oldest(store: Store) -> Awaitable[list[Row]]:
-            return store.overdue(asked)
-
-        while True:
-            rows = await self.ask(oldest, budget)
-            known = [row for row in rows if Queue.named(row.queue).is_known]
-            if len(known) >= limit or len(rows) < asked:
-                return known[:limit]
-            asked = max(4 * asked, 64)
+        """Rows whose deadline has passed."""
+        return await self.ask(lambda store: store.overdue(limit), budget)
 
     async def decode(self, rows: Sequence[Row]) -> list[Record]:
         """The sound records. A damaged one becomes a dead letter, rather than stopping a job."""

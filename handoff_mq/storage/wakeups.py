@@ -90,8 +90,7 @@ class Wakeups:
             return
         if origin != self._origin:
             for queue in map(Queue.named, names):
-                if queue.is_known:
-                    self._tell(queue, self._clock.now(), early=timing == "early")
+                self._tell(queue, self._clock.now(), early=timing == "early")
 
     async def flush(self) -> None:
         if self._announcing is not None:

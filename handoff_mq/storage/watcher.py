@@ -13,7 +13,6 @@ EXPIRIES = Queue.named("expiries")
 """Stands for the rows of any queue whose deadline has passed."""
 
 _BURST_SECONDS = 0.004
-_LOOK_PAST_NEWER_MS = 1000
 
 
 class View:
@@ -59,7 +58,7 @@ class View:
 
 
 class Watcher:
-    """Shares out the due queues among the jobs. No job hears of a newer release's queues."""
+    """Shares out the due queues among the jobs."""
 
     def __init__(self, repository: Repository) -> None:
         self.has_polled = False
@@ -70,8 +69,6 @@ class Watcher:
         self._seen: dict[Queue, int] = {}
         self._pause = _BURST_SECONDS
         self._next_poll = 0.0
-        self._last_expiry: int | None = None
-        self._next_look = 0.0
         self._rescheduled = asyncio.Event()
         self._polling = asyncio.Lock()
 
@@ -108,7 +105,7 @@ class Watcher:
         self._repository.wakeups.listeners.add(self)
         try:
             while True:
-                await self.poll(routine=True)
+                await self.poll()
                 self._pause = min(self._pause, self._repository.store.idle_poll)
                 self._next_poll = ticks() + self._pause * 1000
                 self._pause *= 2
@@ -121,36 +118,15 @@ class Watcher:
         hear = self._repository.wakeups.hear
         await self._repository.ask(lambda store: store.listen(hear), NONE)
 
-    async def poll(self, *, routine: bool = False) -> Survey:
-        """The live queues and the next deadline, as far as this release may act on them."""
+    async def poll(self) -> Survey:
+        """The live queues and the next deadline."""
         async with self._polling:
             self._news = {}
             asked_at = ticks()
-            survey = await self._repository.survey(Phase.LIVE, NONE)
-            self._repository.clock.observe(survey.now, asked_at)
-            next_expiry = await self._next_expiry(survey, routine)
-        known = {queue: at for queue, at in survey.heads.items() if queue.is_known}
-        self._share(known if next_expiry is None else known | {EXPIRIES: next_expiry}, survey.now)
-        return Survey(survey.now, known, next_expiry)
-
-    async def _next_expiry(self, survey: Survey, routine: bool) -> int | None:
-        """The store gives the earliest deadline of all, and a newer release's row can stay there.
-
-        So a deadline that has passed, and is seen twice, counts only if one of our rows is overdue.
-        Finding out reads all of the newer release's, so routine polls do it once a second.
-        """
-        expiry, last = survey.next_expiry, self._last_expiry
-        self._last_expiry = expiry
-        if expiry is None or expiry > survey.now or expiry != last:
-            return expiry
-        if routine and ticks() < self._next_look:
-            return None
-        if await self._repository.overdue(1, NONE):
-            return expiry
-        if (await self._repository.survey(Phase.LIVE, NONE)).next_expiry != expiry:
-            return expiry  # it was ours, and has just expired, which may have left it undos to run
-        self._next_look = ticks() + _LOOK_PAST_NEWER_MS
-        return None
+            now, heads, expiry = survey = await self._repository.survey(Phase.LIVE, NONE)
+            self._repository.clock.observe(now, asked_at)
+        self._share(heads if expiry is None else heads | {EXPIRIES: expiry}, now)
+        return survey
 
     def _share(self, found: dict[Queue, int], now: int) -> None:
         due = {queue: at for queue, at in found.items() if at <= now and self._views_of(queue)}

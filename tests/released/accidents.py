@@ -11,7 +11,7 @@ from unittest import mock
 from handoff_mq.consumer.dealer import Dealer
 from handoff_mq.model import obituaries
 from handoff_mq.outbox.sharing import Sharing
-from tests.support import future
+from tests.support import tampering
 
 
 class _Died(Exception):
@@ -47,4 +47,4 @@ async def die_after_pinning(send):
 
 
 async def damage(mq, handoff):
-    await future.rewrite(mq, handoff, "consumer", body=b"\xff not CBOR")
+    await tampering.rewrite(mq, handoff, "consumer", body=b"\xff not CBOR")

@@ -27,6 +27,17 @@ INTENDED_BREAKS = {
     for context in ("Context", "SyncContext")
     for name in ("name", "fn")
 }
+INTENDED_BREAKS |= {
+    f"handoff-mq {flag} is gone": "The flags `--since`, `--until` and `--retention` are gone"
+    for flag in (
+        "prune --retention",
+        *(
+            f"dlq {to} {flag}"
+            for to in ("list", "replay", "discard")
+            for flag in ("--since", "--until")
+        ),
+    )
+}
 """Each break as `breaks` words it, and the words of the entry in CHANGELOG.md that announces it."""
 
 

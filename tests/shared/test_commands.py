@@ -26,7 +26,7 @@ async def test_dead_letters_are_listed_shown_replayed_and_discarded(app, mq):
 
     first, second = await channel.send({"n": 1}, key="one"), await channel.send(2, key="two")
     await mq.drain()
-    listed = await app.json("dlq", "list", "--reason", "rejected", "--since", "1h")
+    listed = await app.json("dlq", "list", "--reason", "rejected", "--newer-than", "1h")
     assert {(d["id"], d["channel"], d["key"], d["reason"]) for d in listed} == {
         (handoff.id, "c", handoff.key, "rejected") for handoff in (first, second)
     }

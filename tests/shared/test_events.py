@@ -7,7 +7,7 @@ import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, Reject, SerializationError, TooLarge, current
 from handoff_mq.model import events as limits
-from tests.support import future, inside
+from tests.support import inside, tampering
 from tests.support.waiting import until
 
 
@@ -144,7 +144,7 @@ async def test_the_log_goes_on_where_its_summary_is_lost(mq, loss):
     first = await collect(handoff)
     assert first[-1].value == "dead"
     if loss == "the first release":
-        await future.amend(mq, handoff, "consumer", lambda _, trailer: trailer.clear())
+        await tampering.amend(mq, handoff, "consumer", lambda _, trailer: trailer.clear())
     await mq.admin.replay(handoff.id, from_checkpoint="start" if loss == "a rollback" else None)
     await mq.drain()
     assert standing(first + await collect(handoff, first[-1].cursor)) == ["step", 2]
