@@ -159,11 +159,12 @@ class Engine:
             findings = [] if self.inspected else await store.inspect()
             require_durable(findings, allow_data_loss=settings.allow_data_loss)
             await store.open()
+            if not self.inspected:
+                await keyring.register(store, self.payloads)
             self.inspected = True
             for finding in findings:
                 if finding.subject == "schema":  # A second store may be meant, as for staging.
                     log.warning("%s; %s", finding.problem, finding.fix)
-            await keyring.register(store, self.payloads)
 
         repository = Repository(store, self.clock, self.metrics, open_store, self.registry.on_dead)
         lifetime = _close_with_loop(repository, self.counters)

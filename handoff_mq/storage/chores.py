@@ -66,7 +66,8 @@ class Chores:
 
     async def _run(self, duty: Duty, view: View) -> None:
         while True:
-            while not (queues := _wanted(duty, view.heads, self._clock.now())):
+            # The clock is known only once the store has answered, as it has if there are heads.
+            while not (view.heads and (queues := _wanted(duty, view.heads, self._clock.now()))):
                 await view.changed([])
             if duty.ready:
                 await duty.ready()

@@ -6,6 +6,7 @@ import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, Reject
 from handoff_mq.model.names import derive_id
+from handoff_mq.model.stored import SIGNING_BOARD
 from handoff_mq.steering import steering
 from handoff_mq.storage.repository import Repository
 from tests.support import inside, raw
@@ -188,7 +189,7 @@ async def test_its_cost_does_not_depend_on_other_subjects(mq, monkeypatch):
         monkeypatch.setattr(Repository, scan, None)
     assert (await mq.admin.erase(str(subject))).handoffs == 1
     monkeypatch.undo()
-    assert set(touched) == {ours.id, derive_id("", "keys")}
+    assert set(touched) == {ours.id, derive_id("", "keys"), derive_id("", SIGNING_BOARD)}
 
 
 @pytest.mark.parametrize("subject", ["", 1.5, True, ["Ada"]])

@@ -19,6 +19,7 @@ from handoff_mq.processes.worker import _make_runner
 from handoff_mq.relay.shipper import Shipper
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.exports import Exporter
+from handoff_mq.storage import looks
 from handoff_mq.storage.repository import Claim
 from handoff_mq.storage.watcher import Watcher
 from tests.support import inside, machines
@@ -212,7 +213,8 @@ class Run:
 
 
 @pytest.mark.parametrize("is_ordered", [False, True])
-def test_the_machines_agree_with_their_model(store_url, namespace, is_ordered):
+def test_the_machines_agree_with_their_model(store_url, namespace, is_ordered, monkeypatch):
+    monkeypatch.setattr(looks, "TRUSTED_MS", 0)  # the time machine would move that wait along
     mq = HandoffMQ(store_url, namespace=namespace, lease=machines.LEASE * TICK)
     clock, numbers = TimeMachine(mq), itertools.count()
     seen = set()

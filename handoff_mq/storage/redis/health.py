@@ -20,6 +20,8 @@ _MAKE_ROOM = "raise maxmemory, run more workers, or prune finished work"
 async def durability(client: Client) -> list[Finding]:
     """What INFO or CONFIG shows. A setting that both hide is no fault."""
     info, config = await _info(client) or {}, await _config(client)
+    if info.get("loading"):  # until it has read its append-only file, it says that it has none
+        raise StoreUnavailable("Redis is still loading its data")
     has_log = {1: "yes", 0: "no"}.get(info.get("aof_enabled", -1), config.get("appendonly"))
     policy = info.get("maxmemory_policy", config.get("maxmemory-policy"))
     fsync, findings = config.get("appendfsync"), []
