@@ -1,6 +1,7 @@
 """Starts each server once per test process, and runs every test here on each of the stores."""
 
 import os
+import zlib
 
 import aio_pika
 import pytest
@@ -97,11 +98,14 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
-    """Of a handler's two ways, each server gets one, and the other is `exhaustive` there."""
+    """Where the store matters little, each test gets one server, and the other is `exhaustive`."""
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        if (chosen.get("store"), chosen.get("way")) in [
-            ("redis", "async def"),
-            ("postgres", "def"),
-        ]:
+        if "way" in chosen:
+            is_redis = chosen["way"] == "def"
+        elif item.get_closest_marker("either_server") and not item.get_closest_marker("stores"):
+            is_redis = zlib.crc32(item.originalname.encode()) % 2
+        else:
+            continue
+        if chosen.get("store") == ("postgres" if is_redis else "redis"):
             item.add_marker(pytest.mark.exhaustive)

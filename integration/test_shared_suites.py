@@ -8,6 +8,15 @@ import pytest
 import tests.shared
 
 _BROKER_MATTERS = ("commands", "long_handlers", "readiness", "shim", "timing")
+_STORE_MATTERS_LITTLE = (
+    *("replayed_objects", "replayed_calls", "replayed_branches", "replay_helpers", "undo"),
+    *("step_errors", "step_retries", "step_mismatches", "parallel_steps", "clean_ups", "handlers"),
+    *("memory", "lending", "isolation", "stuck_workers", "idle_handlers", "work_beside_waits"),
+    *("migrated_values", "changes_in_flight", "bad_results", "console_truth", "answers", "repairs"),
+    *("erasing_holders", "order_cycles", "long_waits", "long_handlers", "commands", "sinks"),
+    *("on_dead", "schedules", "ordered_senders", "store_keys", "baggage", "exits", "limits"),
+)
+"""These test rules that are decided above the store."""
 
 
 def _as_class(module, *marks):
@@ -20,6 +29,8 @@ def _as_class(module, *marks):
 for _info in pkgutil.iter_modules(tests.shared.__path__):
     _module = importlib.import_module(f"tests.shared.{_info.name}")
     _marks = [] if _info.name.endswith(_BROKER_MATTERS) else [pytest.mark.embedded]
+    if _info.name.removeprefix("test_") in _STORE_MATTERS_LITTLE:
+        _marks.append(pytest.mark.either_server)
     globals()[_info.name.title().replace("_", "")] = _as_class(_module, *_marks)
 
 _store_contract = importlib.import_module("tests.shared.test_store_contract")
