@@ -114,10 +114,14 @@ async def has_written(tx: Any, caller: Caller, before: object) -> bool:
     if library_of(type(tx)) == "sqlalchemy" and isinstance(after, int) and before is None:
         return await _sqlalchemy_holds_lock(tx, caller)
     driver = tx.connection if library_of(type(tx)) == "django" else tx
-    is_always_open = (
-        isinstance(driver, sqlite3.Connection) and getattr(driver, "autocommit", None) is False
-    )
-    return not is_always_open or await caller.call(lambda: _is_locked(driver.execute))
+    if not isinstance(driver, sqlite3.Connection):
+        return True
+
+    def is_uncommitted() -> bool:
+        """With `autocommit=False` it is always in a transaction. Only its own thread may ask."""
+        return getattr(driver, "autocommit", None) is not False or _is_locked(driver.execute)
+
+    return await caller.call(is_uncommitted)
 
 
 def _changes(driver: Any) -> int | None:
