@@ -21,9 +21,13 @@ test: .venv/has-tools
 	$(BIN)/python -m integration.servers
 	$(BIN)/pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive"
 
-# The tests that need no server, on the newest Python. It comes from conda-forge.
+# The tests that need no server, on the newest Python. It comes from conda-forge. Left out are the
+# slow ones of the manual, the packaging and the crash windows, which no Python changes.
+SAME_ON_ANY_PYTHON := test_manual test_install test_example_app test_typing \
+	$(addprefix shared/test_,crash_windows model released_agency released_samples on_dead console_truth)
 test-newest: .venv-newest/has-tools
-	.venv-newest/bin/python -m pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive" tests
+	.venv-newest/bin/python -m pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive" tests \
+		$(SAME_ON_ANY_PYTHON:%=--ignore tests/%.py)
 
 # The agent frameworks' tests on their newest releases. Each pin becomes a floor, and each run upgrades.
 test-frameworks: | .venv/has-tools

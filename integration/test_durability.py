@@ -1,15 +1,15 @@
 """A server that is known to lose acknowledged writes is refused, or made to keep them."""
 
 import asyncio
-from contextlib import suppress
 
 import psycopg
 import pytest
-from redis import RedisError, from_url
+from redis import from_url
 
 from handoff_mq import ConfigError
 from integration import servers
 from integration.conftest import require
+from integration.servers.process import Server
 from tests.support.servers import redis, sql
 from tests.support.waiting import result, until
 
@@ -53,17 +53,13 @@ async def test_a_redis_that_is_not_known_to_lose_data_is_used(make_mq, options):
 
 
 async def test_a_redis_that_is_loading_its_file_is_waited_for(make_mq):
-    def is_loading():
-        with suppress(RedisError), from_url(server.url) as client:
-            return client.info()["loading"]
-
-    slowly = "--key-load-delay", "2000", "--loading-process-events-interval-bytes", "1024"
-    with require(lambda: servers.Redis(*slowly)) as server:
+    slowly = "--key-load-delay", "4000", "--loading-process-events-interval-bytes", "1024"
+    with require(lambda: servers.Redis(*slowly, *NO_CONFIG)) as server:
         for number in range(500):
             redis(server.url, "SET", number, "x" * 100)
         server.kill()
         starting = asyncio.create_task(asyncio.to_thread(server.start))
-        await until(is_loading)
+        await until(lambda: Server.is_ready(server))  # its port is open
         mq = make_mq(store=server.url)
         assert (await (await mq.channel("c").send(1)).status()).delivery == "pending"
         await starting
