@@ -1,16 +1,17 @@
 """Ends an application's wait for a store that has stalled, which reports no error by itself."""
 
 import asyncio
+from contextvars import Context
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.errors import StoreUnavailable
 
-_LOOK_SECONDS = 1.1
-"""Five end just past the budget, so that a driver's own error, which says more, can come first."""
-_BYTES_PER_LOOK = 4 << 20
-"""A large write gets one more look for each of these."""
+_LOOK_SECONDS = 0.275
+"""The last look comes just past the budget, so that a driver's own error can come first."""
+_BYTES_PER_SECOND = 4 << 20
+"""A large write gets one more second for each of these."""
 
 
 @dataclass(slots=True)
@@ -35,6 +36,31 @@ class Writer(Protocol):
     """A repository. One that borrows another's takes on its pulse at the first call."""
 
     pulse: Pulse
+    waiting: "Waiting"
+
+
+class Waiting:
+    """The calls on one repository that have patience. One timer serves them all."""
+
+    def __init__(self) -> None:
+        self.calls: set[Patience] = set()
+        self._is_looking = False
+
+    def add(self, call: "Patience") -> None:
+        self.calls.add(call)
+        if not self._is_looking:
+            self._look_later()
+
+    def _look_later(self) -> None:
+        self._is_looking = bool(self.calls)
+        if self.calls:
+            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look, context=Context())
+
+    def _look(self) -> None:
+        for call in [call for call in self.calls if call.has_run_out()]:
+            self.calls.remove(call)
+            call.task.cancel()
+        self._look_later()
 
 
 class Patience:
@@ -53,26 +79,25 @@ class Patience:
         self._size = size
         self._reads = reads
         self._seconds = max(seconds, BRIEF.outage)
-        self._timeout = asyncio.timeout(None)
+        self._signs, self._silent_looks = -1, 0
 
     async def __aenter__(self) -> None:
-        await self._timeout.__aenter__()
-        self._look(-1, 0)
+        task = asyncio.current_task()
+        assert task is not None
+        self.task, self._cancels = task, task.cancelling()
+        self._writer.waiting.add(self)
 
-    def _look(self, seen: int, silent_looks: int) -> None:
-        loop, pulse = asyncio.get_running_loop(), self._writer.pulse
+    def has_run_out(self) -> bool:
+        """Takes one look."""
+        pulse = self._writer.pulse
         signs = pulse.beats + pulse.answers * self._reads
-        silent_looks = silent_looks if signs == seen else 0
-        for_size = max(self._size, pulse.size) // _BYTES_PER_LOOK
-        if (silent_looks - for_size) * _LOOK_SECONDS > self._seconds:
-            self._timeout.reschedule(0)
-        else:
-            self._timer = loop.call_later(_LOOK_SECONDS, self._look, signs, silent_looks + 1)
+        self._signs, self._silent_looks = signs, (self._silent_looks + 1) * (signs == self._signs)
+        for_size = max(self._size, pulse.size) // _BYTES_PER_SECOND
+        return self._silent_looks * _LOOK_SECONDS > self._seconds + for_size
 
-    async def __aexit__(self, *raised: Any) -> None:
-        self._timer.cancel()
-        try:
-            await self._timeout.__aexit__(*raised)
-        except TimeoutError:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self in (calls := self._writer.waiting.calls):
+            return calls.remove(self)
+        if self.task.uncancel() <= self._cancels and kind is asyncio.CancelledError:
             silence = f"the store has not answered for {self._seconds:.0f} s"
             raise StoreUnavailable(self._writer.pulse.outage or silence) from None

@@ -20,7 +20,7 @@ from handoff_mq.model.records import RECORD_KINDS, Record, Records, change, from
 from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts, Put, Row
 from handoff_mq.model.status import Refused
 from handoff_mq.storage.lookout import Lookout, Watch
-from handoff_mq.storage.patience import Pulse
+from handoff_mq.storage.patience import Pulse, Waiting
 from handoff_mq.storage.port import Store, Take
 from handoff_mq.storage.stamps import Stamps
 from handoff_mq.storage.wakeups import Wakeups
@@ -81,7 +81,7 @@ class Repository:
         """When the store last failed us, in `ticks`."""
         self.unreachable_at = -math.inf
         """The same, leaving out waits for a lock."""
-        self.pulse = Pulse()
+        self.pulse, self.waiting = Pulse(), Waiting()
         self._on_open = on_open
         self._is_open = False
         self._opening = asyncio.Lock()
