@@ -1,6 +1,7 @@
 """A server that is known to lose acknowledged writes is refused, or made to keep them."""
 
 import asyncio
+import os
 
 import psycopg
 import pytest
@@ -56,7 +57,9 @@ async def test_a_redis_that_is_loading_its_file_is_waited_for(make_mq):
     slowly = "--key-load-delay", "4000", "--loading-process-events-interval-bytes", "1024"
     with require(lambda: servers.Redis(*slowly, *NO_CONFIG)) as server:
         for number in range(500):
-            redis(server.url, "SET", number, "x" * 100)
+            redis(server.url, "SET", number, os.urandom(100))
+        redis(server.url, "BGREWRITEAOF")  # it answers more often while it loads a snapshot
+        await until(lambda: not redis(server.url, "INFO")["aof_rewrite_in_progress"])
         server.kill()
         starting = asyncio.create_task(asyncio.to_thread(server.start))
         await until(lambda: Server.is_ready(server))  # its port is open
