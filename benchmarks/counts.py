@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.trial import conversation, empty_store
 from benchmarks.workloads import Conversation
 from handoff_mq import HandoffMQ
-from handoff_mq.storage import make_store
+from handoff_mq.store import make_store
 from integration import servers
 
 HANDOFFS, SENDERS = 4000, 16

@@ -14,13 +14,13 @@ from benchmarks.compare import private_servers
 from benchmarks.lineup import OURS
 from benchmarks.trial import Trial
 from handoff_mq import HandoffMQ
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.records import to_row
-from handoff_mq.model.rows import ABSENT, Change, Put
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus
-from handoff_mq.storage.sources import named_queries
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.envelope import Envelope, PayloadRef
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import to_row
+from handoff_mq.records.rows import ABSENT, Change, Put
+from handoff_mq.records.status import DeliveryStatus, ExecutionStatus
+from handoff_mq.store.sources import named_queries
 from tests.support import servers
 
 FINISHED = 1_000_000

@@ -12,7 +12,7 @@ import uvloop
 
 from benchmarks import prose, stores
 from handoff_mq import HandoffMQ
-from handoff_mq.storage.sqlite.store import SqliteStore
+from handoff_mq.store.sqlite.store import SqliteStore
 
 TURNS, TURN_BYTES, ROUNDS, SENDERS = 50, 20_000, 5, 16
 COSTS = {"1 KiB": (1 << 10, 4000), "1 MiB": (1 << 20, 48)}

@@ -2,7 +2,7 @@
 
 from handoff_mq.admin.alerts import Alert
 from handoff_mq.channel import Channel
-from handoff_mq.consumer.sink_runner import SinkDelivery
+from handoff_mq.context.context import Context, SyncContext, current
 from handoff_mq.errors import (
     ConfigError,
     HandoffError,
@@ -20,15 +20,15 @@ from handoff_mq.errors import (
     TransactionError,
     UnknownHandoff,
 )
-from handoff_mq.execution.context import Context, SyncContext, current
-from handoff_mq.execution.limits import Limit, RetryAfter
 from handoff_mq.following import Event
 from handoff_mq.handoff import Handoff, Status
+from handoff_mq.limits.limit import Limit, RetryAfter
 from handoff_mq.mq import HandoffMQ
 from handoff_mq.sink import Sink
 from handoff_mq.state.lazy import Lazy
-from handoff_mq.steering.open_waits import OpenWait
-from handoff_mq.storage.presence import Readiness
+from handoff_mq.store.presence import Readiness
+from handoff_mq.waits.open_waits import OpenWait
+from handoff_mq.worker.sink_runner import SinkDelivery
 
 __all__ = [
     "Alert",

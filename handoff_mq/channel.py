@@ -7,19 +7,19 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 from handoff_mq.concurrency import bridge
-from handoff_mq.consumer.functions import awaits
-from handoff_mq.consumer.notices import declare_on_dead
-from handoff_mq.consumer.specs import ConsumerSpec, parse_policy, register_once
+from handoff_mq.context.attempt import Rules
+from handoff_mq.context.publisher import PublisherCall
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution.attempt import Rules
-from handoff_mq.execution.publisher import PublisherCall
-from handoff_mq.model.durations import Duration
-from handoff_mq.model.names import Key, check_key, shown
+from handoff_mq.function_types import Gives, Handler, HandlerDecorator, P, Publisher, T, Takes
 from handoff_mq.outbox.outgoing import Options
+from handoff_mq.records.durations import Duration
+from handoff_mq.records.names import Key, check_key, shown
 from handoff_mq.settings import whole_number
-from handoff_mq.signatures import Gives, Handler, HandlerDecorator, P, Publisher, T, Takes
-from handoff_mq.storage.presence import Readiness
+from handoff_mq.store.presence import Readiness
+from handoff_mq.worker.functions import awaits
+from handoff_mq.worker.notices import declare_on_dead
+from handoff_mq.worker.specs import ConsumerSpec, parse_policy, register_once
 
 R = TypeVar("R")
 X = TypeVar("X")

@@ -13,27 +13,27 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF, HANDLER, NONE, LockTimeout, StatementTimeout
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller
-from handoff_mq.consumer.specs import ScheduleSpec, register_once
+from handoff_mq.context import sending
+from handoff_mq.context.attempt import current_attempt, current_parent
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError, ReceiverNotReady, StoreBusy, StoreUnavailable
-from handoff_mq.execution import sending
-from handoff_mq.execution.attempt import current_attempt, current_parent
 from handoff_mq.handoff import Handoff
-from handoff_mq.model import subjects
-from handoff_mq.model.cron import Cron, Missed
-from handoff_mq.model.durations import Duration, to_ms
-from handoff_mq.model.names import Key, check_key, new_id, shown
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.outgoing import Headers, Options, address
 from handoff_mq.outbox.route import Answering, Route
 from handoff_mq.outbox.sharing import Sending
 from handoff_mq.outbox.transactions import holds_locks
+from handoff_mq.payloads.chunks import CHUNKED_FROM
+from handoff_mq.records import subjects
+from handoff_mq.records.durations import Duration, to_ms
+from handoff_mq.records.names import Key, check_key, new_id, shown
+from handoff_mq.schedules.rules import Cron, Missed
 from handoff_mq.settings import whole_number
 from handoff_mq.state.schema import Encoded
-from handoff_mq.storage import presence
-from handoff_mq.storage.chunks import CHUNKED_FROM
-from handoff_mq.storage.patience import Patience
-from handoff_mq.storage.presence import Readiness
+from handoff_mq.store import presence
+from handoff_mq.store.patience import Patience
+from handoff_mq.store.presence import Readiness
+from handoff_mq.worker.specs import ScheduleSpec, register_once
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -19,26 +19,27 @@ from handoff_mq.brokers.port import Receive, Transport
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import Clock
 from handoff_mq.concurrency.threads import at_fork
-from handoff_mq.consumer.specs import Registry
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution.observer import Observer
-from handoff_mq.model.encryption import Cipher
-from handoff_mq.model.signing import Signer
+from handoff_mq.limits.limiter import Limiter
 from handoff_mq.outbox.writer import Outbox
+from handoff_mq.payloads import keyring
+from handoff_mq.payloads.error_text import EncryptingStore
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.payloads.rules.encryption import Cipher
+from handoff_mq.payloads.rules.signing import Signer
 from handoff_mq.settings import EMBEDDED, Settings, redact
 from handoff_mq.state.catalog import Catalog
-from handoff_mq.storage import keyring, make_store
-from handoff_mq.storage.borrowing import BorrowedRepository
-from handoff_mq.storage.counters import Counters
-from handoff_mq.storage.error_text import EncryptingStore
-from handoff_mq.storage.leases import LeaseKeeper
-from handoff_mq.storage.lifeline import Detour, Lifeline
-from handoff_mq.storage.limiter import Limiter
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.port import Store, require_durable
-from handoff_mq.storage.repository import Repository
-from handoff_mq.storage.sqlite.database import leave_files_whole
+from handoff_mq.steps.observer import Observer
+from handoff_mq.store import make_store
+from handoff_mq.store.borrowing import BorrowedRepository
+from handoff_mq.store.counters import Counters
+from handoff_mq.store.leases import LeaseKeeper
+from handoff_mq.store.lifeline import Detour, Lifeline
+from handoff_mq.store.port import Store, require_durable
+from handoff_mq.store.repository import Repository
+from handoff_mq.store.sqlite.database import leave_files_whole
 from handoff_mq.telemetry.tracing import Tracer
+from handoff_mq.worker.specs import Registry
 
 log = logging.getLogger("handoff_mq")
 

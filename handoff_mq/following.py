@@ -9,17 +9,17 @@ from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.tasks import next_beat
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError, HandoffFailed
-from handoff_mq.execution.lending import Wait, current_slot
-from handoff_mq.maintenance.expiry import read_settled
-from handoff_mq.model.events import CURSORS_PER_BATCH, CUT, Emitted, end_cursor
-from handoff_mq.model.names import shown
-from handoff_mq.model.records import Record, has_ended
-from handoff_mq.model.status import Refused
+from handoff_mq.events.event_log import read_batches
+from handoff_mq.events.rules import CURSORS_PER_BATCH, CUT, Emitted, end_cursor
 from handoff_mq.outbox.access import Direct
+from handoff_mq.records.names import shown
+from handoff_mq.records.records import Record, has_ended
+from handoff_mq.records.status import Refused
 from handoff_mq.state.schema import Schema
-from handoff_mq.steering.open_waits import decode_or_outline
-from handoff_mq.storage.event_log import read_batches
-from handoff_mq.storage.lookout import Watch
+from handoff_mq.store.expiry import read_settled
+from handoff_mq.store.lookout import Watch
+from handoff_mq.waits.lending import Wait, current_slot
+from handoff_mq.waits.open_waits import decode_or_outline
 
 _BEAT_SECONDS = 0.025
 """All the readers of a loop look on the same beat, and so share a round trip."""

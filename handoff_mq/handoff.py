@@ -11,28 +11,27 @@ from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF, HANDLER, RetryBudget
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller, offload
+from handoff_mq.context.attempt import current_attempt, current_parent
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffFailed, UnknownHandoff
-from handoff_mq.execution.attempt import current_attempt, current_parent
-from handoff_mq.execution.lending import Lender, Wait, current_slot
-from handoff_mq.execution.results import read_result
 from handoff_mq.following import Event, follow, parse_cursor
-from handoff_mq.maintenance.expiry import read_settled
-from handoff_mq.model.durations import Duration, to_ms
-from handoff_mq.model.envelope import NO_STATE, Envelope
-from handoff_mq.model.names import derive_id
-from handoff_mq.model.order import require_no_deadlock
-from handoff_mq.model.records import Record, Records, has_succeeded
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Place, Reason, Refused
+from handoff_mq.ordering.rules.order import require_no_deadlock
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.route import Route
 from handoff_mq.outbox.transactions import holds_locks
+from handoff_mq.records.durations import Duration, to_ms
+from handoff_mq.records.envelope import NO_STATE, Envelope
+from handoff_mq.records.names import derive_id
+from handoff_mq.records.records import Record, Records, has_succeeded
+from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Place, Reason, Refused
 from handoff_mq.state.allowlist import Custom
-from handoff_mq.steering.fitting import require_fit
-from handoff_mq.steering.open_waits import OpenWait, open_waits
-from handoff_mq.steering.steering import Steering
-from handoff_mq.storage.lookout import POLL_SECONDS, Watch
-from handoff_mq.storage.patience import Patience
+from handoff_mq.steps.results import read_result
+from handoff_mq.store.expiry import read_settled
+from handoff_mq.store.lookout import POLL_SECONDS, Watch
+from handoff_mq.store.patience import Patience
+from handoff_mq.waits.lending import Lender, Wait, current_slot
+from handoff_mq.waits.open_waits import OpenWait, open_waits, require_fit
+from handoff_mq.waits.steering import Steering
 
 R = TypeVar("R")
 

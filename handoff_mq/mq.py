@@ -13,26 +13,25 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 from handoff_mq.channel import Channel
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.tasks import cancel, race
-from handoff_mq.consumer.functions import as_resource, call
-from handoff_mq.consumer.notices import declare_on_dead
-from handoff_mq.consumer.specs import SinkSpec, parse_policy, register_once
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution.limits import Limit
+from handoff_mq.function_types import Takes
 from handoff_mq.handoff import Handoff, stored_form
-from handoff_mq.model.durations import Duration, to_ms
-from handoff_mq.model.names import Key, check_name, shown
-from handoff_mq.model.rates import parse_rate
-from handoff_mq.model.usage import Quota
+from handoff_mq.limits.limit import Limit
+from handoff_mq.limits.rules.usage import Quota, parse_rate
 from handoff_mq.outbox.route import Route
 from handoff_mq.processes.supervisor import Supervisor
+from handoff_mq.records.durations import Duration, to_ms
+from handoff_mq.records.names import Key, check_name, shown
 from handoff_mq.settings import Settings, redact, whole_number
-from handoff_mq.signatures import Takes
 from handoff_mq.sink import Sink
 from handoff_mq.state.allowlist import Custom
 from handoff_mq.state.catalog import Catalog
 from handoff_mq.state.forms import SCALARS
-from handoff_mq.storage.repository import Survey
+from handoff_mq.store.repository import Survey
+from handoff_mq.worker.functions import as_resource, call
+from handoff_mq.worker.notices import declare_on_dead
+from handoff_mq.worker.specs import SinkSpec, parse_policy, register_once
 
 if TYPE_CHECKING:
     from types import ModuleType, UnionType

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.model.durations import age_to_ms, to_ms
-from handoff_mq.model.names import SERVICE_NAME, shown
+from handoff_mq.records.durations import age_to_ms, to_ms
+from handoff_mq.records.names import SERVICE_NAME, shown
 from handoff_mq.sqlite_urls import sqlite_file
 
 EMBEDDED = "embedded"

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, overload
 
-from handoff_mq.consumer.specs import register_once
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError
-from handoff_mq.signatures import Gives, Handler, P, T, Takes
+from handoff_mq.function_types import Gives, Handler, P, T, Takes
+from handoff_mq.worker.specs import register_once
 
 X = TypeVar("X")
 

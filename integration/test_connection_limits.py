@@ -9,7 +9,7 @@ import pytest
 
 from handoff_mq import StoreUnavailable, current
 from handoff_mq.concurrency import bridge
-from handoff_mq.storage import connections, lifeline
+from handoff_mq.store import connections, lifeline
 from tests.support import inside
 from tests.support.servers import sql
 from tests.support.waiting import result, until, until_status

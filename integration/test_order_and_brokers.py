@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from handoff_mq.consumer import intake
-from handoff_mq.maintenance import lost_messages
+from handoff_mq.inbox import intake
+from handoff_mq.relay import lost_messages
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status
 

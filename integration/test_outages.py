@@ -6,8 +6,9 @@ import aio_pika
 import pytest
 
 from handoff_mq import StoreUnavailable
-from handoff_mq.consumer import intake, slots
-from handoff_mq.maintenance import lost_messages
+from handoff_mq.inbox import intake
+from handoff_mq.relay import lost_messages
+from handoff_mq.worker import slots
 from tests.crashes import windows
 from tests.crashes.check import survives_each
 from tests.support import inside

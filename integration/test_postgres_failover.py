@@ -7,7 +7,7 @@ import asyncpg
 import pytest
 
 from handoff_mq import StoreUnavailable
-from handoff_mq.storage.postgres.store import PostgresStore
+from handoff_mq.store.postgres.store import PostgresStore
 from integration import servers
 from integration.chaos.proxy import Proxy
 from integration.conftest import require

@@ -9,10 +9,10 @@ import pytest
 from psycopg2.pool import SimpleConnectionPool
 
 from handoff_mq import ConfigError, TransactionError
-from handoff_mq.model.queues import Phase
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
-from handoff_mq.storage.port import Take
-from handoff_mq.storage.postgres import bookmarks
+from handoff_mq.records.queues import Phase
+from handoff_mq.records.rows import ABSENT, Change, Put, Row
+from handoff_mq.store.port import Take
+from handoff_mq.store.postgres import bookmarks
 from integration import servers
 from integration.conftest import require
 from tests.support import inside

@@ -9,7 +9,7 @@ import asyncpg
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.storage.postgres.pool import Pool
+from handoff_mq.store.postgres.pool import Pool
 from integration import servers
 from integration.conftest import require
 from integration.servers.process import free_port

@@ -11,9 +11,9 @@ import pytest
 from redis.exceptions import RedisError, ResponseError
 
 from handoff_mq import ConfigError, HandoffMQ, StoreUnavailable
+from handoff_mq.payloads.packed import Role
 from handoff_mq.remote.transit.port import Place
 from handoff_mq.remote.transit.redis import RedisTransit
-from handoff_mq.storage.packed import Role
 from integration import servers
 from integration.chaos.proxy import Proxy
 from integration.conftest import require

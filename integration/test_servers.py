@@ -6,9 +6,9 @@ import time
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
-from handoff_mq.storage.postgres.pool import Pool
-from handoff_mq.storage.sources import named_queries
+from handoff_mq.records.rows import ABSENT, Change, Put, Row
+from handoff_mq.store.postgres.pool import Pool
+from handoff_mq.store.sources import named_queries
 from integration import servers
 from integration.conftest import require
 from tests.support import inside

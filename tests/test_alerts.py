@@ -6,10 +6,10 @@ import pytest
 
 from handoff_mq import SerializationError, StoreUnavailable
 from handoff_mq.admin.alerts import RULES
-from handoff_mq.console.wording import for_console
-from handoff_mq.model.status import Reason
-from handoff_mq.storage import counters, notes
-from handoff_mq.storage.repository import Repository
+from handoff_mq.console.views import for_console
+from handoff_mq.records.status import Reason
+from handoff_mq.store import counters, notes
+from handoff_mq.store.repository import Repository
 from handoff_mq.testing import Sandbox
 from tests.support.docs import ROOT
 from tests.support.trouble import every_alert

@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import suppress
 
-from handoff_mq.storage.connections import Connections, Driver
+from handoff_mq.store.connections import Connections, Driver
 from tests.support.waiting import until
 
 

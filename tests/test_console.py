@@ -11,7 +11,7 @@ from starlette.routing import Mount
 
 from handoff_mq import Reject
 from handoff_mq.admin.alerts import RULES
-from handoff_mq.console.wording import for_console
+from handoff_mq.console.views import for_console
 from tests.support import inside
 from tests.support.waiting import failure
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from handoff_mq.execution.failures import describe, headline, locate
-from handoff_mq.model.history import MAX_DETAIL
+from handoff_mq.records.history import MAX_DETAIL
+from handoff_mq.steps.failures import describe, headline, locate
 
 
 class Unspeakable(Exception):

@@ -24,11 +24,11 @@ import pydantic
 import pytest
 from sqlalchemy import create_engine, orm
 
-from handoff_mq.execution.digests import DIGEST_BYTES, Digester
-from handoff_mq.execution.fingerprint import Call, Fingerprint
 from handoff_mq.state.allowlist import LoadedClasses
 from handoff_mq.state.decoder import Decoder
 from handoff_mq.state.encoder import Encoder
+from handoff_mq.steps.digests import DIGEST_BYTES, Digester
+from handoff_mq.steps.fingerprint import Call, Fingerprint
 
 
 def call(fn: Any, *args: Any, **kwargs: Any) -> Call:

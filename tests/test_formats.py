@@ -6,24 +6,24 @@ import re
 import cbor2
 import pytest
 
-from handoff_mq.model import bodies, stored
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.departures import Departure
-from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.execution import Execution, Saved
-from handoff_mq.model.follow_ups import REPORTS, FollowUp
-from handoff_mq.model.history import Event
-from handoff_mq.model.nudges import Nudge
-from handoff_mq.model.obituaries import Obituary
-from handoff_mq.model.queues import STATUSES, lane_for
-from handoff_mq.model.records import from_row, to_row
-from handoff_mq.model.signing import Signer
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Reason
-from handoff_mq.model.tickets import Ticket
-from handoff_mq.model.usage import Holder, Quota
-from handoff_mq.remote.receipt import Receipt
-from handoff_mq.storage.pools import Sweep
-from handoff_mq.storage.schedules import Position
+from handoff_mq.limits.rules.tickets import Ticket
+from handoff_mq.limits.rules.usage import Holder, Quota
+from handoff_mq.ordering.rules.lines import Departure
+from handoff_mq.payloads.pools import Sweep
+from handoff_mq.payloads.rules.signing import Signer
+from handoff_mq.records import bodies, stored
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.envelope import Envelope, PayloadRef
+from handoff_mq.records.execution import Execution, Saved
+from handoff_mq.records.history import Event
+from handoff_mq.records.obituaries import Obituary
+from handoff_mq.records.queues import STATUSES, lane_for
+from handoff_mq.records.records import from_row, to_row
+from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind, Reason
+from handoff_mq.remote.rules.follow_ups import REPORTS, FollowUp
+from handoff_mq.remote.rules.receipt import Receipt
+from handoff_mq.schedules.scheduler import Position
+from handoff_mq.waits.rules.nudges import Nudge
 from tests.support.docs import ROOT
 from tests.support.tampering import maps
 

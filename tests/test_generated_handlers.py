@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from handoff_mq.execution import finishing
-from handoff_mq.execution.setbacks import Setbacks
+from handoff_mq.steps import finishing
+from handoff_mq.steps.setbacks import Setbacks
 from handoff_mq.testing import Sandbox
 from tests.support import programs
 

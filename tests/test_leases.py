@@ -7,7 +7,7 @@ import gc
 import pytest
 
 from handoff_mq import LeaseLost
-from handoff_mq.storage.leases import outliving
+from handoff_mq.store.leases import outliving
 
 
 @pytest.mark.parametrize(("error", "is_logged"), [(LeaseLost, False), (ZeroDivisionError, True)])

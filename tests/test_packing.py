@@ -1,10 +1,10 @@
-from handoff_mq.maintenance.lost_messages import lost
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.names import derive_id
-from handoff_mq.model.status import DeliveryStatus
-from handoff_mq.model.wire import decode_message
-from handoff_mq.relay.packing import packs
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.envelope import Envelope, PayloadRef
+from handoff_mq.records.names import derive_id
+from handoff_mq.records.status import DeliveryStatus
+from handoff_mq.records.wire import decode_message
+from handoff_mq.relay.lost_messages import lost
+from handoff_mq.relay.shipper import packs
 
 
 def delivery(key, channel="c", **fields):

@@ -8,7 +8,7 @@ import pytest
 
 from handoff_mq import ConfigError, HandoffMQ, KeyConflict
 from handoff_mq.cli.options import parse_age
-from handoff_mq.model.durations import to_ms
+from handoff_mq.records.durations import to_ms
 from handoff_mq.settings import Settings, redact
 
 

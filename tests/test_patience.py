@@ -6,8 +6,8 @@ import time
 import pytest
 
 from handoff_mq import StoreUnavailable
-from handoff_mq.storage import patience
-from handoff_mq.storage.sqlite.store import SqliteStore
+from handoff_mq.store import patience
+from handoff_mq.store.sqlite.store import SqliteStore
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from handoff_mq import ConfigError, RetryAfter
-from handoff_mq.model.rates import Rate, parse_rate
-from handoff_mq.model.usage import Window
+from handoff_mq.limits.rules.usage import Rate, Window, parse_rate
 
 
 @pytest.mark.parametrize(

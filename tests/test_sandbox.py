@@ -10,9 +10,9 @@ import pytest
 
 from handoff_mq import HandoffMQ, SerializationError, current
 from handoff_mq.concurrency.tasks import cancel
-from handoff_mq.consumer.inbox import Inbox
-from handoff_mq.execution import open_steps
+from handoff_mq.inbox.inbox import Inbox
 from handoff_mq.processes.supervisor import Supervisor
+from handoff_mq.steps import open_steps
 from handoff_mq.testing import Crash, Sandbox
 from tests.shared.two_ways import both_ways, consume, ending
 from tests.support.docs import python_blocks

@@ -5,7 +5,7 @@ import pytest
 
 import handoff_mq
 from handoff_mq import ConfigError, HandoffError, HandoffMQ, KeyConflict, TooLarge
-from handoff_mq.model.durations import to_ms
+from handoff_mq.records.durations import to_ms
 
 
 def test_an_argument_beats_the_environment_which_beats_the_default(monkeypatch, tmp_path):

@@ -11,10 +11,10 @@ import cbor2
 import pytest
 
 from handoff_mq import HandoffMQ
-from handoff_mq.model import wire
-from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.signing import Signer, digest, signed_bytes
-from handoff_mq.remote.receipt import Receipt
+from handoff_mq.payloads.rules.signing import Signer, digest, signed_bytes
+from handoff_mq.records import wire
+from handoff_mq.records.envelope import Envelope, PayloadRef
+from handoff_mq.remote.rules.receipt import Receipt
 from handoff_mq.remote.transit.port import Place
 from handoff_mq.state.forms import BY_NAME
 from tests.support.docs import ROOT

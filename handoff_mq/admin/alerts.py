@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from handoff_mq.model.durations import describe
+from handoff_mq.records.durations import describe
 
 Severity = Literal["high", "medium"]
 

@@ -3,30 +3,31 @@
 from collections.abc import Collection
 from typing import Any, Literal
 
-from handoff_mq.admin import family, letters, listing, repairs, stamps
+from handoff_mq.admin import family, letters, listing, repairs
+from handoff_mq.admin import letters as stamps
 from handoff_mq.admin.doctor import Check, examine
 from handoff_mq.admin.erasing import Erasure, erase
-from handoff_mq.admin.letters import Age, DeadLetter, Filters
+from handoff_mq.admin.letters import Age, DeadLetter, Filters, Seen
 from handoff_mq.admin.overview import Overview, overview
 from handoff_mq.admin.repairs import Plan, Repair
 from handoff_mq.admin.report import Report, report
 from handoff_mq.admin.rewind import ReplayOptions
-from handoff_mq.admin.stamps import Seen
 from handoff_mq.admin.steering import Operator
 from handoff_mq.admin.summaries import Explainer, Summary
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
-from handoff_mq.maintenance.pruning import prune
-from handoff_mq.model import names
-from handoff_mq.model.durations import Duration, age_to_ms, to_ms
-from handoff_mq.model.names import Key, check_id
+from handoff_mq.limits import pauses
 from handoff_mq.outbox.route import Addressee, route_of
+from handoff_mq.payloads import keyring
+from handoff_mq.records import names
+from handoff_mq.records.durations import Duration, age_to_ms, to_ms
+from handoff_mq.records.names import Key, check_id
+from handoff_mq.relay.pruning import prune
 from handoff_mq.settings import whole_number
-from handoff_mq.storage import keyring, pauses
-from handoff_mq.storage.patience import Patience
-from handoff_mq.storage.port import SCHEMA_VERSION
-from handoff_mq.storage.sources import source
+from handoff_mq.store.patience import Patience
+from handoff_mq.store.port import SCHEMA_VERSION
+from handoff_mq.store.sources import source
 
 
 class Admin:

@@ -4,17 +4,17 @@ import base64
 from typing import Any
 
 from handoff_mq.errors import MissingKey
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import PayloadRef
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.records import Record
-from handoff_mq.model.status import Kind, Reason, Refused
+from handoff_mq.payloads.fetching import Fetcher
+from handoff_mq.payloads.packed import Role, head_name, role_of
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.envelope import PayloadRef
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import Record
+from handoff_mq.records.status import Kind, Reason, Refused
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.outline import outline
-from handoff_mq.storage.fetching import Fetcher
-from handoff_mq.storage.packed import Role, head_name, role_of
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
 
 
 async def states(repository: Repository, payloads: Payloads, record: Record) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from handoff_mq.brokers import make_transport
 from handoff_mq.brokers.port import DEAD, Address
 from handoff_mq.concurrency.retries import NONE
 from handoff_mq.errors import ConfigError, HandoffError
-from handoff_mq.model.durations import describe
+from handoff_mq.records.durations import describe
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import EMBEDDED, Settings, redact
-from handoff_mq.storage import make_store
-from handoff_mq.storage.port import SCHEMA_VERSION, Finding
-from handoff_mq.storage.repository import CurrentRepository
+from handoff_mq.store import make_store
+from handoff_mq.store.port import SCHEMA_VERSION, Finding
+from handoff_mq.store.repository import CurrentRepository
 
 _CLOCK_TOLERANCE_MS = 2000
 _CLOCK_FIX = "run NTP on both; a deadline= from this machine, or another service's, is that far off"

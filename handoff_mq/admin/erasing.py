@@ -8,29 +8,29 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
-from handoff_mq.admin import stamps
+from handoff_mq.admin import letters
 from handoff_mq.admin.holders import Holders
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF, LockTimeout
 from handoff_mq.concurrency.tasks import poll_pauses
-from handoff_mq.model import stored, subjects
-from handoff_mq.model.cancelling import may_run_elsewhere
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.mailbox import Mailbox
-from handoff_mq.model.names import Key
-from handoff_mq.model.records import RECORD_KINDS, Records, erasure, has_ended
-from handoff_mq.model.rows import ABSENT, Change
-from handoff_mq.model.status import ERASED
 from handoff_mq.outbox.access import Direct
+from handoff_mq.payloads import keyring
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records import stored, subjects
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.names import Key
+from handoff_mq.records.records import RECORD_KINDS, Records, erasure, has_ended
+from handoff_mq.records.rows import ABSENT, Change
+from handoff_mq.records.status import ERASED
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import Settings
-from handoff_mq.steering import cancels, steering
-from handoff_mq.steering.standing import Standing, read_standing
-from handoff_mq.storage import keyring
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import cancels, steering
+from handoff_mq.waits.rules.cancelling import may_run_elsewhere
+from handoff_mq.waits.rules.mailbox import Mailbox
+from handoff_mq.waits.signals import Standing, read_standing
 
 _BATCH = 100
 _MOST_ROUNDS = 5
@@ -105,7 +105,7 @@ async def erase(
         held_by |= holders.ids
     report.channels, report.held_by = dict(sorted(report.channels.items())), sorted(held_by)
     roots = sorted((one.id, one.sent_at) for one in sends.values() if one.parent not in sends)
-    report.stamp = stamps.digest(plain, roots or report.staged_sends)
+    report.stamp = letters.digest(plain, roots or report.staged_sends)
     if held_by:
         more = f" and {len(held_by) - _MOST_NAMED:,} more" * (len(held_by) > _MOST_NAMED)
         report.unfinished.append(

@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 
 from handoff_mq.admin.summaries import Summary
-from handoff_mq.model.records import CHILD, Record
-from handoff_mq.storage.repository import Repository
+from handoff_mq.records.records import CHILD, Record
+from handoff_mq.store.repository import Repository
 
 MOST = 200
 """Of a chain's ancestors, and again of its descendants."""

@@ -9,21 +9,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from handoff_mq.concurrency.retries import BRIEF
-from handoff_mq.execution import answers
-from handoff_mq.execution.journal import keys_of, salvage_journal
-from handoff_mq.model import stored, subjects
-from handoff_mq.model.envelope import NO_STATE, Envelope
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.joins import may_run_again
-from handoff_mq.model.records import Records, has_succeeded, put
-from handoff_mq.model.rows import Change, PartKey
-from handoff_mq.model.status import ExecutionStatus
-from handoff_mq.model.subjects import Holding
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Outgoing
-from handoff_mq.storage.packed import Packed
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.payloads.packed import Packed
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records import stored, subjects
+from handoff_mq.records.envelope import NO_STATE, Envelope
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import Records, has_succeeded, put
+from handoff_mq.records.rows import Change, PartKey
+from handoff_mq.records.status import ExecutionStatus
+from handoff_mq.records.subjects import Holding
+from handoff_mq.steps.journal import keys_of, salvage_journal
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import asking
+from handoff_mq.waits.rules.joins import may_run_again
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class Holders:
                 self._subject, envelope.parent or "", envelope.id, envelope.channel
             ).parts()
             if envelope.is_asked and has_succeeded(record) and may_run_again(parent):
-                parts |= await answers.keep(load, self._payloads, record)
+                parts |= await asking.keep(load, self._payloads, record)
             await self._repository.write_all([Change((), parts)], BRIEF)
 
     async def visit(self) -> None:
@@ -98,7 +98,7 @@ class Holders:
         """A journal is changed only while nothing runs it, and under its record's token."""
         drops: list[PartKey] = []
         if not may_run_again(records):
-            drops += [answers.key(holder, one.child) for one in held]
+            drops += [asking.key(holder, one.child) for one in held]
         if not self._is_holder(records):
             drops += [key for one in held for key in one.listed()]
         writes = [Change((), drops=drops)] if drops else []

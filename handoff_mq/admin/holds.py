@@ -7,16 +7,16 @@ from typing import Self
 
 from handoff_mq.admin.waiting import moment
 from handoff_mq.concurrency.retries import BRIEF
-from handoff_mq.model.durations import to_datetime
-from handoff_mq.model.lines import Line, order_line, tenant_line
-from handoff_mq.model.order import blocked
-from handoff_mq.model.queues import Queue
-from handoff_mq.model.records import Record
-from handoff_mq.model.rows import Row
-from handoff_mq.model.status import Place, Refused
-from handoff_mq.storage import pauses
-from handoff_mq.storage.lines import ANY_TIME
-from handoff_mq.storage.repository import Repository
+from handoff_mq.limits import pauses
+from handoff_mq.ordering.lines import ANY_TIME
+from handoff_mq.ordering.rules.lines import Line, order_line, tenant_line
+from handoff_mq.ordering.rules.order import blocked
+from handoff_mq.records.durations import to_datetime
+from handoff_mq.records.queues import Queue
+from handoff_mq.records.records import Record
+from handoff_mq.records.rows import Row
+from handoff_mq.records.status import Place, Refused
+from handoff_mq.store.repository import Repository
 
 _MOST_LINES = 10_000
 

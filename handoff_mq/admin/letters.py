@@ -1,17 +1,27 @@
-"""Finding dead letters."""
+"""Finding dead letters.
 
-from collections.abc import AsyncIterator
+Stamps, which tell one death of a handoff from its next, so that a repair can name its own.
+
+A handoff that is repaired can come back with the same status and reason. A stamp therefore covers
+the moment at which it died or became unknown. The row's token would not do, because a sink's
+reconcile function changes it with every question, while the operator's facts stay the same.
+"""
+
+import hashlib
+import re
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple, Self
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.model import durations
-from handoff_mq.model.durations import Duration
-from handoff_mq.model.queues import Phase, live_prefix
-from handoff_mq.model.records import RECORD_KINDS, Record
-from handoff_mq.model.status import DeliveryStatus, Kind, Reason
-from handoff_mq.storage.repository import Repository
+from handoff_mq.records import durations
+from handoff_mq.records.durations import Duration, to_datetime
+from handoff_mq.records.names import shown
+from handoff_mq.records.queues import Phase, live_prefix
+from handoff_mq.records.records import RECORD_KINDS, Record
+from handoff_mq.records.status import DeliveryStatus, Kind, Reason
+from handoff_mq.store.repository import Repository
 
 Age = Duration | datetime
 """How long ago, or when."""
@@ -100,3 +110,54 @@ async def unknown(
             if limit is not None and len(found) - before >= limit:
                 break
     return sorted(found.values(), key=lambda letter: letter.died_at)
+
+
+Seen = DeadLetter | str
+"""A letter from a listing, or a stamp."""
+
+_LENGTH = 16
+_STAMP = re.compile(f"[0-9a-f]{{{_LENGTH}}}")
+_BATCH = 500
+
+
+def of_letter(letter: DeadLetter) -> str:
+    return digest(letter.id, letter.record, letter.died_at.timestamp(), letter.detail)
+
+
+def of_record(record: Record) -> str:
+    """The same as the stamp of the letter that a listing makes of this record."""
+    is_unknown = record.status is DeliveryStatus.UNKNOWN
+    if not is_unknown and record.status != "dead":
+        return of_send(record)
+    # An unknown delivery's own time is that of its next check.
+    since = to_datetime(record.history[-1].at if is_unknown else record.due_at)
+    return digest(record.envelope.id, record.kind, since.timestamp(), record.detail)
+
+
+def of_send(record: Record) -> str:
+    """The stamp of any other record. It tells a handoff from a later one under its pruned key."""
+    return digest(record.envelope.id, record.envelope.sent_at)
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, facts)).encode()).hexdigest()[:_LENGTH]
+
+
+def parse(seen: Seen, name: str) -> str:
+    """The stamp that a caller gave. `name` is the argument that an error should blame."""
+    if isinstance(seen, DeadLetter):
+        return of_letter(seen)
+    if not (isinstance(seen, str) and _STAMP.fullmatch(seen)):
+        wanted = f"a handoff's stamp, which is {_LENGTH} hex digits"
+        raise ConfigError(f"{name} takes {wanted}, not {shown(seen, 80)}")
+    return seen
+
+
+async def current(repository: Repository, ids: Sequence[str]) -> dict[str, str]:
+    """Each id's stamp as of now. An id that names no handoff gets one that matches no record."""
+    stamps = {}
+    for at in range(0, len(ids), _BATCH):
+        batch = ids[at : at + _BATCH]
+        for handoff_id, records in zip(batch, await repository.read_all(batch), strict=True):
+            stamps[handoff_id] = of_record(records.decisive) if records.decisive else digest()
+    return stamps

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from handoff_mq.admin.letters import Age, to_moment
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.errors import ConfigError
-from handoff_mq.model.durations import LAST_MOMENT
-from handoff_mq.model.names import HANDOFF_ID, shown
-from handoff_mq.model.queues import Phase, Queue
-from handoff_mq.model.records import RECORD_KINDS, Record
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind
-from handoff_mq.storage.repository import Repository
+from handoff_mq.records.durations import LAST_MOMENT
+from handoff_mq.records.names import HANDOFF_ID, shown
+from handoff_mq.records.queues import Phase, Queue
+from handoff_mq.records.records import RECORD_KINDS, Record
+from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind
+from handoff_mq.store.repository import Repository
 
 UNFINISHED = ("pending", "sending", "sent", "waiting", "running", "suspended", "unknown")
 STATUSES = (

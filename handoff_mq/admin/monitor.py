@@ -9,14 +9,14 @@ from handoff_mq.admin.alerts import Alert
 from handoff_mq.admin.overview import MOST_COUNTED, is_backlog, overview
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon
-from handoff_mq.execution.failures import locate
-from handoff_mq.model.cells import Cell, board
-from handoff_mq.model.names import derive_id
-from handoff_mq.model.records import removal
-from handoff_mq.model.rows import ABSENT, Change
-from handoff_mq.storage.counters import Counters
-from handoff_mq.storage.repository import CurrentRepository
-from handoff_mq.storage.watcher import Watcher
+from handoff_mq.records.cells import Cell, board
+from handoff_mq.records.names import derive_id
+from handoff_mq.records.records import removal
+from handoff_mq.records.rows import ABSENT, Change
+from handoff_mq.steps.failures import locate
+from handoff_mq.store.counters import Counters
+from handoff_mq.store.repository import CurrentRepository
+from handoff_mq.store.watcher import Watcher
 from handoff_mq.telemetry import gauges
 from handoff_mq.telemetry.metrics import Level
 

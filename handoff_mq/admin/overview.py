@@ -11,14 +11,16 @@ from handoff_mq.admin.alerts import TIGHTEST_TTL, Alert, firing
 from handoff_mq.admin.trends import Period, Point
 from handoff_mq.admin.waiting import WaitGroup
 from handoff_mq.concurrency.retries import BRIEF
-from handoff_mq.model.cron import LATE_MS
-from handoff_mq.model.durations import LAST_MOMENT, to_datetime
-from handoff_mq.model.queues import Phase, Queue
-from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.model.status import DeliveryStatus, ExecutionStatus, Kind, Place
-from handoff_mq.storage import counters, pauses, presence, schedules
-from handoff_mq.storage.presence import Offer, Worker
-from handoff_mq.storage.repository import Repository
+from handoff_mq.limits import pauses
+from handoff_mq.records.durations import LAST_MOMENT, to_datetime
+from handoff_mq.records.queues import Phase, Queue
+from handoff_mq.records.records import RECORD_KINDS
+from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind, Place
+from handoff_mq.schedules import scheduler
+from handoff_mq.schedules.rules import LATE_MS
+from handoff_mq.store import counters, presence
+from handoff_mq.store.presence import Offer, Worker
+from handoff_mq.store.repository import Repository
 from handoff_mq.telemetry.metrics import Count, Level, Timing
 
 MOST_COUNTED = 100_000
@@ -121,7 +123,7 @@ async def overview(repository: Repository, *, finished: bool = True) -> Overview
         trends.between(counted, now - (ago + 1) * 60_000, now - ago * 60_000)
         for ago in range(_SUSTAINED_MINUTES)
     ]
-    positions = await schedules.read_all(repository) if schedules.SCHEDULES in heads else []
+    positions = await scheduler.read_all(repository) if scheduler.SCHEDULES in heads else []
     positions = [one for one in positions if one.next > now - _REMOVED_SCHEDULE_MS]
     scheduled = (position.channel for position in positions)
     paused = pauses.among(heads)

@@ -1,26 +1,71 @@
-"""Replay, discard and resolve. Each is one guarded write, so it is safe to run twice or at once."""
+"""Replay, discard and resolve. Each is one guarded write, so it is safe to run twice or at once.
+
+A repair's new deadline, and whether the repaired work would only expire again at once.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from handoff_mq.admin import deadlines, stamps
+from handoff_mq.admin import letters
 from handoff_mq.admin.rewind import CannotRewind, ReplayOptions, rewind
 from handoff_mq.admin.waiting import moment
-from handoff_mq.consumer.specs import Registry
 from handoff_mq.errors import MissingKey
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.durations import to_datetime
-from handoff_mq.model.envelope import NO_STATE, Envelope, PayloadRef
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.records import Record, Records, change
-from handoff_mq.model.rows import Change, PartKey
-from handoff_mq.model.signing import Signer
-from handoff_mq.model.status import DeliveryStatus, Kind, Reason, Refused
-from handoff_mq.storage.packed import Role, role_of
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.payloads.packed import Role, role_of
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.payloads.rules.signing import Signer
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.durations import to_datetime
+from handoff_mq.records.envelope import NO_STATE, Envelope, PayloadRef
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.freshness import missed_margin_ms, staleness, why_no_refresh
+from handoff_mq.records.records import Record, Records, change
+from handoff_mq.records.rows import Change, PartKey
+from handoff_mq.records.status import DeliveryStatus, Kind, Reason, Refused
+from handoff_mq.store.repository import Repository
+from handoff_mq.worker.specs import Registry
+
+_HOW = '--extend DURATION, extend= in Python, or "New deadline in" in the console'
+
+
+def extended(envelope: Envelope, now: int, extend_ms: int | None) -> Envelope:
+    """A deadline only ever moves later, and a handoff that has none gets none."""
+    if envelope.deadline is None or extend_ms is None:
+        return envelope
+    return envelope._replace(deadline=max(envelope.deadline, now + extend_ms))
+
+
+def why_too_late(record: Record, now: int, extend_ms: int | None, registry: Registry) -> str | None:
+    """Why a repair must be refused, and what to do about it; None if the work would be in time.
+
+    `record` still has its old deadline, but only the steps and checkpoints that the repair keeps.
+    """
+    is_winding_up = isinstance(record, Execution) and record.is_winding_up
+    if record.envelope.deadline is None or is_winding_up or _will_be_refreshed(record, registry):
+        return None
+    why = staleness(extended(record.envelope, now, extend_ms), now, _margin_ms(record, registry))
+    if extend_ms is not None:
+        return why and f"it would have {why}; give it a later deadline with {_HOW}"
+    if why is None and record.reason is Reason.EXPIRED:
+        why = "too little was left before its deadline"
+    return why and f"{why}; if it is still worth doing, give it a new deadline with {_HOW}"
+
+
+def _will_be_refreshed(record: Record, registry: Registry) -> bool:
+    """With no consumer registered here, the channel's workers are taken to have a refresh."""
+    channel = record.envelope.channel
+    has_refresh = channel in registry.refreshers or channel not in registry.consumers
+    replayed = record._replace(refreshes=0) if isinstance(record, Execution) else record
+    return why_no_refresh(replayed, has_refresh=has_refresh) is None
+
+
+def _margin_ms(record: Record, registry: Registry) -> int:
+    """The time that must be left: the channel's margin, or a longer one that the work died of."""
+    route = registry.routes.get(record.envelope.channel)
+    declared = route.margin_ms if route and record.kind is not Kind.PUBLISHER else 0
+    return max(declared, missed_margin_ms(record))
+
 
 Outcome = Literal["done", "possible", "skipped", "refused"]
 
@@ -81,7 +126,7 @@ async def repair(
         if (record := records.decisive) is None:
             return Repair(handoff_id, "refused", "there is no handoff with this id")
         stands = f"its {record.kind} is {record.status}"
-        if stamp not in (None, stamps.of_record(record)):
+        if stamp not in (None, letters.of_record(record)):
             earlier = _last_repair(records)
             changed = f"{earlier}; {CHANGED} a second time" if earlier else CHANGED
             return Repair(handoff_id, "skipped", f"{changed}; {stands}")
@@ -131,10 +176,10 @@ def resend(signer: Signer, registry: Registry, extend_ms: int | None) -> Plan:
         delivery = _unknown_delivery(records)
         if delivery is None:
             return None
-        if why := deadlines.why_too_late(delivery, now, extend_ms, registry):
+        if why := why_too_late(delivery, now, extend_ms, registry):
             raise _Cannot(why)
         returned = delivery.returned(now, _RESENT)
-        envelope = deadlines.extended(delivery.envelope, now, extend_ms)
+        envelope = extended(delivery.envelope, now, extend_ms)
         if envelope.deadline != delivery.envelope.deadline:
             returned = returned._replace(envelope=_signed(signer, delivery, envelope))
         return change(delivery, returned)
@@ -159,7 +204,7 @@ def replay(
         _require_replayable(record)
         envelope = _signed(payloads.signer, record, _renewed(record, now, options.extend_ms))
         rewound, drops = await _starting_point(repository, payloads, record, options)
-        if why := deadlines.why_too_late(rewound, now, options.extend_ms, registry):
+        if why := why_too_late(rewound, now, options.extend_ms, registry):
             raise _Cannot(why)
         return change(record, rewound.replayed(now, envelope), drops=drops)
 
@@ -218,7 +263,7 @@ def _signed(signer: Signer, record: Record, renewed: Envelope) -> Envelope:
 
 
 def _renewed(record: Record, now: int, extend_ms: int | None) -> Envelope:
-    envelope = deadlines.extended(record.envelope, now, extend_ms)
+    envelope = extended(record.envelope, now, extend_ms)
     if record.reason is Reason.HOP_LIMIT:
         envelope = envelope._replace(hops=0)
     if record.reason is Reason.TOO_OLD:

@@ -4,26 +4,26 @@ import math
 from datetime import datetime
 from typing import Any
 
-from handoff_mq.admin import contents, stamps, waiting
+from handoff_mq.admin import contents, letters, waiting
 from handoff_mq.admin.family import children
 from handoff_mq.admin.rewind import rerunnable
 from handoff_mq.admin.spans import spans
 from handoff_mq.admin.summaries import Explainer
 from handoff_mq.errors import MissingKey
-from handoff_mq.execution.journal import Entry, salvage_journal
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.durations import to_datetime
-from handoff_mq.model.envelope import NO_STATE, PayloadRef
-from handoff_mq.model.events import CUT, Emitted
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.names import is_huge_int
-from handoff_mq.model.records import Record, Records
-from handoff_mq.model.status import ExecutionStatus, Refused
+from handoff_mq.events.event_log import read_batches
+from handoff_mq.events.rules import CUT, Emitted
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.durations import to_datetime
+from handoff_mq.records.envelope import NO_STATE, PayloadRef
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.names import is_huge_int
+from handoff_mq.records.records import Record, Records
+from handoff_mq.records.status import ExecutionStatus, Refused
 from handoff_mq.state.exceptions import name_of_stored
 from handoff_mq.state.outline import outline
-from handoff_mq.storage.event_log import read_batches
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.steps.journal import Entry, salvage_journal
+from handoff_mq.store.repository import Repository
 
 Report = dict[str, Any]
 
@@ -54,7 +54,7 @@ async def report(
         "reason": record.reason,
         "detail": record.detail,
         "why": explainer.why(record) or None,
-        "stamp": stamps.of_record(record),
+        "stamp": letters.of_record(record),
         "sent_at": _time(envelope.sent_at),
         "deadline": _time(envelope.deadline),
         "headers": {name: _json_safe(value) for name, value in envelope.headers.items()},

@@ -4,7 +4,12 @@ from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution.journal import (
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records import cbor
+from handoff_mq.records.execution import Execution, Saved
+from handoff_mq.records.rows import PartKey
+from handoff_mq.records.status import Reason
+from handoff_mq.steps.journal import (
     Entry,
     counted,
     keys_of,
@@ -12,15 +17,10 @@ from handoff_mq.execution.journal import (
     salvage_journal,
     unknown_steps,
 )
-from handoff_mq.execution.step_records import forgotten, reruns
-from handoff_mq.model import cbor
-from handoff_mq.model.execution import Execution, Saved
-from handoff_mq.model.mailbox import signal_key
-from handoff_mq.model.rows import PartKey
-from handoff_mq.model.status import Reason
-from handoff_mq.model.waits import WaitKind
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.steps.step_records import forgotten, reruns
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits.rules.awaited import WaitKind
+from handoff_mq.waits.rules.mailbox import signal_key
 
 
 class ReplayOptions(NamedTuple):

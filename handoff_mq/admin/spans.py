@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.history import MAX_EVENTS
-from handoff_mq.model.records import has_ended
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.history import MAX_EVENTS
+from handoff_mq.records.records import has_ended
 
 _ENDINGS = ("failed", "returned", "suspended", "lease_lost", "stale", "dead", "cancelled")
 _AFTER = {"suspended": "suspended", "dead": "dead", "failed": "backoff"}

@@ -4,32 +4,31 @@ import asyncio
 import json
 from typing import Any, NamedTuple
 
-from handoff_mq.admin import family, stamps, waiting
+from handoff_mq.admin import family, letters, waiting
 from handoff_mq.admin.repairs import ALREADY, CHANGED, PAST, Repair
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import HandoffFailed, TooLarge
-from handoff_mq.execution.journal import salvage_journal
-from handoff_mq.model import stored
-from handoff_mq.model.durations import to_datetime
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.mailbox import Signal, signal_key
-from handoff_mq.model.records import Record, Records, has_ended, is_cancelled
-from handoff_mq.model.rows import PartKey
-from handoff_mq.model.status import Refused
-from handoff_mq.model.waits import WaitKind
 from handoff_mq.outbox.access import Direct
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records import stored
+from handoff_mq.records.durations import to_datetime
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import Record, Records, has_ended, is_cancelled
+from handoff_mq.records.rows import PartKey
+from handoff_mq.records.status import Refused
 from handoff_mq.settings import Settings
 from handoff_mq.state.signal_types import violation
-from handoff_mq.steering import prompts
-from handoff_mq.steering.approvals import Question, read_answer
-from handoff_mq.steering.signals import Signals, open_wait
-from handoff_mq.steering.standing import read_standing
-from handoff_mq.steering.steering import Steering
-from handoff_mq.storage import presence
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.steps.journal import salvage_journal
+from handoff_mq.store import presence
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import prompts
+from handoff_mq.waits.approvals import Question, read_answer
+from handoff_mq.waits.rules.awaited import WaitKind
+from handoff_mq.waits.rules.mailbox import Signal, signal_key
+from handoff_mq.waits.signals import Signals, open_wait, read_standing
+from handoff_mq.waits.steering import Steering
 
 _NO_SUCH_HANDOFF = "there is no such handoff: it was never sent to this store, or it was pruned"
 UNCHECKED = "signalled, but no worker has checked the value yet; a misfit leaves the wait open"
@@ -186,7 +185,7 @@ class Operator:
     ) -> Repair:
         if (before := (await self._repository.read(handoff_id)).decisive) is None:
             return Repair(handoff_id, "refused", _NO_SUCH_HANDOFF)
-        if stamp not in (None, stamps.of_record(before), stamps.of_send(before)):
+        if stamp not in (None, letters.of_record(before), letters.of_send(before)):
             return Repair(handoff_id, "skipped", f"{CHANGED}; it is {before.status}")
         earlier = await family.descendants(self._repository, handoff_id) if chain else {}
         has_won = await self._steering.cancel(before.envelope, reason, chain=chain)

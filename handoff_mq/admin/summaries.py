@@ -7,17 +7,17 @@ from typing import Self
 
 from handoff_mq.admin.holds import Holds
 from handoff_mq.admin.waiting import moment, what_for
-from handoff_mq.execution.failures import headline
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.durations import LAST_MOMENT, describe, to_datetime
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.queues import IN_ORDER
-from handoff_mq.model.records import Record, has_ended
-from handoff_mq.model.status import Kind, Reason
-from handoff_mq.model.waits import Awaited
-from handoff_mq.storage import presence
-from handoff_mq.storage.presence import Worker
-from handoff_mq.storage.repository import Repository
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.durations import LAST_MOMENT, describe, to_datetime
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.queues import IN_ORDER
+from handoff_mq.records.records import Record, has_ended
+from handoff_mq.records.status import Kind, Reason
+from handoff_mq.steps.failures import headline
+from handoff_mq.store import presence
+from handoff_mq.store.presence import Worker
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits.rules.awaited import Awaited
 
 _MOST_WAITS = 3
 

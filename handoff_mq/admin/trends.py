@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from handoff_mq.model.durations import to_datetime
-from handoff_mq.storage.counters import KEPT_MS, Timed
+from handoff_mq.records.durations import to_datetime
+from handoff_mq.store.counters import KEPT_MS, Timed
 from handoff_mq.telemetry.metrics import BUCKETS, Count, Counts, Level, Timing
 
 _POINT_MS = 30_000

@@ -8,22 +8,22 @@ from typing import Any
 
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.errors import MissingKey
-from handoff_mq.model import stored
-from handoff_mq.model.durations import LAST_MOMENT, to_datetime
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.mailbox import Signal
-from handoff_mq.model.queues import Queue
-from handoff_mq.model.records import Records, has_ended
-from handoff_mq.model.status import Refused
-from handoff_mq.model.waits import Awaited, WaitKind
 from handoff_mq.outbox.access import Direct
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records import stored
+from handoff_mq.records.durations import LAST_MOMENT, to_datetime
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.queues import Queue
+from handoff_mq.records.records import Records, has_ended
+from handoff_mq.records.status import Refused
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.outline import outline
-from handoff_mq.steering import joins, prompts
-from handoff_mq.steering.open_waits import times_of, unanswered
-from handoff_mq.steering.signals import Signals
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import joins, prompts
+from handoff_mq.waits.open_waits import times_of, unanswered
+from handoff_mq.waits.rules.awaited import Awaited, WaitKind
+from handoff_mq.waits.rules.mailbox import Signal
+from handoff_mq.waits.signals import Signals
 
 MOST_READ = 500
 """Of a queue's suspended executions, those that are due first."""

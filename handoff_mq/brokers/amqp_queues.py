@@ -5,7 +5,7 @@ from typing import Any
 from aio_pika.abc import AbstractChannel, AbstractExchange, AbstractQueue
 
 from handoff_mq.brokers.port import DEAD, EVERYONE, Address
-from handoff_mq.model.names import new_token
+from handoff_mq.records.names import new_token
 
 _DELIVERY_LIMIT = 1_000_000
 """Stands for no limit. RabbitMQ 4 gives up after 20 deliveries by default, and the -1 that turns

@@ -16,9 +16,8 @@ from aiormq.exceptions import (
     PublishError,
 )
 
-from handoff_mq.brokers.amqp import Link
+from handoff_mq.brokers.amqp import Link, NoRoomForQueue, is_broken
 from handoff_mq.brokers.amqp_consumer import consume_queue
-from handoff_mq.brokers.amqp_errors import NoRoomForQueue, is_broken
 from handoff_mq.brokers.amqp_queues import Queues
 from handoff_mq.brokers.amqp_urls import parse_broker
 from handoff_mq.brokers.port import Address, Message, Outcome, Receive

@@ -9,9 +9,9 @@ from handoff_mq.admin.report import Report, time_spent, timeline
 from handoff_mq.admin.waiting import describe
 from handoff_mq.cli import options
 from handoff_mq.cli.output import fail, out, print_json, table, text
-from handoff_mq.model import durations
-from handoff_mq.model.names import printable
 from handoff_mq.mq import HandoffMQ
+from handoff_mq.records import durations
+from handoff_mq.records.names import printable
 
 _MACHINES = ("publisher", "delivery", "execution")
 _FACTS = (

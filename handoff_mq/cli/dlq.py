@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from handoff_mq.admin import stamps
+from handoff_mq.admin import letters as stamps
 from handoff_mq.admin.letters import DeadLetter, Filters, parse_reason
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.admin.rewind import parse_checkpoint
@@ -14,8 +14,8 @@ from handoff_mq.cli import details, options
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import out, print_json, table
 from handoff_mq.cli.repairing import Extend, Seen, Selection, report
-from handoff_mq.execution.failures import headline
-from handoff_mq.model.durations import to_ms
+from handoff_mq.records.durations import to_ms
+from handoff_mq.steps.failures import headline
 
 app = typer.Typer(help="List, show, replay and discard dead letters.", no_args_is_help=True)
 

@@ -15,8 +15,8 @@ from handoff_mq.cli import details, options
 from handoff_mq.cli.dlq import Channel, print_letters
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import note, out, print_json, table, text
-from handoff_mq.model.durations import describe
 from handoff_mq.mq import engine_of
+from handoff_mq.records.durations import describe
 
 app = typer.Typer()
 

@@ -11,7 +11,7 @@ from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import out, print_json, text
 from handoff_mq.cli.repairing import Extend, Seen, Selection, report
 from handoff_mq.errors import ConfigError
-from handoff_mq.model.durations import to_ms
+from handoff_mq.records.durations import to_ms
 
 app = typer.Typer()
 

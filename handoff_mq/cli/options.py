@@ -14,9 +14,9 @@ import typer
 
 from handoff_mq.cli.output import fail
 from handoff_mq.errors import ConfigError, HandoffError
-from handoff_mq.model.durations import age_to_ms, to_ms
-from handoff_mq.model.names import check_id, check_key, check_name, derive_id
 from handoff_mq.mq import HandoffMQ, engine_of
+from handoff_mq.records.durations import age_to_ms, to_ms
+from handoff_mq.records.names import check_id, check_key, check_name, derive_id
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from handoff_mq.admin import stamps
+from handoff_mq.admin import letters as stamps
 from handoff_mq.admin.letters import Filters
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.cli import options

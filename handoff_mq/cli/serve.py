@@ -1,22 +1,79 @@
-"""`handoff-mq worker`, `relay`, `console` and `demo`: the commands that run."""
+"""`handoff-mq worker`, `relay`, `console` and `demo`: the commands that run.
+
+Finds the application's `HandoffMQ` from `module:attribute`.
+
+`worker --reload`: runs the worker as a child process, and starts it again when code changes.
+"""
 
 import gc
+import importlib
 import logging
+import os
+import shlex
+import sys
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
 
 from handoff_mq.cli import options, probes, telemetry
-from handoff_mq.cli.apps import load_app
 from handoff_mq.cli.options import GROUP, Broker, Store, Target, with_groups
-from handoff_mq.cli.reloading import run_reloading
+from handoff_mq.cli.output import note
 from handoff_mq.cli.stopping import Stopper
 from handoff_mq.concurrency.tasks import race
 from handoff_mq.errors import ConfigError
 from handoff_mq.mq import HandoffMQ, engine_of
 from handoff_mq.processes.supervisor import Supervisor
 from handoff_mq.telemetry import providers
+
+
+def load_app(spec: str) -> HandoffMQ:
+    path, _, attribute = spec.strip().partition(":")
+    name = path.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not all(name.split(".")):
+        raise ConfigError(f"APP is module:attribute, such as agents:mq, not {spec!r}")
+    sys.path.insert(0, os.getcwd())
+    try:
+        found: object = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # it is the application's own import that fails, and its traceback will help
+        raise ConfigError(f"there is no module {name!r} in {os.getcwd()} or on the path") from None
+    for part in (attribute or "mq").split("."):
+        if not hasattr(found, part):
+            raise ConfigError(f"{name} has no attribute {attribute or 'mq'!r}")
+        found = getattr(found, part)
+    if not isinstance(found, HandoffMQ):
+        raise ConfigError(f"{spec} is a {type(found).__name__}, not a HandoffMQ")
+    return found
+
+
+_EXIT_SECONDS = 7
+"""A worker ends by itself within this of its grace period."""
+
+
+def run_reloading(grace_seconds: float) -> None:
+    try:
+        import watchfiles
+    except ModuleNotFoundError:
+        raise ConfigError("--reload needs watchfiles; install handoff-mq[reload]") from None
+
+    def announce(changes: set[tuple[watchfiles.Change, str]]) -> None:
+        note(f"Restarting for {', '.join(sorted({os.path.relpath(path) for _, path in changes}))}")
+
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)  # it reports each stop as a warning
+    arguments = [argument for argument in sys.argv[1:] if argument != "--reload"]
+    note(f"Watching the Python files in {Path.cwd()}")
+    watchfiles.run_process(
+        Path.cwd(),
+        target=shlex.join([sys.executable, "-m", "handoff_mq", *arguments]),
+        target_type="command",
+        watch_filter=watchfiles.PythonFilter(),
+        callback=announce,
+        sigint_timeout=int(grace_seconds) + _EXIT_SECONDS,
+    )
+
 
 app = typer.Typer()
 log = logging.getLogger("handoff_mq")

@@ -9,7 +9,7 @@ from handoff_mq.cli import options
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import note, out, print_json, text
 from handoff_mq.errors import ConfigError
-from handoff_mq.model.names import HANDOFF_ID
+from handoff_mq.records.names import HANDOFF_ID
 
 app = typer.Typer()
 

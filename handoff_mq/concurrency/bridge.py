@@ -13,8 +13,16 @@ from _queue import SimpleQueue
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from handoff_mq.concurrency.greenlets import Put, mailbox, start_thread
-from handoff_mq.concurrency.threads import Caller, at_fork, call_soon, post, settle
+from handoff_mq.concurrency.threads import (
+    Caller,
+    Put,
+    at_fork,
+    call_soon,
+    mailbox,
+    post,
+    settle,
+    start_thread,
+)
 from handoff_mq.errors import ConfigError, StoreUnavailable
 
 T = TypeVar("T")

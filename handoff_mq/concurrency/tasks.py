@@ -1,7 +1,11 @@
-"""Small helpers for running coroutines side by side."""
+"""Small helpers for running coroutines side by side.
+
+Keeps a driver from swallowing a cancellation.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -62,3 +66,21 @@ def poll_pauses(longest: float = 0.25) -> Iterator[float]:
     while True:
         yield pause
         pause = min(pause * 1.5, longest)
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """Raise `CancelledError` if the task was cancelled in the block and the block hid it.
+
+    Before Python 3.12, `wait_for` returns normally if it is cancelled just as its work ends.
+    """
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
+    try:
+        yield
+    except Exception as error:
+        if task and task.cancelling() > before:
+            raise asyncio.CancelledError from error
+        raise
+    if task and task.cancelling() > before:
+        raise asyncio.CancelledError

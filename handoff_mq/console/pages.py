@@ -12,13 +12,12 @@ from handoff_mq.admin import family, letters, listing, waiting
 from handoff_mq.admin.api import Admin
 from handoff_mq.admin.report import report, time_spent, timeline
 from handoff_mq.admin.summaries import Summary
-from handoff_mq.console.bars import bars
-from handoff_mq.console.charts import charts
+from handoff_mq.console.charts import bars, charts
 from handoff_mq.console.views import render, root
 from handoff_mq.engine import Engine
-from handoff_mq.model.names import check_id
-from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.storage import presence
+from handoff_mq.records.names import check_id
+from handoff_mq.records.records import RECORD_KINDS
+from handoff_mq.store import presence
 
 _MOST_LETTERS = 1000
 _HANDOFFS_PER_PAGE, _WAITS_PER_PAGE = 100, 25

@@ -5,11 +5,11 @@ import time
 from enum import StrEnum
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.model import stored
-from handoff_mq.model.cells import Cell, board
-from handoff_mq.model.names import new_id
-from handoff_mq.storage import notes
-from handoff_mq.storage.repository import CurrentRepository
+from handoff_mq.records import stored
+from handoff_mq.records.cells import Cell, board
+from handoff_mq.records.names import new_id
+from handoff_mq.store import notes
+from handoff_mq.store.repository import CurrentRepository
 
 SESSION_SECONDS = 12 * 3600
 _SIGNED_OUT = board(stored.SIGNED_OUT_BOARD)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from handoff_mq.consumer.sink_runner import SinkDelivery
+from handoff_mq.context.context import Context, SyncContext
 from handoff_mq.demo.provider import has_sent
 from handoff_mq.errors import SerializationError
-from handoff_mq.execution.context import Context, SyncContext
 from handoff_mq.mq import HandoffMQ
+from handoff_mq.worker.sink_runner import SinkDelivery
 
 ROWS, HANDOFF_ROW, BATCH, PAUSE_ROW = 50_000, 32_000, 1000, 41_000
 QUESTIONS, PAUSE_TOPIC = (20, 3), "tides/9/1"

@@ -12,8 +12,8 @@ from typing import NoReturn, Self
 from handoff_mq.brokers import make_transport
 from handoff_mq.brokers.port import DEAD, Address
 from handoff_mq.demo.agents import Agents
-from handoff_mq.model.names import new_id
 from handoff_mq.mq import HandoffMQ, engine_of
+from handoff_mq.records.names import new_id
 
 PATIENCE_SECONDS = 30
 

@@ -10,8 +10,8 @@ from handoff_mq.demo.provider import Provider
 from handoff_mq.demo.stage import PATIENCE_SECONDS, Stage, WrongOutcome, check
 from handoff_mq.errors import HandoffFailed
 from handoff_mq.handoff import Handoff
-from handoff_mq.model.rows import Change
-from handoff_mq.storage.packed import Role, head_name
+from handoff_mq.payloads.packed import Role, head_name
+from handoff_mq.records.rows import Change
 
 
 async def large_state(stage: Stage) -> AsyncIterator[str]:

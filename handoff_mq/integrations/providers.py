@@ -13,9 +13,9 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
-from handoff_mq.execution.causes import causes
-from handoff_mq.execution.limits import Use
+from handoff_mq.limits.limit import Use
 from handoff_mq.state.exception_parts import message_of
+from handoff_mq.steps.causes import causes
 
 log = logging.getLogger("handoff_mq")
 

@@ -15,23 +15,22 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
+from handoff_mq.context.attempt import Attempt
+from handoff_mq.context.context import Context, current
+from handoff_mq.context.permits import Pass
 from handoff_mq.errors import TooLarge
-from handoff_mq.execution import scopes
-from handoff_mq.execution.attempt import Attempt
-from handoff_mq.execution.causes import causes
-from handoff_mq.execution.context import Context, current
-from handoff_mq.execution.fingerprint import RUN, Call
-from handoff_mq.execution.journal import Entry
-from handoff_mq.execution.limits import RetryAfter, Use
-from handoff_mq.execution.open_steps import OpenStep, StepCall, current_step, tell_steps
-from handoff_mq.execution.permits import Pass
-from handoff_mq.execution.postponing import hold_limits
 from handoff_mq.integrations import providers
 from handoff_mq.integrations.thread_pools import attempt_here
-from handoff_mq.model import cbor
-from handoff_mq.model.durations import Duration
-from handoff_mq.model.history import backoff
-from handoff_mq.model.names import printable
+from handoff_mq.limits.limit import RetryAfter, Use, hold_limits
+from handoff_mq.records import cbor
+from handoff_mq.records.durations import Duration
+from handoff_mq.records.history import backoff
+from handoff_mq.records.names import printable
+from handoff_mq.steps import scopes
+from handoff_mq.steps.causes import causes
+from handoff_mq.steps.fingerprint import RUN, Call
+from handoff_mq.steps.journal import Entry
+from handoff_mq.steps.open_steps import OpenStep, StepCall, current_step, tell_steps
 
 log = logging.getLogger("handoff_mq")
 

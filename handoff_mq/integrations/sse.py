@@ -9,10 +9,10 @@ from typing import Any
 from pydantic_core import to_json, to_jsonable_python
 
 from handoff_mq.errors import ConfigError
+from handoff_mq.events.rules import CURSORS_PER_BATCH
 from handoff_mq.following import Event, parse_cursor
 from handoff_mq.handoff import Handoff
 from handoff_mq.integrations.extras import needing
-from handoff_mq.model.events import CURSORS_PER_BATCH
 
 with needing("sse"):
     from starlette.datastructures import Headers

@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
+from handoff_mq.context.attempt import Attempt, current_attempt
 from handoff_mq.errors import ConfigError
-from handoff_mq.execution.attempt import Attempt, current_attempt
-from handoff_mq.execution.open_steps import current_step
+from handoff_mq.steps.open_steps import current_step
 
 _is_a_handlers_job = ContextVar("handoff_mq_pool_job", default=False)
 _submit = ThreadPoolExecutor.submit

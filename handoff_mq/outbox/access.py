@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 from handoff_mq.concurrency.retries import RetryBudget
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.encryption import Cipher
-from handoff_mq.model.records import Records
-from handoff_mq.model.rows import Change, PartKey, Row
 from handoff_mq.outbox.outgoing import Outgoing
+from handoff_mq.payloads.rules.encryption import Cipher
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.records import Records
+from handoff_mq.records.rows import Change, PartKey, Row
 from handoff_mq.settings import Settings
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
 
 
 class Insert(NamedTuple):

@@ -7,10 +7,10 @@ import math
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import NONE
 from handoff_mq.errors import HandoffError
-from handoff_mq.model.stored import PAYLOADS_ABILITY
+from handoff_mq.records.stored import PAYLOADS_ABILITY
 from handoff_mq.settings import Settings
-from handoff_mq.storage import presence
-from handoff_mq.storage.repository import CurrentRepository
+from handoff_mq.store import presence
+from handoff_mq.store.repository import CurrentRepository
 
 log = logging.getLogger("handoff_mq")
 

@@ -6,26 +6,25 @@ from datetime import datetime
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.errors import ConfigError, TooLarge
-from handoff_mq.model import durations, stored, subjects
-from handoff_mq.model.cancelling import is_placeholder
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.durations import Duration
-from handoff_mq.model.encryption import Cipher
-from handoff_mq.model.envelope import TRAIL_LENGTH, Envelope, HeaderValue, PayloadRef
-from handoff_mq.model.names import Key, check_key, derive_id, is_huge_int, new_token, shown
-from handoff_mq.model.quarantine import quarantined
-from handoff_mq.model.records import CHILD, to_row
-from handoff_mq.model.rows import ABSENT, Change, Put
-from handoff_mq.model.signing import Signer
-from handoff_mq.model.status import DeliveryStatus, Place, Reason
 from handoff_mq.outbox.route import Route
+from handoff_mq.payloads.chunks import CHUNKED_FROM, NO_LISTING, Listing
+from handoff_mq.payloads.packed import Packed, Role
+from handoff_mq.payloads.rules.encryption import Cipher
+from handoff_mq.payloads.rules.signing import Signer
+from handoff_mq.records import durations, stored, subjects
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.durations import Duration
+from handoff_mq.records.envelope import TRAIL_LENGTH, Envelope, HeaderValue, PayloadRef
+from handoff_mq.records.names import Key, check_key, derive_id, is_huge_int, new_token, shown
+from handoff_mq.records.quarantine import quarantined
+from handoff_mq.records.records import CHILD, to_row
+from handoff_mq.records.rows import ABSENT, Change, Put
+from handoff_mq.records.status import DeliveryStatus, Place, Reason
 from handoff_mq.settings import DEFAULT_RETENTION_MS, Settings
 from handoff_mq.state.forms import SCALARS
-from handoff_mq.storage.chunks import CHUNKED_FROM
-from handoff_mq.storage.listings import NO_LISTING, Listing
-from handoff_mq.storage.packed import Packed, Role
 from handoff_mq.telemetry import tracing
 from handoff_mq.telemetry.metrics import NEAR_LIMIT
+from handoff_mq.waits.rules.cancelling import is_placeholder
 
 log = logging.getLogger("handoff_mq")
 

@@ -8,21 +8,20 @@ from functools import partial
 
 from handoff_mq.concurrency.retries import NONE, RetryBudget
 from handoff_mq.errors import HandoffError
-from handoff_mq.model import stored
-from handoff_mq.model.rows import PartKey
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.outbox.audience import SECOND_CONNECTION_SECONDS, Audience
 from handoff_mq.outbox.route import Route
+from handoff_mq.payloads import pools
+from handoff_mq.payloads.chunks import DIGEST_BYTES, Listing, Piece
+from handoff_mq.payloads.fetching import Fetcher
+from handoff_mq.payloads.packed import Packed
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.payloads.pools import Shelf
+from handoff_mq.records import stored
+from handoff_mq.records.rows import PartKey
 from handoff_mq.settings import Settings
 from handoff_mq.state.schema import Encoded
-from handoff_mq.storage import pools
-from handoff_mq.storage.chunks import DIGEST_BYTES, Piece
-from handoff_mq.storage.fetching import Fetcher
-from handoff_mq.storage.listings import Listing
-from handoff_mq.storage.packed import Packed
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import CurrentRepository
-from handoff_mq.storage.shelf import Shelf
+from handoff_mq.store.repository import CurrentRepository
 
 log = logging.getLogger("handoff_mq")
 

@@ -13,30 +13,31 @@ from handoff_mq.concurrency.lineage import aside
 from handoff_mq.concurrency.retries import HANDLER, NONE
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.errors import KeyConflict
-from handoff_mq.model.cancelling import is_placeholder
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.records import change, put
-from handoff_mq.model.rows import Change, Parts
-from handoff_mq.model.status import Refused
-from handoff_mq.model.subjects import Holding, other_owner
+from handoff_mq.ordering import lines
+from handoff_mq.ordering.ordered import OrderedChannels
 from handoff_mq.outbox import transactions
 from handoff_mq.outbox.access import Access, Direct, Insert, OwnStore, merged
 from handoff_mq.outbox.audience import Audience
-from handoff_mq.outbox.ordered import OrderedChannels
 from handoff_mq.outbox.outgoing import Options, Outgoing, with_options
 from handoff_mq.outbox.route import Route
 from handoff_mq.outbox.sharing import Sharing
+from handoff_mq.payloads import keyring
+from handoff_mq.payloads.packed import Packed, Role
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import change, put
+from handoff_mq.records.rows import Change, Parts
+from handoff_mq.records.status import Refused
+from handoff_mq.records.subjects import Holding, other_owner
 from handoff_mq.settings import Settings
 from handoff_mq.state.schema import Encoded, Schema
-from handoff_mq.storage import heads, keyring
-from handoff_mq.storage.counters import Counters
-from handoff_mq.storage.packed import Packed, Role
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import CurrentRepository
+from handoff_mq.store.counters import Counters
+from handoff_mq.store.repository import CurrentRepository
 from handoff_mq.telemetry.metrics import Count
 from handoff_mq.telemetry.tracing import Tracer
+from handoff_mq.waits.rules.cancelling import is_placeholder
 
 log = logging.getLogger("handoff_mq")
 
@@ -177,7 +178,7 @@ class Outbox:
                 changes[at] = merged(changes[at], list(map(Insert.of, sends, sent[at])))
         if ordered:
             async with repository.moving_lines:
-                await heads.move_on(repository, changes, ordered)
+                await lines.move_on(repository, changes, ordered)
                 applied = await repository.write_together(changes)
         else:
             applied = await repository.write_together(changes)

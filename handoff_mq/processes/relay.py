@@ -5,22 +5,21 @@ from functools import partial
 
 from handoff_mq.brokers.port import DEAD, Address, Transport
 from handoff_mq.engine import Engine
-from handoff_mq.maintenance.lapsed_leases import Rescuer
-from handoff_mq.maintenance.lost_messages import LossFinder
-from handoff_mq.maintenance.pruning import keep_pruning
-from handoff_mq.model.status import DeliveryStatus
+from handoff_mq.payloads.quarantine import Quarantine
+from handoff_mq.records.status import DeliveryStatus
+from handoff_mq.relay.lost_messages import LossFinder
+from handoff_mq.relay.pruning import keep_pruning
 from handoff_mq.relay.returns import Returns
 from handoff_mq.relay.shipper import Shipper
 from handoff_mq.remote.copies import Copies
-from handoff_mq.remote.exports import Exporter
+from handoff_mq.remote.exports import Exporter, Sweeper
 from handoff_mq.remote.receipt_receiver import ReceiptReceiver
 from handoff_mq.remote.receipt_sender import ReceiptSender
-from handoff_mq.remote.sweeper import Sweeper
 from handoff_mq.remote.transit.port import Transit
 from handoff_mq.settings import EMBEDDED
-from handoff_mq.storage.chores import Duty
-from handoff_mq.storage.quarantine import Quarantine
-from handoff_mq.storage.watcher import Watcher
+from handoff_mq.store.chores import Duty
+from handoff_mq.store.lapsed_leases import Rescuer
+from handoff_mq.store.watcher import Watcher
 
 Job = Callable[[], Awaitable[None]]
 

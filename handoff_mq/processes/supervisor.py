@@ -12,23 +12,23 @@ from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.retries import ENDLESS, NONE, supervise
 from handoff_mq.concurrency.tasks import cancel, poll_pauses, race
 from handoff_mq.concurrency.threads import offload
-from handoff_mq.consumer.heartbeat import HEARTBEAT_SECONDS
-from handoff_mq.consumer.notices import Notifier
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError
-from handoff_mq.maintenance.expiry import Expirer
-from handoff_mq.maintenance.sequencer import Sequencer
-from handoff_mq.maintenance.ticket_caller import TicketCaller
-from handoff_mq.maintenance.waking import Waker
-from handoff_mq.model.queues import Queue
-from handoff_mq.model.status import DeliveryStatus
+from handoff_mq.limits.ticket_caller import TicketCaller
+from handoff_mq.ordering.sequencer import Sequencer
 from handoff_mq.processes.relay import Job, Relay
 from handoff_mq.processes.worker import Worker, make_schedulers
+from handoff_mq.records.queues import Queue
+from handoff_mq.records.status import DeliveryStatus
 from handoff_mq.remote.neighbours import Neighbours
 from handoff_mq.remote.transit import make_transit
-from handoff_mq.storage.chores import Chores, Duty
-from handoff_mq.storage.repository import Survey
-from handoff_mq.storage.watcher import Watcher
+from handoff_mq.store.chores import Chores, Duty
+from handoff_mq.store.expiry import Expirer
+from handoff_mq.store.repository import Survey
+from handoff_mq.store.watcher import Watcher
+from handoff_mq.waits.waking import Waker
+from handoff_mq.worker.heartbeat import HEARTBEAT_SECONDS
+from handoff_mq.worker.notices import Notifier
 
 log = logging.getLogger("handoff_mq")
 

@@ -6,32 +6,32 @@ from functools import partial
 from handoff_mq.brokers.port import Transport
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import ENDLESS
-from handoff_mq.consumer.admission import Admission
-from handoff_mq.consumer.cancellations import Cancellations
-from handoff_mq.consumer.dispatcher import Dispatcher
-from handoff_mq.consumer.executor import Executor
-from handoff_mq.consumer.handler_runner import HandlerRunner
-from handoff_mq.consumer.heartbeat import Heartbeat
-from handoff_mq.consumer.inbox import Inbox
-from handoff_mq.consumer.intake import Intake
-from handoff_mq.consumer.memory import Memory
-from handoff_mq.consumer.runner import Runner
-from handoff_mq.consumer.scheduler import Scheduler
-from handoff_mq.consumer.shim import MISSING_KEY_PAUSE_MS, Shim
-from handoff_mq.consumer.sink_runner import SinkRunner
-from handoff_mq.consumer.specs import ConsumerSpec, SinkSpec
-from handoff_mq.consumer.watchdog import Watchdog
 from handoff_mq.engine import Engine
 from handoff_mq.errors import MissingKey
-from handoff_mq.maintenance.lapsed_leases import Rescuer
-from handoff_mq.model.queues import Queue
+from handoff_mq.inbox.inbox import Inbox
+from handoff_mq.inbox.intake import Intake
 from handoff_mq.outbox.access import Direct
 from handoff_mq.processes.relay import Job, make_quarantine
+from handoff_mq.records.queues import Queue
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.imports import Importer
 from handoff_mq.remote.transit.port import Transit
-from handoff_mq.storage.presence import Offer, Running
-from handoff_mq.storage.watcher import Watcher
+from handoff_mq.schedules.scheduler import Scheduler
+from handoff_mq.store.lapsed_leases import Rescuer
+from handoff_mq.store.presence import Offer, Running
+from handoff_mq.store.watcher import Watcher
+from handoff_mq.worker.admission import Admission
+from handoff_mq.worker.cancellations import Cancellations
+from handoff_mq.worker.dispatcher import Dispatcher
+from handoff_mq.worker.executor import Executor
+from handoff_mq.worker.handler_runner import HandlerRunner
+from handoff_mq.worker.heartbeat import Heartbeat
+from handoff_mq.worker.memory import Memory
+from handoff_mq.worker.runner import Runner
+from handoff_mq.worker.shim import MISSING_KEY_PAUSE_MS, Shim
+from handoff_mq.worker.sink_runner import SinkRunner
+from handoff_mq.worker.specs import ConsumerSpec, SinkSpec
+from handoff_mq.worker.watchdog import Watchdog
 
 _MOST_REPORTED, _BRIEF_MS = 1000, 500
 _RECONNECT_MS = 3000  # after an outage, the lease keeper may be back a little after the worker

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.concurrency.tasks import uninterrupted, wait_for
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.durations import LAST_MOMENT
-from handoff_mq.model.records import Record
-from handoff_mq.storage.repository import Repository
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.durations import LAST_MOMENT
+from handoff_mq.records.records import Record
+from handoff_mq.store.repository import Repository
 
 _MOMENT_SECONDS = 0.1
 _MOST = 2000

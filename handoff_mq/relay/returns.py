@@ -8,16 +8,16 @@ from typing import Any
 from handoff_mq.brokers.port import Address, Transport
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.errors import BrokerUnavailable
-from handoff_mq.model.acceptance import take_back
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.status import Refused
-from handoff_mq.remote import messages
-from handoff_mq.remote.acceptance import is_foreign
-from handoff_mq.remote.receipt import Receipt
+from handoff_mq.inbox.rules import take_back
+from handoff_mq.payloads.quarantine import Quarantine
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.status import Refused
+from handoff_mq.remote import receipt_sender
 from handoff_mq.remote.receipt_receiver import ReceiptReceiver
+from handoff_mq.remote.rules.acceptance import is_foreign
+from handoff_mq.remote.rules.receipt import Receipt
 from handoff_mq.settings import Settings
-from handoff_mq.storage.quarantine import Quarantine
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
 
 
 def _read(item: Any) -> Envelope | Receipt:
@@ -58,5 +58,5 @@ class Returns:
                 moves.append((records.delivery, after))
         # A write that loses a race lost it to an acceptance, an expiry or a new publish.
         await self._repository.move_all(moves, ENDLESS)
-        if not await messages.publish(self._transport, others, self._settings):
+        if not await receipt_sender.publish(self._transport, others, self._settings):
             raise BrokerUnavailable("cannot pass a dead letter on to the service that sent it")

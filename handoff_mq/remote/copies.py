@@ -8,16 +8,16 @@ from hashlib import sha256
 from handoff_mq.concurrency.retries import ENDLESS, with_retries
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.errors import ConfigError, MissingKey
-from handoff_mq.model.encryption import OVERHEAD
-from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.rows import Parts
-from handoff_mq.model.status import Refused
+from handoff_mq.payloads import chunks
+from handoff_mq.payloads.packed import Role
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.payloads.rules.encryption import OVERHEAD
+from handoff_mq.records.envelope import Envelope, PayloadRef
+from handoff_mq.records.rows import Parts
+from handoff_mq.records.status import Refused
 from handoff_mq.remote.transit.port import Place, Transit
 from handoff_mq.state.schema import Encoded
-from handoff_mq.storage import chunks
-from handoff_mq.storage.packed import Role
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
 from handoff_mq.telemetry.metrics import Count
 
 log = logging.getLogger("handoff_mq")

@@ -1,21 +1,31 @@
-"""Puts a delivery's state in the transit store, before its envelope is published."""
+"""Puts a delivery's state in the transit store, before its envelope is published.
 
+Deletes a service's transit copies once its own records show that nobody needs them.
+
+Going by a listing, rather than by each receipt, also finds what a crash has left behind.
+"""
+
+import asyncio
+import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
+from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.errors import ConfigError, MissingKey, StoreUnavailable
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.endings import How, Outcome, Policy, decide
-from handoff_mq.model.records import Record
-from handoff_mq.model.signing import Signer
-from handoff_mq.model.status import Refused
+from handoff_mq.payloads.packed import Role
+from handoff_mq.payloads.rules.signing import Signer
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.endings import How, Outcome, Policy, decide
+from handoff_mq.records.records import Record
+from handoff_mq.records.status import Refused
+from handoff_mq.records.stored import PROMPT_COPY, SIGNAL_COPY
 from handoff_mq.remote.copies import Copies
-from handoff_mq.remote.transit.port import batches
+from handoff_mq.remote.rules import mirror
+from handoff_mq.remote.transit.port import Transit, batches
 from handoff_mq.settings import EMBEDDED, Settings
-from handoff_mq.steering.cancels import stopped
-from handoff_mq.storage.packed import Role
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits.cancels import stopped
 
 _RETRY_MS = 1000
 
@@ -98,3 +108,48 @@ class Exporter:
         now = self._repository.clock.now()
         moves = [(delivery, delivery.postponed(now, delay)) for delivery in deliveries]
         await self._repository.move_all(moves, ENDLESS)
+
+
+_OURS = re.compile(r"(?P<id>[0-9a-f]{32})\.(?P<role>[a-z]+)\.[0-9a-f]{64}(#[0-9]+)?")
+_NEEDS = {"sent": mirror.needs_state}
+_NEEDS |= dict.fromkeys(("result", SIGNAL_COPY, PROMPT_COPY), mirror.needs_result)
+_BATCH = 500
+_LOOKS_PER_SECOND = 1000
+_BUSY_SECONDS, _IDLE_SECONDS = 0.5, 30
+
+
+class Sweeper:
+    """A job of the sender's relay, as only the sender knows when a copy is spent."""
+
+    def __init__(self, repository: Repository, service: str, transit: Transit) -> None:
+        self._repository = repository
+        self._service = service
+        self._transit = transit
+        self._poked = asyncio.Event()
+
+    def poke(self) -> None:
+        self._poked.set()
+
+    async def run(self) -> None:
+        pause = _BUSY_SECONDS
+        while True:
+            kept = await self.sweep()
+            # A long listing, as when a receiver is down, must not take over the relay.
+            await asyncio.sleep(max(kept / _LOOKS_PER_SECOND, _BUSY_SECONDS))
+            pause = _BUSY_SECONDS if self._poked.is_set() else min(pause * 2, _IDLE_SECONDS)
+            await wait_for(self._poked, pause)
+
+    async def sweep(self) -> int:
+        """Returns how many copies are still needed."""
+        service, repository = self._service, self._repository
+        named = map(_OURS.fullmatch, await self._transit.names(service))
+        copies = [copy for copy in named if copy and copy["role"] in _NEEDS]
+        kept = len(copies)
+        for at in range(0, len(copies), _BATCH):
+            batch = copies[at : at + _BATCH]
+            found = await repository.read_all([copy["id"] for copy in batch], ENDLESS)
+            pairs = zip(batch, found, strict=True)
+            if spent := [copy.string for copy, of in pairs if not _NEEDS[copy["role"]](of)]:
+                await self._transit.delete(service, spent)
+                kept -= len(spent)
+        return kept

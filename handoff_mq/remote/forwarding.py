@@ -9,25 +9,24 @@ from hashlib import sha256
 from itertools import islice
 
 from handoff_mq.concurrency.retries import ENDLESS
-from handoff_mq.model.cancelling import may_run_elsewhere
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.history import noted
-from handoff_mq.model.mailbox import Mailbox, signal_key
-from handoff_mq.model.names import new_token
-from handoff_mq.model.records import Records, has_ended, put
-from handoff_mq.model.requests import Requests, SignalRef, Verdicts
-from handoff_mq.model.rows import Change
-from handoff_mq.model.status import DeliveryStatus, Refused
-from handoff_mq.model.stored import SIGNAL_COPY
 from handoff_mq.outbox.access import Direct
-from handoff_mq.remote import mirror
+from handoff_mq.payloads.error_text import encrypt_text
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.history import noted
+from handoff_mq.records.names import new_token
+from handoff_mq.records.records import Records, has_ended, put
+from handoff_mq.records.rows import Change
+from handoff_mq.records.status import DeliveryStatus, Refused
+from handoff_mq.records.stored import SIGNAL_COPY
 from handoff_mq.remote.copies import Copies
-from handoff_mq.remote.receipt import Receipt
-from handoff_mq.steering.signals import Signals
-from handoff_mq.steering.standing import Standing, read_standing
-from handoff_mq.storage.error_text import encrypt_text
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.remote.rules import mirror
+from handoff_mq.remote.rules.receipt import Receipt
+from handoff_mq.remote.rules.requests import Requests, SignalRef, Verdicts
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits.rules.cancelling import may_run_elsewhere
+from handoff_mq.waits.rules.mailbox import Mailbox, signal_key
+from handoff_mq.waits.signals import Signals, Standing, read_standing
 
 log = logging.getLogger("handoff_mq")
 

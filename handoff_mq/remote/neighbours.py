@@ -10,11 +10,11 @@ import cbor2
 
 from handoff_mq.brokers.port import EVERYONE, Transport
 from handoff_mq.concurrency.tasks import race
-from handoff_mq.model import wire
-from handoff_mq.model.signing import Signer
-from handoff_mq.storage import presence
-from handoff_mq.storage.presence import Worker
-from handoff_mq.storage.repository import Repository
+from handoff_mq.payloads.rules.signing import Signer
+from handoff_mq.records import wire
+from handoff_mq.store import presence
+from handoff_mq.store.presence import Worker
+from handoff_mq.store.repository import Repository
 
 log = logging.getLogger("handoff_mq")
 

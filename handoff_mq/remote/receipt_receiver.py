@@ -6,21 +6,21 @@ from collections.abc import Iterable
 import cbor2
 
 from handoff_mq.concurrency.retries import ENDLESS, StatementTimeout
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.records import Records, from_row
-from handoff_mq.model.rows import NO_PARTS, Change, PartKey, Parts
-from handoff_mq.model.status import ExecutionStatus, Refused
-from handoff_mq.model.stored import PROMPT_COPY
-from handoff_mq.remote import mirror
+from handoff_mq.payloads.packed import Role
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.payloads.quarantine import Quarantine
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.records import Records, from_row
+from handoff_mq.records.rows import NO_PARTS, Change, PartKey, Parts
+from handoff_mq.records.status import ExecutionStatus, Refused
+from handoff_mq.records.stored import PROMPT_COPY
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.forwarding import Forwarder
-from handoff_mq.remote.receipt import Receipt
+from handoff_mq.remote.rules import mirror
+from handoff_mq.remote.rules.receipt import Receipt
 from handoff_mq.remote.transit.port import batches
-from handoff_mq.steering import prompts
-from handoff_mq.storage.packed import Role
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.quarantine import Quarantine
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import prompts
 
 
 class ReceiptReceiver:

@@ -1,4 +1,7 @@
-"""Runs the follow-ups between services: receipts, questions for them, signals and cancels."""
+"""Runs the follow-ups between services: receipts, questions for them, signals and cancels.
+
+Publishes what has no deadline and no record: receipts, questions, and dead letters passed on.
+"""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -7,29 +10,45 @@ from functools import partial
 
 import cbor2
 
-from handoff_mq.brokers.port import Address, Transport
+from handoff_mq.brokers.port import Address, Message, Outcome, Transport
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
 from handoff_mq.errors import BrokerUnavailable, StoreUnavailable
-from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.follow_ups import FORWARDS, QUESTIONS, REPORTS, FollowUp
-from handoff_mq.model.queues import Queue
-from handoff_mq.model.records import Records
-from handoff_mq.model.rows import Row
-from handoff_mq.model.status import Refused
-from handoff_mq.model.stored import PROMPT_COPY
-from handoff_mq.model.waits import WAIT
-from handoff_mq.remote import messages, mirror
+from handoff_mq.payloads.error_text import encrypt_text
+from handoff_mq.payloads.packed import Role
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records.envelope import Envelope, PayloadRef
+from handoff_mq.records.names import new_id
+from handoff_mq.records.queues import Queue
+from handoff_mq.records.records import Records
+from handoff_mq.records.rows import Row
+from handoff_mq.records.status import Refused
+from handoff_mq.records.stored import PROMPT_COPY
+from handoff_mq.records.wire import encode_message
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.forwarding import Forwarder
-from handoff_mq.remote.receipt import Receipt
+from handoff_mq.remote.rules import mirror
+from handoff_mq.remote.rules.follow_ups import FORWARDS, QUESTIONS, REPORTS, FollowUp
+from handoff_mq.remote.rules.receipt import Receipt
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import Settings
-from handoff_mq.steering import prompts
-from handoff_mq.storage.chores import Again, Duty, claim_and_do
-from handoff_mq.storage.error_text import encrypt_text
-from handoff_mq.storage.packed import Role
-from handoff_mq.storage.payloads import Payloads
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.chores import Again, Duty, claim_and_do
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import prompts
+from handoff_mq.waits.rules.awaited import WAIT
+
+
+async def publish(
+    transport: Transport, items: Mapping[Address, list[bytes]], settings: Settings
+) -> bool:
+    """False if the broker did not take them all."""
+    batch = []
+    for address, encoded in items.items():
+        fitting = settings.max_message_bytes // 2 // max(map(len, encoded))
+        most = max(min(settings.pack, fitting), 1)
+        for at in range(0, len(encoded), most):
+            batch.append(Message(address, new_id(), encode_message(encoded[at : at + most])))
+    return not batch or Outcome.FAILED not in await transport.publish(batch)
+
 
 _RETRY_MS = 500
 
@@ -149,5 +168,5 @@ class ReceiptSender:
         return damaged
 
     async def _publish(self, items: Mapping[Address, list[bytes]]) -> None:
-        if not await messages.publish(self._transport, items, self._settings):
+        if not await publish(self._transport, items, self._settings):
             raise BrokerUnavailable("the broker did not take a receipt, or a question for one")

@@ -5,8 +5,8 @@ from enum import Enum, Flag
 from typing import Any
 from zoneinfo import ZoneInfoNotFoundError
 
-from handoff_mq.model import cbor
-from handoff_mq.model.status import Refused
+from handoff_mq.records import cbor
+from handoff_mq.records.status import Refused
 from handoff_mq.state.allowlist import AllowList
 from handoff_mq.state.checks import check_fields
 from handoff_mq.state.compare import is_same

@@ -20,9 +20,9 @@ from contextlib import suppress
 from typing import Any
 
 from handoff_mq.errors import SerializationError
-from handoff_mq.model import cbor
-from handoff_mq.model.names import printable
-from handoff_mq.model.status import Refused
+from handoff_mq.records import cbor
+from handoff_mq.records.names import printable
+from handoff_mq.records.status import Refused
 from handoff_mq.state import exception_parts, http_parts
 from handoff_mq.state.allowlist import LoadedClasses
 from handoff_mq.state.class_names import STAND_IN, find_class, name_of, subclasses

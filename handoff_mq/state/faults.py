@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from handoff_mq.model.names import printable
+from handoff_mq.records.names import printable
 
 
 class Fault(Exception):

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, get_origin
 
 from handoff_mq.errors import SchemaError, SerializationError, TooLarge
-from handoff_mq.model.envelope import PayloadRef
-from handoff_mq.model.status import Reason, Refused, TooNew
+from handoff_mq.records.envelope import PayloadRef
+from handoff_mq.records.status import Reason, Refused, TooNew
 from handoff_mq.state import hints
 from handoff_mq.state.allowlist import AllowList
 from handoff_mq.state.checks import Check, check_for

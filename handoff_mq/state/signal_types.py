@@ -12,8 +12,8 @@ from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from handoff_mq.errors import SerializationError, TooLarge
-from handoff_mq.model.names import printable
-from handoff_mq.model.status import Reason, Refused, TooNew
+from handoff_mq.records.names import printable
+from handoff_mq.records.status import Reason, Refused, TooNew
 from handoff_mq.state.allowlist import AllowList
 from handoff_mq.state.class_names import in_module, name_of
 from handoff_mq.state.decoder import parse

@@ -11,9 +11,9 @@ from functools import cache
 from itertools import repeat, starmap
 from typing import TYPE_CHECKING, NamedTuple
 
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.records import Record
-from handoff_mq.model.status import Reason
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.records import Record
+from handoff_mq.records.status import Reason
 from handoff_mq.telemetry.providers import has_metrics, meter
 
 if TYPE_CHECKING:

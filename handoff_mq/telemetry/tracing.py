@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.status import Refused
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.status import Refused
 from handoff_mq.telemetry.providers import tracing_api
 
 BAGGAGE = "baggage"

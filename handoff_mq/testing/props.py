@@ -9,13 +9,13 @@ from typing import Any, cast
 from handoff_mq.brokers.embedded import EmbeddedTransport
 from handoff_mq.brokers.port import Message, Outcome, Receive
 from handoff_mq.errors import RowLocked
-from handoff_mq.model.durations import LAST_MOMENT
-from handoff_mq.model.queues import Phase
-from handoff_mq.model.rows import Change, Put, Row
+from handoff_mq.records.durations import LAST_MOMENT
+from handoff_mq.records.queues import Phase
+from handoff_mq.records.rows import Change, Put, Row
 from handoff_mq.settings import Settings
-from handoff_mq.storage import make_store
-from handoff_mq.storage.port import Heads, Held, Store, Take
-from handoff_mq.storage.sqlite.store import SqliteStore
+from handoff_mq.store import make_store
+from handoff_mq.store.port import Heads, Held, Store, Take
+from handoff_mq.store.sqlite.store import SqliteStore
 
 _ALL = 1_000_000
 

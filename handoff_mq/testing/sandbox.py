@@ -11,26 +11,27 @@ from typing import Any, Literal, Self, TypeVar
 from handoff_mq.concurrency import bridge
 from handoff_mq.destination import Destination
 from handoff_mq.errors import ConfigError, TransactionError
-from handoff_mq.maintenance.ticket_caller import room_times
-from handoff_mq.model.cancelling import is_placeholder
-from handoff_mq.model.delivery import Delivery
-from handoff_mq.model.durations import LAST_MOMENT, Duration, to_ms
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.names import Key, check_key, new_id, shown
-from handoff_mq.model.records import RECORD_KINDS
-from handoff_mq.model.status import Kind
-from handoff_mq.model.waits import is_never
+from handoff_mq.limits import pauses
+from handoff_mq.limits.ticket_caller import room_times
 from handoff_mq.mq import HandoffMQ, drain, engine_of
 from handoff_mq.outbox.route import route_of
+from handoff_mq.payloads.fetching import Loaded
+from handoff_mq.payloads.packed import Role
 from handoff_mq.processes.worker import make_inbox, make_schedulers
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.durations import LAST_MOMENT, Duration, to_ms
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.names import Key, check_key, new_id, shown
+from handoff_mq.records.records import RECORD_KINDS
+from handoff_mq.records.status import Kind
 from handoff_mq.settings import EMBEDDED, Settings
-from handoff_mq.storage import make_store, pauses
-from handoff_mq.storage.fetching import Loaded
-from handoff_mq.storage.packed import Role
-from handoff_mq.storage.repository import Survey
+from handoff_mq.store import make_store
+from handoff_mq.store.repository import Survey
 from handoff_mq.testing.fresh import FreshProcess
 from handoff_mq.testing.props import Controls, EchoingTransport, shifted_store
 from handoff_mq.testing.watching import SandboxObserver
+from handoff_mq.waits.rules.awaited import is_never
+from handoff_mq.waits.rules.cancelling import is_placeholder
 
 T = TypeVar("T")
 Moment = Literal["before", "during", "after"]

@@ -9,13 +9,13 @@ from typing import Any
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.retries import BRIEF
-from handoff_mq.execution.attempt import Attempt
-from handoff_mq.execution.causes import causes
-from handoff_mq.execution.ending import end_attempt
-from handoff_mq.execution.observer import Observer
-from handoff_mq.model.endings import How, Outcome, Policy
-from handoff_mq.model.execution import Execution
-from handoff_mq.storage.leases import Lease
+from handoff_mq.context.attempt import Attempt
+from handoff_mq.context.ending import end_attempt
+from handoff_mq.records.endings import How, Outcome, Policy
+from handoff_mq.records.execution import Execution
+from handoff_mq.steps.causes import causes
+from handoff_mq.steps.observer import Observer
+from handoff_mq.store.leases import Lease
 
 _THREAD_SECONDS = 10
 _TURNS_TO_A_CALLER = 3

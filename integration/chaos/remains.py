@@ -5,7 +5,7 @@ import re
 import time
 
 from handoff_mq import HandoffMQ
-from handoff_mq.storage import pools
+from handoff_mq.payloads import pools
 from integration.chaos import cases
 from integration.chaos.rig import KEY
 from tests.support import raw, servers

@@ -4,14 +4,14 @@ import os
 
 from handoff_mq.brokers.port import Outcome
 from handoff_mq.brokers.rabbitmq import RabbitTransport
-from handoff_mq.maintenance import lost_messages
-from handoff_mq.model import acceptance
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.order import Advance
-from handoff_mq.model.records import change, put
+from handoff_mq.inbox import rules as acceptance
+from handoff_mq.ordering.rules.order import Advance
 from handoff_mq.outbox.writer import Outbox
-from handoff_mq.steering.signals import Signals
-from handoff_mq.storage.leases import Lease
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import change, put
+from handoff_mq.relay import lost_messages
+from handoff_mq.store.leases import Lease
+from handoff_mq.waits.signals import Signals
 
 
 def fencing():

@@ -1,7 +1,7 @@
 import pytest
 
-from handoff_mq.maintenance import lost_messages
-from handoff_mq.remote import mirror
+from handoff_mq.relay import lost_messages
+from handoff_mq.remote.rules import mirror
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from handoff_mq.brokers.rabbitmq import RabbitTransport
 from handoff_mq.remote.transit.objects import FolderTransit
-from handoff_mq.steering import steering
+from handoff_mq.waits import steering
 from integration.servers.programs import find
 from integration.services.helpers import copies, is_published, until_transit_is_empty
 from tests.support import raw

@@ -7,9 +7,9 @@ import cbor2
 import pytest
 
 from handoff_mq import KeyConflict, Reject
-from handoff_mq.model.wire import encode_message
-from handoff_mq.remote.receipt import Receipt
+from handoff_mq.records.wire import encode_message
 from handoff_mq.remote.receipt_receiver import ReceiptReceiver
+from handoff_mq.remote.rules.receipt import Receipt
 from integration.services.helpers import echoing, transit_of, until_transit_is_empty
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from handoff_mq import HandoffFailed, Reject, SchemaError
-from handoff_mq.steering import steering
+from handoff_mq.waits import steering
 from integration.services.helpers import is_published, until_transit_is_empty
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status

@@ -2,7 +2,7 @@
 
 from handoff_mq import HandoffMQ
 from handoff_mq.brokers import make_transport
-from handoff_mq.storage import make_store
+from handoff_mq.store import make_store
 from tests.crashes.effects import Effects
 from tests.support.waiting import result, until
 

@@ -5,8 +5,8 @@ import os
 import signal
 from collections import defaultdict
 
-from handoff_mq.model.queues import Queue
 from handoff_mq.processes.supervisor import Supervisor
+from handoff_mq.records.queues import Queue
 
 
 class Effects:

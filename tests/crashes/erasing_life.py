@@ -2,7 +2,8 @@
 
 from handoff_mq import HandoffMQ, Reject
 from handoff_mq.brokers import make_transport
-from handoff_mq.storage import make_store, pools
+from handoff_mq.payloads import pools
+from handoff_mq.store import make_store
 from tests.crashes.effects import Effects
 from tests.support import raw
 from tests.support.histories import KEY, found_in, history

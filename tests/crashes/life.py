@@ -13,11 +13,11 @@ from pathlib import Path
 
 from handoff_mq import HandoffMQ, Reject, current
 from handoff_mq.brokers import make_transport
-from handoff_mq.maintenance import lost_messages
-from handoff_mq.remote import mirror
+from handoff_mq.relay import lost_messages
+from handoff_mq.remote.rules import mirror
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import Settings
-from handoff_mq.storage import make_store
+from handoff_mq.store import make_store
 from tests.crashes.cycle_life import CycleLife
 from tests.crashes.effects import Effects
 from tests.crashes.erasing_life import ErasingLife

@@ -4,7 +4,8 @@ from contextlib import suppress
 
 from handoff_mq import HandoffMQ, Reject, RetryAfter
 from handoff_mq.brokers import make_transport
-from handoff_mq.storage import limiter, make_store
+from handoff_mq.limits import limiter
+from handoff_mq.store import make_store
 from tests.crashes.effects import Effects
 from tests.support import inside
 from tests.support.waiting import result, until

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-from handoff_mq.model import crashes
+from handoff_mq.records import history
 from handoff_mq.testing import Sandbox
 
 _MOST_ROUNDS = 20
@@ -49,7 +49,7 @@ async def durable(mq, scenario, *, streams=False):
         calls.append(None)
         outputs.append(await scene.play())
 
-    with Sandbox(mq, replay=True) as sandbox, patch.object(crashes, "_LAPSES_OF_A_CRASH_LOOP", 999):
+    with Sandbox(mq, replay=True) as sandbox, patch.object(history, "_LAPSES_OF_A_CRASH_LOOP", 999):
         _crash_after_every_record(sandbox._observer)
         handoff = await channel.send(None)
         for _ in range(_MOST_ROUNDS):

@@ -3,9 +3,9 @@
 import httpx
 import pytest
 
+from handoff_mq.events import rules as events
 from handoff_mq.integrations.runs import Run
 from handoff_mq.integrations.sse import EventStream
-from handoff_mq.model import events
 from tests.support.waiting import result
 
 

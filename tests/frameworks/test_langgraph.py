@@ -15,7 +15,7 @@ from langgraph.types import interrupt
 
 from handoff_mq import current
 from handoff_mq.integrations import langgraph
-from handoff_mq.integrations.graph_saver import JournalSaver
+from handoff_mq.integrations.langgraph.saver import JournalSaver
 from handoff_mq.integrations.runs import Run
 from tests.frameworks.provider import ANSWER, World
 from tests.frameworks.with_langgraph import model

@@ -15,7 +15,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
 from handoff_mq import current
-from handoff_mq.integrations import graph_requests, langgraph
+from handoff_mq.integrations import langgraph
+from handoff_mq.integrations.langgraph import requests
 from tests.frameworks.comparison import compare
 from tests.frameworks.graph_scenes import Shop, crash_after_every_log_record, scene
 from tests.frameworks.test_langgraph import answer_all, handling
@@ -64,7 +65,7 @@ async def test_a_prompt_that_differs_only_in_the_clock_gets_the_approved_replies
 async def test_any_other_change_to_a_request_is_a_mismatch_until_it_is_accepted(
     mq, monkeypatch, callee
 ):
-    monkeypatch.setattr(graph_requests, "_PATIENCE", 0.05)
+    monkeypatch.setattr(requests, "_PATIENCE", 0.05)
     shop = drafts()
 
     async def work():

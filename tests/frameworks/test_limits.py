@@ -15,7 +15,7 @@ from handoff_mq.integrations.langgraph import run
 from handoff_mq.integrations.providers import refusals
 from handoff_mq.integrations.pydantic_ai import Durable
 from handoff_mq.integrations.runs import Run
-from handoff_mq.storage.limiter import read_usage
+from handoff_mq.limits.limiter import read_usage
 from handoff_mq.testing import Sandbox
 from tests.frameworks import with_langgraph, with_pydantic_ai
 from tests.frameworks.provider import ANSWER, World

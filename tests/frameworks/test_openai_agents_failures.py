@@ -12,7 +12,8 @@ from agents.sandbox import SandboxAgent, SandboxRunConfig
 from agents.sandbox.capabilities import Memory
 
 from handoff_mq import RetryAfter
-from handoff_mq.integrations import agents_models, openai_agents
+from handoff_mq.integrations import openai_agents
+from handoff_mq.integrations.openai_agents import models
 from handoff_mq.testing import Sandbox
 from tests.frameworks.openai_agents_parts import (
     RETRY,
@@ -187,4 +188,4 @@ async def test_a_tool_that_leaves_what_cannot_be_stored_in_the_context_is_a_dead
 def test_an_sdk_that_lacks_a_hook_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(run_loop, "get_response_with_retry", lambda get_response: None)
     with pytest.raises(ImportError, match=r"get_response_with_retry\(get_response, timeout\)"):
-        agents_models.install()
+        models.install()

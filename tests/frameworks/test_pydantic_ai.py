@@ -29,10 +29,10 @@ from pydantic_ai.external_events import wait_for_external_event
 
 from handoff_mq import HandoffFailed, Reject
 from handoff_mq.concurrency.retries import BRIEF
-from handoff_mq.execution.journal import keys_of, read_journal
 from handoff_mq.integrations import pydantic_ai as integration
 from handoff_mq.integrations.pydantic_ai import Durable
-from handoff_mq.model.records import change
+from handoff_mq.records.records import change
+from handoff_mq.steps.journal import keys_of, read_journal
 from tests.frameworks.provider import ANSWER, World
 from tests.frameworks.with_pydantic_ai import model
 from tests.shared.test_events import collect, standing

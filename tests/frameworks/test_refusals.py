@@ -38,7 +38,7 @@ from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.integrations import langgraph, openai_agents
 from handoff_mq.integrations.providers import refusals
 from handoff_mq.integrations.pydantic_ai import Durable
-from handoff_mq.storage.limiter import read_usage
+from handoff_mq.limits.limiter import read_usage
 from tests.support import inside
 from tests.support.waiting import result
 

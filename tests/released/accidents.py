@@ -8,9 +8,9 @@ import signal
 from contextlib import suppress
 from unittest import mock
 
-from handoff_mq.consumer.dealer import Dealer
-from handoff_mq.model import obituaries
 from handoff_mq.outbox.sharing import Sharing
+from handoff_mq.records import obituaries
+from handoff_mq.worker.dealer import Dealer
 from tests.support import tampering
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from handoff_mq import HandoffFailed, Reject, SchemaError
-from handoff_mq.maintenance import waking
-from handoff_mq.model import records
+from handoff_mq.records import records
+from handoff_mq.waits import waking
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status
 

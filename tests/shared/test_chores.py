@@ -3,14 +3,16 @@
 import cbor2
 import pytest
 
-from handoff_mq.model import departures, nudges, tickets
-from handoff_mq.model.rows import Change
+from handoff_mq.limits.rules import tickets
+from handoff_mq.ordering.rules import lines
+from handoff_mq.records.rows import Change
+from handoff_mq.waits.rules import nudges
 from tests.support import inside
 
 QUEUES = {
     "nudge": nudges.NUDGES,
-    "departure": departures.DEPARTURES,
-    "vacancy": departures.vacancies("c"),
+    "departure": lines.DEPARTURES,
+    "vacancy": lines.vacancies("c"),
     "ticket": tickets.queue_of("llm"),
 }
 

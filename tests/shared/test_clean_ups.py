@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from handoff_mq.consumer import winding_up
+from handoff_mq.worker import winding_up
 from tests.shared.two_ways import Gate, both_ways, consume, ending, replayed, start, written_as
 from tests.support.waiting import failure, until
 

@@ -3,9 +3,9 @@ import hashlib
 import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, KeyConflict, Reject
-from handoff_mq.consumer import shim
-from handoff_mq.model.rows import Change
 from handoff_mq.outbox.route import route_of
+from handoff_mq.records.rows import Change
+from handoff_mq.worker import shim
 from tests.support import inside, raw
 from tests.support.histories import KEY, KINDS, NEW_KEY, Desk, found_in, history, markers
 from tests.support.waiting import failure, result, until_status

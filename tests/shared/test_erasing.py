@@ -5,10 +5,10 @@ import uuid
 import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, Reject
-from handoff_mq.model.names import derive_id
-from handoff_mq.model.stored import SIGNING_BOARD
-from handoff_mq.steering import steering
-from handoff_mq.storage.repository import Repository
+from handoff_mq.records.names import derive_id
+from handoff_mq.records.stored import SIGNING_BOARD
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import steering
 from tests.support import inside, raw
 from tests.support.histories import KEY, KINDS, Desk, found_in, history
 from tests.support.waiting import PATIENCE, failure, result, until, until_status

@@ -2,8 +2,8 @@ from contextlib import suppress
 
 import pytest
 
-from handoff_mq.steering import joins
-from handoff_mq.storage.repository import Repository
+from handoff_mq.store.repository import Repository
+from handoff_mq.waits import joins
 from tests.support import raw
 from tests.support.histories import KEY, NEW_KEY, history
 from tests.support.waiting import failure, result

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, Reject, SerializationError, TooLarge, current
-from handoff_mq.model import events as limits
+from handoff_mq.events import rules as limits
 from tests.support import inside, tampering
 from tests.support.waiting import until
 

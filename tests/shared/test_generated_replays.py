@@ -2,8 +2,8 @@
 
 import pytest
 
-from handoff_mq.execution import replay, undoing
-from handoff_mq.execution.mismatches import Mismatches
+from handoff_mq.steps import replay, undoing
+from handoff_mq.steps.mismatches import Mismatches
 from tests.support.generated import staging
 
 SIZE = 25

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from handoff_mq import current
-from handoff_mq.storage import tenant_places
+from handoff_mq.ordering import tenant_places
 from tests.support.waiting import failure, result, until
 
 

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from handoff_mq.consumer import isolation
-from handoff_mq.model.execution import Execution
-from handoff_mq.model.records import change
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import change
+from handoff_mq.worker import isolation
 from tests.support import inside
 from tests.support.waiting import PATIENCE, failure, result, until, until_status
 
@@ -165,7 +165,7 @@ async def supervised(app, count, work):
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_several_poisons_are_stopped_and_their_long_neighbours_are_not(app, mq, workers):
     app.write("""
-        from handoff_mq.consumer import isolation
+        from handoff_mq.worker import isolation
         isolation._TURN_MS = isolation._CALM_MS = 200
 
         @mq.channel("c").consumer(max_attempts=1)

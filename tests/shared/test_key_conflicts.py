@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from handoff_mq import KeyConflict, current
-from handoff_mq.model.records import change
+from handoff_mq.records.records import change
 from tests.support import inside
 from tests.support.histories import KEY, NEW_KEY
 from tests.support.waiting import result

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from handoff_mq.consumer import slots
-from handoff_mq.execution import lending
+from handoff_mq.waits import lending
+from handoff_mq.worker import slots
 from tests.support import inside
 from tests.support.waiting import PATIENCE, failure, result, until, until_status
 

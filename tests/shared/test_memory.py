@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import pytest
 
 from handoff_mq import ConfigError, HandoffMQ
-from handoff_mq.consumer import memory
-from handoff_mq.execution.attempt import current_attempt
+from handoff_mq.context.attempt import current_attempt
+from handoff_mq.worker import memory
 from tests.support import inside
 from tests.support.waiting import PATIENCE, failure, result, until, until_status
 

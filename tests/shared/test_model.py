@@ -9,19 +9,19 @@ from hypothesis import strategies as st
 
 from handoff_mq import HandoffMQ, KeyConflict, Reject
 from handoff_mq.brokers.port import DEAD, Outcome
-from handoff_mq.consumer.work import Work
-from handoff_mq.maintenance.lapsed_leases import Rescuer
-from handoff_mq.maintenance.sequencer import Sequencer
-from handoff_mq.maintenance.waking import Waker
-from handoff_mq.model.envelope import Envelope
-from handoff_mq.model.wire import decode_message
+from handoff_mq.ordering.sequencer import Sequencer
 from handoff_mq.processes.worker import _make_runner
+from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.wire import decode_message
 from handoff_mq.relay.shipper import Shipper
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.exports import Exporter
-from handoff_mq.storage import looks
-from handoff_mq.storage.repository import Claim
-from handoff_mq.storage.watcher import Watcher
+from handoff_mq.store import looks
+from handoff_mq.store.lapsed_leases import Rescuer
+from handoff_mq.store.repository import Claim
+from handoff_mq.store.watcher import Watcher
+from handoff_mq.waits.waking import Waker
+from handoff_mq.worker.work import Work
 from tests.support import inside, machines
 from tests.support.time_machine import TimeMachine
 

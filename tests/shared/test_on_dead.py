@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from handoff_mq import ConfigError, Reject
-from handoff_mq.consumer.notices import Notifier
+from handoff_mq.worker.notices import Notifier
 from tests.support import inside
 from tests.support.waiting import failure, until
 
@@ -83,8 +83,8 @@ async def test_a_kill_after_any_write_of_a_schedule_or_a_notice_loses_and_double
     app, make_mq, namespace
 ):
     app.write("""
-        from handoff_mq.consumer import scheduler
-        from handoff_mq.storage.repository import Repository
+        from handoff_mq.schedules import scheduler
+        from handoff_mq.store.repository import Repository
 
         jobs, notices = mq.channel("jobs"), mq.channel("notices")
         jobs.schedule("@yearly", missed="all")(lambda at: at.year)

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, Reject
-from handoff_mq.model.lines import PAGE, order_line
-from handoff_mq.model.rows import Change, Put
+from handoff_mq.ordering.rules.lines import PAGE, order_line
+from handoff_mq.records.rows import Change, Put
 from handoff_mq.testing import Sandbox
 from tests.support import inside
 from tests.support.waiting import failure, result, until, until_status

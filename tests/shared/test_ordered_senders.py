@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from handoff_mq import ConfigError, current
-from handoff_mq.outbox import ordered
-from handoff_mq.storage import looks
+from handoff_mq.ordering import ordered
+from handoff_mq.store import looks
 from tests.support import inside
 from tests.support.waiting import failure, result
 

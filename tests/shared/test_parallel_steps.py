@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from handoff_mq import ConfigError, LeaseLost, Reject, current
-from handoff_mq.execution import finishing
+from handoff_mq.steps import finishing
 from tests.support.waiting import failure, result, until, until_status
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from handoff_mq import Reject, StoreUnavailable
 from handoff_mq.brokers.port import DEAD
-from handoff_mq.model.records import change
 from handoff_mq.processes.worker import make_inbox
-from handoff_mq.storage.repository import Claim
+from handoff_mq.records.records import change
+from handoff_mq.store.repository import Claim
 from tests.support import inside
 from tests.support.waiting import result, until
 

@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from handoff_mq.consumer import handler_runner
 from handoff_mq.testing import Sandbox
+from handoff_mq.worker import handler_runner
 from tests.shared.two_ways import answer, both_ways, consume, ending, fail_first, start
 from tests.support.waiting import result, until
 

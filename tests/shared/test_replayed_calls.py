@@ -8,8 +8,8 @@ from dataclasses import dataclass, make_dataclass
 
 import pytest
 
-from handoff_mq.execution import replay
-from handoff_mq.model import events
+from handoff_mq.events import rules as events
+from handoff_mq.steps import replay
 from tests.shared.two_ways import (
     answer,
     both_ways,

@@ -1,4 +1,4 @@
-from handoff_mq.storage import make_store
+from handoff_mq.store import make_store
 from handoff_mq.testing import Sandbox
 from tests.support.waiting import failure, result
 

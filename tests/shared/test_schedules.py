@@ -4,7 +4,7 @@ from itertools import islice
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.model.cron import Cron
+from handoff_mq.schedules.rules import Cron
 from handoff_mq.testing import Sandbox
 from tests.support.waiting import until
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from handoff_mq import Reject
-from handoff_mq.model.rows import Change
-from handoff_mq.storage import pools
-from handoff_mq.storage.repository import Repository
+from handoff_mq.payloads import pools
+from handoff_mq.records.rows import Change
+from handoff_mq.store.repository import Repository
 from handoff_mq.testing import Sandbox
 from tests.support import inside, raw
 from tests.support.histories import KEY, history, turn

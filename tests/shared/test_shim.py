@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from handoff_mq.model.envelope import PayloadRef
-from handoff_mq.model.records import to_row
-from handoff_mq.model.rows import Change, Put
-from handoff_mq.storage.packed import Packed
+from handoff_mq.payloads.packed import Packed
+from handoff_mq.records.envelope import PayloadRef
+from handoff_mq.records.records import to_row
+from handoff_mq.records.rows import Change, Put
 from tests.support import inside
 from tests.support.waiting import failure, result
 

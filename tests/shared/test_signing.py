@@ -6,9 +6,9 @@ import cbor2
 import pytest
 
 from handoff_mq import HandoffFailed, Reject
-from handoff_mq.model.envelope import PayloadRef
-from handoff_mq.model.rows import Change
-from handoff_mq.storage.packed import Role, head_name
+from handoff_mq.payloads.packed import Role, head_name
+from handoff_mq.records.envelope import PayloadRef
+from handoff_mq.records.rows import Change
 from tests.support import inside
 from tests.support.waiting import failure, result
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from handoff_mq import NotDelivered, Reject, RetryAfter, current
-from handoff_mq.model import endings
+from handoff_mq.records import endings
 from tests.shared.two_ways import answer, both_ways, consume, ending, fail_first, start
 from tests.support.waiting import failure, until
 

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
+from handoff_mq.records.rows import ABSENT, Change, Put, Row
 from handoff_mq.settings import Settings
-from handoff_mq.storage import make_store
-from handoff_mq.storage.port import Held, Take
+from handoff_mq.store import make_store
+from handoff_mq.store.port import Held, Take
 from tests.support.waiting import until
 
 LATER = 2**50

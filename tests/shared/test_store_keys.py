@@ -1,8 +1,8 @@
 import pytest
 
 from handoff_mq import ConfigError, Reject, settings
-from handoff_mq.model import subjects
-from handoff_mq.storage import looks
+from handoff_mq.records import subjects
+from handoff_mq.store import looks
 from tests.support import raw
 from tests.support.histories import KEY, NEW_KEY
 from tests.support.waiting import failure, result

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.consumer.dealer import Dealer
-from handoff_mq.model import turns
+from handoff_mq.ordering.rules import tenants as turns
 from handoff_mq.testing import Sandbox
+from handoff_mq.worker.dealer import Dealer
 from tests.support import inside
 from tests.support.waiting import failure, result, until
 

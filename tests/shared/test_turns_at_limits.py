@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from handoff_mq.storage import limiter
+from handoff_mq.limits import limiter
 from handoff_mq.testing import Sandbox
 from tests.support.waiting import result, until
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from handoff_mq import ConfigError, NotDelivered, Reject, current
-from handoff_mq.execution import replay
+from handoff_mq.steps import replay
 from handoff_mq.testing import Sandbox
 from tests.shared.two_ways import (
     Gate,

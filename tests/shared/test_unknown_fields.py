@@ -3,7 +3,7 @@
 import cbor2
 import pytest
 
-from handoff_mq.model.envelope import Envelope
+from handoff_mq.records.envelope import Envelope
 from tests.support import inside, tampering
 from tests.support.waiting import failure, result
 

@@ -108,7 +108,7 @@ async def test_signals_race_each_other_and_the_timeout(app, mq):
 
 async def test_children_end_together_and_while_their_parent_suspends(app, mq):
     app.write("""
-        from handoff_mq.maintenance import waking
+        from handoff_mq.waits import waking
         waking.FIRST_CHECK_MS = 3_600_000  # so that only a nudge can wake a parent
         workers = mq.channel("workers")
 

@@ -8,8 +8,9 @@ import anyio
 import pytest
 
 from handoff_mq import HandoffFailed, current
-from handoff_mq.execution import idling, lending
-from handoff_mq.storage import limiter, tenant_places
+from handoff_mq.limits import limiter
+from handoff_mq.ordering import tenant_places
+from handoff_mq.waits import idling, lending
 from tests.shared.test_idle_handlers import Gauge
 from tests.support.waiting import failure, result, until
 

@@ -15,14 +15,14 @@ import pytest
 from pydantic import BaseModel, create_model
 
 from handoff_mq import SchemaError, SerializationError, TooLarge
-from handoff_mq.model.status import Refused
+from handoff_mq.records.status import Refused
 from handoff_mq.state.catalog import Catalog
 from tests.state.codec import LIMIT, cross, encode, schema
 from tests.support.docs import ROOT
 
 PRELUDE = """
 import pathlib, sys
-from handoff_mq.model.status import Refused
+from handoff_mq.records.status import Refused
 from handoff_mq.state.catalog import Catalog
 """
 CROSS = """

@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, Field, create_model
 
 from handoff_mq import Lazy, SchemaError
-from handoff_mq.model.status import Refused
+from handoff_mq.records.status import Refused
 from tests.state.codec import encode, schema
 
 

@@ -12,7 +12,7 @@ import requests
 import tenacity
 
 from handoff_mq import SerializationError, TooLarge
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.records.status import Reason, Refused
 from handoff_mq.state.exceptions import restore_exception, store_exception
 from handoff_mq.state.outline import outline
 from tests.state import raisers

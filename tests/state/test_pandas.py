@@ -16,7 +16,7 @@ import pytest
 from dateutil import tz
 
 from handoff_mq import SchemaError, SerializationError, TooLarge
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.records.status import Reason, Refused
 from handoff_mq.state.outline import outline
 from tests.state.codec import cross, encode, schema
 from tests.state.tables import PARIS, TABLES, assert_same, every_dtype, sales

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from handoff_mq import SerializationError
-from handoff_mq.model.encryption import PLAIN
-from handoff_mq.model.envelope import Envelope, PayloadRef
-from handoff_mq.model.status import Refused
-from handoff_mq.model.wire import decode_message
+from handoff_mq.payloads.fetching import Fetcher
+from handoff_mq.payloads.rules.encryption import PLAIN
+from handoff_mq.records.envelope import Envelope, PayloadRef
+from handoff_mq.records.status import Refused
+from handoff_mq.records.wire import decode_message
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.forms import BY_NAME
 from handoff_mq.state.outline import outline
-from handoff_mq.storage.fetching import Fetcher
 from tests.state.codec import cross, encode, schema
 
 seeded = settings(

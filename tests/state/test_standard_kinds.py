@@ -15,7 +15,7 @@ import pytest
 from dateutil import tz
 
 from handoff_mq import SchemaError, SerializationError
-from handoff_mq.model.status import Reason, Refused
+from handoff_mq.records.status import Reason, Refused
 from handoff_mq.state.outline import outline
 from tests.state.codec import cross, encode, schema
 

@@ -4,16 +4,15 @@ from contextlib import asynccontextmanager
 
 from handoff_mq import StoreUnavailable
 from handoff_mq.brokers.embedded import EmbeddedTransport
-from handoff_mq.model.records import change
-from handoff_mq.model.rows import Change
-from handoff_mq.model.wire import encode_message
+from handoff_mq.payloads.chunks import CHUNKED_FROM, Listing, name_of
+from handoff_mq.payloads.packed import Role, head_name
 from handoff_mq.processes.relay import Relay
 from handoff_mq.processes.supervisor import Supervisor
 from handoff_mq.processes.worker import make_inbox
-from handoff_mq.storage.chunks import CHUNKED_FROM
-from handoff_mq.storage.listings import Listing, name_of
-from handoff_mq.storage.packed import Role, head_name
-from handoff_mq.storage.watcher import Watcher
+from handoff_mq.records.records import change
+from handoff_mq.records.rows import Change
+from handoff_mq.records.wire import encode_message
+from handoff_mq.store.watcher import Watcher
 
 
 def repository(mq):

@@ -4,8 +4,8 @@ from io import BytesIO
 
 import cbor2
 
-from handoff_mq.model.names import new_token
-from handoff_mq.model.rows import Change, Put
+from handoff_mq.records.names import new_token
+from handoff_mq.records.rows import Change, Put
 from tests.support import inside
 
 

@@ -1,7 +1,7 @@
 """Moves the clock of any real store, by moving its rows the other way."""
 
-from handoff_mq.model.rows import Change, Put
-from handoff_mq.storage import make_store
+from handoff_mq.records.rows import Change, Put
+from handoff_mq.store import make_store
 
 
 def _moved(row, ms):

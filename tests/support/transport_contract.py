@@ -8,7 +8,7 @@ import pytest
 from handoff_mq.brokers import make_transport
 from handoff_mq.brokers.port import Address, Message, Outcome
 from handoff_mq.concurrency.tasks import cancel, race
-from handoff_mq.model.names import new_id
+from handoff_mq.records.names import new_id
 from handoff_mq.settings import Settings
 from tests.support.waiting import until
 

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from handoff_mq.errors import HandoffFailed
-from handoff_mq.model.records import RECORD_KINDS, Records, from_row, group
-from handoff_mq.model.rows import Change, PartKey, Row
-from handoff_mq.model.status import Refused
 from handoff_mq.outbox.access import Insert, OwnStore, merged
-from handoff_mq.storage.error_text import encrypted
+from handoff_mq.payloads.error_text import encrypted
+from handoff_mq.records.records import RECORD_KINDS, Records, from_row, group
+from handoff_mq.records.rows import Change, PartKey, Row
+from handoff_mq.records.status import Refused
 
 
 class Joined(ABC):

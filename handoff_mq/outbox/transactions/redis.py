@@ -13,14 +13,14 @@ import redis.asyncio
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.errors import TransactionError
-from handoff_mq.model.queues import Queue
-from handoff_mq.model.rows import ABSENT, Change, Put, Row
-from handoff_mq.model.status import Kind
 from handoff_mq.outbox.access import Direct, Insert, OwnStore, merged
 from handoff_mq.outbox.transactions import refusals
-from handoff_mq.storage.error_text import encrypted
-from handoff_mq.storage.packed import Role, head_name
-from handoff_mq.storage.redis.scripts import change_arguments, key_prefix, script
+from handoff_mq.payloads.error_text import encrypted
+from handoff_mq.payloads.packed import Role, head_name
+from handoff_mq.records.queues import Queue
+from handoff_mq.records.rows import ABSENT, Change, Put, Row
+from handoff_mq.records.status import Kind
+from handoff_mq.store.redis.scripts import change_arguments, key_prefix, script
 
 _checked: WeakKeyDictionary[Any, set[tuple[str, str]]] = WeakKeyDictionary()
 """For each connection pool that has been checked, the stores that it reaches."""

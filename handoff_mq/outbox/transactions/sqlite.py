@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from handoff_mq.concurrency.threads import Caller
-from handoff_mq.model.rows import Change, PartKey, Row
 from handoff_mq.outbox.access import OwnStore
 from handoff_mq.outbox.transactions import refusals
 from handoff_mq.outbox.transactions.joined import Joined
-from handoff_mq.storage.sqlite.tables import Execute, Tables, as_rows
+from handoff_mq.records.rows import Change, PartKey, Row
+from handoff_mq.store.sqlite.tables import Execute, Tables, as_rows
 
 Run = Callable[[Callable[[Execute], Any]], Awaitable[Any]]
 """Calls a function with a way to execute statements, wherever the connection can be used."""

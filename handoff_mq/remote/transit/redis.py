@@ -5,11 +5,11 @@ from typing import Any
 
 from redis.exceptions import NoPermissionError
 
-from handoff_mq.model.stored import RESULT_PART
+from handoff_mq.records.stored import RESULT_PART
 from handoff_mq.remote.transit.port import Place
-from handoff_mq.storage.redis.client import Client
-from handoff_mq.storage.redis.failures import Full
-from handoff_mq.storage.redis.scripts import key_prefix
+from handoff_mq.store.redis.client import Client
+from handoff_mq.store.redis.failures import Full
+from handoff_mq.store.redis.scripts import key_prefix
 
 _PUT_WHEN_FULL = "#!lua flags=allow-oom\nreturn redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])"
 

@@ -13,7 +13,7 @@ import typer
 from handoff_mq.cli import app
 
 IMPORTED_ON_FIRST_USE = (
-    *(f"handoff_mq.storage.{kind}.store" for kind in ("postgres", "redis", "sqlite")),
+    *(f"handoff_mq.store.{kind}.store" for kind in ("postgres", "redis", "sqlite")),
     *("handoff_mq.brokers.rabbitmq", "pyfastcdc", "tenacity", "uvloop", "zstandard"),
 )
 

@@ -5,8 +5,8 @@ from collections import Counter
 from functools import partial
 from unittest.mock import patch
 
-from handoff_mq.execution.attempt import current_attempt
-from handoff_mq.model import crashes
+from handoff_mq.context.attempt import current_attempt
+from handoff_mq.records import history
 from handoff_mq.testing import Sandbox
 from tests.support.generated import oracle
 from tests.support.generated.playing import Play, World, answer, mix, worlds
@@ -52,7 +52,7 @@ async def run(mq, seeds, store=None):
     worlds.clear()
     with (
         Sandbox(mq, store=store, replay=True) as sandbox,
-        patch.object(crashes, "_LAPSES_OF_A_CRASH_LOOP", 999),
+        patch.object(history, "_LAPSES_OF_A_CRASH_LOOP", 999),
     ):
         handoffs = {}
         for script in map(generate, seeds):

@@ -1,1 +1,0 @@
-"""The receiving side: accept into the inbox, verify, and run handlers and sinks."""

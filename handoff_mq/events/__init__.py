@@ -1,0 +1,1 @@
+"""What a handler emits, and how it is stored and read."""

@@ -1,1 +1,0 @@
-"""One attempt at an execution, shared by publishers and consumers: steps, checkpoints, sends."""

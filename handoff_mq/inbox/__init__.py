@@ -1,0 +1,1 @@
+"""Takes envelopes from the broker, and stores an execution for each."""

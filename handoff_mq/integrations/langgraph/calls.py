@@ -1,0 +1,363 @@
+"""Takes the model, tool and retriever calls that the nodes of a run make to their records.
+
+A node can reach any model or tool, and a callback cannot answer a call. So we wrap the methods of
+the base classes that all calls pass through. Outside a run the wrappers only pass a call on.
+
+Refuses a node that reads a stream of events, or a graph's stream.
+
+A finished call or node would send such a stream nothing when its reader starts again.
+"""
+
+import asyncio
+import copy
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import aclosing, closing, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple, NoReturn
+
+from langchain_core.language_models import BaseChatModel, BaseLLM
+from langchain_core.outputs import ChatGeneration, Generation, LLMResult
+from langchain_core.retrievers import BaseRetriever
+from langchain_core.runnables import Runnable
+from langchain_core.tools import BaseTool
+from langgraph.pregel import Pregel
+
+from handoff_mq.errors import ConfigError, HandoffError
+from handoff_mq.integrations.langgraph.jobs import current_job, in_its_job, submit_from_a_node
+from handoff_mq.integrations.langgraph.nodes import Node, current_node
+from handoff_mq.integrations.langgraph.notes import Call, is_pause
+from handoff_mq.integrations.langgraph.requests import without_clock
+from handoff_mq.records.status import Reason, Refused
+from handoff_mq.store.leases import outliving
+
+Method = Callable[..., Any]
+
+_EVENTS = "stream_events", "astream_events"
+_invoked: ContextVar[object] = ContextVar("handoff_mq_graph_invoked", default=None)
+
+
+def refuse_streams() -> None:
+    for owner, names, wrapper in (
+        (BaseChatModel, _EVENTS, partial(_refused, "stream or astream")),
+        (Runnable, (*_EVENTS, "astream_log"), partial(_refused, "stream or astream")),
+        (Pregel, (*_EVENTS, "stream", "astream"), partial(_refused, "invoke or ainvoke")),
+        (Pregel, ["invoke"], _invoking),
+        (Pregel, ["ainvoke"], _ainvoking),
+    ):
+        for name in names:
+            setattr(owner, name, wraps(method := getattr(owner, name))(wrapper(method)))
+
+
+def _refused(instead: str, method: Method) -> Method:
+    def checked(self: Any, *args: Any, **options: Any) -> Any:
+        node = None if _invoked.get() is self else current_node()
+        if node and node.nodes.run.attempt.steps.current() is node.step:
+            raise ConfigError(
+                f"a node cannot record {type(self).__name__}.{method.__name__}; use {instead}, or "
+                "read it in a step"
+            )
+        return method(self, *args, **options)
+
+    return checked
+
+
+def _invoking(method: Method) -> Method:
+    """A graph's `invoke` reads that graph's stream, and keeps only the end."""
+
+    def invoke(self: Any, *args: Any, **options: Any) -> Any:
+        outer = _invoked.set(self)
+        try:
+            return method(self, *args, **options)
+        finally:
+            _invoked.reset(outer)
+
+    return invoke
+
+
+def _ainvoking(method: Method) -> Method:
+    async def ainvoke(self: Any, *args: Any, **options: Any) -> Any:
+        outer = _invoked.set(self)
+        try:
+            return await method(self, *args, **options)
+        finally:
+            _invoked.reset(outer)
+
+    return ainvoke
+
+
+_FOR_TRACING = ("callbacks", "tags", "metadata", "run_name", "run_id", "config")
+_END = object()
+
+
+class _Kind(NamedTuple):
+    """How one method's calls are recognised and stored."""
+
+    call: Callable[..., Call]
+    dump: Callable[[Any], Any] = lambda value: value
+    load: Callable[[Any], Any] = lambda value: value
+
+
+def _tool_call(node: Node, tool: Any, tool_input: Any, *_: Any, **options: Any) -> Call:
+    call_id, is_dict = options.get("tool_call_id"), isinstance(tool_input, dict)
+    arguments = tool._filter_injected_args(tool_input) if is_dict else tool_input
+    kind, label = (tool.name, call_id), f"the tool {tool.name}"
+    call = Call(node, *kind, arguments, label=label, kind=kind, has_id=bool(call_id))
+    call.config, call.is_tool = {"callbacks": options.get("callbacks")}, True
+    call.watch(arguments if is_dict else {})
+    return call
+
+
+def _request(node: Node, callee: Any, request: Any, options: dict[str, Any]) -> Call:
+    settings = {k: v for k, v in options.items() if k not in _FOR_TRACING}
+    identity = dict(getattr(callee, "_identifying_params", {}))
+    label, parts = type(callee).__name__, (type(callee), identity, request, settings)
+    if isinstance(callee, BaseRetriever):
+        call = Call(node, *parts, label=label, kind=label)
+    else:
+        shape = (*parts[:2], without_clock(request), settings)
+        call = Call(node, *parts, label=label, kind=("model", "chunks" in options), shape=shape)
+    call.config = options.get("config") or {"callbacks": options.get("callbacks")}
+    return call
+
+
+def _model_call(node: Node, model: Any, messages: Any, *_: Any, **options: Any) -> Call:
+    node.nodes.models.require_room(len(messages))
+    prompts = [[(m.type, m.content, getattr(m, "tool_calls", 0)) for m in one] for one in messages]
+    return _request(node, model, prompts, options)
+
+
+def _completion_call(node: Node, model: Any, prompts: Any, *_: Any, **options: Any) -> Call:
+    return _request(node, model, prompts, options | {"callbacks": None})
+
+
+def _search_call(node: Node, retriever: Any, input: Any, *_: Any, **options: Any) -> Call:
+    return _request(node, retriever, input, options)
+
+
+def _stream_call(node: Node, model: Any, input: Any, config: Any = None, **options: Any) -> Call:
+    messages = [model._convert_input(input).to_messages()]
+    call = _model_call(node, model, messages, **options, config=config, chunks=1)
+    call.chunks = []
+    return call
+
+
+def _dump_reply(reply: Any) -> Any:
+    choices = [
+        [
+            (one.message if hasattr(one, "message") else one.text, one.generation_info)
+            for one in each
+        ]
+        for each in reply.generations
+    ]
+    return choices, reply.llm_output
+
+
+def _load_reply(stored: Any) -> LLMResult:
+    def choice(said: Any, info: Any) -> Generation:
+        if isinstance(said, str):
+            return Generation(text=said, generation_info=info)
+        return ChatGeneration(message=said, generation_info=info)
+
+    choices: Any = [[choice(*one) for one in each] for each in stored[0]]
+    return LLMResult(generations=choices, llm_output=stored[1])
+
+
+@cache
+def intercept() -> None:
+    chats, completions = (
+        _Kind(c, _dump_reply, _load_reply) for c in (_model_call, _completion_call)
+    )
+    streams = _Kind(_stream_call)
+    for cls, name, wrappers, kind in (
+        (BaseTool, "run", _CALLS, _Kind(_tool_call)),
+        (BaseRetriever, "invoke", _CALLS, _Kind(_search_call)),
+        (BaseChatModel, "generate", _CALLS, chats),
+        (BaseChatModel, "stream", _STREAMS, streams),
+        (BaseLLM, "generate", _CALLS, completions),
+        (BaseLLM, "stream", _STREAMS, streams),
+    ):
+        for prefix, wrap in zip(("", "a"), wrappers, strict=True):
+            method = getattr(cls, prefix + name)
+            setattr(cls, prefix + name, wraps(method)(wrap(method, kind)))
+    ThreadPoolExecutor.submit = _submitting(ThreadPoolExecutor.submit)  # type: ignore[method-assign]
+    refuse_streams()
+
+
+def _submitting(method: Method) -> Method:
+    def submit(pool: ThreadPoolExecutor, fn: Method, /, *args: Any, **options: Any) -> Any:
+        if (node := current_node()) is None:
+            return method(pool, fn, *args, **options)
+        return submit_from_a_node(node, partial(method, pool), partial(fn, *args, **options))
+
+    return submit
+
+
+@contextmanager
+def under_way(node: Node, key: str) -> Iterator[Future[None] | None]:
+    """Gives the end of the same call, if an earlier try at the node is still making it."""
+    calls, ending = node.nodes.under_way, Future[None]()
+    earlier, calls[node.name, key] = calls.get((node.name, key)), ending
+
+    def end(_: object = None) -> None:
+        if calls.get((node.name, key)) is ending:
+            del calls[node.name, key]
+        ending.set_result(None)
+
+    try:
+        yield earlier
+    finally:
+        earlier.add_done_callback(end) if earlier else end()
+
+
+@contextmanager
+def _making(call: Call) -> Iterator[None]:
+    nodes = call.node.nodes
+    if call.is_tool:
+        nodes.tools_at_work.add(call)
+    try:
+        with call.entered():
+            yield
+    except (Exception, asyncio.CancelledError) as error:
+        with suppress(HandoffError):  # if the attempt is over, its own error is the one to raise
+            if not is_pause(error):
+                call.node.unsay(call)  # it may be tried again, or another model may answer
+            if isinstance(error, Exception):
+                call.record(error=error)
+            else:
+                call.leave(next(call.node.clock))
+        raise
+    finally:
+        if call.is_tool:
+            nodes.context.expect()
+            nodes.tools_at_work.discard(call)
+
+
+def _awaited(method: Method, kind: _Kind) -> Method:
+    async def recorded(*args: Any, **options: Any) -> Any:
+        if (node := current_node()) is None:
+            return await method(*args, **options)
+        call = kind.call(node, *args, **options)
+        with under_way(node, call.key) as earlier:
+            if earlier and call.is_recorded:
+                await outliving(earlier)
+            for pause in call.pauses():
+                await asyncio.sleep(pause)
+            if found := call.recall():
+                if call.is_left:
+                    await asyncio.Future()  # until the node cancels it again
+                return kind.load(found[0])
+            with _making(call):
+                value = await method(*args, **options)
+            if written := call.record(kind.dump(value)):
+                await outliving(written)
+            return value
+
+    return recorded
+
+
+def _until_abandoned(call: Call) -> NoReturn:
+    if job := current_job():
+        job.abandoned.wait()
+        raise CancelledError
+    why = f"a node waits for {call.label}, which it had cancelled before"
+    call.node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+
+
+def _blocking(method: Method, kind: _Kind) -> Method:
+    def recorded(*args: Any, **options: Any) -> Any:
+        if (node := current_node()) is None:
+            return method(*args, **options)
+        call = kind.call(node, *args, **options)
+        with under_way(node, call.key) as earlier:
+            if earlier and call.is_recorded:
+                earlier.result()
+            for pause in call.pauses():
+                time.sleep(pause)
+            if found := call.recall():
+                if call.is_left:
+                    _until_abandoned(call)
+                return kind.load(found[0])
+            with in_its_job(call), _making(call):
+                value = method(*args, **options)
+            if written := call.record(kind.dump(value)):
+                written.result()
+            return value
+
+    return recorded
+
+
+@contextmanager
+def _giving(call: Call, chunk: Any) -> Iterator[None]:
+    """The node may change the chunk, or read no further."""
+    assert call.chunks is not None
+    call.chunks.append(copy.copy(chunk))
+    given = next(call.node.clock)  # a generator may be closed long after its last use
+    try:
+        yield
+    except GeneratorExit:
+        call.leave(given)
+        raise
+
+
+def _awaited_stream(method: Method, kind: _Kind) -> Method:
+    async def recorded(*args: Any, **options: Any) -> AsyncIterator[Any]:
+        node = current_node()
+        call = kind.call(node, *args, **options) if node else None
+        for pause in call.pauses() if call else ():
+            await asyncio.sleep(pause)
+        if call and (found := call.recall()):
+            for chunk in found[0]:
+                yield chunk
+            if call.error:
+                raise call.error
+            if call.is_left:
+                await asyncio.Future()  # until the node cancels it again
+            return
+        async with aclosing(method(*args, **options)) as stream:
+            while True:
+                with _making(call) if call else nullcontext():
+                    chunk = await anext(stream, _END)
+                if chunk is _END:
+                    break
+                with _giving(call, chunk) if call else nullcontext():
+                    yield chunk
+        if call and (written := call.record()):
+            await outliving(written)
+
+    return recorded
+
+
+def _blocking_stream(method: Method, kind: _Kind) -> Method:
+    def recorded(*args: Any, **options: Any) -> Iterator[Any]:
+        if (node := current_node()) is None:
+            yield from method(*args, **options)
+            return
+        call = kind.call(node, *args, **options)
+        for pause in call.pauses():
+            time.sleep(pause)
+        if found := call.recall():
+            yield from found[0]
+            if call.error:
+                raise call.error
+            if call.is_left:
+                why = f"a node reads further in a stream of {call.label} than it did before"
+                node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+            return
+        with closing(method(*args, **options)) as stream:
+            while True:
+                with _making(call):
+                    chunk = next(stream, _END)
+                if chunk is _END:
+                    break
+                with _giving(call, chunk):
+                    yield chunk
+        if written := call.record():
+            written.result()
+
+    return recorded
+
+
+_CALLS, _STREAMS = (_blocking, _awaited), (_blocking_stream, _awaited_stream)

@@ -1,0 +1,187 @@
+"""An append-only log whose records mostly repeat earlier ones, as a graph's checkpoints do.
+
+Each checkpoint holds the whole conversation. We compress a record with the ones before it as the
+dictionary, so that only what is new takes room, whatever shape the state has.
+"""
+
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from enum import IntEnum
+from typing import NamedTuple
+
+import cbor2
+import zstandard
+
+from handoff_mq.concurrency import bridge
+from handoff_mq.integrations.runs import Run
+from handoff_mq.outbox.outgoing import Outgoing
+from handoff_mq.records import cbor
+from handoff_mq.steps.staging import OUTSIDE
+from handoff_mq.store.leases import outliving
+
+
+class Kind(IntEnum):
+    """The values are stored."""
+
+    CHECKPOINT = 0
+    WRITES = 1
+    DELETION = 2
+    NOTE = 3
+    """Something that the run itself remembers, such as a model's reply. Empty, it is forgotten."""
+    MARK = 4
+    """A checkpoint that the run is about to give to the graph's own checkpointer."""
+
+
+class Record(NamedTuple):
+    """One change to a checkpointer, or to the notes."""
+
+    kind: int
+    thread: str
+    namespace: str
+    """Of a subgraph, its parent's, a bar and its own name, which ends in its task's id."""
+    task: str
+    """Of a note, its topic, a space and its key. Of a mark, the checkpoint's id."""
+    data: bytes
+
+
+class Codec:
+    """Writes or reads the records of one log, in their order."""
+
+    def __init__(self) -> None:
+        self._tails: dict[tuple[str, str], bytes] = {}
+        """For each graph and running subgraph, its last checkpoint and the writes since."""
+
+    def write(self, record: Record) -> bytes:
+        known = self._dictionary(record)
+        # The window and the table must cover the dictionary, or its beginning is not found.
+        bits = min(max((len(known) + len(record.data)).bit_length(), 10), 30)
+        parameters = zstandard.ZstdCompressionParameters.from_level(
+            3, window_log=bits, hash_log=min(bits, 26), chain_log=min(bits, 26)
+        )
+        frame = zstandard.ZstdCompressor(dict_data=known, compression_params=parameters)
+        self._follow(record)
+        return cbor2.dumps([*record[:-1], frame.compress(record.data)])
+
+    def read(self, stored: bytes) -> Record:
+        record = Record(*cbor.loads(stored))
+        frame = zstandard.ZstdDecompressor(self._dictionary(record), max_window_size=1 << 30)
+        record = record._replace(data=frame.decompress(record.data))
+        self._follow(record)
+        return record
+
+    def _dictionary(self, record: Record) -> zstandard.ZstdCompressionDict:
+        """A new subgraph has its parent's state, and a task's writes repeat its subgraph's."""
+        _, thread, namespace, task, _ = record
+        parent = self._tails.get((thread, namespace.rpartition("|")[0]), b"")
+        inner = [tail for (_, name), tail in self._tails.items() if task and name.endswith(task)]
+        content = b"".join([self._tails.get((thread, namespace), parent), *inner])
+        return zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
+
+    def _follow(self, record: Record) -> None:
+        scope = record.thread, record.namespace
+        if record.kind in (Kind.WRITES, Kind.NOTE):
+            self._tails[scope] = self._tails.get(scope, b"") + record.data
+            return
+        self._tails = {key: tail for key, tail in self._tails.items() if not is_inside(key, scope)}
+        self._tails[scope] = record.data
+
+
+def is_inside(scope: tuple[str, str], outer: tuple[str, str]) -> bool:
+    """Whether it is a subgraph of `outer`, and so has ended once that has a new checkpoint."""
+    is_nested = scope[1].startswith(f"{outer[1]}|") or (bool(scope[1]) and not outer[1])
+    return scope[0] == outer[0] and is_nested
+
+
+class Log:
+    """One run's log, in the handler's journal. Any thread may use it."""
+
+    def __init__(self, run: Run, apply: Callable[[Record], None]) -> None:
+        """`apply` is given each change to the checkpointer, old and new."""
+        self.lock = threading.Lock()
+        self.marks: dict[str, str] = {}
+        """For each checkpoint's id, its parent's."""
+        self._run = run
+        self._apply = apply
+        self._prefix = f"{run.name}/graph/"
+        entries = [e for e in run.attempt.entries if e.step and e.step.startswith(self._prefix)]
+        entries = [entry for entry in entries if entry.value and not entry.call]
+        self._stored = [entry.value or b"" for entry in entries]
+        self._notes: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        self._codec = Codec()
+        self._last_write: Future[None] | None = None
+        self._staged_before = {send.envelope.id for send in self._unsaved_sends()}
+        self.accepted: set[str] = set()
+        """The notes that are matched by name, and so may answer a call that has changed."""
+        is_by_name = run.attempt.steps.checks.is_by_name
+        for entry, stored in zip(entries, self._stored, strict=True):
+            self._take(record := self._codec.read(stored))
+            if is_by_name(entry._replace(code_version=run.attempt.route.state.version)):
+                self.accepted.add(record.task)
+
+    def step_name(self, what: str) -> str:
+        return self._prefix + what
+
+    def changes(self) -> Iterator[Record]:
+        """All that were made to the checkpointer."""
+        records = map(Codec().read, self._stored.copy())
+        return (record for record in records if record.kind not in (Kind.NOTE, Kind.MARK))
+
+    def notes(self, topic: str) -> dict[str, bytes]:
+        with self.lock:
+            return self._notes.get(topic, {}).copy()
+
+    def note(self, topic: str, key: str, data: bytes, near: tuple[str, str]) -> Future[None]:
+        """`near` is the thread and namespace whose records it is likely to repeat."""
+        return self.append("note", Record(Kind.NOTE, *near, f"{topic} {key}", data))
+
+    def append(self, what: str, record: Record, sends: Sequence[Outgoing] = ()) -> Future[None]:
+        """A record cannot be read without those before it, so each waits for the last's write."""
+        progress = self._run.attempt.progress
+        progress.require_active()
+
+        async def write(stored: bytes, before: Future[None] | None) -> None:
+            if before:
+                await asyncio.wrap_future(before)
+            name = self.step_name(what)
+            # With no code version it has no details.
+            entry = progress.recorder.entry(name, value=stored, sends=sends, code_version=0)
+            await outliving(progress.recorder.write(entry))
+            progress.staging.mark_saved(sends)
+
+        with self.lock:
+            self._stored.append(self._codec.write(record))
+            self._take(record)
+            self._last_write = bridge.submit(write(self._stored[-1], self._last_write))
+            return self._last_write
+
+    def save_sends(self, near: tuple[str, str]) -> None:
+        """What the graph has staged so far is saved, since a replay may not run that code again."""
+        if sends := [s for s in self._unsaved_sends() if s.envelope.id not in self._staged_before]:
+            self.append("sends", Record(Kind.NOTE, *near, "", b""), sends)
+
+    def _unsaved_sends(self) -> list[Outgoing]:
+        steps = self._run.attempt.steps
+        return [] if steps.current() else steps.progress.staging.unsaved(OUTSIDE)
+
+    async def written(self) -> None:
+        if self._last_write:
+            await outliving(self._last_write)
+
+    def _take(self, record: Record) -> None:
+        topic, _, key = record.task.partition(" ")
+        if record.kind == Kind.MARK:
+            self.marks[record.task] = record.data.decode()
+        elif record.kind != Kind.NOTE:
+            self._apply(record)
+        elif record.data:
+            self._notes[topic][key] = record.data
+        else:
+            self._notes[topic].pop(key, None)
+
+
+def task_name(task: str) -> str:
+    """From a task's id or its namespace. It names the record that holds the task's output."""
+    return f"task-{task[-12:]}"

@@ -1,0 +1,156 @@
+"""A graph's values as we store and compare them."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from enum import Enum
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.types import Command, Send
+from pydantic import BaseModel
+
+from handoff_mq.context.attempt import Attempt
+from handoff_mq.errors import SerializationError
+from handoff_mq.records.status import Reason, Refused
+
+Path = Sequence[int | str]
+"""Positions in lists and dicts, and names of attributes."""
+
+_OURS = "handoff_mq"
+_SCALARS = (str, int, float, bytes, type(None))
+
+
+class Values:
+    """Stores a value so that it reads back as it was, or else ends the handoff.
+
+    LangGraph's serializer turns a tuple into a list, and a `Counter` or a model whose class it
+    cannot import into a dict. So we add where the tuples were, and each part that it has changed.
+    Our own codec stores what it cannot, and a channel's class, so that migrations reach that.
+    """
+
+    def __init__(self, serde: SerializerProtocol, attempt: Attempt) -> None:
+        self._serde = serde
+        self._progress = attempt.progress
+        self._schema = attempt.route.signal_type(None).schema
+        self._channel = attempt.route.name
+
+    def pack(self, value: Any, what: str) -> list[Any]:
+        try:
+            return self._pack(value)
+        except SerializationError as error:
+            detail = f"{what} cannot be stored, so a replay would not have it: {error}"
+            self._progress.doom(Refused(Reason.HANDLER_FAILED, detail))
+
+    def _pack(self, value: Any) -> list[Any]:
+        losses: list[tuple[Path, Any]] = [((), value)]
+        with suppress(TypeError, ValueError):
+            packed = [*self._serde.dumps_typed(value), *_tuples_in(value, ())]
+            losses = [] if _is_plain(value) else list(self._losses(value, self.unpack(packed), ()))
+        if all(path for path, _ in losses):
+            return packed + [{"at": path, "is": self._pack(part)} for path, part in losses]
+        data = self._schema.encode(value, 2**31, self._channel).data
+        return [_OURS, self._serde.dumps_typed(data)]  # which may encrypt it
+
+    def _losses(self, value: Any, copy: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+        """The outermost parts that have not read back, or would lose their versions."""
+        mine, theirs = dict(_members(value)), dict(_members(copy))
+        if _is_scalar(value):
+            is_kept = _is_scalar(copy) and (value == copy or value != value)
+        elif isinstance(value, dict):
+            is_kept = type(copy) is (dict if _is_the_frameworks(value) else type(value))
+            is_kept = is_kept and list(value) == list(copy)
+        else:
+            is_kept = type(value) is type(copy) and mine.keys() == theirs.keys()
+            is_kept = is_kept and (not isinstance(value, set | frozenset) or value == copy)
+        if not is_kept or self._schema.versions.stamp(type(value), self._channel):
+            yield path, value
+            return
+        for place, member in mine.items():
+            yield from self._losses(member, theirs[place], (*path, place))
+
+    def unpack(self, packed: Sequence[Any]) -> Any:
+        kind, data, *mends = packed
+        if kind == _OURS:
+            return self._schema.decode(self._serde.loads_typed(tuple(data)), self._schema.version)
+        value = self._serde.loads_typed((kind, data))
+        for mend in mends:
+            if isinstance(mend, dict):
+                value = _changed_at(value, mend["at"], lambda _, m=mend: self.unpack(m["is"]))
+            else:
+                value = _changed_at(value, mend, lambda v: tuple(v) if type(v) is list else v)
+        return value
+
+
+def _is_scalar(value: Any) -> bool:
+    """A message's text is of a subclass of `str`, which may read back as plain text."""
+    return isinstance(value, _SCALARS) and not isinstance(value, Enum)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it needs no reading back, as most checkpoints do not."""
+    if type(value) is dict and not all(map(_is_scalar, value)):
+        return False
+    is_message = isinstance(value, BaseMessage) and _is_the_frameworks(value)
+    if is_message or type(value) in (dict, list, tuple, Send):
+        return all(_is_plain(member) for _, member in _members(value))
+    return _is_scalar(value)
+
+
+def _is_the_frameworks(value: Any) -> bool:
+    return type(value).__module__.startswith(("langchain_core.", "langgraph."))
+
+
+def _members(value: Any) -> Iterable[tuple[int | str, Any]]:
+    if isinstance(value, dict):
+        return enumerate(value.values())
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if isinstance(value, BaseMessage):  # the rest of it is JSON, and there are many of them
+        return [("artifact", getattr(value, "artifact", None))]
+    if isinstance(value, BaseModel):
+        return vars(value).items()
+    if isinstance(value, Send):
+        return [("arg", value.arg)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return ()
+
+
+def _tuples_in(value: Any, path: Path) -> Iterator[Path]:
+    """The inner ones first."""
+    for place, member in _members(value):
+        if not isinstance(member, str | int | float | None):
+            yield from _tuples_in(member, (*path, place))
+    if type(value) is tuple:
+        yield path
+
+
+def _changed_at(value: Any, path: Path, change: Callable[..., Any]) -> Any:
+    """A path that leads nowhere, as after a change to a class, changes nothing."""
+    if not path:
+        return change(value)
+    place, rest = path[0], path[1:]
+    if isinstance(place, str):
+        if hasattr(value, place):
+            object.__setattr__(value, place, _changed_at(getattr(value, place), rest, change))
+    elif isinstance(value, dict | list) and place < len(value):
+        key: Any = list(value)[place] if isinstance(value, dict) else place
+        value[key] = _changed_at(value[key], rest, change)
+    elif isinstance(value, tuple) and place < len(value):
+        members = _changed_at(list(value), path, change)
+        return getattr(value, "_make", tuple)(members)
+    return value
+
+
+def without_ids(value: Any) -> Any:
+    """For a digest. LangGraph gives each message a new id, and does so in place."""
+    if isinstance(value, BaseMessage):
+        return value.model_copy(update={"id": None})
+    if isinstance(value, Command):
+        return dataclasses.replace(value, update=without_ids(value.update))
+    if type(value) is dict:
+        is_message = "content" in value and "role" in value
+        return {k: without_ids(v) for k, v in value.items() if not (is_message and k == "id")}
+    return list(map(without_ids, value)) if type(value) in (list, tuple) else value

@@ -1,0 +1,1 @@
+"""Rate and concurrency limits that all processes share, and pauses."""

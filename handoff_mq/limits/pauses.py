@@ -1,0 +1,64 @@
+"""Which channels are paused. Each is a queue with one cell, so every poll shows it at no cost."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.tasks import poll_pauses
+from handoff_mq.records import stored
+from handoff_mq.records.cells import FOR_GOOD_MS, Cell
+from handoff_mq.records.names import derive_id
+from handoff_mq.records.queues import Queue, live_prefix
+from handoff_mq.records.rows import ABSENT
+from handoff_mq.records.status import Kind
+from handoff_mq.store import cells, presence
+from handoff_mq.store.repository import Repository
+
+log = logging.getLogger("handoff_mq")
+
+_ANSWER_MS = 5000
+_PAUSED = None
+"""The cell says nothing but that it is there."""
+
+
+def is_pause(queue: Queue) -> bool:
+    return queue.kind is Kind.PROCESS and queue.status == stored.PAUSES_BOARD
+
+
+def board(channel: str) -> Queue:
+    return Queue.of(Kind.PROCESS, stored.PAUSES_BOARD, channel)
+
+
+def among(heads: Mapping[Queue, int]) -> dict[str, int]:
+    """Each paused channel, and since when it has been."""
+    return {queue.channel: at - FOR_GOOD_MS for queue, at in heads.items() if is_pause(queue)}
+
+
+async def read(repository: Repository) -> dict[str, int]:
+    return among((await repository.survey(live_prefix(Kind.PROCESS, stored.PAUSES_BOARD))).heads)
+
+
+async def set_paused(repository: Repository, channel: str, is_paused: bool) -> bool:
+    """False if it was so already. It returns once the channel's live workers know."""
+    cell = Cell(board(channel), derive_id("", stored.PAUSES_BOARD, channel))
+    is_news = await cells.update(repository, cell, lambda _: _PAUSED if is_paused else 0, empty=0)
+    if is_news:  # an erasure wakes nobody by itself
+        repository.wakeups.written([cell.put(_PAUSED, await repository.now(), ABSENT).row])
+    await _until_known(repository, channel, is_paused)
+    return is_news
+
+
+async def _until_known(repository: Repository, channel: str, is_paused: bool) -> None:
+    give_up, pauses = ticks() + _ANSWER_MS, poll_pauses(0.1)
+    while unaware := [
+        worker
+        for worker in await presence.live_workers(repository)
+        if channel in worker.offers and (channel in worker.paused) != is_paused
+    ]:
+        if ticks() >= give_up:
+            return log.warning(
+                "%s: process %s on %s has not confirmed; it has died or is stuck",
+                *(channel, unaware[0].pid, unaware[0].host),
+            )
+        await asyncio.sleep(next(pauses))

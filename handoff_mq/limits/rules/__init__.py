@@ -1,0 +1,1 @@
+"""When a limit has room, and who goes next there. There is no I/O here."""

@@ -1,1 +1,0 @@
-"""Background jobs that tidy up after time and crashes: expiry, pruning, leases and losses."""

@@ -1,0 +1,1 @@
+"""Order keys and tenants: the work that must wait for its turn."""

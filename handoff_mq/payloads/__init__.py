@@ -1,0 +1,1 @@
+"""How an application's bytes are stored: chunks, pools, encryption and signing."""

@@ -1,0 +1,1 @@
+"""Encryption and signing, with no I/O."""

@@ -1,0 +1,1 @@
+"""The envelope, the two machines, and how an attempt ends. There is no I/O here."""

@@ -1,0 +1,105 @@
+"""What to do with an envelope from a service that has a store of its own."""
+
+from handoff_mq.inbox.rules import revives, same_send
+from handoff_mq.payloads.rules.encryption import Cipher
+from handoff_mq.records import wire
+from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.envelope import Envelope, HeaderValue
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.names import derive_id, new_token
+from handoff_mq.records.records import Records, put
+from handoff_mq.records.rows import Change, Parts
+from handoff_mq.records.status import DeliveryStatus, Reason, Refused
+from handoff_mq.records.subjects import is_erased, member, other_owner
+from handoff_mq.remote.rules.follow_ups import REPORTS, FollowUp
+from handoff_mq.remote.rules.receipt import Receipt
+from handoff_mq.waits.rules.cancelling import is_placeholder
+
+
+def is_foreign(envelope: Envelope, records: Records, service: str) -> bool:
+    """Whether it was sent from another store than this one."""
+    if envelope.sender in ("", service):
+        return False
+    delivery = records.delivery
+    return (
+        delivery is None
+        or envelope.sender in delivery.senders
+        or envelope.sender != delivery.envelope.sender
+        or not same_send(envelope, delivery.envelope)
+    )
+
+
+def require_admissible(envelope: Envelope, now: int, retention: int, max_state_bytes: int) -> None:
+    """Raises `Refused` unless the state of an envelope that is new here is worth fetching."""
+    is_sound = (
+        envelope.id == derive_id(envelope.channel, envelope.key)
+        and all(type(text) is str for text in (*envelope.trail, *envelope.headers, *envelope.holds))
+        and all(type(text) is str for pair in envelope.trace.items() for text in pair)
+        and all(isinstance(value, HeaderValue) for value in envelope.headers.values())
+    )
+    wire.require(is_sound, "the envelope's id, trail, headers or trace is malformed")
+    if now - envelope.sent_at - envelope.delay > retention:
+        detail = "it is older than its receiver's retention, so it may have run and been forgotten"
+        raise Refused(Reason.TOO_OLD, detail)
+    if envelope.is_expired(now):
+        raise Refused(Reason.EXPIRED, "its receiver first saw it after the deadline")
+    if (size := envelope.checkpoint.size) > max_state_bytes:
+        detail = f"the state has {size:,} bytes; max_state_bytes there is {max_state_bytes:,}"
+        raise Refused(Reason.OVERSIZE, detail)
+
+
+def accept_new(envelope: Envelope, parts: Parts, now: int, retention: int) -> Change:
+    """It gets a delivery here too, which holds its key against this store's own senders."""
+    delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
+    delivery = delivery._replace(senders=[envelope.sender], retention=retention)
+    execution = Execution.accepted(envelope, now)._replace(reports=True).in_order()
+    report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
+    parts = {**parts, **member(envelope.subject, envelope.id)}
+    return Change([put(None, delivery), put(None, execution), report], parts)
+
+
+def accept_cancelled(
+    envelope: Envelope, records: Records, now: int, retention: int, reason: str
+) -> Change:
+    """It was cancelled before it arrived, so its state is never fetched."""
+    delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
+    delivery = delivery._replace(senders=[envelope.sender], retention=retention)
+    execution = Execution.accepted(envelope, now)._replace(reports=True).cancelled(now, reason)
+    report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
+    puts = [put(records.delivery, delivery), put(None, execution), report]
+    return Change(puts, member(envelope.subject, envelope.id))
+
+
+def difference(cipher: Cipher, received: Envelope, known: Envelope) -> str:
+    """What makes it another send than the one that its key names here, if anything."""
+    is_same_state = known.checkpoint.sha256 == received.checkpoint.sha256
+    return other_owner(cipher, received, known) if is_same_state else "state"
+
+
+def accept_known(
+    envelope: Envelope, records: Records, now: int, retention: int, cipher: Cipher
+) -> Change:
+    """Another store's envelope for a key that we hold. It always gets the current receipt."""
+    delivery, execution = records.delivery, records.consumer
+    assert delivery is not None
+    if is_erased(delivery):
+        receipt = Receipt.of_erased(envelope).to_map()
+        return Change([FollowUp(envelope.id, now, envelope.sender, receipt).put(REPORTS)])
+    if is_placeholder(delivery):
+        return accept_cancelled(envelope, records, now, retention, delivery.detail)
+    if other := "state" if delivery.sink else difference(cipher, envelope, delivery.envelope):
+        raise Refused(Reason.KEY_CONFLICT, f"at its receiver, the key names a different {other}")
+    puts = [FollowUp(envelope.id, now, envelope.sender).put(REPORTS)]
+    if envelope.sender not in delivery.senders:
+        joined = Delivery(delivery.envelope, DeliveryStatus.DELIVERED, now, new_token())
+        joined = joined._replace(
+            senders=[*delivery.senders, envelope.sender],
+            history=delivery.history,
+            retention=max(retention, delivery.retention),
+        )
+        puts.append(put(delivery, joined))
+    if execution is None:
+        puts.append(put(None, Execution.accepted(envelope, now)._replace(reports=True).in_order()))
+    elif revives(envelope, execution):
+        puts.append(put(execution, execution.replayed(now, envelope)))
+    return Change(puts)

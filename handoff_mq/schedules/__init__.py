@@ -1,0 +1,1 @@
+"""Sends that are made at the instants of a cron expression."""

@@ -1,0 +1,1 @@
+"""Recorded steps: the journal, and how a replay is answered from it."""

@@ -1,0 +1,109 @@
+"""The journal as one attempt sees it: which record each call gets. It does no I/O."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from handoff_mq.steps.journal import Entry
+
+
+class StepRecords:
+    """A name's records are its setbacks, each given out once and in order, and then its value."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._lock = threading.Lock()
+        self._entries: dict[int, Entry] = {}
+        self._named: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
+        self._spent: set[int] = set()
+        self._started: dict[int, Entry] = {}
+        self._has_nested = False
+        self.last_position = 0
+        self.apply(entries)
+
+    def __contains__(self, position: int) -> bool:
+        return position in self._entries
+
+    def get(self, position: int) -> Entry | None:
+        return self._entries.get(position)
+
+    def all(self) -> list[Entry]:
+        with self._lock:
+            return sorted(self._entries.values(), key=lambda entry: entry.position)
+
+    def named(self, name: str) -> list[Entry]:
+        with self._lock:
+            return list(self._named.get(name, {}).values())
+
+    def apply(self, added: Iterable[Entry], removed: Iterable[Entry] = ()) -> None:
+        """Follow a write to the journal."""
+        with self._lock:
+            for entry in removed:
+                if self._entries.pop(entry.position, None):
+                    del self._named[entry.name or ""][entry.position]
+                    self._started.pop(entry.position, None)
+            for entry in added:
+                self._has_nested |= bool(entry.inside)
+                self.last_position = max(self.last_position, entry.position)
+                if entry.is_open:
+                    self._started[entry.position] = entry
+                self._entries[entry.position] = self._named[entry.name or ""][entry.position] = (
+                    entry
+                )
+
+    def next_for(self, name: str) -> Entry | None:
+        """What the next call of this name gets. That is its start, if it has no outcome."""
+        own = [e for e in self.named(name) if e.step and not e.timeout]
+        unspent = [entry for entry in own if entry.position not in self._spent]
+        return min(unspent, key=lambda e: (e.is_open, not e.is_setback, e.position), default=None)
+
+    def beginning_of(self, name: str) -> Entry | None:
+        return next((entry for entry in self.named(name) if entry.wait), None)
+
+    def spend(self, setback: Entry) -> None:
+        self._spent.add(setback.position)
+
+    def enter(self, name: str, *, is_retry: bool) -> list[Entry]:
+        """A step's function is about to run. Returns the records that it is to find.
+
+        After the step's own setback it starts afresh, as a handler does after a failed attempt.
+        """
+        own = [entry.position for entry in self.named(name) if entry.error or entry.is_cut_off]
+        found = []
+        for entry in self.all() if self._has_nested else ():
+            if entry.inside and entry.inside[-1] == name:
+                is_earlier = is_retry or entry.position < max(own, default=0)
+                if entry.is_setback and not entry.stands and is_earlier:
+                    self._spent.add(entry.position)
+                else:
+                    self._spent.discard(entry.position)
+                    found.append(entry)
+        return found
+
+    def unknown(self) -> list[Entry]:
+        """The starts of the `repeat=False` steps that have neither a value nor an error."""
+        return [
+            started
+            for started in list(self._started.values())
+            if not any(e.value is not None or e.error for e in self.named(started.step or ""))
+        ]
+
+
+def forgotten(entries: Collection[Entry], standing: Collection[int] = ()) -> list[Entry]:
+    """The setbacks that a failed attempt forgets: those that do not stand, and that are not inside
+    a step whose own record does."""
+    kept = [e for e in entries if e.value is not None or e.stands or e.position in standing]
+    positions, names = {entry.position for entry in kept}, {entry.step for entry in kept}
+    return [
+        entry
+        for entry in entries
+        if entry.is_setback and entry.position not in positions and names.isdisjoint(entry.inside)
+    ]
+
+
+def reruns(
+    known: Iterable[str], dropped: Iterable[Entry], kept: Iterable[Entry]
+) -> tuple[str, ...]:
+    """The names that will be called anew in front of a decision, which is then no mismatch."""
+    last = max((entry.position for entry in kept if entry.is_decision), default=0)
+    names = (entry.name for entry in dropped if entry.name and entry.position < last)
+    return tuple(dict.fromkeys([*known, *names]))

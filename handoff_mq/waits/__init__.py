@@ -1,0 +1,1 @@
+"""Signals, sleeps, asks and cancels, and suspending a handler that waits."""

@@ -1,0 +1,80 @@
+"""How a wait for children stands, given their records. The waker and the handler both ask."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from handoff_mq.records.execution import Execution
+from handoff_mq.records.queues import Phase
+from handoff_mq.records.records import Record, Records, has_ended, has_succeeded
+from handoff_mq.records.status import Reason
+from handoff_mq.waits.rules.awaited import Awaited
+
+TIMED_OUT = "timeout"
+"""Stands in the place of a reason, for a child that was too late."""
+
+Failures = Mapping[int, Sequence[str]]
+"""For each child that gave no result, by its index: the reason and the detail."""
+
+_LATE = (TIMED_OUT, "")
+
+
+class Join(NamedTuple):
+    """A wait for children, at one moment."""
+
+    awaited: Awaited
+    """With what the look has found out."""
+    failures: Failures | None = None
+    """None while the wait goes on."""
+    stragglers: Sequence[str] = ()
+    """The children that the timeout must cancel."""
+    first_open: Record | None = None
+    ended_at: int = 0
+
+
+def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
+    """A child is late by when it ended, so the outcome does not depend on when a worker looks."""
+    if awaited.until is not None:
+        restarts = [at + awaited.timeout for child in children for at in _replays(child)]
+        awaited = awaited._replace(until=max([awaited.until, *restarts]))
+    failures: dict[int, Sequence[str]] = {}
+    open_ones: dict[int, str] = {}
+    for index, child in enumerate(children):
+        if (record := child.decisive) is None:
+            failures[index] = Reason.CHECKPOINT_MISSING.value, "the asked handoff is not stored"
+        elif not has_ended(record):
+            open_ones[index] = record.envelope.id
+        elif awaited.until is not None and record.due_at >= awaited.until:
+            failures[index] = _LATE
+        elif not has_succeeded(record):
+            failures[index] = failure_of(record)
+    awaited = awaited._replace(ended=min(open_ones, default=awaited.children))
+    in_time = [index for index, failure in failures.items() if failure is not _LATE]
+    times = [child.decisive.due_at if child.decisive else 0 for child in children]
+    if awaited.fails_fast and in_time:
+        first = min(in_time, key=times.__getitem__)
+        return Join(awaited, {first: failures[first]}, ended_at=times[first])
+    if open_ones and not awaited.is_due(now):
+        return Join(awaited, first_open=children[awaited.ended].decisive)
+    failures |= dict.fromkeys(open_ones, _LATE)
+    ended_at = awaited.until if _LATE in failures.values() else max(times, default=0)
+    return Join(awaited, failures, list(open_ones.values()), ended_at=ended_at or 0)
+
+
+def may_run_again(parent: Records) -> bool:
+    """Whether it may yet read its children's results, or make its sends."""
+    execution = parent.consumer or parent.publisher
+    return execution is not None and execution.queue.phase != Phase.DONE
+
+
+def failure_of(record: Record) -> tuple[str, str]:
+    """The reason and the detail of `HandoffFailed`, for a record that has ended badly."""
+    return str(record.reason or record.status), record.detail.partition("\n")[0]
+
+
+def _replays(child: Records) -> list[int]:
+    """When an operator gave the child another chance, here or in the service that runs it."""
+    times = [e.at for record in child if record for e in record.history if e.what == "replayed"]
+    mirror = child.consumer
+    if isinstance(mirror, Execution) and mirror.remote_generation:
+        times.append(mirror.due_at)
+    return times

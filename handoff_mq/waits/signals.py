@@ -1,0 +1,197 @@
+"""Stores and reads signals. The first value for a name wins, unless its timeout comes first.
+
+Reads a handoff's records and its mailbox as of one moment.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from handoff_mq.errors import HandoffFailed
+from handoff_mq.outbox.access import Access, Direct
+from handoff_mq.payloads import keyring
+from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.records import stored
+from handoff_mq.records.names import new_token
+from handoff_mq.records.records import RECORD_KINDS, Records, change, from_row, group, has_ended
+from handoff_mq.records.rows import Change, PartKey, Parts
+from handoff_mq.records.status import ExecutionStatus, Refused
+from handoff_mq.records.wire import ArrayLayout
+from handoff_mq.remote.rules.follow_ups import FORWARDS, FollowUp
+from handoff_mq.waits.rules.awaited import Awaited, WaitKind
+from handoff_mq.waits.rules.mailbox import MAILBOXES, Mailbox, Signal, signal_key
+from handoff_mq.waits.rules.nudges import Nudge, Why
+
+
+class Standing(NamedTuple):
+    """All that a signal or a cancel is decided by."""
+
+    records: Records
+    mailbox: Mailbox
+
+
+async def read_standing(access: Access, ids: Sequence[str]) -> list[Standing]:
+    rows = await access.rows(ids)
+    try:
+        found = group(from_row(row) for row in rows if row.kind in RECORD_KINDS)
+    except Refused:  # reading them as records makes a dead letter of the damaged one
+        found = dict(zip(ids, await access.read(ids), strict=True))
+    try:
+        mailboxes = {row.id: Mailbox.from_row(row) for row in rows if row.queue == MAILBOXES.name}
+    except Refused as damage:
+        raise HandoffFailed(damage.reason, damage.detail) from damage
+    return [Standing(found.get(i, Records()), mailboxes.get(i, Mailbox())) for i in ids]
+
+
+_SIGNAL = ArrayLayout(Signal, stored.SIGNAL)
+_USUAL_BYTES = 1024
+
+Vet = Callable[[Records], Awaitable[None]]
+"""Sees the records that a signal is about to be stored beside, and raises to prevent that."""
+
+
+class Verdict(NamedTuple):
+    """What became of a signal."""
+
+    has_won: bool
+    why_not: str = ""
+    is_forwarded: bool = False
+    """Another service has accepted the handoff, and has the last word."""
+
+
+@dataclass(eq=False)
+class Signals:
+    """The signals of one store, by our own connections or in a caller's transaction."""
+
+    _access: Access
+    _payloads: Payloads
+    _has_transit: bool = False
+
+    async def read(self, handoff_id: str, name: str, *, trusting: bool = True) -> Signal | None:
+        """Raises `Refused` if it is damaged or, unless `trusting`, not signed as it must be."""
+        return await self.read_part(signal_key(handoff_id, name), trusting=trusting)
+
+    async def read_part(self, key: PartKey, *, trusting: bool = True) -> Signal | None:
+        [part] = await self._access.load([key], _USUAL_BYTES)
+        if part is None:
+            return None
+        return _SIGNAL.read(self._payloads.unseal(key, part, trusting=trusting))
+
+    def value(self, handoff_id: str, signal: Signal, *, is_encrypted: object = False) -> bytes:
+        """Of a signal that has been read. Only this is encrypted, as relays need the rest."""
+        place = signal_key(handoff_id, signal.name)
+        return self._payloads.cipher.decrypt(place, signal.data or b"", is_encrypted)
+
+    async def give(self, handoff_id: str, signal: Signal, vet: Vet | None = None) -> Verdict:
+        cipher, place = self._payloads.cipher, signal_key(handoff_id, signal.name)
+        signal = signal._replace(data=cipher.encrypt(place, signal.data or b""))
+        while True:
+            standing, first = await self._look(handoff_id, signal.name)
+            now = await self._access.now()
+            if verdict := _verdict(standing.records, signal.name, signal.token, first, now):
+                return verdict
+            wait = open_wait(standing.records, signal.name)
+            if signal.answers not in ("", wait and wait.stamp):
+                return Verdict(False, "the wait that it answers is over")
+            record = standing.records.decisive
+            key_id = record.envelope.key_id if record else b""
+            await keyring.require(self._access.rows, self._payloads, key_id)
+            if vet:
+                await vet(standing.records)
+            write = self._write(handoff_id, standing, signal._replace(at=now), first)
+            if await self._access.amend(write):
+                return Verdict(True, is_forwarded=_is_remote(standing.records))
+
+    async def judge(self, handoff_id: str, name: str, token: int) -> Verdict | None:
+        """What `give` would say of this signal without a write; None if it would be stored."""
+        standing, first = await self._look(handoff_id, name)
+        return _verdict(standing.records, name, token, first, await self._access.now())
+
+    async def _look(self, handoff_id: str, name: str) -> tuple[Standing, Signal | None]:
+        """The mailbox first, so that its token is never newer than the signal that is read."""
+        [standing] = await read_standing(self._access, [handoff_id])
+        return standing, await self.read(handoff_id, name) if standing.mailbox.token else None
+
+    async def time_out(self, handoff_id: str, awaited: Awaited) -> Signal:
+        """Marks the name as timed out, unless a value has it. Returns whichever won."""
+        while True:
+            (_, mailbox), first = await self._look(handoff_id, awaited.name)
+            if first and first.token != awaited.set_aside:
+                return first
+            mark = Signal(awaited.name, new_token(), await self._access.now(), None)
+            parts = self._parts(handoff_id, mark, first)
+            if await self._access.amend(Change([mailbox.put(handoff_id, mark.at)], parts)):
+                return mark
+
+    async def reopen(self, handoff_id: str, name: str) -> None:
+        """Removes the mark of a timeout, for a wait that an operator has had run again."""
+        while (mark := await self.read(handoff_id, name)) and mark.data is None:
+            [(_, mailbox)] = await read_standing(self._access, [handoff_id])
+            put = mailbox.put(handoff_id, await self._access.now())
+            await self._access.amend(Change([put], drops=[signal_key(handoff_id, name)]))
+
+    def _write(
+        self, handoff_id: str, standing: Standing, signal: Signal, replaced: Signal | None
+    ) -> Change:
+        (records, mailbox), now = standing, signal.at
+        execution, puts = records.consumer, []
+        if self._may_be_elsewhere(records):
+            unanswered = {**mailbox.unanswered, signal.name: signal.token}
+            mailbox = mailbox._replace(unanswered=unanswered)
+            puts.append(FollowUp(handoff_id, now).put(FORWARDS))
+        # A caller's transaction leaves the execution alone, or it would hold up the worker.
+        is_ours = type(self._access) is Direct and execution and not execution.remote
+        is_asleep = is_ours and execution and execution.status is ExecutionStatus.SUSPENDED
+        if execution and is_asleep and open_wait(records, signal.name):
+            puts += change(execution, execution.woken(now)).puts
+        else:
+            puts.append(Nudge(handoff_id, now, Why.NEWS).put())
+        parts = self._parts(handoff_id, signal, replaced)
+        return Change([mailbox.put(handoff_id, now), *puts], parts)
+
+    def _may_be_elsewhere(self, records: Records) -> bool:
+        if records.consumer:
+            return records.consumer.remote
+        return bool(records.delivery.envelope.sender) if records.delivery else self._has_transit
+
+    def _parts(self, handoff_id: str, signal: Signal, replaced: Signal | None) -> Parts:
+        """A value that was set aside is kept, for an operator to look at."""
+        signals = {signal_key(handoff_id, signal.name): signal}
+        if replaced:
+            signals[handoff_id, f"{stored.SET_ASIDE_PART}{replaced.token}"] = replaced
+        seal = self._payloads.seal
+        return {key: seal(key, _SIGNAL.write(one), encrypt=False) for key, one in signals.items()}
+
+
+def open_wait(records: Records, name: str) -> Awaited | None:
+    """The wait for this signal, if the handoff has reached it."""
+    execution = records.consumer or records.publisher
+    waits = execution.waits if execution else ()
+    return next((w for w in waits if w.name == name and w.kind == WaitKind.SIGNAL), None)
+
+
+def _is_remote(records: Records) -> bool:
+    return bool(records.consumer and records.consumer.remote)
+
+
+def _verdict(
+    records: Records, name: str, token: int, first: Signal | None, now: int
+) -> Verdict | None:
+    if first and first.token == token:
+        return Verdict(True, is_forwarded=_is_remote(records))
+    return Verdict(False, why) if (why := _why_not(records, name, first, now)) else None
+
+
+def _why_not(records: Records, name: str, first: Signal | None, now: int) -> str:
+    record, awaited = records.decisive, open_wait(records, name)
+    if first and not (awaited and first.token == awaited.set_aside):
+        return "the wait has timed out" if first.data is None else "it has that signal already"
+    if record and has_ended(record):
+        return f"it is {record.status}"
+    if records.consumer and records.consumer.cancel:
+        return "it is being cancelled"
+    if records.consumer and records.consumer.ending:
+        return "it is being undone"
+    if record and record.expires_at is not None and now >= record.expires_at:
+        return "its deadline has passed"
+    return "the wait has timed out" if awaited and awaited.is_due(now) else ""

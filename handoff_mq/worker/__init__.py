@@ -1,0 +1,1 @@
+"""Claims executions, and runs each through the shim and its handler or sink."""
