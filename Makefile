@@ -23,8 +23,9 @@ test: .venv/has-tools
 
 # The tests that need no server, on the newest Python. It comes from conda-forge. Left out are the
 # slow ones of the manual, the packaging and the crash windows, which no Python changes.
-SAME_ON_ANY_PYTHON := test_manual test_install test_example_app test_typing \
-	$(addprefix shared/test_,crash_windows model released_agency released_samples on_dead console_truth)
+SAME_ON_ANY_PYTHON := manual/test_manual manual/test_example_app test_install test_typing \
+	$(addprefix shared/,records/test_crash_windows records/test_model worker/test_on_dead \
+	store/test_released_agency store/test_released_samples console/test_console_truth)
 test-newest: .venv-newest/has-tools
 	.venv-newest/bin/python -m pytest -q --numprocesses 3 --dist worksteal -m "not exhaustive" tests \
 		$(SAME_ON_ANY_PYTHON:%=--ignore tests/%.py)

@@ -14,7 +14,8 @@ _STORE_MATTERS_LITTLE = (
     *("memory", "lending", "isolation", "stuck_workers", "idle_handlers", "work_beside_waits"),
     *("migrated_values", "changes_in_flight", "bad_results", "console_truth", "answers", "repairs"),
     *("erasing_holders", "order_cycles", "long_waits", "long_handlers", "commands", "sinks"),
-    *("on_dead", "schedules", "ordered_senders", "store_keys", "baggage", "exits", "limits"),
+    *("on_dead", "schedules", "ordered_senders", "store_keys", "baggage", "exits"),
+    "awkward_values",
 )
 """These test rules that are decided above the store."""
 
@@ -26,12 +27,15 @@ def _as_class(module, *marks):
     return type("Suite", (), {**found, "pytestmark": list(marks)})
 
 
-for _info in pkgutil.iter_modules(tests.shared.__path__):
-    _module = importlib.import_module(f"tests.shared.{_info.name}")
-    _marks = [] if _info.name.endswith(_BROKER_MATTERS) else [pytest.mark.embedded]
-    if _info.name.removeprefix("test_") in _STORE_MATTERS_LITTLE:
+for _info in pkgutil.walk_packages(tests.shared.__path__, "tests.shared."):
+    if _info.ispkg:
+        continue
+    _name = _info.name.rpartition(".")[2]
+    _marks = [] if _name.endswith(_BROKER_MATTERS) else [pytest.mark.embedded]
+    if _name.removeprefix("test_") in _STORE_MATTERS_LITTLE:
         _marks.append(pytest.mark.either_server)
-    globals()[_info.name.title().replace("_", "")] = _as_class(_module, *_marks)
+    _suite = _as_class(importlib.import_module(_info.name), *_marks)
+    globals()[_name.title().replace("_", "")] = _suite
 
-_store_contract = importlib.import_module("tests.shared.test_store_contract")
+_store_contract = importlib.import_module("tests.shared.store.test_store_contract")
 TestStoreContractBehindPgBouncer = _as_class(_store_contract, pytest.mark.stores("pgbouncer"))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from handoff_mq import HandoffFailed, HandoffMQ
 from tests.frameworks.provider import World
-from tests.shared.test_events import standing
+from tests.shared.events.test_events import standing
 
 CALLS = ["boss 0", "lookup order", "lookup policy", "boss 1", "expert 0", "lookup precedent"]
 CALLS += ["expert 1", "boss 2", "refund", "boss 3"]

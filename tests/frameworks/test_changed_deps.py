@@ -10,7 +10,7 @@ from handoff_mq.integrations import openai_agents
 from handoff_mq.integrations.pydantic_ai import Durable
 from tests.frameworks import with_openai_agents, with_pydantic_ai
 from tests.frameworks.provider import ANSWER, World
-from tests.shared.two_ways import answer, ending, start
+from tests.support.two_ways import answer, ending, start
 
 
 @dataclass

@@ -19,7 +19,7 @@ from handoff_mq.integrations.langgraph.saver import JournalSaver
 from handoff_mq.integrations.runs import Run
 from tests.frameworks.provider import ANSWER, World
 from tests.frameworks.with_langgraph import model
-from tests.shared.test_events import collect, standing
+from tests.shared.events.test_events import collect, standing
 from tests.support.docs import python_blocks
 from tests.support.waiting import failure, result
 

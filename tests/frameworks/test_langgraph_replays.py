@@ -33,7 +33,7 @@ from tests.frameworks.graph_scenes import (
 )
 from tests.frameworks.test_langgraph import answer_all, handling
 from tests.frameworks.test_langgraph_compared import AT_ONCE, PAY, Log, Verdict, chain
-from tests.shared.test_events import collect, standing
+from tests.shared.events.test_events import collect, standing
 from tests.support.waiting import failure, result
 
 EMPTY = {"log": []}

@@ -35,7 +35,7 @@ from handoff_mq.records.records import change
 from handoff_mq.steps.journal import keys_of, read_journal
 from tests.frameworks.provider import ANSWER, World
 from tests.frameworks.with_pydantic_ai import model
-from tests.shared.test_events import collect, standing
+from tests.shared.events.test_events import collect, standing
 from tests.support import inside
 from tests.support.waiting import failure, result
 

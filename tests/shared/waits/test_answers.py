@@ -1,0 +1,108 @@
+"""Whoever answers a wait is told what the worker will make of the answer."""
+
+import json
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
+
+from handoff_mq import ConfigError, SchemaError
+from tests.shared.console.test_console_truth import visit, waiting_for
+from tests.support.waiting import result
+
+HALF = "fine \ud83d"
+
+
+class Colour(Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+@dataclass
+class Note:
+    text: str
+
+
+class Dated(BaseModel, strict=True):
+    text: str
+    day: date
+
+
+def tomorrow(value):
+    return "2030-01-02" if value == "tomorrow" else value
+
+
+@pytest.mark.parametrize(
+    ("hint", "misfit", "fit"),
+    [
+        (Literal["red", "blue"], Colour.RED, "red"),
+        (Literal[1, None], Decimal(1), None),
+        (Literal[Colour.RED], Colour.BLUE, Colour.RED),
+        (list[Literal["a"]] | None, ("a",), ["a"]),
+        (PositiveInt, Decimal(3), 3),
+        (Annotated[tuple[int, ...], Field(min_length=1)], ("a",), (1,)),
+        (Annotated[date, "due"], "soon", "2030-01-02"),
+        (Annotated[date, BeforeValidator(tomorrow)], 5, "tomorrow"),
+    ],
+)
+async def test_a_misfit_for_a_literal_or_annotated_wait_raises(mq, hint, misfit, fit):
+    handoff = await waiting_for(mq, hint)
+    with pytest.raises(SchemaError):
+        await handoff.signal("approval", misfit)
+    assert await handoff.signal("approval", fit)
+    await mq.drain()
+    assert (await handoff.status()).execution == "completed"
+
+
+@pytest.mark.parametrize("is_typed_in", [False, True])
+@pytest.mark.parametrize(
+    ("hint", "value", "taken"),
+    [
+        (str, HALF, HALF),
+        (Note, {"text": HALF}, Note(HALF)),
+        (Dated, {"text": HALF, "day": "2030-01-02"}, Dated(text=HALF, day=date(2030, 1, 2))),
+    ],
+    ids=["text", "dataclass", "model"],
+)
+async def test_an_answer_may_hold_half_an_emoji(mq, hint, value, taken, is_typed_in):
+    handoff = await waiting_for(mq, hint)
+    if is_typed_in:
+        await mq.admin.signal(handoff.id, "approval", json.dumps(value))
+    else:
+        assert await handoff.signal("approval", value)
+    await mq.drain()
+    assert await result(handoff) == repr(taken)
+
+
+async def test_half_an_emoji_hides_neither_a_prompt_nor_a_yes(mq):
+    channel = mq.channel("c")
+    channel.consumer(lambda _, ctx: ctx.wait("go", bool | str, prompt=f"Refund 40? {HALF}"))
+    handoff = await channel.send(0)
+    await mq.drain()
+    assert "Refund 40? fine \ufffd" in (await visit(mq, "/waits")).text
+    with pytest.raises(ConfigError):
+        await handoff.signal("go", "yes \ud83d")
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+async def test_an_answer_that_a_cancel_overtook_does_not_read_as_done(mq, is_taken):
+    channel = mq.channel("c")
+    channel.consumer(lambda _, ctx: ctx.wait("first", bool) and ctx.wait("second", bool))
+    handoff = await channel.send(0)
+    await mq.drain()
+    tab = await visit(mq, "/waits")
+    answered = await tab.submit(value="true")
+    if is_taken:
+        await mq.drain()
+    assert await handoff.cancel()
+    await mq.drain()
+    reloaded, again = await answered.reload(), await tab.submit(value="true")
+    if is_taken:
+        assert "1 done" in reloaded.text and "already answered so" in again.text
+    else:
+        for page in reloaded, again:
+            assert "1 skipped" in page.text and "cancelled before a worker took" in page.text
