@@ -40,6 +40,5 @@ def test_each_link_leads_somewhere():
 def test_each_test_that_holds_a_guarantee_exists():
     named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/guarantees.md").read_text())
     assert len(named) > 30
-    assert [
-        n for n in named if not (ROOT / ("" if "/" in n else "tests/shared") / n).exists()
-    ] == []
+    shared = {path.name for path in (ROOT / "tests/shared").rglob("*.py")}
+    assert [n for n in named if n not in shared and not (ROOT / n).exists()] == []
