@@ -2,6 +2,16 @@
 
 import time
 
+# The paces, in seconds, for the many places where the exact number decides nothing.
+GLANCE = 0.05
+"""Between looks at something in this process's own memory."""
+POLL = 0.25
+"""Between looks at the store, by a caller who waits for the answer."""
+BEAT = 1.0
+"""Between the rounds of a background job, and between its tries after an error."""
+GRACE = 5.0
+"""How long something that should be quick may take, before we go on without it."""
+
 _RESYNC_MS = 10_000
 _BOOT_CLOCK = getattr(time, "CLOCK_BOOTTIME", None)
 
