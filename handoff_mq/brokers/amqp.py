@@ -1,9 +1,9 @@
-"""One AMQP connection that is opened on use, and dropped whenever anything goes wrong with it.
+"""One AMQP connection, and the translation of its errors into ours.
 
-aio-pika's robust connections hide an outage from the code that must react to it, so we reconnect
-ourselves and declare everything again.
-
-Tells a mistake in the settings from an outage, by what RabbitMQ or the driver said.
+The connection is opened on use, and dropped whenever anything goes wrong with it. aio-pika's robust
+connections hide an outage from the code that must react to it, so we reconnect ourselves and
+declare everything again. A mistake in the settings is told from an outage by what RabbitMQ or the
+driver said.
 """
 
 import asyncio
@@ -26,6 +26,12 @@ from handoff_mq.concurrency.tasks import cancellable
 from handoff_mq.errors import BrokerUnavailable, ConfigError, HandoffError
 from handoff_mq.settings import redact
 
+log = logging.getLogger("handoff_mq")
+
+_TIMEOUT_SECONDS = 10
+CLOSE_SECONDS = 2
+"""How long a process that is stopping waits for the broker's reply."""
+_VHOST_TRIES = 5
 _DRIVER_ERRORS = (exceptions.AMQPError, exceptions.ChannelInvalidStateError, PAMQPException)
 _BROKEN = (*_DRIVER_ERRORS, OSError, RuntimeError, EOFError)
 _LIMIT = r"limit .*is reached|reached the (maximum|negotiated)"
@@ -114,12 +120,6 @@ def _grant(url: URL, namespace: str) -> str:
     return f"grant what is needed with: rabbitmqctl set_permissions {shlex.join(arguments)}"
 
 
-log = logging.getLogger("handoff_mq")
-
-TIMEOUT = 10
-_VHOST_TRIES = 5
-
-
 class Link:
     """A connection to any one node of a cluster. It turns the driver's errors into ours."""
 
@@ -157,7 +157,7 @@ class Link:
 
     async def _connect_once(self, url: URL) -> AbstractConnection:
         with self.translated():
-            async with asyncio.timeout(TIMEOUT):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 return await aio_pika.connect(url)
 
     @asynccontextmanager
@@ -166,7 +166,7 @@ class Link:
         connection = await self.connection()
         try:
             with self.translated():
-                async with asyncio.timeout(TIMEOUT):
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
                     yield connection
         except BrokerUnavailable as outage:
             if self._connection is connection and not isinstance(outage, NoRoomForQueue):
@@ -205,7 +205,7 @@ class Link:
     async def close(self, closable: AbstractConnection | AbstractChannel) -> None:
         try:
             with self.translated():
-                async with asyncio.timeout(2):
+                async with asyncio.timeout(CLOSE_SECONDS):
                     await closable.close()
         except BrokerUnavailable as error:
             log.debug("closed without the broker's reply: %s", error)

@@ -1,14 +1,22 @@
-"""The names and the arguments of a namespace's queues on RabbitMQ."""
+"""Names, declares and consumes a namespace's queues on RabbitMQ."""
 
+import asyncio
+import logging
+from collections.abc import Callable
 from typing import Any
 
-from aio_pika.abc import AbstractChannel, AbstractExchange, AbstractQueue
+from aio_pika.abc import AbstractChannel, AbstractExchange, AbstractIncomingMessage, AbstractQueue
 
-from handoff_mq.brokers.port import DEAD, EVERYONE, Address
+from handoff_mq.brokers.amqp import CLOSE_SECONDS, Link
+from handoff_mq.brokers.port import DEAD, EVERYONE, Address, Receive
+from handoff_mq.errors import BrokerUnavailable
 from handoff_mq.records.names import new_token
 
+log = logging.getLogger("handoff_mq")
+
+_PREFETCH = 32
 _DELIVERY_LIMIT = 1_000_000
-"""Stands for no limit. RabbitMQ 4 gives up after 20 deliveries by default, and the -1 that turns
+"""Stands for no limit. RabbitMQ 4 gives up after 20 in_hand by default, and the -1 that turns
 that off makes RabbitMQ 3.10 give up at once."""
 
 
@@ -52,3 +60,68 @@ class Queues:
 
     async def declare_fanout(self, channel: AbstractChannel) -> AbstractExchange:
         return await channel.declare_exchange(self.name(EVERYONE), "fanout", durable=True)
+
+
+async def consume_queue(
+    link: Link, queues: Queues, address: Address, receive: Receive, started: Callable[[], None]
+) -> None:
+    """Pass each message to `receive` until cancelled, or until it or the connection fails.
+
+    A message is acknowledged only once `receive` has stored it.
+    """
+    broken: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+    in_hand: set[Any] = set()
+
+    def stop(error: BaseException) -> None:
+        if not broken.done():
+            broken.set_result(error)
+
+    def lost(*_: object) -> None:
+        stop(BrokerUnavailable(f"the broker ended our hold on {queues.name(address)}"))
+
+    async def deliver(message: AbstractIncomingMessage) -> None:
+        in_hand.add(task := asyncio.current_task())
+        try:
+            await receive(address, message.body)
+            with link.translated():
+                await message.ack()
+        except Exception as error:
+            stop(error)  # Closing the channel puts the message back in its queue.
+        finally:
+            in_hand.discard(task)
+
+    async with link.briefly() as connection:
+        channel = await connection.channel(publisher_confirms=False)
+    try:
+        async with link.briefly():
+            channel.close_callbacks.add(lost)
+            (await channel.get_underlay_channel()).on_consumer_cancel_callbacks.add(lost)
+            await channel.set_qos(prefetch_count=_PREFETCH)
+            queue = await queues.declare(channel, address)
+            tag = await queue.consume(deliver)
+        started()
+        try:
+            raise await broken
+        except asyncio.CancelledError:
+            await _wind_down(link, queue, tag, in_hand)
+            raise
+    finally:
+        await link.close(channel)
+
+
+async def _wind_down(link: Link, queue: AbstractQueue, tag: str, in_hand: set[Any]) -> None:
+    """Stop consuming, and let the messages under way finish before the channel is closed.
+
+    If a message were acknowledged after `consume_queue` had closed the channel, the broker
+    would end the whole connection.
+    """
+    try:
+        with link.translated():
+            async with asyncio.timeout(CLOSE_SECONDS):
+                await queue.cancel(tag)
+                while in_hand:
+                    await asyncio.wait(in_hand.copy())
+    except BrokerUnavailable as error:
+        log.debug("%s will be delivered again: %s", queue.name, error)
+        for task in in_hand:
+            task.cancel()

@@ -56,7 +56,7 @@ Receive = Callable[[Address, bytes], Awaitable[None]]
 
 
 class Transport(Protocol):
-    """One event loop's way to a broker. Any method may raise `BrokerUnavailable`."""
+    """One event loop's connection to a broker. Any method may raise `BrokerUnavailable`."""
 
     async def ready(self) -> None:
         """Return once publishing can work, or raise `BrokerUnavailable`."""
@@ -64,7 +64,7 @@ class Transport(Protocol):
     async def publish(self, messages: Sequence[Message]) -> list[Outcome]: ...
 
     async def broadcast(self, body: bytes) -> None:
-        """To `EVERYONE`. It is not stored, and may be lost."""
+        """Publish to `EVERYONE`. The message is not stored, and may be lost."""
 
     async def consume(self, address: Address, started: Callable[[], None]) -> None:
         """Feed a queue to `Receive` until cancelled. Raises `BrokerUnavailable` if that breaks."""

@@ -17,18 +17,18 @@ from aiormq.exceptions import (
 )
 
 from handoff_mq.brokers.amqp import Link, NoRoomForQueue, is_broken
-from handoff_mq.brokers.amqp_consumer import consume_queue
-from handoff_mq.brokers.amqp_queues import Queues
+from handoff_mq.brokers.amqp_queues import Queues, consume_queue
 from handoff_mq.brokers.amqp_urls import parse_broker
 from handoff_mq.brokers.port import Address, Message, Outcome, Receive
+from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.errors import BrokerUnavailable
 
 log = logging.getLogger("handoff_mq")
 
-_CONFIRM_SECONDS = 5
 _NACK_PAUSES = (0.02, 0.05, 0.15)
 _MOST_CONFIRM_TIMEOUTS = 2
 _LONGEST_TTL_MS = 315_360_000_000
+"""Ten years, which is the most that RabbitMQ accepts."""
 
 
 class RabbitTransport:
@@ -185,7 +185,7 @@ class RabbitTransport:
         await self._publish_once(channel, message)
 
     async def _publish_once(self, channel: AbstractChannel, message: Message) -> None:
-        """The TTL gains half a millisecond, because aio-pika rounds its seconds down."""
+        # The TTL gains half a millisecond below, because aio-pika rounds its seconds down.
         ttl = None if message.ttl_ms is None else min(max(message.ttl_ms, 1), _LONGEST_TTL_MS)
         await channel.default_exchange.publish(
             aio_pika.Message(
@@ -198,7 +198,7 @@ class RabbitTransport:
             ),
             routing_key=self._queues.name(message.to),
             mandatory=True,
-            timeout=_CONFIRM_SECONDS,
+            timeout=GRACE,
         )
 
     async def broadcast(self, body: bytes) -> None:

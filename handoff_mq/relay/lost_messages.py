@@ -43,6 +43,7 @@ class LossFinder:
         self._transport = transport
         self._view = watcher.view(lambda queue: queue.is_relayed(DeliveryStatus.SENT))
         self._all_there: dict[Queue, tuple[int, int]] = {}
+        """The oldest time and the broker's depth at each queue's last check that missed nothing."""
 
     async def run(self) -> None:
         while True:
@@ -53,7 +54,7 @@ class LossFinder:
                         pass
 
     async def _check(self, queue: Queue, oldest: int) -> int:
-        """Returns how many deliveries it put back in the outbox.
+        """Put a queue's lost deliveries back in the outbox, and return how many there were.
 
         It counts the broker's queue before it reads ours. A message that had left the broker by the
         count is accepted by the time of the read, and so is not taken for lost.

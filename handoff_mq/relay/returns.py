@@ -56,7 +56,7 @@ class Returns:
                 continue
             if records.delivery and (after := take_back(envelope, records, now)):
                 moves.append((records.delivery, after))
-        # A write that loses a race lost it to an acceptance, an expiry or a new publish.
+        # A write fails only if the delivery was accepted, expired or published again meanwhile.
         await self._repository.move_all(moves, ENDLESS)
         if not await receipt_sender.publish(self._transport, others, self._settings):
             raise BrokerUnavailable("cannot pass a dead letter on to the service that sent it")

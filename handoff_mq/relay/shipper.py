@@ -1,23 +1,25 @@
-"""Claims due deliveries, publishes their envelopes, and records the confirms.
+"""Claims due deliveries, publishes their envelopes, and records the broker's confirms.
 
-Decides which envelopes share a broker message.
+A pack is one broker message, which carries the envelopes of several deliveries.
 """
 
-from collections import Counter
+import asyncio
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from handoff_mq.brokers.port import Address, Message, Outcome, Transport
+from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.concurrency.retries import ENDLESS, NONE
-from handoff_mq.concurrency.tasks import race, uninterrupted
+from handoff_mq.concurrency.tasks import race, uninterrupted, wait_for
 from handoff_mq.records.delivery import Delivery
+from handoff_mq.records.durations import LAST_MOMENT
 from handoff_mq.records.names import new_id, printable
 from handoff_mq.records.queues import Queue
 from handoff_mq.records.records import Record
 from handoff_mq.records.status import DeliveryStatus, Reason
 from handoff_mq.records.wire import encode_message
-from handoff_mq.relay.confirms import Confirms
 from handoff_mq.remote.exports import Exporter
 from handoff_mq.settings import EMBEDDED, Settings
 from handoff_mq.store.repository import Claim, Repository
@@ -25,7 +27,13 @@ from handoff_mq.store.watcher import Watcher
 from handoff_mq.telemetry.metrics import Count
 from handoff_mq.telemetry.tracing import NOT_CONFIRMED, Tracer
 
+_PER_QUEUE = 512
 _DEADLINE_SPREAD_MS = 1000
+"""How far apart the deadlines in one message may be. Its TTL is that of the latest."""
+_CONFIRM_DELAY_SECONDS = 0.1
+_MOST_CONFIRMS = 2000
+
+Moves = list[tuple[Record, Record]]
 
 
 class Pack(NamedTuple):
@@ -36,28 +44,28 @@ class Pack(NamedTuple):
 
 
 def packs(deliveries: Sequence[Delivery], now: int, most: int, max_bytes: int) -> Iterator[Pack]:
-    """One channel to a message, deadlines close together, and well under `max_bytes`."""
+    """Group deliveries into messages of at most `most` envelopes, and half of `max_bytes`.
+
+    The envelopes of a message are for one channel, and their deadlines are close together.
+    """
     group: list[Delivery] = []
     encoded: list[bytes] = []
-    room = places = last_expiry = 0
-    for channel, expiry, _, place in sorted(
+    room = last_expiry = 0
+    for channel, expiry, _, index in sorted(
         [
-            (d.envelope.channel, d.envelope.expires_at or 0, d.envelope.sent_at, at)
-            for at, d in enumerate(deliveries)
+            (d.envelope.channel, d.envelope.expires_at or 0, d.envelope.sent_at, index)
+            for index, d in enumerate(deliveries)
         ]
     ):
-        delivery = deliveries[place]
+        delivery = deliveries[index]
         data = delivery.envelope.encode()
-        room, places = room - len(data), places - 1
-        if room < 0 or places < 0 or expiry > last_expiry or channel != group[0].envelope.channel:
+        room -= len(data)
+        is_full = room < 0 or len(group) >= most
+        if is_full or expiry > last_expiry or channel != group[0].envelope.channel:
             if group:
                 yield _pack(group, encoded, now)
             group, encoded = [], []
-            room, places, last_expiry = (
-                max_bytes // 2 - len(data),
-                most - 1,
-                expiry + _DEADLINE_SPREAD_MS,
-            )
+            room, last_expiry = max_bytes // 2 - len(data), expiry + _DEADLINE_SPREAD_MS
         group.append(delivery)
         encoded.append(data)
     if group:
@@ -77,10 +85,63 @@ def _pack(group: list[Delivery], encoded: list[bytes], now: int) -> Pack:
     return Pack(group, message)
 
 
-_PER_QUEUE = 512
-_RETRY_MS = 500
+class _Confirm(NamedTuple):
+    """The broker confirmed a message at this time. Its deliveries are all in one queue."""
 
-Moves = list[tuple[Record, Record]]
+    deliveries: list[Delivery]
+    message_id: str
+    at: int
+
+
+class Confirms:
+    """Marks deliveries as `sent`, a moment after the broker has confirmed them.
+
+    By then a receiver that keeps up has accepted most of them, and they need no write at all. If
+    the relay dies first, the deliveries are only published again.
+    """
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._waiting: list[_Confirm] = []
+        self._count = 0
+        self._has_some = asyncio.Event()
+
+    async def add(self, deliveries: list[Delivery], message_id: str) -> None:
+        self._waiting.append(_Confirm(deliveries, message_id, self._repository.clock.now()))
+        self._count += len(deliveries)
+        self._has_some.set()
+        if self._count > _MOST_CONFIRMS:
+            await self.record()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await wait_for(self._has_some, None)
+                await asyncio.sleep(_CONFIRM_DELAY_SECONDS)
+                await uninterrupted(self.record())
+        except asyncio.CancelledError:
+            await asyncio.wait([asyncio.ensure_future(self.record())], timeout=BEAT)
+            raise
+
+    async def record(self) -> None:
+        """Mark the confirmed deliveries that are still `sending`.
+
+        If the receiver accepts one between our read and our write, our write fails, as it should.
+        """
+        by_queue, repository = defaultdict(list), self._repository
+        for confirm in self._waiting:
+            by_queue[confirm.deliveries[0].queue].append(confirm)
+        self._waiting, self._count = [], 0
+        for queue, confirms in by_queue.items():
+            rows = await repository.oldest(queue, 2 * _MOST_CONFIRMS, LAST_MOMENT, ENDLESS)
+            left, is_partial = {row.id for row in rows}, len(rows) == 2 * _MOST_CONFIRMS
+            moves: Moves = [
+                (delivery, delivery.exported().sent(at, message_id))
+                for deliveries, message_id, at in confirms
+                for delivery in deliveries
+                if delivery.envelope.id in left or is_partial
+            ]
+            await repository.move_all(moves, ENDLESS)
 
 
 @dataclass(eq=False)
@@ -126,10 +187,10 @@ class Shipper:
             await repository.move_all(await self._publish(ready, settings.pack), ENDLESS)
 
     async def _take(self, queues: list[Queue]) -> list[Delivery]:
-        """A claim that the store loses in a crash only has its envelopes published again.
+        """Claim the due deliveries of these queues.
 
-        So it need not wait for the disk, unless it is the only sign that they may have reached
-        another store.
+        If the store loses the claim in a crash, the envelopes are only published again. So it need
+        not wait for the disk, unless it is the only sign that they may have reached another store.
         """
         if self._is_embedded and (unclaimed := await self._read(queues)) is not None:
             return unclaimed
@@ -139,9 +200,10 @@ class Shipper:
         return cast(list[Delivery], claimed)
 
     async def _read(self, queues: list[Queue]) -> list[Delivery] | None:
-        """With no broker, the write that accepts a delivery can stand in for its claim.
+        """Read the due deliveries without claiming them, which is enough when there is no broker.
 
-        None if one is still here from the last time. A claim then sets it aside for a while.
+        The write that accepts a delivery then stands in for its claim. Returns None if one is left
+        from the last read, so that the caller claims it, and does not spin on it.
         """
         now, rows = await self._repository.now(NONE), []
         for queue in queues:
@@ -169,7 +231,7 @@ class Shipper:
             if outcome is Outcome.CONFIRMED:
                 await self.confirms.add(shared, message.id)
             elif outcome is Outcome.FAILED:
-                moves += [(d, d.exported().postponed(now, _RETRY_MS)) for d in shared]
+                moves += [(d, d.exported().postponed(now, int(1000 * BEAT))) for d in shared]
             elif outcome is Outcome.TOO_LARGE and len(shared) > 1:
                 moves += await self._publish(shared, most=1)
             elif outcome is Outcome.TOO_LARGE:

@@ -26,7 +26,7 @@ Wanted = Sequence[tuple[Envelope, PayloadRef]]
 """Each envelope names the handoff and its sender."""
 
 
-def _place(envelope: Envelope, role: Role, checkpoint: PayloadRef) -> Place:
+def _location(envelope: Envelope, role: Role, checkpoint: PayloadRef) -> Place:
     return Place.of(envelope.sender, envelope.id, role, checkpoint.sha256)
 
 
@@ -40,28 +40,33 @@ class Copies:
         self._transit = transit
 
     async def send_out(self, role: Role, wanted: Wanted) -> list[Refused | None]:
-        """For each, what is wrong with our own copy, if anything."""
+        """Copy payloads to the transit. Returns for each its damage in our store, if any."""
         if self._transit is None:
             raise ConfigError("a result must go to another service, and transit is not set")
         loaded = await asyncio.gather(*(self._load(one, role, ref) for one, ref in wanted))
-        places = [_place(envelope, role, ref) for envelope, ref in wanted]
-        sound = {p: data for p, data in zip(places, loaded, strict=True) if type(data) is bytes}
+        locations = [_location(envelope, role, ref) for envelope, ref in wanted]
+        sound = {p: data for p, data in zip(locations, loaded, strict=True) if type(data) is bytes}
         await self._transit.put(await self._encrypted(sound))
         return [data if isinstance(data, Refused) else None for data in loaded]
 
     async def bring_home(self, role: Role, wanted: Wanted) -> list[Parts | None]:
-        """The parts to store for each; None for a lost or damaged copy. Waits out an outage."""
+        """Read payloads from the transit as parts to store, waiting out any outage.
+
+        A copy that is lost or damaged gives None.
+        """
         if (transit := self._transit) is None:
             return [None] * len(wanted)
-        places = [(_place(envelope, role, ref), ref.size + OVERHEAD) for envelope, ref in wanted]
-        copies = await with_retries(lambda: transit.get(places), ENDLESS)
+        locations = [
+            (_location(envelope, role, ref), ref.size + OVERHEAD) for envelope, ref in wanted
+        ]
+        copies = await with_retries(lambda: transit.get(locations), ENDLESS)
         return [
             None if data is None else await self._unpack(envelope, role, ref, data)
             for (envelope, ref), data in zip(wanted, copies, strict=True)
         ]
 
     async def put_bytes(self, envelope: Envelope, what: str, values: Mapping[bytes, bytes]) -> None:
-        """For signals and prompts, which are not cut into chunks. Each is given by its hash."""
+        """Copy signals or prompts, which have no chunks, to the transit under their hashes."""
         if self._transit is None:
             raise ConfigError(f"a {what} must go to another service, and transit is not set")
         copies = {Place.of(envelope.sender, envelope.id, what, one): values[one] for one in values}
@@ -70,20 +75,20 @@ class Copies:
     async def get_bytes(
         self, envelope: Envelope, what: str, digest: bytes, size: int
     ) -> bytes | None:
-        """None for a lost or damaged copy. Waits out an outage."""
+        """Read a signal or prompt, waiting out any outage. None if it is lost or damaged."""
         if (transit := self._transit) is None:
             return None
-        place = Place.of(envelope.sender, envelope.id, what, digest)
-        [copy] = await with_retries(lambda: transit.get([(place, size + OVERHEAD)]), ENDLESS)
-        if copy is None or (data := self._decrypted(envelope, place, copy)) is None:
+        location = Place.of(envelope.sender, envelope.id, what, digest)
+        [copy] = await with_retries(lambda: transit.get([(location, size + OVERHEAD)]), ENDLESS)
+        if copy is None or (data := self._decrypted(envelope, location, copy)) is None:
             return None
         return data if self._payloads.cipher.is_hash_of(digest, sha256(data).digest()) else None
 
     async def withdraw_state(self, envelope: Envelope) -> None:
-        """Without its copy, a receiver cannot accept an envelope that is still in the broker."""
+        """Delete a state's copy, so that no receiver can accept an envelope still on its way."""
         if self._transit:
-            place = _place(envelope, Role.SENT, envelope.checkpoint)
-            await self._transit.delete(place.service, [place.name])
+            location = _location(envelope, Role.SENT, envelope.checkpoint)
+            await self._transit.delete(location.service, [location.name])
 
     async def _load(self, envelope: Envelope, role: Role, ref: PayloadRef) -> bytes | Refused:
         try:
@@ -97,7 +102,7 @@ class Copies:
     async def _unpack(
         self, envelope: Envelope, role: Role, ref: PayloadRef, copy: bytes
     ) -> Parts | None:
-        if (data := self._decrypted(envelope, _place(envelope, role, ref), copy)) is None:
+        if (data := self._decrypted(envelope, _location(envelope, role, ref), copy)) is None:
             return None
         try:
             chunks.verify(ref, data, self._payloads.cipher)
@@ -112,10 +117,10 @@ class Copies:
             return copies
         return await offload(lambda: {at: cipher.encrypt(at, data) for at, data in copies.items()})
 
-    def _decrypted(self, envelope: Envelope, place: Place, copy: bytes) -> bytes | None:
-        """A copy that cannot be read counts as lost, so that it is sent again."""
+    def _decrypted(self, envelope: Envelope, location: Place, copy: bytes) -> bytes | None:
+        """None if it cannot be decrypted. It then counts as lost, and is sent again."""
         try:
-            return self._payloads.cipher.decrypt(place, copy, envelope.key_id)
+            return self._payloads.cipher.decrypt(location, copy, envelope.key_id)
         except MissingKey as lack:
             log.error("%s: the copy of %s cannot be read: %s", envelope.channel, envelope.id, lack)
         except Refused:

@@ -1,8 +1,7 @@
-"""Puts a delivery's state in the transit store, before its envelope is published.
+"""The sender's copies in the transit: it makes one before each publish, and deletes the spent ones.
 
-Deletes a service's transit copies once its own records show that nobody needs them.
-
-Going by a listing, rather than by each receipt, also finds what a crash has left behind.
+The sender finds spent copies by listing the transit and reading its own records. Unlike deleting on
+each receipt, that also finds what a crash has left behind.
 """
 
 import asyncio
@@ -10,6 +9,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from handoff_mq.concurrency.clock import BEAT, POLL
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.errors import ConfigError, MissingKey, StoreUnavailable
@@ -27,12 +27,18 @@ from handoff_mq.settings import EMBEDDED, Settings
 from handoff_mq.store.repository import Repository
 from handoff_mq.waits.cancels import stopped
 
-_RETRY_MS = 1000
+_OURS = re.compile(r"(?P<id>[0-9a-f]{32})\.(?P<role>[a-z]+)\.[0-9a-f]{64}(#[0-9]+)?")
+_NEEDS = {"sent": mirror.needs_state}
+_NEEDS |= dict.fromkeys(("result", SIGNAL_COPY, PROMPT_COPY), mirror.needs_result)
+_BATCH = 500
+_LOOKS_PER_SECOND = 1000
+_IDLE_SECONDS = 30
+"""The longest pause between listings, which is reached while nothing is sent or received."""
 
 
 @dataclass(eq=False)
 class Exporter:
-    """Stands between the shipper's claim and its publish. With no transit it does nothing."""
+    """Copies the states of claimed deliveries to the transit, if there is one."""
 
     _repository: Repository
     _settings: Settings
@@ -55,7 +61,7 @@ class Exporter:
                 ready = await self._copy(batch)
             except StoreUnavailable as outage:
                 log_failure(outage)
-                await self._postpone(left, _RETRY_MS)
+                await self._postpone(left, int(1000 * BEAT))
                 return
             except MissingKey:
                 await self._postpone(left, 0)
@@ -67,7 +73,10 @@ class Exporter:
                 return
 
     async def _unstopped(self, claimed: list[Delivery]) -> list[Delivery]:
-        """Another store cannot see that a parent was cancelled with its chain, so we look."""
+        """Cancel the deliveries whose parent was cancelled with its chain, and return the rest.
+
+        A receiver in this store would see the parent's cancel by itself, but another store cannot.
+        """
         firsts = [d for d in claimed if d.envelope.parent and not (d.exports or d.attempts)]
         parents = await stopped(self._repository, {d.envelope.parent or "" for d in firsts})
         late = {d.envelope.id: d for d in firsts if d.envelope.parent in parents}
@@ -77,7 +86,7 @@ class Exporter:
         return [delivery for delivery in claimed if delivery.envelope.id not in late]
 
     async def _addressed(self, delivery: Delivery) -> Delivery:
-        """What was sent before this service had a transit gets its return address now."""
+        """Name this service as the sender, if the handoff was sent before it had a transit."""
         old = delivery.envelope
         if old.sender:
             return delivery
@@ -110,16 +119,8 @@ class Exporter:
         await self._repository.move_all(moves, ENDLESS)
 
 
-_OURS = re.compile(r"(?P<id>[0-9a-f]{32})\.(?P<role>[a-z]+)\.[0-9a-f]{64}(#[0-9]+)?")
-_NEEDS = {"sent": mirror.needs_state}
-_NEEDS |= dict.fromkeys(("result", SIGNAL_COPY, PROMPT_COPY), mirror.needs_result)
-_BATCH = 500
-_LOOKS_PER_SECOND = 1000
-_BUSY_SECONDS, _IDLE_SECONDS = 0.5, 30
-
-
 class Sweeper:
-    """A job of the sender's relay, as only the sender knows when a copy is spent."""
+    """Deletes spent copies. It runs in the sender's relay, as only the sender can tell them."""
 
     def __init__(self, repository: Repository, service: str, transit: Transit) -> None:
         self._repository = repository
@@ -131,16 +132,16 @@ class Sweeper:
         self._poked.set()
 
     async def run(self) -> None:
-        pause = _BUSY_SECONDS
+        pause = POLL
         while True:
             kept = await self.sweep()
             # A long listing, as when a receiver is down, must not take over the relay.
-            await asyncio.sleep(max(kept / _LOOKS_PER_SECOND, _BUSY_SECONDS))
-            pause = _BUSY_SECONDS if self._poked.is_set() else min(pause * 2, _IDLE_SECONDS)
+            await asyncio.sleep(max(kept / _LOOKS_PER_SECOND, BEAT))
+            pause = POLL if self._poked.is_set() else min(pause * 2, _IDLE_SECONDS)
             await wait_for(self._poked, pause)
 
     async def sweep(self) -> int:
-        """Returns how many copies are still needed."""
+        """Delete the copies that no record needs, and return how many are left."""
         service, repository = self._service, self._repository
         named = map(_OURS.fullmatch, await self._transit.names(service))
         copies = [copy for copy in named if copy and copy["role"] in _NEEDS]

@@ -1,6 +1,7 @@
-"""The sender's side of a signal or a cancel for a handoff that another service runs.
+"""Signals and cancels for a handoff that another service runs.
 
-It is stored here first, and forwarded until the receiver, whose store decides, has answered.
+The sender stores such a request first, and forwards it until the receiver has answered. The
+receiver's store decides whether it wins, and the answer comes back as a verdict in a receipt.
 """
 
 import logging
@@ -12,20 +13,21 @@ from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.outbox.access import Direct
 from handoff_mq.payloads.error_text import encrypt_text
 from handoff_mq.payloads.payloads import Payloads
-from handoff_mq.records.envelope import Envelope
+from handoff_mq.records.envelope import NOTHING, Envelope
 from handoff_mq.records.history import noted
 from handoff_mq.records.names import new_token
-from handoff_mq.records.records import Records, has_ended, put
+from handoff_mq.records.records import Records, has_ended, is_cancelled, put
 from handoff_mq.records.rows import Change
 from handoff_mq.records.status import DeliveryStatus, Refused
 from handoff_mq.records.stored import SIGNAL_COPY
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.rules import mirror
-from handoff_mq.remote.rules.receipt import Receipt
-from handoff_mq.remote.rules.requests import Requests, SignalRef, Verdicts
+from handoff_mq.remote.rules.acceptance import accept_cancelled, difference, report
+from handoff_mq.remote.rules.receipt import MISSING, Receipt, Requests, SignalRef, Verdicts
 from handoff_mq.store.repository import Repository
+from handoff_mq.waits import cancels
 from handoff_mq.waits.rules.cancelling import may_run_elsewhere
-from handoff_mq.waits.rules.mailbox import Mailbox, signal_key
+from handoff_mq.waits.rules.mailbox import Mailbox, Signal, signal_key
 from handoff_mq.waits.signals import Signals, Standing, read_standing
 
 log = logging.getLogger("handoff_mq")
@@ -36,7 +38,7 @@ _SOON_MS, _LONGEST_UNSENT_MS = 100, 60_000
 
 @dataclass(eq=False)
 class Forwarder:
-    """Makes the envelopes that carry requests, and takes in the receipts that answer them."""
+    """The sender's side: makes the envelopes that carry requests, and stores their verdicts."""
 
     _repository: Repository
     _payloads: Payloads
@@ -47,7 +49,7 @@ class Forwarder:
         self._signals = Signals(self._access, self._payloads)
 
     async def prepare(self, handoff_id: str, since: int) -> tuple[Envelope | None, int | None]:
-        """What to publish now, and when to look again; None once nothing is left to forward."""
+        """The envelope to publish now, if any, and when to look again, if ever."""
         [(records, mailbox)] = await read_standing(self._access, [handoff_id])
         now, delivery = self._repository.clock.now(), records.delivery
         is_here = records.consumer and not records.consumer.remote
@@ -96,7 +98,10 @@ class Forwarder:
 
 
 def _when_it_may_be_sent(records: Records, since: int, now: int) -> int:
-    """An early signal waits until its handoff has left, as it may yet be handled here."""
+    """When to look again at a request whose handoff has not left this store.
+
+    The request is held back until then, since a worker of this store may yet take the handoff.
+    """
     due_at = records.delivery.due_at if records.delivery else 0
     is_delayed = records.delivery and records.delivery.status is DeliveryStatus.PENDING
     pause = min(max((now - max(since, due_at)) // 10, _SOON_MS), _LONGEST_UNSENT_MS)
@@ -104,7 +109,10 @@ def _when_it_may_be_sent(records: Records, since: int, now: int) -> int:
 
 
 def _settled(receipt: Receipt, standing: Standing, now: int) -> Change | None:
-    """A signal that has lost gives up its place here, and the mirror's history says so."""
+    """The write that stores a receipt's verdicts, or None if they are nothing new.
+
+    A signal that has lost is deleted here, and the mirror's history says that it came too late.
+    """
     (records, old), (signals, cancel) = standing, Verdicts.from_map(receipt.verdicts)
     answers = {name: won for name, token, won, *_ in signals if old.unanswered.get(name) == token}
     new = old._replace(unanswered={n: t for n, t in old.unanswered.items() if n not in answers})
@@ -120,3 +128,59 @@ def _settled(receipt: Receipt, standing: Standing, now: int) -> Change | None:
         puts.append(put(record, record._replace(history=history, token=new_token())))
     drops = [signal_key(receipt.id, name) for name, won in answers.items() if not won]
     return Change(puts, drops=drops)
+
+
+@dataclass(eq=False)
+class RequestTaker:
+    """The receiver's side: applies the requests in an envelope, and answers with their verdicts.
+
+    A request that comes twice gets the same verdict, so a lost receipt does no harm.
+    """
+
+    _repository: Repository
+    _payloads: Payloads
+    _copies: Copies
+    _retention_ms: int
+
+    def __post_init__(self) -> None:
+        self._access = Direct(self._repository, ENDLESS)
+        self._signals = Signals(self._access, self._payloads)
+
+    async def take(self, envelope: Envelope, records: Records) -> Change:
+        """Returns the write of the answer. Raises `Refused` if the requests are malformed."""
+        requests = Requests.from_map(envelope.requests)
+        # Under a key that names another send here, the handoff is not the sender's to steer.
+        known, cipher = records.delivery and records.delivery.envelope, self._payloads.cipher
+        is_theirs = not (known and known.checkpoint.size and difference(cipher, envelope, known))
+        signals, cancel = [], []
+        for ref in requests.signals:
+            has_won = is_theirs and await self._signal(envelope, ref)
+            signals += [] if has_won is None else [[ref.name, ref.token, has_won]]
+        if requests.cancel:
+            reason, chain = requests.cancel
+            cancel = [chain, is_theirs and await self._cancel(envelope, reason, chain=chain)]
+        verdicts = Verdicts(signals, cancel).to_map()
+        receipt = Receipt(envelope.id, envelope.checkpoint.sha256, MISSING, verdicts=verdicts)
+        return Change([report(envelope, await self._access.now(), receipt)])
+
+    async def _signal(self, envelope: Envelope, ref: SignalRef) -> bool | None:
+        """Whether the signal won. None if its copy is lost, so that it is forwarded again."""
+        if ref.size > self._payloads.max_state_bytes:
+            return False
+        data = await self._copies.get_bytes(envelope, SIGNAL_COPY, ref.sha256, ref.size)
+        if data is None:
+            verdict = await self._signals.judge(envelope.id, ref.name, ref.token)
+            return verdict and verdict.has_won
+        signal = Signal(ref.name, ref.token, 0, data, ref.is_json, str(ref.answers))
+        return (await self._signals.give(envelope.id, signal)).has_won
+
+    async def _cancel(self, envelope: Envelope, reason: str, *, chain: bool) -> bool:
+        sent = envelope._replace(requests=NOTHING)
+        records = await self._repository.read(sent.id, ENDLESS)
+        if records.delivery is None:  # the cancel has overtaken its handoff
+            now = await self._access.now()
+            write = accept_cancelled(sent, records, now, self._retention_ms, reason)
+            await self._access.amend(write)
+        await cancels.cancel(self._access, sent, reason, chain=chain)
+        execution = (await self._repository.read(sent.id, ENDLESS)).consumer
+        return not execution or is_cancelled(execution)

@@ -1,13 +1,11 @@
-"""Accepts envelopes from services with stores of their own, and brings their states home.
-
-The receiver's side of a signal or a cancel from another service: it decides, and answers.
-"""
+"""Accepts envelopes from services with stores of their own, and copies their states to ours."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.concurrency.retries import ENDLESS, StatementTimeout
 from handoff_mq.errors import MissingKey
 from handoff_mq.outbox.access import Direct
@@ -15,90 +13,30 @@ from handoff_mq.payloads import keyring
 from handoff_mq.payloads.packed import Role
 from handoff_mq.payloads.payloads import Payloads
 from handoff_mq.payloads.quarantine import Quarantine
-from handoff_mq.records.envelope import NOTHING, Envelope
+from handoff_mq.records.envelope import Envelope
 from handoff_mq.records.quarantine import id_for_bytes
-from handoff_mq.records.records import Records, erasure, is_cancelled
+from handoff_mq.records.records import Records, erasure
 from handoff_mq.records.rows import Change
 from handoff_mq.records.status import Reason, Refused
-from handoff_mq.records.stored import SIGNAL_COPY
 from handoff_mq.records.subjects import member
 from handoff_mq.remote.copies import Copies
+from handoff_mq.remote.forwarding import RequestTaker
 from handoff_mq.remote.rules.acceptance import (
-    accept_cancelled,
     accept_known,
     accept_new,
-    difference,
+    report,
     require_admissible,
 )
-from handoff_mq.remote.rules.follow_ups import REPORTS, FollowUp
 from handoff_mq.remote.rules.receipt import MISSING, REFUSED, Receipt
-from handoff_mq.remote.rules.requests import Requests, SignalRef, Verdicts
 from handoff_mq.remote.transit.port import batches
 from handoff_mq.settings import Settings, redact
 from handoff_mq.store.repository import Repository
-from handoff_mq.waits import cancels
-from handoff_mq.waits.rules.mailbox import Signal
-from handoff_mq.waits.signals import Signals
-
-
-@dataclass(eq=False)
-class RequestTaker:
-    """A request that comes twice gets the same answer, so a lost answer does no harm."""
-
-    _repository: Repository
-    _payloads: Payloads
-    _copies: Copies
-    _retention_ms: int
-
-    def __post_init__(self) -> None:
-        self._access = Direct(self._repository, ENDLESS)
-        self._signals = Signals(self._access, self._payloads)
-
-    async def take(self, envelope: Envelope, records: Records) -> Change:
-        """Returns the write of the answer. Raises `Refused` if the requests are malformed."""
-        requests = Requests.from_map(envelope.requests)
-        # Under a key that names another send here, the handoff is not the sender's to steer.
-        known, cipher = records.delivery and records.delivery.envelope, self._payloads.cipher
-        is_theirs = not (known and known.checkpoint.size and difference(cipher, envelope, known))
-        signals, cancel = [], []
-        for ref in requests.signals:
-            has_won = is_theirs and await self._signal(envelope, ref)
-            signals += [] if has_won is None else [[ref.name, ref.token, has_won]]
-        if requests.cancel:
-            reason, chain = requests.cancel
-            cancel = [chain, is_theirs and await self._cancel(envelope, reason, chain=chain)]
-        verdicts = Verdicts(signals, cancel).to_map()
-        receipt = Receipt(envelope.id, envelope.checkpoint.sha256, MISSING, verdicts=verdicts)
-        now = await self._access.now()
-        return Change([FollowUp(envelope.id, now, envelope.sender, receipt.to_map()).put(REPORTS)])
-
-    async def _signal(self, envelope: Envelope, ref: SignalRef) -> bool | None:
-        """None if its copy is lost, so that it is forwarded again."""
-        if ref.size > self._payloads.max_state_bytes:
-            return False
-        data = await self._copies.get_bytes(envelope, SIGNAL_COPY, ref.sha256, ref.size)
-        if data is None:
-            verdict = await self._signals.judge(envelope.id, ref.name, ref.token)
-            return verdict and verdict.has_won
-        signal = Signal(ref.name, ref.token, 0, data, ref.is_json, str(ref.answers))
-        return (await self._signals.give(envelope.id, signal)).has_won
-
-    async def _cancel(self, envelope: Envelope, reason: str, *, chain: bool) -> bool:
-        sent = envelope._replace(requests=NOTHING)
-        records = await self._repository.read(sent.id, ENDLESS)
-        if records.delivery is None:  # the cancel has overtaken its handoff
-            now = await self._access.now()
-            write = accept_cancelled(sent, records, now, self._retention_ms, reason)
-            await self._access.amend(write)
-        await cancels.cancel(self._access, sent, reason, chain=chain)
-        execution = (await self._repository.read(sent.id, ENDLESS)).consumer
-        return not execution or is_cancelled(execution)
-
 
 log = logging.getLogger("handoff_mq")
 
-_MISSES, _MISSING_FOR_MS = 4, 1000
-"""A lost copy is sent again. One that is missed this often and this long is in another transit."""
+_MISSES = 4
+"""A lost copy is sent again. If it is missed this often, and for a `BEAT`, we conclude that the two
+services use different transits."""
 _REMEMBERED_MISSES = 1000
 
 
@@ -121,7 +59,10 @@ class Importer:
         self._misses: dict[str, tuple[int, int]] = {}
 
     async def accept(self, foreign: Sequence[tuple[Envelope, Records]]) -> list[Envelope]:
-        """Returns those whose records changed under us."""
+        """Accept or decline each envelope, and queue a receipt for its sender.
+
+        Returns those whose records another process changed meanwhile, for the caller to try again.
+        """
         retention, max_bytes = self._settings.retention_ms, self._settings.max_state_bytes
         now = await self._repository.now(ENDLESS)
         known, new, cipher = [], [], self._payloads.cipher
@@ -131,14 +72,13 @@ class Importer:
                 if envelope.requests:
                     known.append((envelope, await self._requests.take(envelope, records)))
                 elif records.delivery:
-                    known.append(
-                        (envelope, accept_known(envelope, records, now, retention, cipher))
-                    )
+                    write = accept_known(envelope, records, now, retention, cipher)
+                    known.append((envelope, write))
                 else:
                     require_admissible(envelope, now, retention, max_bytes)
                     await keyring.require(self._rows, self._payloads, envelope.key_id, signs=False)
                     new.append(envelope)
-            except MissingKey as lack:  # its sender tries again, until that has been mended
+            except MissingKey as lack:  # Its sender tries again, until we are given the key.
                 log.error("%s: %s cannot be accepted: %s", envelope.channel, envelope.id, lack)
                 waiting = Refused(Reason.CHECKPOINT_MISSING, f"at its receiver, {lack}")
                 known.append((envelope, _declined(envelope, MISSING, waiting, now)))
@@ -168,7 +108,7 @@ class Importer:
         try:
             again = await self._write(writes)
         except StatementTimeout as error:
-            if len(envelopes) > 1:  # One of them is to blame.
+            if len(envelopes) > 1:  # Find out which state is too large to write in time.
                 return [again for one in envelopes for again in await self._import([one])]
             [envelope], refusal = envelopes, Refused(Reason.OVERSIZE, f"at its receiver, {error}")
             await self._quarantine.keep_envelope(envelope, refusal)
@@ -190,7 +130,7 @@ class Importer:
             detail += "is in a transit store, and its receiver has no transit= (HANDOFF_MQ_TRANSIT)"
         else:
             detail += f"is not in its receiver's transit, {redact(self._settings.transit)}"
-        if self._copies.has_transit and (count + 1 < _MISSES or now - since < _MISSING_FOR_MS):
+        if self._copies.has_transit and (count + 1 < _MISSES or now - since < 1000 * BEAT):
             log.warning("%s: %s: %s; asking for it again", envelope.channel, envelope.id, detail)
             return Refused(Reason.CHECKPOINT_MISSING, detail)
         detail += "; give both services the same transit, and it will arrive by itself"
@@ -215,5 +155,4 @@ class Importer:
 
 
 def _declined(envelope: Envelope, status: str, refusal: Refused, now: int) -> Change:
-    receipt = Receipt.declining(envelope, status, refusal).to_map()
-    return Change([FollowUp(envelope.id, now, envelope.sender, receipt).put(REPORTS)])
+    return Change([report(envelope, now, Receipt.declining(envelope, status, refusal))])

@@ -33,22 +33,22 @@ class Neighbours:
     async def run(self) -> None:
         listening = asyncio.Event()
 
-        async def call_the_roll() -> None:
+        async def ask_for_reports() -> None:
             await listening.wait()
             await self.tell(None)
             await asyncio.Future()
 
-        await race(self._transport.consume(EVERYONE, listening.set), call_the_roll())
+        await race(self._transport.consume(EVERYONE, listening.set), ask_for_reports())
 
     async def tell(self, worker: Worker | None) -> None:
-        """With no worker, asks every worker to report now."""
+        """Broadcast a worker's heartbeat. With None, ask every worker to report now."""
         content = {"service": self._service, "worker": worker and worker.to_map()}
         signature = self._signer.signature("presence", content)
         item = cbor2.dumps({"format": wire.FORMAT, "presence": content, "signature": signature})
         await self._transport.broadcast(wire.encode_message([item]))
 
     async def receive(self, body: bytes) -> None:
-        """A report is worth nothing after a few seconds, so a bad one makes no dead letter."""
+        """Store the reports in a broadcast. A bad one is only logged, as it is soon outdated."""
         reports, fault = wire.decode_message(body, self._read)
         if fault:
             log.warning("ignored another service's report of its workers: %s", fault)

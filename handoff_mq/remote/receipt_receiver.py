@@ -24,7 +24,7 @@ from handoff_mq.waits import prompts
 
 
 class ReceiptReceiver:
-    """A receipt that comes twice, late or out of order changes nothing."""
+    """Applies receipts. One that comes twice, late or out of order changes nothing."""
 
     def __init__(
         self, repository: Repository, payloads: Payloads, quarantine: Quarantine, copies: Copies
@@ -55,7 +55,7 @@ class ReceiptReceiver:
         return True
 
     async def _apply(self, receipts: list[Receipt]) -> list[Receipt]:
-        """Returns those whose records changed under us."""
+        """Store the receipts, and return those whose records another process changed first."""
         repository = self._repository
         found = await repository.read_all([receipt.id for receipt in receipts], ENDLESS)
         now = await repository.now(ENDLESS)
@@ -70,7 +70,7 @@ class ReceiptReceiver:
         try:
             applied = await repository.write_all([change for _, change in writes], ENDLESS)
         except StatementTimeout as error:
-            if len(receipts) > 1:  # One of them is to blame.
+            if len(receipts) > 1:  # Find out which result is too large to write in time.
                 return [again for one in receipts for again in await self._apply([one])]
             if receipts[0].result is None:
                 raise
@@ -82,7 +82,7 @@ class ReceiptReceiver:
         return [receipt for (receipt, _), done in zip(writes, applied, strict=True) if not done]
 
     async def _with_result(self, receipt: Receipt, records: Records) -> tuple[Receipt, Parts]:
-        """The receipt as far as we can honour it, and the parts of its result."""
+        """Fetch a receipt's result or prompts. Returns the receipt to store, and their parts."""
         result, limit = receipt.result, self._payloads.max_state_bytes
         if receipt.waits and records.delivery:
             return await self._with_prompts(receipt, records.delivery.envelope)
@@ -109,6 +109,10 @@ class ReceiptReceiver:
 
 
 def _just_before(receipt: Receipt) -> Receipt:
-    """How it stood before the change whose copy is lost, so that the receipt is news again."""
+    """The receipt as it would have been one revision earlier, with no result and no waits.
+
+    We store this when a copy is lost, so that the real receipt still counts as new when it is sent
+    again.
+    """
     earlier = receipt._replace(status=ExecutionStatus.RUNNING, revision=receipt.revision - 1)
     return earlier._replace(result=None, suspended_at=0, waits=())

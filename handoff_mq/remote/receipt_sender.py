@@ -1,7 +1,4 @@
-"""Runs the follow-ups between services: receipts, questions for them, signals and cancels.
-
-Publishes what has no deadline and no record: receipts, questions, and dead letters passed on.
-"""
+"""Does the chores that publish to other services: receipts, questions, signals and cancels."""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,6 +8,7 @@ from functools import partial
 import cbor2
 
 from handoff_mq.brokers.port import Address, Message, Outcome, Transport
+from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
 from handoff_mq.errors import BrokerUnavailable, StoreUnavailable
 from handoff_mq.payloads.error_text import encrypt_text
@@ -36,11 +34,15 @@ from handoff_mq.store.repository import Repository
 from handoff_mq.waits import prompts
 from handoff_mq.waits.rules.awaited import WAIT
 
+Claimed = Sequence[tuple[FollowUp, Records]]
+Run = Callable[[Claimed], Awaitable[Sequence[int | None]]]
+"""For each follow-up, when it is due again; None once it is done."""
+
 
 async def publish(
     transport: Transport, items: Mapping[Address, list[bytes]], settings: Settings
 ) -> bool:
-    """False if the broker did not take them all."""
+    """Publish encoded items with no TTL, several to a message. False if any may be lost."""
     batch = []
     for address, encoded in items.items():
         fitting = settings.max_message_bytes // 2 // max(map(len, encoded))
@@ -50,16 +52,9 @@ async def publish(
     return not batch or Outcome.FAILED not in await transport.publish(batch)
 
 
-_RETRY_MS = 500
-
-Claimed = Sequence[tuple[FollowUp, Records]]
-Run = Callable[[Claimed], Awaitable[Sequence[int | None]]]
-"""For each follow-up, when it is due again; None once it is done."""
-
-
 @dataclass(eq=False)
 class ReceiptSender:
-    """Has the duty of follow-ups, in a relay that has a real broker."""
+    """Does the `FollowUp` chores. Only a relay that has a real broker runs it."""
 
     _repository: Repository
     _settings: Settings
@@ -91,26 +86,22 @@ class ReceiptSender:
             times = await run(list(zip(follow_ups.values(), found, strict=True)))
         except (BrokerUnavailable, StoreUnavailable) as outage:
             log_failure(outage)
-            return dict.fromkeys(follow_ups, repository.clock.now() + _RETRY_MS)
+            return dict.fromkeys(follow_ups, repository.clock.now() + int(1000 * BEAT))
         return dict(zip(follow_ups, times, strict=True))
 
     async def _ask(self, claimed: Claimed) -> list[int | None]:
-        """A duplicate of the envelope is the question. It has no TTL, and no copy of the state."""
-        now, questions = self._repository.clock.now(), defaultdict(list)
-        times: list[int | None] = []
-        for follow_up, records in claimed:
-            if envelope := mirror.open_question(records):
-                questions[Address.channel(envelope.channel)].append(envelope.encode())
-            times.append(mirror.next_question(records, follow_up.since, now) if envelope else None)
-        await self._publish(questions)
-        return times
+        """Ask for receipts, by publishing each envelope again with no TTL and no state."""
+        now = self._repository.clock.now()
+        questions = [mirror.open_question(records) for _, records in claimed]
+        await self._publish_envelopes(questions)
+        return [
+            mirror.next_question(records, follow_up.since, now) if question else None
+            for (follow_up, records), question in zip(claimed, questions, strict=True)
+        ]
 
     async def _forward(self, claimed: Claimed) -> list[int | None]:
         prepared = [await self._forwarder.prepare(one.handoff, one.since) for one, _ in claimed]
-        requests = defaultdict(list)
-        for envelope in filter(None, (envelope for envelope, _ in prepared)):
-            requests[Address.channel(envelope.channel)].append(envelope.encode())
-        await self._publish(requests)
+        await self._publish_envelopes([envelope for envelope, _ in prepared])
         return [due_at for _, due_at in prepared]
 
     async def _report(self, claimed: Claimed) -> list[None]:
@@ -141,7 +132,7 @@ class ReceiptSender:
         return [None] * len(claimed)
 
     async def _with_prompts(self, receipt: Receipt, addressed: Envelope) -> Receipt:
-        """Copies them to the transit. A wait whose prompt is damaged says so in its place."""
+        """Copy its waits' prompts to the transit. A damaged one becomes its wait's `problem`."""
         values, waits, load = {}, [], self._repository.load
         for wait in receipt.open_waits:
             try:
@@ -166,6 +157,12 @@ class ReceiptSender:
                 if damage:
                     damaged[envelope.sender, envelope.id] = damage
         return damaged
+
+    async def _publish_envelopes(self, envelopes: list[Envelope | None]) -> None:
+        items = defaultdict(list)
+        for envelope in filter(None, envelopes):
+            items[Address.channel(envelope.channel)].append(envelope.encode())
+        await self._publish(items)
 
     async def _publish(self, items: Mapping[Address, list[bytes]]) -> None:
         if not await publish(self._transport, items, self._settings):

@@ -8,7 +8,7 @@ from handoff_mq.records.envelope import Envelope, HeaderValue
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import derive_id, new_token
 from handoff_mq.records.records import Records, put
-from handoff_mq.records.rows import Change, Parts
+from handoff_mq.records.rows import Change, Parts, Put
 from handoff_mq.records.status import DeliveryStatus, Reason, Refused
 from handoff_mq.records.subjects import is_erased, member, other_owner
 from handoff_mq.remote.rules.follow_ups import REPORTS, FollowUp
@@ -48,25 +48,31 @@ def require_admissible(envelope: Envelope, now: int, retention: int, max_state_b
         raise Refused(Reason.OVERSIZE, detail)
 
 
+def report(envelope: Envelope, now: int, receipt: Receipt | None = None) -> Put:
+    """The chore that answers an envelope: with `receipt`, or else with how its handoff stands."""
+    return FollowUp(envelope.id, now, envelope.sender, receipt and receipt.to_map()).put(REPORTS)
+
+
 def accept_new(envelope: Envelope, parts: Parts, now: int, retention: int) -> Change:
-    """It gets a delivery here too, which holds its key against this store's own senders."""
+    """The write that accepts an envelope that is new here, with the parts of its state.
+
+    It gets a delivery here too, so that a sender in this store finds its key taken.
+    """
     delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
     delivery = delivery._replace(senders=[envelope.sender], retention=retention)
     execution = Execution.accepted(envelope, now)._replace(reports=True).in_order()
-    report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
     parts = {**parts, **member(envelope.subject, envelope.id)}
-    return Change([put(None, delivery), put(None, execution), report], parts)
+    return Change([put(None, delivery), put(None, execution), report(envelope, now)], parts)
 
 
 def accept_cancelled(
     envelope: Envelope, records: Records, now: int, retention: int, reason: str
 ) -> Change:
-    """It was cancelled before it arrived, so its state is never fetched."""
+    """The write for a handoff that was cancelled before it arrived. It needs no state."""
     delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
     delivery = delivery._replace(senders=[envelope.sender], retention=retention)
     execution = Execution.accepted(envelope, now)._replace(reports=True).cancelled(now, reason)
-    report = FollowUp(envelope.id, now, envelope.sender).put(REPORTS)
-    puts = [put(records.delivery, delivery), put(None, execution), report]
+    puts = [put(records.delivery, delivery), put(None, execution), report(envelope, now)]
     return Change(puts, member(envelope.subject, envelope.id))
 
 
@@ -79,17 +85,16 @@ def difference(cipher: Cipher, received: Envelope, known: Envelope) -> str:
 def accept_known(
     envelope: Envelope, records: Records, now: int, retention: int, cipher: Cipher
 ) -> Change:
-    """Another store's envelope for a key that we hold. It always gets the current receipt."""
+    """The write for an envelope whose key we hold already. Its sender always gets a receipt."""
     delivery, execution = records.delivery, records.consumer
     assert delivery is not None
     if is_erased(delivery):
-        receipt = Receipt.of_erased(envelope).to_map()
-        return Change([FollowUp(envelope.id, now, envelope.sender, receipt).put(REPORTS)])
+        return Change([report(envelope, now, Receipt.of_erased(envelope))])
     if is_placeholder(delivery):
         return accept_cancelled(envelope, records, now, retention, delivery.detail)
     if other := "state" if delivery.sink else difference(cipher, envelope, delivery.envelope):
         raise Refused(Reason.KEY_CONFLICT, f"at its receiver, the key names a different {other}")
-    puts = [FollowUp(envelope.id, now, envelope.sender).put(REPORTS)]
+    puts = [report(envelope, now)]
     if envelope.sender not in delivery.senders:
         joined = Delivery(delivery.envelope, DeliveryStatus.DELIVERED, now, new_token())
         joined = joined._replace(

@@ -15,7 +15,10 @@ FIRST_QUESTION_MS = 2000
 
 
 class FollowUp(Chore, frozen=True):
-    """It names the handoff only, so that what is sent is always the latest."""
+    """A chore to send another service something about a handoff.
+
+    What to send is read when the chore is done, so that it is always the latest.
+    """
 
     handoff: str
     since: int

@@ -1,4 +1,8 @@
-"""A sender's view of a handoff that runs in another store, kept up by receipts."""
+"""Keeps a sender's mirror up to date from receipts.
+
+A mirror is the sender's copy of an execution that runs in another store. In case a receipt is lost,
+the sender repeats a question, which is a duplicate of the envelope, until the mirror is final.
+"""
 
 from handoff_mq.payloads.rules.signing import digest
 from handoff_mq.records.delivery import Delivery
@@ -111,9 +115,9 @@ def open_question(records: Records) -> Envelope | None:
     delivery, mirror = records.delivery, records.consumer
     if mirror:
         return mirror.envelope if mirror.remote and mirror.status not in _FINAL else None
-    return (
-        delivery.envelope if delivery and delivery.status is D.DEAD and delivery.exports else None
-    )
+    if delivery and delivery.status is D.DEAD and delivery.exports:
+        return delivery.envelope
+    return None
 
 
 def next_question(records: Records, since: int, now: int) -> int:

@@ -1,4 +1,8 @@
-"""The receipt: what a service tells a sender that does not share its store."""
+"""What services with stores of their own tell each other about a handoff.
+
+A receipt tells the sender how the handoff stands at its receiver. A request is a signal or a cancel
+that the sender forwards in an envelope, and a verdict in a receipt says whether it won.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,7 +13,6 @@ from handoff_mq.records.envelope import NOTHING, REFERENCE, Envelope, PayloadRef
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import HANDOFF_ID, printable
 from handoff_mq.records.status import ERASED, OPEN, ExecutionStatus, Reason, Refused
-from handoff_mq.remote.rules import requests
 from handoff_mq.waits.rules.awaited import WAIT, Awaited, WaitKind, is_well_formed
 
 REFUSED, MISSING = "refused", "missing"
@@ -22,7 +25,7 @@ class Receipt(NamedTuple):
 
     id: str
     sha256: bytes
-    """Of the sent state, since a key can name another once it has been forgotten."""
+    """The checksum of the sent state. Once pruned, the same key may name another state."""
     status: str
     generation: int = 0
     revision: int = 0
@@ -64,13 +67,13 @@ class Receipt(NamedTuple):
 
     @classmethod
     def of_erased(cls, envelope: Envelope) -> Self:
-        """Its record's revision has gone with the rest, so this one is above any."""
+        """The receipt for an erased handoff. Its revision was erased too, so use the highest."""
         status, reason = ExecutionStatus.DISCARDED.value, Reason.CANCELLED.value
         found = envelope.id, envelope.checkpoint.sha256, status, envelope.generation
         return cls(*found, revision=2**31 - 1, reason=reason, detail=ERASED)
 
     def with_text(self, convert: Callable[[Any], Any]) -> Self:
-        """With each text that may quote an error or a value converted."""
+        """A copy in which each text that may quote an error or a value has been converted."""
         kind, problems = self.result_error[:1], map(convert, self.result_error[1:])
         waits = [WAIT.write(w._replace(problem=convert(w.problem))) for w in self.open_waits]
         return self._replace(
@@ -90,7 +93,11 @@ class Receipt(NamedTuple):
 
     @property
     def execution_status(self) -> ExecutionStatus:
-        """The first release refuses a status that it does not know, so other fields tell."""
+        """The execution's real status.
+
+        The wire has no `suspended` or `cancelled`, which a service on 0.1.0 would refuse. So those
+        two are read from other fields.
+        """
         if self.suspended_at:
             return ExecutionStatus.SUSPENDED
         is_cancelled = self.reason == Reason.CANCELLED
@@ -102,7 +109,7 @@ class Receipt(NamedTuple):
 
     @property
     def known_reason(self) -> Reason | None:
-        """A later release may have more reasons. Its detail still says what happened."""
+        """The reason, or `rejected` for one of a later release. The detail still explains it."""
         if not self.reason:
             return None
         return Reason(self.reason) if self.reason in set(Reason) else Reason.REJECTED
@@ -130,7 +137,7 @@ class Receipt(NamedTuple):
         error = [type(part) for part in known.get("result_error", ())]
         wire.require(error in ([], [str] * 3, [str, int, int]), "its result_error is malformed")
         wire.require(all(map(is_well_formed, known.get("waits", ()))), "a wait in it is malformed")
-        wire.require(requests.are_verdicts(known.get("verdicts", {})), "a verdict is malformed")
+        wire.require(_are_verdicts(known.get("verdicts", {})), "a verdict is malformed")
         if "result" in known:
             wire.check_reference(known["result"])
             known["result"] = REFERENCE.read(known["result"])
@@ -145,3 +152,68 @@ _TYPES: dict[str, type] = {
     **dict.fromkeys(("result", "result_error", "waits"), list),
     "verdicts": dict,
 }
+
+
+class SignalRef(NamedTuple):
+    """A signal, whose value is in the transit."""
+
+    name: str
+    token: int
+    sha256: bytes
+    size: int
+    is_json: bool
+    answers: str = ""
+
+
+class Requests(NamedTuple):
+    """The field `requests` of an envelope."""
+
+    signals: Sequence[SignalRef]
+    cancel: Sequence[Any]
+    """The reason and `chain`, or nothing."""
+
+    def to_map(self) -> dict[str, Any]:
+        return _to_map(*self)
+
+    @classmethod
+    def from_map(cls, fields: Mapping[str, Any]) -> "Requests":
+        """Raises `Refused`."""
+        signals, cancel = fields.get(stored.SIGNALS_KEY, []), fields.get(stored.CANCEL_KEY, [])
+        is_sound = _are_arrays_of(signals, str, int, bytes, int, bool) and (
+            cancel == [] or _are_arrays_of([cancel], str, bool)
+        )
+        wire.require(is_sound, "the envelope's requests are malformed")
+        return cls([SignalRef(*one[: len(SignalRef._fields)]) for one in signals], cancel[:2])
+
+
+class Verdicts(NamedTuple):
+    """The field `verdicts` of a receipt."""
+
+    signals: Sequence[Sequence[Any]]
+    """The name and token of each, and whether it won."""
+    cancel: Sequence[Any]
+    """The `chain` that was asked for and whether the cancel won, or nothing."""
+
+    def to_map(self) -> dict[str, Any]:
+        return _to_map(*self)
+
+    @classmethod
+    def from_map(cls, fields: Mapping[str, Any]) -> "Verdicts":
+        return cls(fields.get(stored.SIGNALS_KEY, []), fields.get(stored.CANCEL_KEY, []))
+
+
+def _are_verdicts(fields: Mapping[str, Any]) -> bool:
+    signals, cancel = Verdicts.from_map(fields)
+    is_cancel_sound = cancel == [] or _are_arrays_of([cancel], bool, bool)
+    return is_cancel_sound and _are_arrays_of(signals, str, int, bool)
+
+
+def _to_map(signals: Sequence[Sequence[Any]], cancel: Sequence[Any]) -> dict[str, Any]:
+    fields = {stored.SIGNALS_KEY: list(map(list, signals)), stored.CANCEL_KEY: list(cancel)}
+    return {key: value for key, value in fields.items() if value}
+
+
+def _are_arrays_of(arrays: object, *types: type) -> bool:
+    return type(arrays) is list and all(
+        type(one) is list and tuple(map(type, one[: len(types)])) == types for one in arrays
+    )

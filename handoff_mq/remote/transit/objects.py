@@ -82,24 +82,26 @@ class ObjectTransit:
                 raise StoreUnavailable(f"{self._where} is unavailable: {_brief(error)}") from None
 
     async def put(self, copies: Mapping[Place, bytes]) -> None:
-        async def put(place: Place) -> None:
+        async def put(location: Place) -> None:
             async with self._request():
                 # A multipart upload that is cut off would leave pieces that no listing shows.
-                await self._store.put_async(self._path(*place), copies[place], use_multipart=False)
+                await self._store.put_async(
+                    self._path(*location), copies[location], use_multipart=False
+                )
                 return
             raise StoreUnavailable(f"{self._where} lost its folder during a write")
 
         await asyncio.gather(*map(put, copies))
 
     async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
-        async def get(place: Place, most: int) -> bytes | None:
+        async def get(location: Place, most: int) -> bytes | None:
             async with self._request():
-                found = await self._store.get_async(self._path(*place))
+                found = await self._store.get_async(self._path(*location))
                 if found.meta["size"] <= most:
                     return bytes(await found.bytes_async())
             return None
 
-        return await asyncio.gather(*(get(place, most) for place, most in wanted))
+        return await asyncio.gather(*(get(location, most) for location, most in wanted))
 
     async def names(self, service: str) -> list[str]:
         async with self._request():

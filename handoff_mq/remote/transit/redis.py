@@ -52,19 +52,19 @@ class RedisTransit:
     async def put(self, copies: Mapping[Place, bytes]) -> None:
         """Write copies. Even a full Redis is given results, which let a sender finish handoffs."""
         try:
-            await self._run([("HSET", *place, data) for place, data in copies.items()])
+            await self._run([("HSET", *location, data) for location, data in copies.items()])
         except Full:
-            if not all(f".{RESULT_PART}." in place.name for place in copies):
+            if not all(f".{RESULT_PART}." in location.name for location in copies):
                 raise
             with self._client.translated():
                 for (service, name), data in copies.items():
                     await self._put_when_full([self._prefix + service], [name, data])
 
     async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
-        sizes = await self._run([("HSTRLEN", *place) for place, _ in wanted])
+        sizes = await self._run([("HSTRLEN", *location) for location, _ in wanted])
         fitting = [p for (p, most), size in zip(wanted, sizes, strict=True) if 0 < size <= most]
         found = dict(zip(fitting, await self._run([("HGET", *p) for p in fitting]), strict=True))
-        return [found.get(place) for place, _ in wanted]
+        return [found.get(location) for location, _ in wanted]
 
     async def names(self, service: str) -> list[str]:
         [names] = await self._run([("HKEYS", service)])
