@@ -17,20 +17,25 @@ from handoff_mq.steps.failures import locate
 from handoff_mq.store.counters import Counters
 from handoff_mq.store.repository import CurrentRepository
 from handoff_mq.store.watcher import Watcher
-from handoff_mq.telemetry import gauges
-from handoff_mq.telemetry.metrics import Level
+from handoff_mq.telemetry.metrics import Level, set_gauges
+from handoff_mq.telemetry.providers import has_metrics
 
 log = logging.getLogger("handoff_mq")
 
 Pager = Callable[[Alert], Awaitable[object]]
 
 CHECK_SECONDS = 10
-_PAGING_MS, _REMIND_MS = 60_000, 3_600_000
+_PAGING_MS = 60_000
+"""How long an alert belongs to the process that is paging it. The call gets half of that."""
+_REMIND_MS = 3_600_000
 
 
 @dataclass(eq=False)
 class Monitor:
-    """`check` may be called on any loop, so that alerts go out while the worker's is blocked."""
+    """Looks at every channel now and then, and at once when this process counts trouble.
+
+    `check` may be called on any loop, so that alerts go out while the worker's is blocked.
+    """
 
     _repository: CurrentRepository
     _counters: Counters
@@ -62,15 +67,18 @@ class Monitor:
             repository.metrics.level(Level.BACKLOG, "", sum(counts))
 
     async def check(self) -> None:
-        if self._pagers or gauges.are_wanted():
+        if self._pagers or has_metrics():
             await self._counters.write(self._repository())
             found = await overview(self._repository(), finished=False)
-            gauges.publish(self, {channel.name: channel.signals for channel in found.channels})
+            set_gauges(self, {channel.name: channel.signals for channel in found.channels})
             for name, pager in self._pagers.items():
                 await self._page(name, pager, found.alerts)
 
     async def _page(self, name: str, pager: Pager, alerts: list[Alert]) -> None:
-        """A cell for each alert that has been paged keeps other processes from paging it too."""
+        """Call one `on_alert` function for each alert that is new, or is due a reminder.
+
+        Every process sees the same alerts, so only the one that writes an alert's cell calls it.
+        """
         repository, queue = self._repository(), board(f"paged-{derive_id('', name)[:8]}")
         paged = {row.id: row for row in await repository.newest(queue, 5000)}
         for alert in alerts:

@@ -1,14 +1,19 @@
-"""The demo's agents. They note what they really do in files, which the stories then check."""
+"""The demo's agents, and the email provider that they call.
+
+The agents note what they really do in files, which the stories then check.
+"""
 
 import asyncio
 import json
+import threading
 import time
 from dataclasses import dataclass, field
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
 from handoff_mq.context.context import Context, SyncContext
-from handoff_mq.demo.provider import has_sent
 from handoff_mq.errors import SerializationError
 from handoff_mq.mq import HandoffMQ
 from handoff_mq.worker.sink_runner import SinkDelivery
@@ -145,3 +150,42 @@ class Agents:
             return "declined"
         ctx.step("pay", self.note, "refunded", cents, repeat=False)
         return "refunded"
+
+
+class Provider(ThreadingHTTPServer):
+    """Stands for an email provider, as a real HTTP server on loopback.
+
+    It sends whatever is posted to it, repeats included, and can be asked what it has sent.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.sent: list[str] = []
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def server_close(self) -> None:
+        self.shutdown()
+        super().server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """A POST sends, and a GET asks whether something was sent."""
+
+    server: Provider
+
+    def do_POST(self) -> None:
+        self.server.sent.append(self.path[1:])
+        self.do_GET()
+
+    def do_GET(self) -> None:
+        self.send_response_only(200 if self.path[1:] in self.server.sent else 404)
+        self.end_headers()
+
+
+def has_sent(port: int, method: str, key: str) -> bool:
+    connection = HTTPConnection("127.0.0.1", port, timeout=10)
+    try:
+        connection.request(method, f"/{key}")
+        return connection.getresponse().status == 200
+    finally:
+        connection.close()

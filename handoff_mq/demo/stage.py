@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Self
 
 from handoff_mq.brokers import make_transport
 from handoff_mq.brokers.port import DEAD, Address
@@ -36,7 +36,7 @@ def check(holds: object, finding: str) -> str:
 
 
 class Stage:
-    """The demo's own namespace, provider and worker processes."""
+    """Starts and kills the demo's processes, and removes its namespace at the end."""
 
     def __init__(self, folder: Path, store: str, broker: str | None) -> None:
         mq = HandoffMQ(store, broker, namespace=f"demo_{new_id()[:12]}")
@@ -47,7 +47,7 @@ class Stage:
         self._log = folder / "processes.log"
         self._log.touch()
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._transport = make_transport(self.settings, _receive_nothing)
+        self._transport = make_transport(self.settings)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HANDOFF_MQ_")}
         self._environment = inherited | {
             "HANDOFF_MQ_STORE": self.settings.store,
@@ -75,7 +75,7 @@ class Stage:
             await self.agents.mq.close()
 
     def start(self, name: str, *arguments: str) -> None:
-        """Does nothing if it is running already."""
+        """Start one of the demo's processes, unless it is running already."""
         if name not in self._processes:
             command = [sys.executable, "-m", *_COMMANDS[name], *arguments]
             with self._log.open("ab") as log:
@@ -109,7 +109,3 @@ class Stage:
 
     def process_output(self) -> str:
         return self._log.read_text(errors="replace")[-5000:]
-
-
-async def _receive_nothing(address: Address, body: bytes) -> NoReturn:
-    raise RuntimeError("the demo's own transport consumes no queue")

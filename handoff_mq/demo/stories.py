@@ -5,8 +5,16 @@ import copy
 from collections.abc import AsyncIterator
 from typing import Any
 
-from handoff_mq.demo.agents import BATCH, HANDOFF_ROW, ROWS, Decision, Migration, Task, new_id
-from handoff_mq.demo.provider import Provider
+from handoff_mq.demo.agents import (
+    BATCH,
+    HANDOFF_ROW,
+    ROWS,
+    Decision,
+    Migration,
+    Provider,
+    Task,
+    new_id,
+)
 from handoff_mq.demo.stage import PATIENCE_SECONDS, Stage, WrongOutcome, check
 from handoff_mq.errors import HandoffFailed
 from handoff_mq.handoff import Handoff
@@ -183,7 +191,7 @@ async def _flip_a_bit(stage: Stage, handoff_id: str) -> None:
     key = handoff_id, head_name(Role.SENT, delivery.envelope.checkpoint)
     [data] = await repository.load([key], 0)
     assert data is not None
-    # No puts, and so no guard: damage does not wait its turn.
+    # The write has no rows, so no token guards it.
     await repository.write(Change([], {key: data[:-1] + bytes([data[-1] ^ 1])}))
 
 

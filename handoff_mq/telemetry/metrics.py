@@ -1,15 +1,19 @@
-"""Counts and timings. Each goes to OpenTelemetry, and into totals that are written to the store."""
+"""Counts, timings and gauges.
+
+Each goes to OpenTelemetry. Counts and timings also go into totals that are written to the store.
+"""
 
 import collections
 import logging
 import sys
 import threading
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
-from functools import cache
+from functools import cache, partial
 from itertools import repeat, starmap
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from handoff_mq.records.envelope import Envelope
 from handoff_mq.records.records import Record
@@ -17,12 +21,30 @@ from handoff_mq.records.status import Reason
 from handoff_mq.telemetry.providers import has_metrics, meter
 
 if TYPE_CHECKING:
-    from opentelemetry.metrics import Counter, Histogram
+    from opentelemetry.metrics import Counter, Histogram, Observation
 
 log = logging.getLogger("handoff_mq")
 
 NEAR_LIMIT = 0.9
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+_GAUGES = (
+    "round_trip_validation_failure_rate",
+    "serialization_error_rate",
+    "stale_task_rejection_rate",
+    "handoff_attempt_failure_rate",
+    "handoff_dead_letters",
+    "handoff_held_by_dead_letters",
+    "handoff_inbox_depth",
+    "handoff_outbox_lag_seconds",
+    "handoff_slow_handlers",
+    "handoff_stuck_workers",
+    "handoff_tightest_ttl_seconds",
+    "handoff_unknown_deliveries",
+    "handoff_unserved_seconds",
+    "handoff_waiting_for_newer_worker",
+    "handoff_workers_below_min_consumers",
+)
+"""Readings of the whole store, so every worker and relay reports the same."""
 
 
 class Count(StrEnum):
@@ -162,7 +184,7 @@ class Metrics:
             self.count(Count.NEAR_LIMIT, channel)
 
     def written(self, record: Record) -> None:
-        """Notes a record that has just entered its status."""
+        """Log and count a record that has just been written, if it has become a dead letter."""
         if record.status == "dead":
             envelope = record.envelope
             # Error trackers group by the template, so it has the channel and the reason.
@@ -198,3 +220,31 @@ def _histogram(signal: Timing) -> "Histogram":
         return create(signal.value, unit="s", explicit_bucket_boundaries_advisory=BUCKETS)
     except TypeError:  # The meter of Logfire 3.5 lacks that argument, and chooses its own buckets.
         return create(signal.value, unit="s")
+
+
+Readings = Mapping[str, Mapping[str, float]]
+"""By channel, then by name."""
+
+_readings: WeakKeyDictionary[object, Readings] = WeakKeyDictionary()
+
+
+def set_gauges(source: object, readings: Readings) -> None:
+    """Make these the readings that the gauges report for `source`, for as long as it lives."""
+    if has_metrics():
+        _readings[source] = readings
+        _register_gauges()
+
+
+@cache
+def _register_gauges() -> None:
+    for name in _GAUGES:
+        meter().create_observable_gauge(name, [partial(_observe, name)])
+
+
+def _observe(name: str, _options: object) -> Iterator["Observation"]:
+    from opentelemetry.metrics import Observation
+
+    for readings in list(_readings.values()):
+        for channel, values in readings.items():
+            if name in values:
+                yield Observation(values[name], {"channel": channel})

@@ -1,5 +1,10 @@
-"""The real stores and embedded transport, each with one handle for a test to pull."""
+"""What a `Sandbox` puts in place of the store, the broker and a newly started worker.
 
+The stores and the transport are the real ones, with a clock that can be moved and messages that can
+be repeated.
+"""
+
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,11 +18,18 @@ from handoff_mq.records.durations import LAST_MOMENT
 from handoff_mq.records.queues import Phase
 from handoff_mq.records.rows import Change, Put, Row
 from handoff_mq.settings import Settings
+from handoff_mq.state.allowlist import made_at_run_time
+from handoff_mq.state.class_names import generic_origin, is_importable, subclasses
+from handoff_mq.state.faults import Mismatch
+from handoff_mq.state.packages import Packages
 from handoff_mq.store import make_store
 from handoff_mq.store.port import Heads, Held, Store, Take
 from handoff_mq.store.sqlite.store import SqliteStore
 
 _ALL = 1_000_000
+
+_imported_in_a_sandbox: set[str] = set()
+"""Kept across sandboxes, so that the second test to meet a late import fails as the first did."""
 
 
 @dataclass
@@ -42,7 +54,7 @@ class ShiftedStore(SqliteStore):
 
 
 class ShiftedServer:
-    """The same for a server, whose own clock cannot be moved.
+    """A PostgreSQL or Redis store whose clock a test can move, though the server's stays put.
 
     Rows hold the moved time, as a caller's transaction writes it. So whatever the server would
     decide by its clock is decided here, with scans and guarded writes.
@@ -103,3 +115,34 @@ class EchoingTransport(EmbeddedTransport):
             self._controls.echoes += messages
             await super().publish(messages)
         return await super().publish(messages)
+
+
+class FreshProcess:
+    """Refuses the classes that a test's process has, and a newly started worker would not.
+
+    It assumes that such a worker has whatever was loaded when the sandbox opened.
+    """
+
+    def __init__(self, packages: Packages) -> None:
+        self._packages = packages
+        self._modules = sys.modules.keys() - _imported_in_a_sandbox
+        self._classes = {id(cls): cls for cls in subclasses(object)}
+
+    def close(self) -> None:
+        _imported_in_a_sandbox.update(sys.modules.keys() - self._modules)
+
+    def audit(self, cls: type) -> None:
+        """Check a class that is in a state, and that no annotation names."""
+        cls = generic_origin(cls)
+        if not is_importable(cls):
+            if id(cls) in self._classes:
+                return
+            raise Mismatch(made_at_run_time(cls))
+        package = self._packages.package_of(cls.__module__)
+        if (needed := package or cls.__module__) in self._modules:
+            return
+        if not self._packages.is_explicit(package):
+            raise Mismatch(
+                f"{needed} was first imported inside a sandbox, so a fresh worker would not have "
+                f"{cls.__name__}; import it at the top of the application, or list it in types="
+            )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.context.attempt import Attempt
 from handoff_mq.context.ending import end_attempt
@@ -17,9 +18,8 @@ from handoff_mq.steps.causes import causes
 from handoff_mq.steps.observer import Observer
 from handoff_mq.store.leases import Lease
 
-_THREAD_SECONDS = 10
-_TURNS_TO_A_CALLER = 3
-"""Of the loop, from the close of a step until its error has reached the branch that called it."""
+_LOOP_TURNS_TO_A_CALLER = 3
+"""How many turns of the event loop a step's error takes to reach the code that called the step."""
 
 
 class Crash(BaseException):
@@ -52,7 +52,7 @@ class SandboxObserver(Observer):
         try:
             return await function
         except Exception:  # `gather` passes on only its first error, and an assertion may be second
-            for _ in range(_TURNS_TO_A_CALLER):
+            for _ in range(_LOOP_TURNS_TO_A_CALLER):
                 await asyncio.sleep(0)
             for error in attempt.steps.setbacks.errors:
                 self.failed(error)
@@ -105,5 +105,5 @@ async def _lapse(running: _Running) -> None:
         running.task.uncancel()
     # A real crash would end the steps' threads. They cannot be killed, so the retry waits.
     with suppress(TimeoutError):
-        await asyncio.wait_for(attempt.steps.open.wait(), _THREAD_SECONDS)
+        await asyncio.wait_for(attempt.steps.open.wait(), 2 * GRACE)
     await end_attempt(attempt.lease, Outcome(How.LAPSED), Policy(), BRIEF)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.destination import Destination
@@ -27,9 +27,8 @@ from handoff_mq.records.status import Kind
 from handoff_mq.settings import EMBEDDED, Settings
 from handoff_mq.store import make_store
 from handoff_mq.store.repository import Survey
-from handoff_mq.testing.fresh import FreshProcess
-from handoff_mq.testing.props import Controls, EchoingTransport, shifted_store
-from handoff_mq.testing.watching import SandboxObserver
+from handoff_mq.testing.doubles import Controls, EchoingTransport, FreshProcess, shifted_store
+from handoff_mq.testing.observer import SandboxObserver
 from handoff_mq.waits.rules.awaited import is_never
 from handoff_mq.waits.rules.cancelling import is_placeholder
 
@@ -44,7 +43,7 @@ class Sandbox:
     """`with Sandbox(mq) as sandbox`. Handlers and sinks are the real ones, and really run."""
 
     namespace: str
-    """The one in use, while the sandbox is open."""
+    """The one in use while the sandbox is open, for another process to join in."""
 
     def __init__(
         self, mq: HandoffMQ, *, store: str | None = None, alerts: bool = False, replay: bool = False
@@ -73,7 +72,6 @@ class Sandbox:
     def _divert(self) -> None:
         settings = self._settings = self._own_settings()
         self.namespace = settings.namespace
-        """For another process to join in."""
         stores = partial(shifted_store, self._controls)
         transports = partial(EchoingTransport, self._controls)
         self._exits.enter_context(
@@ -140,7 +138,7 @@ class Sandbox:
             if error is None:
                 raise
             error.add_note(f"Also, {trouble}")  # the test's own failure has left it open
-        if error_type is not KeyboardInterrupt:  # any other error may well come of the assertion
+        if error_type is not KeyboardInterrupt:  # Any other error may be the assertion's effect.
             self._observer.raise_failed_assertion()
         if (crashes := self._observer.crashes) and error_type is None:
             raise AssertionError(f"the crash at the step {crashes[0][0]!r} never happened")
@@ -165,7 +163,11 @@ class Sandbox:
         bridge.on_own_loop(lambda: self.drain(through_waits=through_waits))
 
     async def _skip_a_wait(self, left: Survey) -> bool:
-        """Goes by the drain's last look. A later one could miss a wait that has just ended."""
+        """Move the clock to the next moment at which work falls due. False if there is none.
+
+        It uses the drain's last survey. In a later one, a wait that has ended since would no longer
+        be in the future, and we would stop with its work undone.
+        """
         repository, heads = self._engine.repository(), left.heads
         registry, paused = self._engine.registry, pauses.among(heads)
         times = [
@@ -198,7 +200,7 @@ class Sandbox:
 
         `before` its function, `during` (the function has run, and is not recorded), or `after`.
         """
-        if when not in ("before", "during", "after"):
+        if when not in get_args(Moment):
             raise ConfigError(f"when must be 'before', 'during' or 'after', not {shown(when)}")
         self._observer.crashes.append((step, when))
 
