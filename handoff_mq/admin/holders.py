@@ -1,7 +1,8 @@
-"""The handoffs of others that hold something of a subject: what they staged for it, or were told.
+"""Erases what other people's handoffs hold of a subject.
 
-An erase never breaks one. It stops and empties their staged sends, leaves them the answers that a
-replay needs, and names them until they are pruned or erased themselves.
+A holder is a handoff of another subject that has staged a send for this one, or is the parent of
+one of its handoffs. An erase never breaks a holder. It stops and empties the staged sends, leaves
+the results that a replay needs, and reports the holder until that is pruned or erased itself.
 """
 
 from collections import defaultdict
@@ -28,7 +29,7 @@ from handoff_mq.waits.rules.joins import may_run_again
 
 @dataclass(eq=False)
 class Holders:
-    """Those of one subject, in one of the forms of its hash."""
+    """The holders of one subject. `_subject` is one of the `_forms` that its hash can take."""
 
     _repository: Repository
     _payloads: Payloads
@@ -47,7 +48,7 @@ class Holders:
         )
 
     async def note_parent(self, child: Records) -> Records | None:
-        """Returns the parent, if that is someone else's."""
+        """Note and return a child's parent, if that belongs to another subject."""
         parent_id = (
             child.decisive and child.decisive.envelope.key and child.decisive.envelope.parent
         )
@@ -57,7 +58,7 @@ class Holders:
         return parent
 
     async def hand_over(self, child: Records) -> None:
-        """Comes before the child is wiped, as its result may have to move to its parent."""
+        """List a child's parent as a holder, and move the result there. Call it before erasing."""
         if (parent := await self.note_parent(child)) and (record := child.decisive):
             envelope, load = record.envelope, Direct(self._repository, BRIEF).load
             parts = Holding(
@@ -82,7 +83,7 @@ class Holders:
                 await self._clear(holder, records, held)
 
     async def _stop_sends(self, held: list[Holding]) -> None:
-        """A tombstone takes each key, so even a send that a replay stages again does nothing."""
+        """Write a tombstone under each staged send's id, so that not even a replay can send it."""
         found = await self._repository.read_all([one.child for one in held])
         unsent = [one for one, its in zip(held, found, strict=True) if not its.decisive]
         self.staged_sends += len(unsent)
@@ -95,7 +96,10 @@ class Holders:
             await self._repository.write_all(writes, BRIEF)
 
     async def _clear(self, holder: str, records: Records, held: list[Holding]) -> None:
-        """A journal is changed only while nothing runs it, and under its record's token."""
+        """Drop the results that a holder no longer needs, and empty the sends in its journal.
+
+        A journal is changed only while nothing runs it, and under its record's token.
+        """
         drops: list[PartKey] = []
         if not may_run_again(records):
             drops += [asking.key(holder, one.child) for one in held]
@@ -110,7 +114,10 @@ class Holders:
         await self._repository.write_all(writes, BRIEF)
 
     async def _emptied_entries(self, execution: Execution) -> dict[PartKey, bytes]:
-        """An entry that is signed stays as it is, unless this process can sign it again."""
+        """The parts of the entries that stage sends for the subject, with those sends emptied.
+
+        An entry that is signed stays as it is, unless this process can sign it again.
+        """
         payloads, parts = self._payloads, {}
         entries, _ = await salvage_journal(self._repository, execution, payloads)
         for entry in entries:

@@ -23,7 +23,7 @@ _MOST_LINES = 10_000
 
 @dataclass(frozen=True)
 class Holds:
-    """As far as they bear on some records."""
+    """The pauses, lines and heads of lines that explain why some records are waiting."""
 
     paused: Mapping[str, int]
     _lines: Mapping[str, Line]
@@ -43,7 +43,7 @@ class Holds:
         return self._heads.get(_line_of(record)) if record.place is Place.FOLLOWING else None
 
     def held_behind(self, record: Record) -> int:
-        """For a dead letter."""
+        """How many handoffs of its order key a dead letter holds up."""
         line = self._lines.get(_line_of(record)) if record.status == "dead" else None
         return line.length - 1 if line and line.front[:1] == [record.envelope.id] else 0
 

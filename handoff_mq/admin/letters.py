@@ -1,10 +1,10 @@
-"""Finding dead letters.
+"""Lists dead letters and unknown deliveries, and tells one death of a handoff from its next.
 
-Stamps, which tell one death of a handoff from its next, so that a repair can name its own.
-
-A handoff that is repaired can come back with the same status and reason. A stamp therefore covers
-the moment at which it died or became unknown. The row's token would not do, because a sink's
-reconcile function changes it with every question, while the operator's facts stay the same.
+A handoff that is repaired can come back with the same status and reason. So each death has an
+**etag**, a short hash that a repair may be given, as HTTP's `If-Match` is. Users know it as the
+`stamp` that `show` prints and `seen` takes. It covers the moment at which the handoff died or
+became unknown. The row's token would not do, because a sink's reconcile function changes that with
+every question, while the operator's facts stay the same.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from handoff_mq.errors import ConfigError
 from handoff_mq.records import durations
@@ -27,6 +27,8 @@ Age = Duration | datetime
 """How long ago, or when."""
 
 _PAGE = 500
+_ETAG_LENGTH = 16
+_ETAG = re.compile(f"[0-9a-f]{{{_ETAG_LENGTH}}}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +44,17 @@ class DeadLetter:
     """Which of the handoff's records died."""
     died_at: datetime
 
-    @classmethod
-    def of(cls, record: Record) -> Self:
-        id_, channel, key = record.envelope.id, record.envelope.channel, record.envelope.key
-        died_at = durations.to_datetime(record.due_at)
-        return cls(id_, channel, key, record.reason, record.detail, record.kind, died_at)
+
+def _letter_of(record: Record) -> DeadLetter:
+    envelope, since = record.envelope, record.due_at
+    if record.status is DeliveryStatus.UNKNOWN and record.history:
+        since = record.history[-1].at  # Its `due_at` is the time of its next check.
+    names = envelope.id, envelope.channel, envelope.key
+    return DeadLetter(*names, record.reason, record.detail, record.kind, to_datetime(since))
+
+
+Seen = DeadLetter | str
+"""A letter from a listing, or an etag."""
 
 
 class Filters(NamedTuple):
@@ -74,7 +82,7 @@ def to_moment(age: Age, now: int, name: str) -> int:
 async def find(
     repository: Repository, filters: Filters, limit: int | None
 ) -> AsyncIterator[DeadLetter]:
-    """Queue by queue, oldest first, and until a queue has given `limit`."""
+    """Yield dead letters queue by queue, oldest first, until each queue has given `limit`."""
     reason = None if filters.reason is None else parse_reason(filters.reason)
     survey = await repository.survey(Phase.DEAD)
     until, since = survey.now, 0
@@ -89,7 +97,7 @@ async def find(
                 for record in await repository.decode(rows):
                     if reason in (None, record.reason):
                         count += 1
-                        yield DeadLetter.of(record)
+                        yield _letter_of(record)
                 if limit is not None and count >= limit:
                     break
 
@@ -97,67 +105,55 @@ async def find(
 async def unknown(
     repository: Repository, channel: str | None, limit: int | None
 ) -> list[DeadLetter]:
-    """Oldest first, with at least `limit` from each queue that has as many."""
+    """The unknown deliveries, oldest first. Each queue is read until it has given `limit`."""
     survey = await repository.survey(live_prefix(Kind.DELIVERY, DeliveryStatus.UNKNOWN))
-    found: dict[str, DeadLetter] = {}  # a check moves a delivery on, into a page that is to come
+    # By id, since a reconcile function may move a delivery that we have read into a later page.
+    found: dict[str, DeadLetter] = {}
     for queue in sorted(queue for queue in survey.heads if channel in (None, queue.channel)):
         before = len(found)
         async for rows in repository.pages(queue, _PAGE, durations.LAST_MOMENT):
             for record in await repository.decode(rows):
-                # Its `due_at` is the time of the next check, not the time it became unknown.
-                since = record.history[-1].at if record.history else record.due_at
-                found[record.envelope.id] = DeadLetter.of(record._replace(due_at=since))
+                found[record.envelope.id] = _letter_of(record)
             if limit is not None and len(found) - before >= limit:
                 break
     return sorted(found.values(), key=lambda letter: letter.died_at)
 
 
-Seen = DeadLetter | str
-"""A letter from a listing, or a stamp."""
-
-_LENGTH = 16
-_STAMP = re.compile(f"[0-9a-f]{{{_LENGTH}}}")
-_BATCH = 500
-
-
-def of_letter(letter: DeadLetter) -> str:
+def etag_of_letter(letter: DeadLetter) -> str:
     return digest(letter.id, letter.record, letter.died_at.timestamp(), letter.detail)
 
 
-def of_record(record: Record) -> str:
-    """The same as the stamp of the letter that a listing makes of this record."""
-    is_unknown = record.status is DeliveryStatus.UNKNOWN
-    if not is_unknown and record.status != "dead":
-        return of_send(record)
-    # An unknown delivery's own time is that of its next check.
-    since = to_datetime(record.history[-1].at if is_unknown else record.due_at)
-    return digest(record.envelope.id, record.kind, since.timestamp(), record.detail)
+def etag_of(record: Record) -> str:
+    """A record's etag, which for a stopped one is that of its letter in a listing."""
+    if record.status in ("dead", "unknown"):
+        return etag_of_letter(_letter_of(record))
+    return etag_of_send(record)
 
 
-def of_send(record: Record) -> str:
-    """The stamp of any other record. It tells a handoff from a later one under its pruned key."""
+def etag_of_send(record: Record) -> str:
+    """An etag that lasts a handoff's life. It differs for a later one under the same pruned key."""
     return digest(record.envelope.id, record.envelope.sent_at)
 
 
 def digest(*facts: object) -> str:
-    return hashlib.sha256("\0".join(map(str, facts)).encode()).hexdigest()[:_LENGTH]
+    return hashlib.sha256("\0".join(map(str, facts)).encode()).hexdigest()[:_ETAG_LENGTH]
 
 
 def parse(seen: Seen, name: str) -> str:
-    """The stamp that a caller gave. `name` is the argument that an error should blame."""
+    """The etag that a caller gave. `name` is the argument that an error should blame."""
     if isinstance(seen, DeadLetter):
-        return of_letter(seen)
-    if not (isinstance(seen, str) and _STAMP.fullmatch(seen)):
-        wanted = f"a handoff's stamp, which is {_LENGTH} hex digits"
+        return etag_of_letter(seen)
+    if not (isinstance(seen, str) and _ETAG.fullmatch(seen)):
+        wanted = f"a handoff's stamp, which is {_ETAG_LENGTH} hex digits"
         raise ConfigError(f"{name} takes {wanted}, not {shown(seen, 80)}")
     return seen
 
 
-async def current(repository: Repository, ids: Sequence[str]) -> dict[str, str]:
-    """Each id's stamp as of now. An id that names no handoff gets one that matches no record."""
-    stamps = {}
-    for at in range(0, len(ids), _BATCH):
-        batch = ids[at : at + _BATCH]
+async def current_etags(repository: Repository, ids: Sequence[str]) -> dict[str, str]:
+    """Each id's etag as of now. An id that names no handoff gets one that matches no record."""
+    etags = {}
+    for at in range(0, len(ids), _PAGE):
+        batch = ids[at : at + _PAGE]
         for handoff_id, records in zip(batch, await repository.read_all(batch), strict=True):
-            stamps[handoff_id] = of_record(records.decisive) if records.decisive else digest()
-    return stamps
+            etags[handoff_id] = etag_of(records.decisive) if records.decisive else digest()
+    return etags

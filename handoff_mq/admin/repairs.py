@@ -1,15 +1,12 @@
-"""Replay, discard and resolve. Each is one guarded write, so it is safe to run twice or at once.
-
-A repair's new deadline, and whether the repaired work would only expire again at once.
-"""
+"""Replay, discard and resolve. Each is one guarded write, so it is safe to run twice or at once."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
 from handoff_mq.admin import letters
-from handoff_mq.admin.rewind import CannotRewind, ReplayOptions, rewind
+from handoff_mq.admin.rewind import CannotRepair, ReplayOptions, rewind
 from handoff_mq.admin.waiting import moment
 from handoff_mq.errors import MissingKey
 from handoff_mq.payloads.packed import Role, role_of
@@ -26,69 +23,18 @@ from handoff_mq.records.status import DeliveryStatus, Kind, Reason, Refused
 from handoff_mq.store.repository import Repository
 from handoff_mq.worker.specs import Registry
 
-_HOW = '--extend DURATION, extend= in Python, or "New deadline in" in the console'
-
-
-def extended(envelope: Envelope, now: int, extend_ms: int | None) -> Envelope:
-    """A deadline only ever moves later, and a handoff that has none gets none."""
-    if envelope.deadline is None or extend_ms is None:
-        return envelope
-    return envelope._replace(deadline=max(envelope.deadline, now + extend_ms))
-
-
-def why_too_late(record: Record, now: int, extend_ms: int | None, registry: Registry) -> str | None:
-    """Why a repair must be refused, and what to do about it; None if the work would be in time.
-
-    `record` still has its old deadline, but only the steps and checkpoints that the repair keeps.
-    """
-    is_winding_up = isinstance(record, Execution) and record.is_winding_up
-    if record.envelope.deadline is None or is_winding_up or _will_be_refreshed(record, registry):
-        return None
-    why = staleness(extended(record.envelope, now, extend_ms), now, _margin_ms(record, registry))
-    if extend_ms is not None:
-        return why and f"it would have {why}; give it a later deadline with {_HOW}"
-    if why is None and record.reason is Reason.EXPIRED:
-        why = "too little was left before its deadline"
-    return why and f"{why}; if it is still worth doing, give it a new deadline with {_HOW}"
-
-
-def _will_be_refreshed(record: Record, registry: Registry) -> bool:
-    """With no consumer registered here, the channel's workers are taken to have a refresh."""
-    channel = record.envelope.channel
-    has_refresh = channel in registry.refreshers or channel not in registry.consumers
-    replayed = record._replace(refreshes=0) if isinstance(record, Execution) else record
-    return why_no_refresh(replayed, has_refresh=has_refresh) is None
-
-
-def _margin_ms(record: Record, registry: Registry) -> int:
-    """The time that must be left: the channel's margin, or a longer one that the work died of."""
-    route = registry.routes.get(record.envelope.channel)
-    declared = route.margin_ms if route and record.kind is not Kind.PUBLISHER else 0
-    return max(declared, missed_margin_ms(record))
-
-
 Outcome = Literal["done", "possible", "skipped", "refused"]
 
 CHANGED = "the handoff has changed since you saw it, so nothing was done"
-ALREADY = "it was already"
-"""How the detail begins when an earlier repair has been there, with one of `PAST` next."""
-PAST = {
-    "replay": "replayed",
-    "discard": "discarded",
-    "resend": "resent",
-    "delivered": "marked delivered",
-    "signal": "answered so",
-    "cancel": "cancelled",
-}
 _RESENT, _CONFIRMED = "an operator asked to resend it", "an operator said so"
-_ACTIONS = {
-    "replayed": "replay",
-    "discarded": "discard",
-    "undoing": "discard",
-    _RESENT: "resend",
-    _CONFIRMED: "delivered",
+_REPAIRS = {
+    "replayed": "replayed",
+    "discarded": "discarded",
+    "undoing": "discarded",
+    _RESENT: "resent",
+    _CONFIRMED: "marked delivered",
 }
-"""By the event, or the event's detail, that each leaves in the history."""
+"""What each repair is called, by the event or the event's detail that it stores in the history."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,10 +46,16 @@ class Repair:
     """`possible` answers a dry run. `skipped` means that there was nothing left to do, or that
     the handoff has changed since it was seen."""
     detail: str = ""
+    label: str = field(default="", repr=False)
+    """A closer word than the outcome, if there is one: `not checked yet`, or how an earlier repair
+    left it, such as `already replayed`."""
+    console_detail: str = field(default="", repr=False)
+    """If the detail names a flag of the command, the same with the console's control instead."""
 
 
-class _Cannot(Exception):
-    """The repair is refused, for the reason given."""
+def already(handoff_id: str, done: str, rest: str) -> Repair:
+    """The outcome of a repair that was skipped, because an earlier one has `done` this."""
+    return Repair(handoff_id, "skipped", f"it was already {done}{rest}", f"already {done}")
 
 
 class _NoNeed(Exception):
@@ -111,14 +63,15 @@ class _NoNeed(Exception):
 
 
 Plan = Callable[[Records, int], Awaitable[Change | None]]
+"""Decides a repair's write from a handoff's records and the time. None if it needs none."""
 
 
 async def repair(
     repository: Repository, handoff_id: str, plan: Plan, *, stamp: str | None, dry_run: bool = False
 ) -> Repair:
-    """Apply a plan to a handoff, but with a `stamp`, only to the record that has that stamp.
+    """Apply a plan to a handoff, but given an etag as `stamp`, only while it has that etag.
 
-    The write is guarded by the token of the very record whose stamp was compared. If another
+    The write is guarded by the token of the very record whose etag was compared. If another
     operator or a worker writes in between, it fails, and the comparison is made again.
     """
     while True:
@@ -126,14 +79,17 @@ async def repair(
         if (record := records.decisive) is None:
             return Repair(handoff_id, "refused", "there is no handoff with this id")
         stands = f"its {record.kind} is {record.status}"
-        if stamp not in (None, letters.of_record(record)):
-            earlier = _last_repair(records)
-            changed = f"{earlier}; {CHANGED} a second time" if earlier else CHANGED
-            return Repair(handoff_id, "skipped", f"{changed}; {stands}")
+        if stamp not in (None, letters.etag_of(record)):
+            if earlier := _last_repair(records):
+                done, at = earlier
+                return already(handoff_id, done, f" at {at}; {CHANGED} a second time; {stands}")
+            return Repair(handoff_id, "skipped", f"{CHANGED}; {stands}")
         try:
             write = await plan(records, await repository.now())
-        except (_Cannot, CannotRewind, MissingKey) as refusal:
-            return Repair(handoff_id, "refused", str(refusal))
+        except CannotRepair as why:
+            return Repair(handoff_id, "refused", str(why), console_detail=why.console_detail)
+        except MissingKey as lack:
+            return Repair(handoff_id, "refused", str(lack))
         except _NoNeed as why:
             return Repair(handoff_id, "skipped", str(why))
         if write is None:
@@ -144,8 +100,8 @@ async def repair(
             return Repair(handoff_id, "done")
 
 
-def _last_repair(records: Records) -> str | None:
-    """What an operator did about the handoff's last stop, as the first click of two does."""
+def _last_repair(records: Records) -> tuple[str, str] | None:
+    """What an operator did when the handoff last stopped, and when. It explains a double click."""
     sequels = [
         after
         for record in (records.publisher, records.delivery, records.consumer)
@@ -154,9 +110,9 @@ def _last_repair(records: Records) -> str | None:
         if before.what in ("dead", "unknown") and after.what != before.what
     ]
     last = max(reversed(sequels), key=lambda event: event.at, default=None)
-    if not (last and (action := _ACTIONS.get(last.what) or _ACTIONS.get(last.detail))):
+    if not (last and (done := _REPAIRS.get(last.what) or _REPAIRS.get(last.detail))):
         return None
-    return f"{ALREADY} {PAST[action]} at {moment(to_datetime(last.at))}"
+    return done, moment(to_datetime(last.at))
 
 
 async def discard(records: Records, now: int) -> Change | None:
@@ -176,10 +132,9 @@ def resend(signer: Signer, registry: Registry, extend_ms: int | None) -> Plan:
         delivery = _unknown_delivery(records)
         if delivery is None:
             return None
-        if why := why_too_late(delivery, now, extend_ms, registry):
-            raise _Cannot(why)
+        _require_in_time(delivery, now, extend_ms, registry)
         returned = delivery.returned(now, _RESENT)
-        envelope = extended(delivery.envelope, now, extend_ms)
+        envelope = _extended(delivery.envelope, now, extend_ms)
         if envelope.deadline != delivery.envelope.deadline:
             returned = returned._replace(envelope=_signed(signer, delivery, envelope))
         return change(delivery, returned)
@@ -190,7 +145,7 @@ def resend(signer: Signer, registry: Registry, extend_ms: int | None) -> Plan:
 def _unknown_delivery(records: Records) -> Delivery | None:
     delivery = records.delivery
     if delivery is None or not delivery.sink:
-        raise _Cannot("only a sink's delivery can be unknown; for a dead letter, use replay")
+        raise CannotRepair("only a sink's delivery can be unknown; for a dead letter, use replay")
     return delivery if delivery.status is DeliveryStatus.UNKNOWN else None
 
 
@@ -204,8 +159,7 @@ def replay(
         _require_replayable(record)
         envelope = _signed(payloads.signer, record, _renewed(record, now, options.extend_ms))
         rewound, drops = await _starting_point(repository, payloads, record, options)
-        if why := why_too_late(rewound, now, options.extend_ms, registry):
-            raise _Cannot(why)
+        _require_in_time(rewound, now, options.extend_ms, registry)
         return change(record, rewound.replayed(now, envelope), drops=drops)
 
     return plan
@@ -230,23 +184,23 @@ async def _starting_point(
 def _require_replayable(record: Record) -> None:
     if record.reason is Reason.KEY_CONFLICT:
         fix = "send this state under a new key, then discard it"
-        raise _Cannot(f"its key names another state; {fix}")
+        raise CannotRepair("its key names another state", fix)
     if isinstance(record, Delivery) and record.is_quarantined:
         if record.reason is Reason.CHECKPOINT_MISSING:
             raise _NoNeed("its sender holds the state, and tries again by itself")
-        raise _Cannot("it holds a broker message, not a handoff; look at it, then discard it")
+        raise CannotRepair("it holds a broker message, not a handoff; look at it, then discard it")
     if record.envelope.checkpoint == NO_STATE and record.kind is not Kind.PUBLISHER:
-        raise _Cannot("its record was damaged, so its state cannot be found")
+        raise CannotRepair("its record was damaged, so its state cannot be found")
 
 
 def _require_remotely_replayable(mirror: Execution, options: ReplayOptions) -> None:
     if mirror.reason is Reason.TOO_OLD:
-        raise _Cannot("its receiver has forgotten it; if it must run, send it under a new key")
+        raise CannotRepair("its receiver has forgotten it; if it must run, send it under a new key")
     if mirror.reason in (Reason.CHECKSUM_MISMATCH, Reason.CHECKPOINT_MISSING):
-        raise _Cannot("its receiver's copy is damaged; repair and replay it there")
+        raise CannotRepair("its receiver's copy is damaged; repair and replay it there")
     is_about_steps = options.rerun_steps or options.from_checkpoint or options.accept_changes
     if mirror.reason is Reason.STEP_UNKNOWN or is_about_steps:
-        raise _Cannot("its steps and checkpoints are in its receiver's store; replay it there")
+        raise CannotRepair("its steps and checkpoints are in its receiver's store; replay it there")
 
 
 def _signed(signer: Signer, record: Record, renewed: Envelope) -> Envelope:
@@ -259,11 +213,11 @@ def _signed(signer: Signer, record: Record, renewed: Envelope) -> Envelope:
     try:
         return signer.amend(old, renewed)
     except Refused as refusal:
-        raise _Cannot(refusal.detail) from None
+        raise CannotRepair(refusal.detail) from None
 
 
 def _renewed(record: Record, now: int, extend_ms: int | None) -> Envelope:
-    envelope = extended(record.envelope, now, extend_ms)
+    envelope = _extended(record.envelope, now, extend_ms)
     if record.reason is Reason.HOP_LIMIT:
         envelope = envelope._replace(hops=0)
     if record.reason is Reason.TOO_OLD:
@@ -280,7 +234,54 @@ async def _verify(
     try:
         await payloads.fetch(repository.load, record.envelope, role, checkpoint)
     except Refused as damage:
-        fix = "send the same key and state again"
-        if role is not Role.SENT:
-            fix = "roll back with --from-checkpoint"
-        raise _Cannot(f"{damage.detail}; {fix}") from None
+        if role is Role.SENT:
+            raise CannotRepair(damage.detail, "send the same key and state again") from None
+        raise CannotRepair(
+            damage.detail,
+            "roll back with --from-checkpoint",
+            in_console='roll back with "Start from" on its page',
+        ) from None
+
+
+def _extended(envelope: Envelope, now: int, extend_ms: int | None) -> Envelope:
+    """With the new deadline. A deadline only moves later, and a handoff that has none gets none."""
+    if envelope.deadline is None or extend_ms is None:
+        return envelope
+    return envelope._replace(deadline=max(envelope.deadline, now + extend_ms))
+
+
+def _require_in_time(record: Record, now: int, extend_ms: int | None, registry: Registry) -> None:
+    """Refuse a repair if the work would only expire again at once.
+
+    `record` still has its old deadline, but only the steps and checkpoints that the repair keeps.
+    """
+    is_winding_up = isinstance(record, Execution) and record.is_winding_up
+    if record.envelope.deadline is None or is_winding_up or _will_be_refreshed(record, registry):
+        return
+    why = staleness(_extended(record.envelope, now, extend_ms), now, _margin_ms(record, registry))
+    if extend_ms is not None:
+        why, advice = why and f"it would have {why}", "give it a later deadline"
+    else:
+        advice = "if it is still worth doing, give it a new deadline"
+        if why is None and record.reason is Reason.EXPIRED:
+            why = "too little was left before its deadline"
+    if why:
+        how = '--extend DURATION, extend= in Python, or "New deadline in" in the console'
+        raise CannotRepair(
+            why, f"{advice} with {how}", in_console=f'{advice} with "New deadline in"'
+        )
+
+
+def _will_be_refreshed(record: Record, registry: Registry) -> bool:
+    """Whether a worker would refresh it. Without the consumer here, we assume it has a refresh."""
+    channel = record.envelope.channel
+    has_refresh = channel in registry.refreshers or channel not in registry.consumers
+    replayed = record._replace(refreshes=0) if isinstance(record, Execution) else record
+    return why_no_refresh(replayed, has_refresh=has_refresh) is None
+
+
+def _margin_ms(record: Record, registry: Registry) -> int:
+    """The time that must be left: the channel's margin, or a longer one that the work died of."""
+    route = registry.routes.get(record.envelope.channel)
+    declared = route.margin_ms if route and record.kind is not Kind.PUBLISHER else 0
+    return max(declared, missed_margin_ms(record))

@@ -1,17 +1,20 @@
-"""Everything that the store knows of one handoff, as plain data."""
+"""Everything that the store knows of one handoff, as plain data that needs no user class."""
 
+import base64
 import math
 from datetime import datetime
 from typing import Any
 
-from handoff_mq.admin import contents, letters, waiting
+from handoff_mq.admin import letters, waiting
 from handoff_mq.admin.family import children
 from handoff_mq.admin.rewind import rerunnable
-from handoff_mq.admin.spans import spans
 from handoff_mq.admin.summaries import Explainer
+from handoff_mq.admin.timeline import spans
 from handoff_mq.errors import MissingKey
 from handoff_mq.events.event_log import read_batches
 from handoff_mq.events.rules import CUT, Emitted
+from handoff_mq.payloads.fetching import Fetcher
+from handoff_mq.payloads.packed import Role, head_name, role_of
 from handoff_mq.payloads.payloads import Payloads
 from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.durations import to_datetime
@@ -19,8 +22,9 @@ from handoff_mq.records.envelope import NO_STATE, PayloadRef
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import is_huge_int
 from handoff_mq.records.records import Record, Records
-from handoff_mq.records.status import ExecutionStatus, Refused
+from handoff_mq.records.status import ExecutionStatus, Kind, Reason, Refused
 from handoff_mq.state.exceptions import name_of_stored
+from handoff_mq.state.faults import Fault
 from handoff_mq.state.outline import outline
 from handoff_mq.steps.journal import Entry, salvage_journal
 from handoff_mq.store.repository import Repository
@@ -39,7 +43,11 @@ async def report(
     state: bool,
     values: bool = False,
 ) -> Report | None:
-    """`values` adds those of steps and signals, and a small result. `state` adds everything."""
+    """Describe a handoff, or return None if it has no record.
+
+    `values` adds the values of its steps and signals, and its result if that is small. `state` adds
+    all of those, its states and its last events.
+    """
     record = records.decisive
     if record is None:
         return None
@@ -54,7 +62,7 @@ async def report(
         "reason": record.reason,
         "detail": record.detail,
         "why": explainer.why(record) or None,
-        "stamp": letters.of_record(record),
+        "stamp": letters.etag_of(record),
         "sent_at": _time(envelope.sent_at),
         "deadline": _time(envelope.deadline),
         "headers": {name: _json_safe(value) for name, value in envelope.headers.items()},
@@ -79,8 +87,8 @@ async def report(
     }
     if values and execution and execution.status is ExecutionStatus.COMPLETED:
         is_small = (execution.result or NO_STATE).size <= _LARGEST_VALUE
-        found |= await contents.result(repository, payloads, execution) if state or is_small else {}
-    return found | await contents.states(repository, payloads, record) if state else found
+        found |= await _result(repository, payloads, execution) if state or is_small else {}
+    return found | await _states(repository, payloads, record) if state else found
 
 
 def _spans(execution: Execution, explainer: Explainer) -> list[Report]:
@@ -88,15 +96,6 @@ def _spans(execution: Execution, explainer: Explainer) -> list[Report]:
         span._asdict() | {"began": _time(span.began), "ended": _time(span.ended)}
         for span in spans(execution, explainer.running_since(execution), explainer.now)
     ]
-
-
-def time_spent(found: Report) -> dict[str, float]:
-    """The seconds of each kind of span."""
-    totals: dict[str, float] = {}
-    for span in found["spans"]:
-        seconds = (span["ended"] - span["began"]).total_seconds()
-        totals[span["kind"]] = totals.get(span["kind"], 0) + seconds
-    return totals
 
 
 async def _events(
@@ -185,7 +184,7 @@ def _step(entry: Entry, is_wait: bool, values: bool) -> Report:
         "has_undo": bool(entry.undo),
     }
     if values and entry.value is not None and not is_wait:
-        found["value"] = contents.plain(entry.value)
+        found["value"] = _plain(entry.value)
     return found | {"wait": True} if is_wait else found
 
 
@@ -206,40 +205,65 @@ def _json_safe(value: object) -> object:
     return repr(value) if is_odd else value
 
 
-def _step_event(step: Report) -> tuple[str, str]:
-    what = "wait" if "wait" in step else "step"
-    went_on = f"; the handler went on to {step['stands']}" if step["stands"] else ""
-    if step["error"]:
-        return f"{what} raised", f"{step['name']}: {step['error']}{went_on}"
-    if step["cut_off"]:
-        return f"{what} cancelled", step["name"] + went_on
-    if "wait" in step:
-        return "wait ended", step["name"]
-    return "step" if step["recorded"] else "step started", step["name"]
+async def _states(repository: Repository, payloads: Payloads, record: Record) -> Report:
+    """The state that the handoff would go on with and, if that is a later one, the sent one too."""
+    sent = await _read(repository, payloads, record, Role.SENT, record.envelope.checkpoint)
+    if not (
+        isinstance(record, Execution)
+        and record.kind is Kind.CONSUMER
+        and (role := role_of(record)) is not Role.SENT
+    ):
+        return sent | {"state_is": "as it was sent"}
+    latest = await _read(repository, payloads, record, role, record.latest)
+    saved = record.checkpoints
+    which = f"of checkpoint {saved[-1].number}" if saved else "as refreshed"
+    return latest | {"state_is": which, "sent": sent}
 
 
-def timeline(found: Report) -> list[tuple[datetime, str, str, str]]:
-    """A report's events in order, as when, which record, what and detail."""
-    events = [(s["at"], "signal", s["outcome"], s["name"]) for s in found["signals"] if s["at"]]
-    for name in ("publisher", "delivery", "execution"):
-        record = found[name] or {}
-        events += [(e["at"], name, e["what"], e["detail"]) for e in record.get("history", ())]
-        for step in record.get("steps", ()):
-            events.append((step["at"], name, *_step_event(step)))
-        for wait in record.get("waits_begun", ()):
-            events.append(
-                (wait["at"], name, "wait began", waiting.what_for(wait["kind"], wait["name"]))
-            )
-        for saved in record.get("checkpoints", ()):
-            what, size = f"checkpoint {saved['number']}", f"{saved['size']:,} bytes"
-            events.append((saved["at"], name, what, size))
-        if record.get("created_at"):
-            what = "accepted" if name == "execution" else "called"
-            events.append((record["created_at"], name, what, ""))
-        if record.get("started_at"):
-            events.append((record["started_at"], name, "latest attempt began", ""))
-        if record.get("status") in ("completed", "delivered"):
-            events.append((record["at"], name, record["status"], ""))
-        if name == "delivery" and record:
-            events.insert(0, (found["sent_at"], name, "sent", ""))
-    return sorted(events, key=lambda event: event[0])
+async def _result(repository: Repository, payloads: Payloads, execution: Execution) -> Report:
+    """The result of an execution that has completed, or why it cannot be shown."""
+    if execution.result_error:
+        why = "it could not be stored: {} ({}, {})".format(*execution.result_error)
+        return {"result_error": why}
+    if execution.result is None:
+        return {"result_error": execution.detail} if execution.reason else {"result": None}
+    found = await _read(repository, payloads, execution, Role.RESULT, execution.result)
+    if "state" in found:
+        return {"result": found["state"]}
+    return {"result_error": found["state_error"]}
+
+
+def _plain(data: bytes) -> Any:
+    """A step's value."""
+    try:
+        return outline(data)
+    except Fault as fault:
+        return f"(unreadable: {fault.problem})"
+
+
+async def _read(
+    repository: Repository, payloads: Payloads, record: Record, role: Role, ref: PayloadRef
+) -> Report:
+    """Read a payload as plain data. If that fails, give the reason and the bytes that remain."""
+    try:
+        if role is not Role.SENT:
+            payloads.signer.verify_ref(record.envelope.id, role, ref)
+        elif not (isinstance(record, Delivery) and record.is_quarantined):
+            payloads.signer.verify(record.envelope)
+        data = (await payloads.fetch(repository.load, record.envelope, role, ref)).data
+    except MissingKey as lack:
+        return {"state_error": str(lack), "bytes_base64": ""}
+    except Refused as damage:
+        key = record.envelope.id, head_name(role, ref)
+        data = await Fetcher(repository.load, payloads.cipher).remains(key, ref)
+        return {"state_error": damage.detail, "bytes_base64": _base64(data)}
+    if record.reason is Reason.BAD_SIGNATURE:
+        return {"state_error": record.detail, "bytes_base64": _base64(data)}
+    try:
+        return {"state": outline(data)} if ref.version else {"bytes_base64": _base64(data)}
+    except Fault as fault:
+        return {"state_error": fault.problem, "bytes_base64": _base64(data)}
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

@@ -42,8 +42,15 @@ def parse_checkpoint(text: str | None, name: str) -> int | Literal["start"] | No
     raise ConfigError(f"{name} takes a checkpoint's number or 'start', not {text!r}")
 
 
-class CannotRewind(Exception):
-    """Says why not, and what the operator can do instead."""
+class CannotRepair(Exception):
+    """A repair is refused. The message says why, and what the operator can do instead.
+
+    Where that advice names a flag of the command, `in_console` names the console's control instead.
+    """
+
+    def __init__(self, why: str, advice: str = "", *, in_console: str = "") -> None:
+        super().__init__(f"{why}; {advice}" if advice else why)
+        self.console_detail = in_console and f"{why}; {in_console}"
 
 
 async def rewind(
@@ -52,8 +59,11 @@ async def rewind(
     """The execution as the replay will find it, and the parts to drop for that."""
     entries, damage = await salvage_journal(repository, execution, payloads)
     if damage and options.from_checkpoint != "start":
-        fix = "--from-checkpoint start gives up its record and repeats it"
-        raise CannotRewind(f"{damage.detail}; {fix}")
+        raise CannotRepair(
+            damage.detail,
+            "--from-checkpoint start gives up its record and repeats it",
+            in_console='"Start from: the beginning" gives up its record and repeats it',
+        )
     kept = _without_rerun_steps(execution, entries, options.rerun_steps)
     checkpoints = tuple(execution.checkpoints)
     if options.from_checkpoint is not None:
@@ -101,21 +111,22 @@ def rerunnable(execution: Execution, entries: list[Entry]) -> list[str]:
 def _without_rerun_steps(
     execution: Execution, entries: list[Entry], names: Collection[str]
 ) -> list[Entry]:
-    """Each name is called anew, or else the replay is refused."""
+    """The entries that are not of these steps. It refuses a name that would not run again."""
     recorded, choices = {entry.name for entry in entries}, rerunnable(execution, entries)
     # The step that failed the last attempt may have no record, and then runs anyway.
     typos = sorted(set(names) - recorded - {execution.failed_step})
     no_such = "".join(f"it has no step {name!r}, and " for name in typos)
     unknown = [entry.step for entry in unknown_steps(entries)]
     if execution.reason is Reason.STEP_UNKNOWN and unknown and set(names).isdisjoint(unknown):
-        raise CannotRewind(
-            f"{no_such}nobody knows whether the step {' or '.join(map(repr, unknown))} took "
-            "effect; if it did not, add --rerun-step NAME"
+        raise CannotRepair(
+            f"{no_such}nobody knows whether the step {' or '.join(map(repr, unknown))} took effect",
+            "if it did not, add --rerun-step NAME",
+            in_console='if it did not, tick "Run it again" for that step on its page',
         )
     if typos and (others := [repr(name) for name in choices if name not in names]):
-        raise CannotRewind(f"{no_such}would keep its record of {', '.join(others[:10])}")
+        raise CannotRepair(f"{no_such}would keep its record of {', '.join(others[:10])}")
     if done := [repr(name) for name in names if name in recorded and name not in choices]:
-        raise CannotRewind(
+        raise CannotRepair(
             f"{', '.join(done)} has succeeded, and would not run again; replay without naming it"
         )
     return [entry for entry in entries if entry.name not in names]
@@ -131,12 +142,15 @@ def _checkpoints_up_to(checkpoints: Sequence[Saved], last: int | str) -> tuple[S
         return ()
     if isinstance(last, str) or last not in numbers:
         choices = ", ".join(["start", *map(str, numbers)])
-        raise CannotRewind(f"it has no checkpoint {last}; it keeps {choices}")
+        raise CannotRepair(f"it has no checkpoint {last}; it keeps {choices}")
     return tuple(saved for saved in checkpoints if saved.number <= last)
 
 
 def _entries_up_to(entries: list[Entry], position: int) -> list[Entry]:
-    """A later wait, patch or `repeat=False` step stays, as do the setbacks that led to it."""
+    """The entries that a rollback to `position` keeps.
+
+    A later wait, patch or `repeat=False` step stays too, with the recorded errors that led to it.
+    """
     waits = _wait_names(entries)
     kept = [
         entry

@@ -5,7 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from handoff_mq.admin import family, letters, waiting
-from handoff_mq.admin.repairs import ALREADY, CHANGED, PAST, Repair
+from handoff_mq.admin.repairs import CHANGED, Repair, already
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.concurrency.tasks import poll_pauses
@@ -31,27 +31,26 @@ from handoff_mq.waits.signals import Signals, open_wait, read_standing
 from handoff_mq.waits.steering import Steering
 
 _NO_SUCH_HANDOFF = "there is no such handoff: it was never sent to this store, or it was pruned"
-UNCHECKED = "signalled, but no worker has checked the value yet; a misfit leaves the wait open"
+_UNCHECKED = "signalled, but no worker has checked the value yet; a misfit leaves the wait open"
 _EARLY = "signalled early, so its value is checked only when the handler reaches the wait"
 _CHECK_SECONDS = 3
 """For how long a signal waits for a live worker to take it or set it aside."""
 
 
 class Answer(NamedTuple):
-    """Names one stored signal, and gives away nothing of it."""
+    """Names one stored signal without revealing its name or value, so that a URL can hold it."""
 
     id: str
-    place: str
-    """The hash of its name."""
+    name_hash: str
     token: int
 
     @property
     def part(self) -> PartKey:
-        return self.id, stored.SIGNAL_PART + self.place
+        return self.id, stored.SIGNAL_PART + self.name_hash
 
 
 class Operator:
-    """It answers with a refusal where a handle raises."""
+    """Signals and cancels for `mq.admin`. Where a `Handoff` would raise, it returns a refusal."""
 
     def __init__(self, repository: Repository, payloads: Payloads, settings: Settings) -> None:
         self._repository = repository
@@ -60,7 +59,7 @@ class Operator:
         self._steering = Steering(Direct(repository, BRIEF), repository, payloads, settings)
 
     async def signal(
-        self, handoff_id: str, name: str, text: str, reason: str, stamp: str, *, early: bool
+        self, handoff_id: str, name: str, text: str, reason: str, etag: str, *, early: bool
     ) -> Repair:
         try:
             question = await self._steering.question(handoff_id, name)
@@ -78,14 +77,13 @@ class Operator:
         # Any approval takes a reason wherever it takes False.
         checked = False if question is Question.APPROVAL and isinstance(value, str) else value
         wait = open_wait(records, name)
-        is_as_seen = stamp in ("", wait and wait.stamp)
+        is_as_seen = etag in ("", wait and wait.stamp)
         is_open = record and not has_ended(record) and is_as_seen
-        if is_open and (why := await self._misfit(records, name, checked, early)):
-            return Repair(handoff_id, "refused", why)
-        verdict = await self._steering.signal(handoff_id, name, data, is_json=True, answers=stamp)
+        if is_open and (refusal := await self._misfit(records, name, checked, early)):
+            return refusal
+        verdict = await self._steering.signal(handoff_id, name, data, is_json=True, answers=etag)
         if not verdict.has_won:
-            why = await self._why_lost(handoff_id, name, data, stamp) or verdict.why_not
-            return Repair(handoff_id, "skipped", why)
+            return await self._lost(handoff_id, name, data, etag, verdict.why_not)
         if not (record and wait and (answer := await self.standing_answer(handoff_id, name))):
             return Repair(handoff_id, "done", _EARLY)
         workers = await presence.live_workers(self._repository)
@@ -95,24 +93,28 @@ class Operator:
             await asyncio.sleep(next(pauses))
         return await self.fate(answer)
 
-    async def _why_lost(self, handoff_id: str, name: str, data: bytes, stamp: str) -> str | None:
-        """Only a yes or a no is quoted, since the console puts this in an address."""
+    async def _lost(self, handoff_id: str, name: str, data: bytes, etag: str, why: str) -> Repair:
+        """Explain why a signal did not win, in more detail than `why` if we can.
+
+        Of the winner's value only a yes or a no is quoted, since the console puts this in a URL.
+        """
         first = await self._signals.read(handoff_id, name)
         records = await self._repository.read(handoff_id)
         wait = open_wait(records, name)
         stands = (first and first.answers) or (wait and wait.stamp)
-        if stamp and (stands or not first) and stands != stamp:
-            return f"{CHANGED}; the wait that you answered is over"
+        if etag and (stands or not first) and stands != etag:
+            return Repair(handoff_id, "skipped", f"{CHANGED}; the wait that you answered is over")
         if not (first and first.data) or (wait and wait.set_aside == first.token):
-            return None
+            return Repair(handoff_id, "skipped", why)
         if untaken := await self._untaken(records, name):
-            return untaken
+            return Repair(handoff_id, "skipped", untaken)
         given, at = self._json(handoff_id, first), waiting.moment(to_datetime(first.at))
         if given == data:
-            return f"{ALREADY} {PAST['signal']} at {at}, and that answer stands"
+            return already(handoff_id, "answered so", f" at {at}, and that answer stands")
         which = {b"true": "the answer yes (true)", b"false": "the answer no (false)"}
         other = which.get(given, "another answer")
-        return f"your answer was not taken: {other} came first, at {at}, and stands"
+        why = f"your answer was not taken: {other} came first, at {at}, and stands"
+        return Repair(handoff_id, "skipped", why)
 
     def _json(self, handoff_id: str, signal: Signal) -> bytes:
         value = waiting.value_of(self._signals, handoff_id, signal)
@@ -120,8 +122,8 @@ class Operator:
 
     async def standing_answer(self, handoff_id: str, name: str) -> Answer | None:
         signal = await self._signals.read(handoff_id, name)
-        place = signal_key(handoff_id, name)[1].removeprefix(stored.SIGNAL_PART)
-        return signal and Answer(handoff_id, place, signal.token)
+        name_hash = signal_key(handoff_id, name)[1].removeprefix(stored.SIGNAL_PART)
+        return signal and Answer(handoff_id, name_hash, signal.token)
 
     async def fate(self, answer: Answer) -> Repair:
         """What has become of a stored answer by now."""
@@ -129,10 +131,12 @@ class Operator:
             return checked
         signal = await self._signals.read_part(answer.part)
         is_plain = signal and self._json(answer.id, signal) in (b"true", b"false")
-        return Repair(answer.id, "done", "" if is_plain else UNCHECKED)
+        if is_plain:
+            return Repair(answer.id, "done")
+        return Repair(answer.id, "done", _UNCHECKED, "not checked yet")
 
     async def _checked(self, answer: Answer) -> Repair | None:
-        """None while a worker has yet to look at it."""
+        """What a worker has made of an answer, or None while none has looked at it."""
         records = await self._repository.read(answer.id)
         signal = await self._signals.read_part(answer.part)
         if not (signal and signal.token == answer.token):
@@ -150,7 +154,10 @@ class Operator:
         return None
 
     async def _untaken(self, records: Records, name: str) -> str:
-        """Says so if the handoff was stopped in this wait. Its record no longer lists the wait."""
+        """An explanation if the handoff was stopped during this wait, and otherwise nothing.
+
+        Its execution no longer lists the wait, so we look in its journal.
+        """
         execution = records.consumer
         if not execution or execution.remote or not (_is_stopped(execution) or execution.ending):
             return ""
@@ -163,8 +170,11 @@ class Operator:
         how = "cancelled" if _is_stopped(execution) else "given up"
         return f"the handoff was {how} before a worker took the answer, which had no effect"
 
-    async def _misfit(self, records: Records, name: str, value: Any, early: bool) -> str | None:
-        """The handler checks it again, with the validators that a JSON schema cannot hold."""
+    async def _misfit(self, records: Records, name: str, value: Any, early: bool) -> Repair | None:
+        """The refusal of a signal whose name or value does not fit what the handoff waits for.
+
+        The worker checks the value again, with the validators that a JSON schema cannot hold.
+        """
         assert records.decisive is not None
         envelope = records.decisive.envelope
         if (wait := open_wait(records, name)) is None:
@@ -172,20 +182,23 @@ class Operator:
             names = [repr(one.name) for one in waits if one.kind == WaitKind.SIGNAL]
             if early or not names or await self._steering.has_signal(envelope.id, name):
                 return None
-            return f"it waits for {', '.join(names)}, not {name!r}; for a later wait, add --early"
+            why = f"it waits for {', '.join(names)}, not {name!r}"
+            advised = f"{why}; for a later wait, add --early"
+            return Repair(envelope.id, "refused", advised, console_detail=why)
         try:
             prompt = await prompts.read(self._repository.load, self._payloads, envelope, wait)
         except Refused as damage:
             raise HandoffFailed(damage.reason, damage.detail) from damage
-        problem = violation(prompt.json_schema, value)
-        return f"the value is no {prompt.type_name}: {problem}" if problem else None
+        if problem := violation(prompt.json_schema, value):
+            return Repair(envelope.id, "refused", f"the value is no {prompt.type_name}: {problem}")
+        return None
 
     async def cancel(
-        self, handoff_id: str, reason: str, stamp: str | None, *, chain: bool
+        self, handoff_id: str, reason: str, etag: str | None, *, chain: bool
     ) -> Repair:
         if (before := (await self._repository.read(handoff_id)).decisive) is None:
             return Repair(handoff_id, "refused", _NO_SUCH_HANDOFF)
-        if stamp not in (None, letters.of_record(before), letters.of_send(before)):
+        if etag not in (None, letters.etag_of(before), letters.etag_of_send(before)):
             return Repair(handoff_id, "skipped", f"{CHANGED}; it is {before.status}")
         earlier = await family.descendants(self._repository, handoff_id) if chain else {}
         has_won = await self._steering.cancel(before.envelope, reason, chain=chain)
@@ -194,7 +207,7 @@ class Operator:
         if is_done:
             said = ["cancelled"] if chain or mailbox.cancel else []
         elif _is_stopped(record) or has_ended(record):
-            said = [f"{ALREADY} {'cancelled' if _is_stopped(record) else record.status}"]
+            said = [f"it was already {'cancelled' if _is_stopped(record) else record.status}"]
         else:
             said = [f"it is {record.status}, and too far on to be stopped"]
         if chain:
@@ -205,12 +218,13 @@ class Operator:
             said += ["no descendant was unfinished"] * (not (stopped or going))
         if mailbox.cancel:
             said.append("the service that runs it has not answered yet, and has the last word")
-        return Repair(handoff_id, "done" if is_done else "skipped", "; ".join(said))
+        label = "already cancelled" if not is_done and _is_stopped(record) else ""
+        return Repair(handoff_id, "done" if is_done else "skipped", "; ".join(said), label)
 
     async def _count_descendants(
         self, handoff_id: str, earlier: dict[str, Record]
     ) -> tuple[int, int]:
-        """Those that have been stopped since `earlier`, and those that still go on."""
+        """Count those that have been stopped since `earlier`, and those that still go on."""
         now = await family.descendants(self._repository, handoff_id)
         had_stopped = {one for one, record in earlier.items() if _is_stopped(record)}
         others = [record for one, record in now.items() if one not in had_stopped]
@@ -219,5 +233,5 @@ class Operator:
 
 
 def _is_stopped(record: Record) -> bool:
-    """Cancelled, though its clean-up or its undos may have yet to run."""
+    """Whether it is cancelled, though its clean-up or its undos may have yet to run."""
     return is_cancelled(record) if isinstance(record, Execution) else record.status == "cancelled"

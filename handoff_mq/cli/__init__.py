@@ -48,7 +48,7 @@ def _before_any_command(
 
 
 def main() -> None:
-    # Their every complaint reaches us as an exception, and is reported once, without credentials.
+    # Each error that these drivers log also reaches us, and we report it once, without credentials.
     for driver in ("aiormq", "aio_pika"):
         logging.getLogger(driver).setLevel(logging.CRITICAL)
     try:

@@ -1,11 +1,12 @@
-"""Prints one handoff: its machines side by side, then its history."""
+"""Prints one handoff: its facts, its records side by side, its history and its values."""
 
 import json
 from typing import Any
 
 from rich.text import Text
 
-from handoff_mq.admin.report import Report, time_spent, timeline
+from handoff_mq.admin.report import Report
+from handoff_mq.admin.timeline import time_spent, timeline
 from handoff_mq.admin.waiting import describe
 from handoff_mq.cli import options
 from handoff_mq.cli.output import fail, out, print_json, table, text
@@ -13,20 +14,10 @@ from handoff_mq.mq import HandoffMQ
 from handoff_mq.records import durations
 from handoff_mq.records.names import printable
 
-_MACHINES = ("publisher", "delivery", "execution")
+_RECORDS = ("publisher", "delivery", "execution")
 _FACTS = (
-    "id",
-    "channel",
-    "key",
-    "sent_at",
-    "deadline",
-    "headers",
-    "tenant",
-    "subject",
-    "encrypted",
-    "sender",
-    "parent",
-    "reason",
+    *("id", "channel", "key", "sent_at", "deadline", "headers"),
+    *("tenant", "subject", "encrypted", "sender", "parent", "reason"),
 )
 _TIME_MEANS = {
     **dict.fromkeys(("pending", "waiting"), "due"),
@@ -43,7 +34,23 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     if as_json:
         return print_json(report)
 
-    facts = [(name.replace("_", " "), report[name]) for name in _FACTS if report[name]]
+    out.print(table(("", ""), _facts(report)))
+    records = {name: report[name] for name in _RECORDS if report[name]}
+    out.print()
+    out.print(table(("", *records), _side_by_side(list(records.values()))))
+    if rows := timeline(report):
+        out.print()
+        events = [(when, where, what, text(more, lines=True)) for when, where, what, more in rows]
+        out.print(table(("when", "where", "what", ""), events))
+    if report["detail"] and not any(row[3] == report["detail"] for row in rows):
+        out.print("", text(report["detail"], lines=True), sep="\n", soft_wrap=True)
+    _print_values(report)
+
+
+def _facts(report: Report) -> list[tuple[str, object]]:
+    facts: list[tuple[str, object]] = [
+        (name.replace("_", " "), report[name]) for name in _FACTS if report[name]
+    ]
     if report["status"] in ("dead", "unknown"):
         facts.append(("stamp", report["stamp"]))
         if held := report["held_behind"]:
@@ -53,12 +60,8 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     elif report["why"] and not report["waits"]:
         facts.append(("not done", report["why"]))
     if spent := time_spent(report):
-        facts.append(
-            (
-                "time",
-                ", ".join(f"{kind} {durations.describe(s * 1000)}" for kind, s in spent.items()),
-            )
-        )
+        times = (f"{kind} {durations.describe(s * 1000)}" for kind, s in spent.items())
+        facts.append(("time", ", ".join(times)))
     for wait in report["waits"]:
         facts.append(("waits for", describe(wait)))
         facts += [("wait's stamp", wait["stamp"])] * (wait["kind"] == "signal")
@@ -70,16 +73,10 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     if reference := report["checkpoint"]:
         about = "{size:,} bytes, version {version}, sha256 {sha256:.16}".format(**reference)
         facts.append(("state", about))
-    out.print(table(("", ""), facts))
-    machines = {name: report[name] for name in _MACHINES if report[name]}
-    out.print()
-    out.print(table(("", *machines), _side_by_side(list(machines.values()))))
-    if rows := timeline(report):
-        out.print()
-        events = [(when, where, what, text(more, lines=True)) for when, where, what, more in rows]
-        out.print(table(("when", "where", "what", ""), events))
-    if report["detail"] and not any(row[3] == report["detail"] for row in rows):
-        out.print("", text(report["detail"], lines=True), sep="\n", soft_wrap=True)
+    return facts
+
+
+def _print_values(report: Report) -> None:
     if "state_error" in report:
         out.print("", text(f"The state cannot be read: {report['state_error']}"), sep="\n")
     if "bytes_base64" in report and (report["bytes_base64"] or not report["encrypted"]):
@@ -97,7 +94,7 @@ def show(mq: HandoffMQ, handoff_id: str, *, state: bool, as_json: bool) -> None:
     if "state" in report:
         print(f"\nthe state {report['state_is']}:")
         print_json(report["state"])
-    if events and "last" in events:
+    if (events := report["events"]) and "last" in events:
         print("\nthe last events:")
         print_json(events["last"])
     if given := [signal for signal in report["signals"] if "value" in signal]:
@@ -110,12 +107,12 @@ def _prompt(prompt: object) -> Text:
     return text(printable(shown, 2000), lines=True)
 
 
-def _side_by_side(machines: list[Report]) -> list[tuple[Any, ...]]:
-    def when(machine: Report) -> str:
-        return f"{_TIME_MEANS.get(machine['status'], 'since')} {text(machine['at'])}"
+def _side_by_side(records: list[Report]) -> list[tuple[Any, ...]]:
+    def when(record: Report) -> str:
+        return f"{_TIME_MEANS.get(record['status'], 'since')} {text(record['at'])}"
 
     return [
-        ("status", *(m["status"] + ", being cancelled" * m.get("cancelling", 0) for m in machines)),
-        ("", *map(when, machines)),
-        ("attempts", *(machine["attempts"] for machine in machines)),
+        ("status", *(m["status"] + ", being cancelled" * m.get("cancelling", 0) for m in records)),
+        ("", *map(when, records)),
+        ("attempts", *(record["attempts"] for record in records)),
     ]

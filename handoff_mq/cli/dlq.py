@@ -6,8 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from handoff_mq.admin import letters as stamps
-from handoff_mq.admin.letters import DeadLetter, Filters, parse_reason
+from handoff_mq.admin.letters import DeadLetter, Filters, etag_of_letter, parse_reason
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.admin.rewind import parse_checkpoint
 from handoff_mq.cli import details, options
@@ -69,7 +68,7 @@ def list_(
 
 def print_letters(letters: list[DeadLetter], what: str, as_json: bool) -> None:
     if as_json:
-        print_json([asdict(letter) | {"stamp": stamps.of_letter(letter)} for letter in letters])
+        print_json([asdict(letter) | {"stamp": etag_of_letter(letter)} for letter in letters])
     elif letters:
         rows = [(d.id, d.channel, d.key, d.reason, d.died_at, headline(d.detail)) for d in letters]
         out.print(table(("id", "channel", "key", "reason", "since", "detail"), rows))
@@ -118,7 +117,7 @@ def replay(
     selection = Selection(ids, everything, only.parse(), seen)
     mq = target.connect()
 
-    def act(handoff_id: str, stamp: str) -> Awaitable[Repair]:
+    def act(handoff_id: str, etag: str) -> Awaitable[Repair]:
         return mq.admin.replay(
             handoff_id,
             extend=extend,
@@ -126,7 +125,7 @@ def replay(
             from_checkpoint=rollback,
             accept_changes=accept_changes,
             dry_run=dry_run,
-            seen=stamp,
+            seen=etag,
         )
 
     report(options.run(mq, lambda: selection.apply(mq, act)), "replayed", as_json=as_json)
@@ -147,7 +146,7 @@ def discard(
     selection = Selection(ids, everything, only.parse(), seen)
     mq = target.connect()
 
-    def act(handoff_id: str, stamp: str) -> Awaitable[Repair]:
-        return mq.admin.discard(handoff_id, dry_run=dry_run, seen=stamp)
+    def act(handoff_id: str, etag: str) -> Awaitable[Repair]:
+        return mq.admin.discard(handoff_id, dry_run=dry_run, seen=etag)
 
     report(options.run(mq, lambda: selection.apply(mq, act)), "discarded", as_json=as_json)

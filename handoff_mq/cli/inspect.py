@@ -15,12 +15,11 @@ from handoff_mq.cli import details, options
 from handoff_mq.cli.dlq import Channel, print_letters
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import note, out, print_json, table, text
+from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.mq import engine_of
 from handoff_mq.records.durations import describe
 
 app = typer.Typer()
-
-_WATCH_SECONDS = 2
 
 
 @app.command()
@@ -45,7 +44,7 @@ def status(
                 out.print(_render(found))
             if not watch:
                 return found
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(2 * BEAT)
 
     if options.run(mq, look).alerts and check:
         raise SystemExit(1)
@@ -67,14 +66,7 @@ def _render(found: Overview) -> RenderableType:
         )
         for channel in found.channels
     ]
-    headings: tuple[str, ...] = (
-        "channel",
-        "publishers",
-        "deliveries",
-        "executions",
-        "oldest wait",
-        "workers",
-    )
+    headings = ["channel", "publishers", "deliveries", "executions", "oldest wait", "workers"]
     alerts = [text(a, "red" if a.severity == "high" else "yellow") for a in found.alerts]
     if not any(channel.publishers for channel in found.channels):
         headings, rows = headings[:1] + headings[2:], [row[:1] + row[2:] for row in rows]

@@ -15,7 +15,7 @@ import typer
 from handoff_mq.cli.output import fail
 from handoff_mq.errors import ConfigError, HandoffError
 from handoff_mq.mq import HandoffMQ, engine_of
-from handoff_mq.records.durations import age_to_ms, to_ms
+from handoff_mq.records.durations import age_to_ms
 from handoff_mq.records.names import check_id, check_key, check_name, derive_id
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class Target(NamedTuple):
 
 
 def run(mq: HandoffMQ, work: Callable[[], Awaitable[T]]) -> T:
-    """Once the arguments have been accepted, whatever goes wrong is a failure, not bad usage."""
+    """Run a command's work and close `mq`. Its arguments were accepted, so an error exits 1."""
 
     async def then_close() -> T:
         try:
@@ -94,10 +94,6 @@ def run(mq: HandoffMQ, work: Callable[[], Awaitable[T]]) -> T:
             return runner.run(then_close())
     except HandoffError as error:
         fail(error, 1)
-
-
-def seconds(text: str, name: str) -> float:
-    return to_ms(text, name) / 1000
 
 
 def age(text: str, name: str) -> timedelta:

@@ -17,7 +17,7 @@ err = Console(highlight=False, markup=False, emoji=False, stderr=True, soft_wrap
 
 
 def text(value: object, style: str = "", *, lines: bool = False) -> Text:
-    """Control characters are spelt out, so that they cannot drive the terminal."""
+    """A value to print. Control characters are spelt out, so they cannot drive the terminal."""
     if isinstance(value, datetime):
         value = f"{value:%Y-%m-%d %H:%M:%S}.{value.microsecond // 1000:03}Z"
     shown = "-" if value is None else str(value)

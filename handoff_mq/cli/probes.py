@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.errors import ConfigError
 from handoff_mq.processes.supervisor import Supervisor
-
-_PATIENCE_SECONDS = 5
 
 
 class _Server(ThreadingHTTPServer):
@@ -49,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _problem(self) -> str | None:
         asked = asyncio.run_coroutine_threadsafe(self.server.supervisor.problem(), self.server.loop)
         try:
-            return asked.result(_PATIENCE_SECONDS)
+            return asked.result(GRACE)
         except TimeoutError:
             asked.cancel()
             return "the event loop, the store or the broker does not answer"

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from handoff_mq.admin import letters as stamps
+from handoff_mq.admin import letters
 from handoff_mq.admin.letters import Filters
 from handoff_mq.admin.repairs import Repair
 from handoff_mq.cli import options
@@ -31,7 +31,7 @@ class Selection:
     """The handoffs that a command repairs, as they were before its first repair.
 
     While the command walks a long list, another operator may repair a letter further down, and
-    that one may die again. Its stamp then differs, so it is skipped.
+    that one may die again. Its etag then differs, so it is skipped.
     """
 
     def __init__(
@@ -43,20 +43,20 @@ class Selection:
             raise ConfigError("give either some ids, or --all for all that the filters match")
         if seen is not None and len(self._ids) != 1:
             raise ConfigError("--seen is the stamp of one handoff, so give exactly one id")
-        self._given = {} if seen is None else {self._ids[0]: stamps.parse(seen, "--seen")}
+        self._given = {} if seen is None else {self._ids[0]: letters.parse(seen, "--seen")}
 
     async def stamps(self, mq: HandoffMQ) -> dict[str, str]:
-        """The stamp of each chosen id that the filters match."""
+        """The etag of each chosen id that the filters match."""
         if self._ids and self._filters == Filters():
-            return self._given or await stamps.current(engine_of(mq).repository(), self._ids)
-        letters = await mq.admin.dead_letters(**self._filters._asdict())
-        matching = {letter.id: stamps.of_letter(letter) for letter in letters}
+            return self._given or await letters.current_etags(engine_of(mq).repository(), self._ids)
+        found = await mq.admin.dead_letters(**self._filters._asdict())
+        matching = {letter.id: letters.etag_of_letter(letter) for letter in found}
         return {i: self._given.get(i, matching[i]) for i in self._ids or matching if i in matching}
 
     async def apply(
         self, mq: HandoffMQ, act: Callable[[str, str], Awaitable[Repair]]
     ) -> list[Repair]:
-        """Call `act` with each id and its stamp, and show the progress."""
+        """Call `act` with each id and its etag, and show the progress."""
         seen = await self.stamps(mq)
         ids = list(seen)
         repairs = [
@@ -73,10 +73,14 @@ class Selection:
         return repairs
 
 
+def json_of(repair: Repair) -> dict[str, str]:
+    return {"id": repair.id, "outcome": repair.outcome, "detail": repair.detail}
+
+
 def report(repairs: list[Repair], verb: str, *, as_json: bool) -> None:
     words = {"done": verb, "possible": f"would be {verb}"}
     if as_json:
-        print_json(repairs)
+        print_json(list(map(json_of, repairs)))
     else:
         for repair in repairs:
             if repair.outcome != "done":

@@ -1,9 +1,4 @@
-"""`handoff-mq worker`, `relay`, `console` and `demo`: the commands that run.
-
-Finds the application's `HandoffMQ` from `module:attribute`.
-
-`worker --reload`: runs the worker as a child process, and starts it again when code changes.
-"""
+"""`handoff-mq worker`, `relay`, `console` and `demo`: the commands that keep running."""
 
 import gc
 import importlib
@@ -20,67 +15,21 @@ import typer
 from handoff_mq.cli import options, probes, telemetry
 from handoff_mq.cli.options import GROUP, Broker, Store, Target, with_groups
 from handoff_mq.cli.output import note
-from handoff_mq.cli.stopping import Stopper
+from handoff_mq.cli.stopping import ABORT_AFTER_SECONDS, Stopper
 from handoff_mq.concurrency.tasks import race
 from handoff_mq.errors import ConfigError
 from handoff_mq.mq import HandoffMQ, engine_of
 from handoff_mq.processes.supervisor import Supervisor
+from handoff_mq.records.durations import to_ms
 from handoff_mq.telemetry import providers
-
-
-def load_app(spec: str) -> HandoffMQ:
-    path, _, attribute = spec.strip().partition(":")
-    name = path.removesuffix(".py").removeprefix("./").replace("/", ".")
-    if not all(name.split(".")):
-        raise ConfigError(f"APP is module:attribute, such as agents:mq, not {spec!r}")
-    sys.path.insert(0, os.getcwd())
-    try:
-        found: object = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # it is the application's own import that fails, and its traceback will help
-        raise ConfigError(f"there is no module {name!r} in {os.getcwd()} or on the path") from None
-    for part in (attribute or "mq").split("."):
-        if not hasattr(found, part):
-            raise ConfigError(f"{name} has no attribute {attribute or 'mq'!r}")
-        found = getattr(found, part)
-    if not isinstance(found, HandoffMQ):
-        raise ConfigError(f"{spec} is a {type(found).__name__}, not a HandoffMQ")
-    return found
-
-
-_EXIT_SECONDS = 7
-"""A worker ends by itself within this of its grace period."""
-
-
-def run_reloading(grace_seconds: float) -> None:
-    try:
-        import watchfiles
-    except ModuleNotFoundError:
-        raise ConfigError("--reload needs watchfiles; install handoff-mq[reload]") from None
-
-    def announce(changes: set[tuple[watchfiles.Change, str]]) -> None:
-        note(f"Restarting for {', '.join(sorted({os.path.relpath(path) for _, path in changes}))}")
-
-    logging.getLogger("watchfiles").setLevel(logging.ERROR)  # it reports each stop as a warning
-    arguments = [argument for argument in sys.argv[1:] if argument != "--reload"]
-    note(f"Watching the Python files in {Path.cwd()}")
-    watchfiles.run_process(
-        Path.cwd(),
-        target=shlex.join([sys.executable, "-m", "handoff_mq", *arguments]),
-        target_type="command",
-        watch_filter=watchfiles.PythonFilter(),
-        callback=announce,
-        sigint_timeout=int(grace_seconds) + _EXIT_SECONDS,
-    )
-
 
 app = typer.Typer()
 log = logging.getLogger("handoff_mq")
 
 _YOUNG_OBJECTS = 50_000
 _YOUNG_COLLECTIONS = 2
-"""Before an older one. With Python's 10, the oldest garbage would wait for six million objects."""
+"""How many collections of a generation come before one of the next. With Python's 10, the oldest
+garbage would wait for six million objects."""
 
 App = Annotated[str, typer.Argument(metavar="APP", help="module:attribute")]
 WithRelay = Annotated[bool, typer.Option(help="Also run a relay.")]
@@ -117,10 +66,10 @@ def worker(
     application: App, relay: WithRelay = True, reload: Reload = False, serving: Serving = GROUP
 ) -> None:
     """Run an application's consumers, sinks and schedules."""
-    grace_seconds = options.seconds(serving.grace, "--grace")
+    grace_seconds = to_ms(serving.grace, "--grace") / 1000
     if reload:
-        return run_reloading(grace_seconds)
-    mq = load_app(application)
+        return _run_reloading(grace_seconds)
+    mq = _load_app(application)
     registry = engine_of(mq).registry
     if not (registry.consumers or registry.sinks or registry.schedules):
         raise ConfigError(f"{application} has no consumers or sinks; are their modules imported?")
@@ -131,11 +80,11 @@ def worker(
 @with_groups
 def relay(application: RelayApp = None, serving: Serving = GROUP, target: Target = GROUP) -> None:
     """Move handoffs from the store to the broker. Any number may run."""
-    grace_seconds = options.seconds(serving.grace, "--grace")
+    grace_seconds = to_ms(serving.grace, "--grace") / 1000
     if application and any(target):
         flags = "--store, --broker and --namespace"
         raise ConfigError(f"APP brings its own settings; leave out {flags}")
-    mq = load_app(application) if application else target.mq()
+    mq = _load_app(application) if application else target.mq()
     _serve(mq, "relay", grace_seconds, serving, consumers=False, relay=True)
 
 
@@ -183,6 +132,51 @@ def demo(store: Store = None, broker: Broker = None) -> None:
         raise SystemExit(1)
 
 
+def _load_app(spec: str) -> HandoffMQ:
+    """Import the application's `HandoffMQ` from `module:attribute`."""
+    path, _, attribute = spec.strip().partition(":")
+    name = path.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not all(name.split(".")):
+        raise ConfigError(f"APP is module:attribute, such as agents:mq, not {spec!r}")
+    sys.path.insert(0, os.getcwd())
+    try:
+        found: object = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # it is the application's own import that fails, and its traceback will help
+        raise ConfigError(f"there is no module {name!r} in {os.getcwd()} or on the path") from None
+    for part in (attribute or "mq").split("."):
+        if not hasattr(found, part):
+            raise ConfigError(f"{name} has no attribute {attribute or 'mq'!r}")
+        found = getattr(found, part)
+    if not isinstance(found, HandoffMQ):
+        raise ConfigError(f"{spec} is a {type(found).__name__}, not a HandoffMQ")
+    return found
+
+
+def _run_reloading(grace_seconds: float) -> None:
+    """Run the worker as a child process, and start it again whenever code changes."""
+    try:
+        import watchfiles
+    except ModuleNotFoundError:
+        raise ConfigError("--reload needs watchfiles; install handoff-mq[reload]") from None
+
+    def announce(changes: set[tuple[watchfiles.Change, str]]) -> None:
+        note(f"Restarting for {', '.join(sorted({os.path.relpath(path) for _, path in changes}))}")
+
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)  # it reports each stop as a warning
+    arguments = [argument for argument in sys.argv[1:] if argument != "--reload"]
+    note(f"Watching the Python files in {Path.cwd()}")
+    watchfiles.run_process(
+        Path.cwd(),
+        target=shlex.join([sys.executable, "-m", "handoff_mq", *arguments]),
+        target_type="command",
+        watch_filter=watchfiles.PythonFilter(),
+        callback=announce,
+        sigint_timeout=int(grace_seconds) + ABORT_AFTER_SECONDS + 1,
+    )
+
+
 def _serve(mq: HandoffMQ, role: str, grace_seconds: float, serving: Serving, **parts: bool) -> None:
     host, port = serving.metrics_host, serving.metrics_port
     telemetry.set_up(role, prometheus=port is not None, port=port)
@@ -219,7 +213,7 @@ def _serve(mq: HandoffMQ, role: str, grace_seconds: float, serving: Serving, **p
 
 
 def _spare_the_collector() -> None:
-    """A batch has thousands of objects in flight, and each collection would walk them all again."""
+    """Collect garbage less often, as each collection walks the thousands of objects of a batch."""
     if gc.get_threshold()[0] < _YOUNG_OBJECTS:
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_COLLECTIONS, _YOUNG_COLLECTIONS)

@@ -8,6 +8,7 @@ from handoff_mq.admin.repairs import Repair
 from handoff_mq.cli import options
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import note, out, print_json, text
+from handoff_mq.cli.repairing import json_of
 from handoff_mq.errors import ConfigError
 from handoff_mq.records.names import HANDOFF_ID
 
@@ -77,10 +78,9 @@ def cancel(
         if not (early and outcome.outcome == "refused"):
             return outcome
         handoff = mq.channel(words[0]).handoff(words[1])
-        has_won = await handoff.cancel(reason, chain=chain, early=True)
-        return (
-            Repair(handoff_id, "done") if has_won else Repair(handoff_id, "skipped", "it has ended")
-        )
+        if await handoff.cancel(reason, chain=chain, early=True):
+            return Repair(handoff_id, "done")
+        return Repair(handoff_id, "skipped", "it has ended")
 
     _report(options.run(mq, act), "cancelled", as_json=as_json)
 
@@ -120,7 +120,7 @@ def _set_paused(target: Target, channel: str, is_paused: bool, *, as_json: bool)
 
 def _report(repair: Repair, verb: str, *, as_json: bool) -> None:
     if as_json:
-        print_json(repair)
+        print_json(json_of(repair))
     elif repair.outcome == "done":
         out.print(text(f"{repair.id}: {repair.detail or verb}"), soft_wrap=True)
     else:

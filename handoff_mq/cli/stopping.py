@@ -18,10 +18,11 @@ from handoff_mq.processes.supervisor import Supervisor
 log = logging.getLogger("handoff_mq")
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# These three are counted from the end of the grace period.
+# Counted from the end of the grace period: when our thread hands back the work that is held, when
+# it ends the process, and when `faulthandler` does so if our thread cannot run.
 _HAND_BACK_AFTER_SECONDS = 1.5
 _EXIT_AFTER_SECONDS = 4
-_ABORT_AFTER_SECONDS = 6
+ABORT_AFTER_SECONDS = 6
 _STANDARD_ERROR = 2
 
 
@@ -45,9 +46,10 @@ class Stopper:
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
         self._loops_own = -1
+        """The event loop's wakeup descriptor, to which other signals are passed on."""
 
     def install(self) -> None:
-        """For the rest of the process's life, since Python's exit can be held up as well."""
+        """Take over the signals. They are never given back, as Python's exit can hang too."""
         self._loops_own = signal.set_wakeup_fd(self._writer.fileno())
         for number in _SIGNALS:
             signal.signal(number, self._on_main_thread)
@@ -64,10 +66,10 @@ class Stopper:
             self._writer.send(bytes([number]))
 
     def _arm(self) -> None:
-        """This timer needs no GIL, so it also ends a process in which no thread of ours can run."""
+        """Start the last-resort timer. It needs no GIL, so it works when no thread can run."""
         if not self._is_armed:
             self._is_armed = True
-            seconds = self._grace_seconds + _ABORT_AFTER_SECONDS
+            seconds = self._grace_seconds + ABORT_AFTER_SECONDS
             faulthandler.dump_traceback_later(seconds, file=_STANDARD_ERROR, exit=True)
 
     def _listen(self) -> None:
@@ -86,7 +88,7 @@ class Stopper:
             is_first = False
 
     def _enforce(self) -> NoReturn:
-        """A process that ends by itself takes this thread along, at any point."""
+        """Wait out the grace, hand back the work, and exit, unless the process ends first."""
         self._hurry.wait(self._grace_seconds)
         exit_at = time.monotonic() + _EXIT_AFTER_SECONDS
         time.sleep(_HAND_BACK_AFTER_SECONDS)
@@ -103,7 +105,7 @@ class Stopper:
 
 
 def _leave_signals_to_the_child() -> None:
-    """Otherwise a signal to a process that a handler has forked would stop this worker."""
+    """Reset the signals after a fork, or one sent to a handler's child would stop this worker."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -12,10 +12,9 @@ try:
     from starlette.applications import Starlette
     from starlette.types import ASGIApp
 
-    from handoff_mq.console.guard import Guard, is_loopback
+    from handoff_mq.console.guard import Guard, Sessions, is_loopback
     from handoff_mq.console.pages import Pages
     from handoff_mq.console.repairs import Repairs
-    from handoff_mq.console.sessions import Sessions
     from handoff_mq.console.views import explain
 except ModuleNotFoundError as error:
     raise ConfigError(f"the console needs {error.name}; install handoff-mq[console]") from None

@@ -1,7 +1,4 @@
-"""Line charts, as the numbers that an SVG template needs.
-
-A handoff's attempts and steps as bars on one time line, in percent of its length.
-"""
+"""The numbers that the SVG templates draw: the overview's charts, and a handoff's time line."""
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -13,9 +10,11 @@ from handoff_mq.admin.trends import Point
 from handoff_mq.records.durations import describe
 
 WIDTH, HEIGHT = 320, 90
+_MOST_STEPS = 200
+_THINNEST = 0.4
 
 
-class Line(NamedTuple):
+class Series(NamedTuple):
     """One series of a chart: its label, its latest value as text, and its SVG path."""
 
     label: str
@@ -24,11 +23,11 @@ class Line(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """Lines that share one scale, which runs from zero to `top`."""
+    """Series that share one scale, which runs from zero to `top`."""
 
     title: str
     top: str
-    lines: list[Line]
+    lines: list[Series]
 
 
 def charts(history: Sequence[Point]) -> list[Chart]:
@@ -36,7 +35,7 @@ def charts(history: Sequence[Point]) -> list[Chart]:
         series = {label: [getattr(p, field) for p in history] for label, field in fields.items()}
         top = max(value or 0 for values in series.values() for value in values) or 1
         lines = [
-            Line(label, "" if values[-1] is None else show(values[-1]), _path(values, top))
+            Series(label, "" if values[-1] is None else show(values[-1]), _path(values, top))
             for label, values in series.items()
         ]
         return Chart(title, show(top), lines)
@@ -59,12 +58,8 @@ def _path(values: Sequence[float | None], top: float) -> str:
     return " ".join(f"M{' L'.join(run)} h0" for run in runs)
 
 
-_MOST_STEPS = 200
-_THINNEST = 0.4
-
-
 class Bar(NamedTuple):
-    """One row of the time line."""
+    """One attempt, step or wait on the time line. `x` and `width` are in percent of its length."""
 
     label: str
     kind: str

@@ -1,6 +1,8 @@
 """Decides who may use the console, before any page sees the request."""
 
+import hmac
 import re
+import time
 from collections.abc import Sequence
 from ipaddress import ip_address
 from urllib.parse import quote, urlsplit
@@ -10,10 +12,16 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handoff_mq.console.sessions import SESSION_SECONDS, Role, Sessions
-from handoff_mq.console.views import ROLE, explain, form, render, root
-from handoff_mq.errors import HandoffError
+from handoff_mq.console.views import ROLE, Role, explain, form, render, root
+from handoff_mq.errors import ConfigError, HandoffError
+from handoff_mq.records import stored
+from handoff_mq.records.cells import Cell, board
+from handoff_mq.records.names import new_id
+from handoff_mq.store import notes
+from handoff_mq.store.repository import CurrentRepository
 
+_SESSION_SECONDS = 12 * 3600
+_SIGNED_OUT = board(stored.SIGNED_OUT_BOARD)
 _COOKIE = "handoff_mq_console"
 _OWN_PAGE = re.compile(r"/(?!sign-)[a-z]")
 """Where a sign-in may lead. `//` would be another site."""
@@ -49,6 +57,57 @@ def _is_cross_site(request: Request) -> bool:
         return True
     is_link = request.method == "GET" and headers.get("sec-fetch-dest") == "document"
     return headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not is_link
+
+
+class Sessions:
+    """Checks tokens, and the cookies that stand for them.
+
+    A cookie is its id, its end, and a signature of both by its token. So any of an application's
+    processes can check one.
+    """
+
+    def __init__(
+        self, repository: CurrentRepository, token: str | None, read_only_token: str | None
+    ) -> None:
+        if token and token == read_only_token:
+            raise ConfigError("the console's read-only token must differ from its token")
+        self._repository = repository
+        given = {Role.OPERATOR: token, Role.READER: read_only_token}
+        self._tokens = {role: text.encode() for role, text in given.items() if text}
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self._tokens)
+
+    def role_of_token(self, given: bytes) -> Role | None:
+        matches = [r for r, token in self._tokens.items() if hmac.compare_digest(given, token)]
+        return matches[0] if matches else None
+
+    def begin(self, role: Role) -> str:
+        return self._signed(role, f"{new_id()}.{int(time.time()) + _SESSION_SECONDS}")
+
+    async def role_of_cookie(self, cookie: str) -> Role | None:
+        if (role := self._signer(cookie)) is None:
+            return None
+        session_id, end, _ = cookie.split(".")
+        is_over = time.time() >= int(end) or await self._repository().rows([session_id])
+        return None if is_over else role
+
+    async def end(self, cookie: str) -> None:
+        """Sign a cookie out. That is noted in the store, so that no process takes a copy of it."""
+        if self._signer(cookie):
+            ended = Cell(_SIGNED_OUT, cookie.partition(".")[0])
+            await notes.post(self._repository(), notes.Note(ended, None, _SESSION_SECONDS * 1000))
+
+    def _signer(self, cookie: str) -> Role | None:
+        given, content = cookie.encode(errors="replace"), cookie.rpartition(".")[0]
+        for role in self._tokens if cookie.isascii() else ():
+            if hmac.compare_digest(given, self._signed(role, content).encode()):
+                return role
+        return None
+
+    def _signed(self, role: Role, content: str) -> str:
+        return f"{content}.{hmac.new(self._tokens[role], content.encode(), 'sha256').hexdigest()}"
 
 
 class Guard:
@@ -96,9 +155,7 @@ class Guard:
         if route == ("GET", "/style.css"):
             return None
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        role = (
-            self._sessions.role_of_token(bearer.encode("latin-1")) if scheme == "Bearer" else None
-        )
+        role = self._sessions.role_of_token(bearer.encode("latin-1") if scheme == "Bearer" else b"")
         role = role or await self._sessions.role_of_cookie(request.cookies.get(_COOKIE, ""))
         if role is None:
             wanted = f"{quote(route[1])}?{request.scope['query_string'].decode('latin-1')}"
@@ -119,7 +176,7 @@ class Guard:
         response.set_cookie(
             _COOKIE,
             self._sessions.begin(role),
-            max_age=SESSION_SECONDS,
+            max_age=_SESSION_SECONDS,
             path=f"{root(request)}/",
             secure=request.url.scheme == "https",
             httponly=True,

@@ -10,8 +10,9 @@ from starlette.routing import Route
 
 from handoff_mq.admin import family, letters, listing, waiting
 from handoff_mq.admin.api import Admin
-from handoff_mq.admin.report import report, time_spent, timeline
+from handoff_mq.admin.report import report
 from handoff_mq.admin.summaries import Summary
+from handoff_mq.admin.timeline import time_spent, timeline
 from handoff_mq.console.charts import bars, charts
 from handoff_mq.console.views import render, root
 from handoff_mq.engine import Engine
@@ -25,7 +26,7 @@ _MOST_RUNNING = 10
 
 
 class Pages:
-    """It keeps nothing between requests."""
+    """Reads the store afresh for each page."""
 
     def __init__(self, admin: Admin, engine: Engine) -> None:
         self._admin = admin
@@ -126,7 +127,7 @@ class Pages:
         )
 
     async def _dead_letters(self, request: Request) -> Response:
-        """Each channel has its share of the page, so that none is hidden behind another's."""
+        """List dead letters. Each channel gets a share of the page, so none hides another's."""
         only, repository = request.query_params.get("channel"), self._engine.repository()
         most = _MOST_LETTERS + 1
         dead = [one async for one in letters.find(repository, letters.Filters(only), most)]
@@ -152,7 +153,7 @@ def _share(lengths: list[int]) -> int:
 
 
 def _given(request: Request, *names: str) -> dict[str, str]:
-    """A form sends its empty fields too."""
+    """Those of the named query parameters that are not blank, as a form sends blank ones too."""
     return {name: text for name in names if (text := request.query_params.get(name, "").strip())}
 
 

@@ -1,8 +1,7 @@
 """The console's routes that change something, and the page that says what they did.
 
-What a repair did, carried in the address of the page that says so.
-
-The console keeps no state, so that any of an application's processes can answer the redirect.
+A form's result travels in the address to which it redirects. The console keeps no state, so that
+any of an application's processes can answer the redirect.
 """
 
 import asyncio
@@ -19,22 +18,24 @@ from starlette.routing import Route
 from handoff_mq.admin import letters
 from handoff_mq.admin.api import Admin
 from handoff_mq.admin.erasing import Erasure
-from handoff_mq.admin.repairs import ALREADY, PAST, Outcome, Repair
+from handoff_mq.admin.repairs import Outcome, Repair
 from handoff_mq.admin.rewind import parse_checkpoint
-from handoff_mq.admin.steering import UNCHECKED, Answer, Operator
+from handoff_mq.admin.steering import Answer, Operator
 from handoff_mq.admin.summaries import Summary
 from handoff_mq.console.views import form, render, root
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
 from handoff_mq.records.names import check_id, printable
 
-ACTIONS = tuple(PAST)
-
+_ACTIONS = ("replay", "discard", "resend", "delivered", "signal", "cancel")
 _OUTCOMES: tuple[Outcome, ...] = ("refused", "skipped", "done")
 """Those that need the operator's attention come first, and so are the last to be left out."""
-LONGEST_QUERY = 3000
+_LONGEST_QUERY = 3000
 """A proxy commonly allows 4 KB for all the headers of a response."""
 _LONGEST_DETAIL = 400
+_AT_ONCE = 32
+_OUTDATED = "This subject's handoffs have changed since you saw them, so this press erased nothing."
+_ERASED_ALREADY = "What you saw has been erased or pruned already, and nothing new is stored."
 
 
 class Results(NamedTuple):
@@ -48,19 +49,9 @@ class Results(NamedTuple):
     def of(cls, action: str, repairs: Sequence[Repair]) -> Self:
         return cls(action, dict(Counter(repair.outcome for repair in repairs)), repairs)
 
-    def word(self, repair: Repair) -> str:
-        """A double click shows the result of its second press, which finds the work done."""
-        if repair.outcome == "skipped" and repair.detail.startswith(self._already):
-            return self._already.removeprefix("it was ")
-        return "not checked yet" if repair.detail == UNCHECKED else repair.outcome
-
-    @property
-    def _already(self) -> str:
-        return f"{ALREADY} {PAST[self.action]}"
-
     @property
     def headline(self) -> str:
-        words = set(map(self.word, self.listed))
+        words = {repair.label or repair.outcome for repair in self.listed}
         if len(self.counts) == len(words) == 1:
             return f"{sum(self.counts.values())} {words.pop()}"
         return ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items())
@@ -72,9 +63,10 @@ class Results(NamedTuple):
     def to_query(self) -> str:
         query = urlencode({"action": self.action, **self.counts})
         for repair in sorted(self.listed, key=lambda repair: _OUTCOMES.index(repair.outcome)):
-            said = f"{repair.id} {printable(repair.detail, _LONGEST_DETAIL)}".strip()
+            detail = printable(repair.console_detail or repair.detail, _LONGEST_DETAIL)
+            said = f"{repair.id}|{repair.label}|{detail}".rstrip("|")
             row = urlencode({f"{repair.outcome}_id": said})
-            if len(query) + len(row) >= LONGEST_QUERY:
+            if len(query) + len(row) >= _LONGEST_QUERY:
                 break
             query += f"&{row}"
         return query
@@ -83,23 +75,19 @@ class Results(NamedTuple):
     def from_query(cls, query: QueryParams) -> Self:
         counts: dict[str, str] = {name: n for name, n in query.items() if name in _OUTCOMES}
         is_counted = counts and all(n.isdecimal() and len(n) < 10 for n in counts.values())
-        if query.get("action") not in ACTIONS or not is_counted:
+        if query.get("action") not in _ACTIONS or not is_counted:
             raise ConfigError("This address does not hold the result of a repair.")
         listed = []
         for outcome in _OUTCOMES:
             for said in query.getlist(f"{outcome}_id"):
-                handoff_id, _, detail = said.partition(" ")
-                listed.append(Repair(check_id(handoff_id), outcome, detail))
+                handoff_id, _, rest = said.partition("|")
+                label, _, detail = rest.partition("|")
+                listed.append(Repair(check_id(handoff_id), outcome, detail, label))
         return cls(query["action"], {name: int(n) for name, n in counts.items()}, listed)
 
 
-_AT_ONCE = 32
-_OUTDATED = "This subject's handoffs have changed since you saw them, so this press erased nothing."
-_ERASED_ALREADY = "What you saw has been erased or pruned already, and nothing new is stored."
-
-
 class Repairs:
-    """It keeps nothing between requests."""
+    """Answers the console's forms."""
 
     def __init__(self, admin: Admin, engine: Engine) -> None:
         self._admin = admin
@@ -122,7 +110,7 @@ class Repairs:
         act = self._action(action, fields)
         if not ids:
             raise ConfigError("Nothing was selected.")
-        seen = _stamps(fields, ids)
+        seen = _etags(fields, ids)
         if action == "signal" and "redirect" in fields:
             return await self._answer(request, fields, act(ids[0], seen.get(ids[0])))
         repairs: list[Repair] = []
@@ -130,7 +118,7 @@ class Repairs:
             repairs += await asyncio.gather(*(act(i, seen.get(i)) for i in ids[at : at + _AT_ONCE]))
         results = Results.of(action, repairs)
         if not seen:
-            # Our own forms always send stamps, so this is a script, which needs no redirect.
+            # Our own forms always send etags, so this is a script, which needs no redirect.
             return await self._tell(request, results)
         return RedirectResponse(f"{root(request)}/repaired?{results.to_query()}", 303)
 
@@ -143,7 +131,10 @@ class Repairs:
         return RedirectResponse(f"{root(request)}/", 303)
 
     async def _erase(self, request: Request) -> Response:
-        """A subject names a person, so it is posted even for the dry run, and is in no address."""
+        """Show what an erase would remove, and erase it on the second press.
+
+        A subject names a person, so it is posted even for the dry run, and is in no address.
+        """
         if request.method != "POST":
             return render(request, "erase", found=None, said=())
         fields = await form(request)
@@ -169,14 +160,15 @@ class Repairs:
     async def _answer(
         self, request: Request, fields: QueryParams, signal: Awaitable[Repair]
     ) -> Response:
-        """From a wait's own form, which comes back with what was typed if that is refused."""
+        """Answer a wait from its own form. A refusal shows the form again, with what was typed."""
         try:
             repair = await signal
         except ConfigError as error:
             repair = Repair(fields["id"], "refused", str(error))
         if repair.outcome == "refused" and (report := await self._admin.show(repair.id)):
             again = {name: fields.get(name, "") for name in ("name", "value", "reason", "other")}
-            return render(request, "answer", 400, report=report, problem=repair.detail, again=again)
+            problem = repair.console_detail or repair.detail
+            return render(request, "answer", 400, report=report, problem=problem, again=again)
         if repair.outcome == "done":
             answer = await self._operator().standing_answer(repair.id, fields.get("name", ""))
             if answer:
@@ -186,11 +178,11 @@ class Repairs:
         return RedirectResponse(f"{root(request)}/repaired?{query}", 303)
 
     async def _answered(self, request: Request) -> Response:
-        """A worker may refuse an answer at any later time, so this is read anew on each visit."""
-        handoff_id, place, token = (request.query_params.get(name, "") for name in Answer._fields)
+        """Show what became of an answer. It is read at each visit, as a worker may refuse late."""
+        handoff_id, name_hash, token = (request.query_params.get(one, "") for one in Answer._fields)
         if not (token.isdecimal() and len(token) < 30):
             raise ConfigError("This address does not hold the result of an answer.")
-        answer = Answer(check_id(handoff_id), check_id(place), int(token))
+        answer = Answer(check_id(handoff_id), check_id(name_hash), int(token))
         return await self._tell(
             request, Results.of("signal", [await self._operator().fate(answer)])
         )
@@ -199,7 +191,7 @@ class Repairs:
         return Operator(self._engine.repository(), self._engine.payloads, self._engine.settings)
 
     async def _signal(self, handoff_id: str, fields: QueryParams, seen: str | None) -> Repair:
-        """An approval's form has its buttons in `value`, and a field for JSON in `other`."""
+        """Give a form's signal. An approval has its buttons in `value`, and JSON in `other`."""
         name, value, other = (fields.get(name, "") for name in ("name", "value", "other"))
         if value and other.strip():
             raise ConfigError('an answer is typed in as JSON: press "Signal" for it, or clear it')
@@ -211,7 +203,7 @@ class Repairs:
         return await self._tell(request, Results.from_query(request.query_params))
 
     async def _tell(self, request: Request, results: Results) -> Response:
-        """Keys may be confidential, so they are looked up here and stay out of the address."""
+        """Show the results. Keys may be confidential, so they are read here, and are in no URL."""
         found = await self._engine.repository().read_all([repair.id for repair in results.listed])
         handoffs = {r.decisive.envelope.id: Summary.of(r.decisive) for r in found if r.decisive}
         return render(request, "repaired", results=results, handoffs=handoffs)
@@ -221,7 +213,7 @@ class Repairs:
     ) -> Callable[[str, str | None], Awaitable[Repair]]:
         admin, extend = self._admin, fields.get("extend", "").strip() or None
         steps = [step for step in fields.getlist("rerun_step") if step]
-        if action not in ACTIONS:
+        if action not in _ACTIONS:
             raise ConfigError("That is not something the console can do.")
         if action == "replay":
             start = parse_checkpoint(fields.get("from_checkpoint") or None, "from_checkpoint")
@@ -253,19 +245,19 @@ def _said(erased: Erasure) -> str:
     """An erase's sentences as a query. They do not name its subject."""
     sentences = [printable(sentence, 800) for sentence in erased.sentences()]
     said = sentences
-    while len(query := urlencode({"said": said}, doseq=True)) > LONGEST_QUERY:
+    while len(query := urlencode({"said": said}, doseq=True)) > _LONGEST_QUERY:
         sentences = sentences[:-1]
         more = "It is not complete" if erased.unfinished else "There is more to tell"
         said = [*sentences, f"{more}. Look the subject up again to see what is left."]
     return query
 
 
-def _stamps(fields: QueryParams, ids: list[str]) -> dict[str, str]:
-    """The stamp that each handoff had when the form was drawn. A script may send none."""
+def _etags(fields: QueryParams, ids: list[str]) -> dict[str, str]:
+    """The etag that each handoff had when the form was drawn. A script may send none."""
     if "seen" not in fields:
         return {}
     pairs = (pair.partition(":") for value in fields.getlist("seen") for pair in value.split())
-    given = {handoff_id: stamp for handoff_id, _, stamp in pairs}
+    given = {handoff_id: etag for handoff_id, _, etag in pairs}
     if missing := [handoff_id for handoff_id in ids if handoff_id not in given]:
         raise ConfigError(f"The field seen has no stamp for {missing[0]}, so nothing was done.")
     return {handoff_id: letters.parse(given[handoff_id], "seen") for handoff_id in ids}

@@ -1,12 +1,13 @@
 """Templates and forms. Whatever a template is given, it shows as text.
 
-Where a message names a command or a flag, the console names its own control, and links to it.
+Where advice names a command or a flag, the console names its own control instead.
 """
 
 import json
 import re
 import shlex
 from datetime import datetime
+from enum import StrEnum
 from typing import Any
 from urllib.parse import urlencode
 
@@ -16,29 +17,32 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from handoff_mq.admin import letters, waiting
-from handoff_mq.admin.alerts import Alert, reading
+from handoff_mq.admin.alerts import Alert, Rule, reading
 from handoff_mq.admin.overview import MOST_COUNTED
-from handoff_mq.console.sessions import Role
 from handoff_mq.errors import ConfigError
 from handoff_mq.records.durations import describe
 from handoff_mq.steps.failures import headline
 from handoff_mq.waits.approvals import question_of
 
-_PHRASES = {
-    '--extend DURATION, extend= in Python, or "New deadline in" in the console': (
-        '"New deadline in"'
+ROLE = "handoff_mq.role"
+"""The key of a signed-in visitor's role, in a request's scope."""
+_MOST_FORM_BYTES = 1 << 20
+
+_ALERT_ADVICE = {
+    "no_readable_checkpoint_count": (
+        'A handler could not resume. Replay it with "Start from" on its page.'
     ),
-    "--from-checkpoint start": '"Start from: the beginning"',
-    "--from-checkpoint": '"Start from" on its page',
-    "add --rerun-step NAME": 'tick "Run it again" for that step on its page',
+    "handoff_stuck_workers": (
+        "A worker cannot work; the list of workers says why. If a call hung, fix it and restart."
+    ),
+    "handoff_unknown_deliveries": "Ask the provider, then mark or resend each one.",
+    "handoff_dead_letters": "Look at them, fix the cause, then replay or discard.",
+}
+_APPROVAL_ADVICE = {
     "give false, or leave it out": 'press "Refuse", or clear the reason to approve',
     "give true to approve, or false to refuse; a reason goes in --reason": (
         'press "Approve" or "Refuse"'
     ),
-    "; for a later wait, add --early": "",
-    "handoff-mq status says why": "the list of workers says why",
-    "then run handoff-mq resolve. handoff-mq unknown lists them": "then mark or resend each one",
-    "Run handoff-mq dlq list, fix": "Look at them, fix",
 }
 _REPLAY = re.compile(r"`handoff-mq dlq replay \w+ --(?:accept-changes|rerun-step ('.*?'|[^\s`]+))`")
 """A whole command, as a dead letter's detail advises it. The step's name is quoted for a shell."""
@@ -50,8 +54,20 @@ _DEAD = (
 _WORKERS = ("handoff_stuck_workers", "handoff_workers_below_min_consumers")
 
 
+class Role(StrEnum):
+    """What a visitor may do."""
+
+    OPERATOR = "operator"
+    READER = "reader"
+
+
+def advice_of(alert: Alert | Rule) -> str:
+    return _ALERT_ADVICE.get(alert.name, alert.advice)
+
+
 def for_console(message: str) -> str:
-    for phrase, ours in _PHRASES.items():
+    """Reword the advice in an approval's error, or in a dead letter's stored detail."""
+    for phrase, ours in _APPROVAL_ADVICE.items():
         message = message.replace(phrase, ours)
     return _REPLAY.sub(_control, message)
 
@@ -77,11 +93,6 @@ def page_of(alert: Alert) -> str:
         return "workers"
     status = "running" if alert.name == "handoff_slow_handlers" else "unfinished"
     return f"handoffs?{urlencode(query | {'status': status})}"
-
-
-ROLE = "handoff_mq.role"
-"""The key of a signed-in visitor's role, in a request's scope."""
-_MOST_FORM_BYTES = 1 << 20
 
 
 def _visible(value: object) -> object:
@@ -121,11 +132,12 @@ _templates.filters |= {
     "headline": headline,
     "wait": waiting.describe,
     "for_console": for_console,
+    "advice": advice_of,
     "page_of": page_of,
     "reading": lambda alert: reading(alert.name, alert.value),
     "example": _example,
     "question": question_of,
-    "stamp": letters.of_letter,
+    "etag": letters.etag_of_letter,
 }
 
 

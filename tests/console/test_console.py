@@ -11,7 +11,7 @@ from starlette.routing import Mount
 
 from handoff_mq import Reject
 from handoff_mq.admin.alerts import RULES
-from handoff_mq.console.views import for_console
+from handoff_mq.console.views import advice_of
 from tests.support import inside
 from tests.support.waiting import failure
 
@@ -161,7 +161,7 @@ async def test_pages_name_keys_and_their_own_controls(mq):
     await mq.admin.discard(handoff.id)
     heading = re.search(r"<h1>.*</h1>", (await site.get(f"/handoffs/{handoff.id}")).text)[0]
     assert "discarded" in heading and "rejected" not in heading
-    assert not [r for r in RULES if re.search("--|handoff-mq", for_console(r.advice))]
+    assert not [r for r in RULES if re.search("--|handoff-mq", advice_of(r))]
 
 
 async def test_a_rate_is_a_percentage_and_each_link_of_the_overview_opens(mq):

@@ -4,7 +4,7 @@ import pytest
 
 from handoff_mq import ConfigError, Reject
 from handoff_mq.admin import family
-from handoff_mq.admin.report import time_spent
+from handoff_mq.admin.timeline import time_spent
 from handoff_mq.store.repository import Repository
 from handoff_mq.testing import Sandbox
 from tests.support.waiting import result, until, until_status
