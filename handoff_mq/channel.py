@@ -1,9 +1,9 @@
 """A typed route to one group of competing consumers, and its two decorators."""
 
-import asyncio
 import functools
 import inspect
-from collections.abc import Callable
+from asyncio import AbstractEventLoop
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar, overload
 
 from handoff_mq.concurrency import bridge
@@ -52,37 +52,35 @@ class Channel(Destination[T, R]):
             key_of, rules = _of_arguments(fn, key), Rules.of(fn)
             labels = [label and _of_arguments(fn, label) for label in (tenant, subject)]
 
-            def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, Options]:
+            def prepare(
+                args: tuple[Any, ...],
+                kwargs: dict[str, Any],
+                blocked_loop: AbstractEventLoop | None,
+            ) -> Callable[[Callable[[], Any]], Awaitable[Any]]:
+                """Check one call. What it returns makes the call, given how to run the function."""
+                engine = self._engine
+                call = PublisherCall(
+                    self._route, engine.outbox, engine.leases, engine.observer, rules, blocked_loop
+                )
                 values = [label and label(args, kwargs) for label in labels]
                 options = Options.parse(None, None, None, None, keep_first, False, *values)
-                return check_key(key_of(args, kwargs)), options
+                checked = check_key(key_of(args, kwargs))
+                made = call.digest(checked, fn, args, kwargs)
+                return lambda invoke: call.run(checked, options, invoke, made)
 
             @functools.wraps(fn)
             async def awaiting(*args: Any, **kwargs: Any) -> Any:
-                call = self._publisher_call(rules, None)
-                named, bound = describe(args, kwargs), functools.partial(fn, *args, **kwargs)
-                return await call.run(*named, bound, call.digest(named[0], fn, args, kwargs))
+                return await prepare(args, kwargs, None)(functools.partial(fn, *args, **kwargs))
 
             @functools.wraps(fn)
             def blocking(*args: Any, **kwargs: Any) -> Any:
-                call = self._publisher_call(rules, bridge.running_loop())
-                named, bound = describe(args, kwargs), functools.partial(fn, *args, **kwargs)
-                made = call.digest(named[0], fn, args, kwargs)
-                return bridge.blocking(
-                    lambda caller: call.run(*named, lambda: caller.call(bound), made)
-                )
+                run = prepare(args, kwargs, bridge.running_loop())
+                bound = functools.partial(fn, *args, **kwargs)
+                return bridge.blocking(lambda caller: run(lambda: caller.call(bound)))
 
             return awaiting if awaits(fn) else blocking
 
         return decorate
-
-    def _publisher_call(
-        self, rules: Rules, blocked_loop: asyncio.AbstractEventLoop | None
-    ) -> PublisherCall:
-        engine = self._engine
-        return PublisherCall(
-            self._route, engine.outbox, engine.leases, engine.observer, rules, blocked_loop
-        )
 
     @overload
     def consumer(self, fn: Handler[T, R, P, X], /) -> Callable[P, X]: ...

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from handoff_mq.concurrency import bridge
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import POLL, ticks
 from handoff_mq.concurrency.retries import BRIEF, HANDLER, RetryBudget
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller, offload
@@ -27,7 +27,7 @@ from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Place, Re
 from handoff_mq.state.allowlist import Custom
 from handoff_mq.steps.results import read_result
 from handoff_mq.store.expiry import read_settled
-from handoff_mq.store.lookout import POLL_SECONDS, Watch
+from handoff_mq.store.lookout import Watch
 from handoff_mq.store.patience import Patience
 from handoff_mq.waits.lending import Lender, Wait, current_slot
 from handoff_mq.waits.open_waits import OpenWait, open_waits, require_fit
@@ -36,7 +36,8 @@ from handoff_mq.waits.steering import Steering
 R = TypeVar("R")
 
 _LONGEST_WATCH_SECONDS = 60
-"""Each read also keeps the store's clock fresh, by which the deadline is judged."""
+"""`result` reads the handoff at least this often, which also keeps our reading of the store's
+clock fresh. The deadline is judged by that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,13 +97,13 @@ class Handoff(Generic[R]):
         return await self._result(timeout, current_slot.get())
 
     def result_sync(self, timeout: Duration | None = None) -> R:
-        """`result`, blocking. In a handler's own thread pool, only the handle knows the slot."""
+        # A thread of a handler's own pool has no context, so it lends the slot that sent this.
         slot = current_slot.get() or self._slot
         return bridge.blocking(lambda _: self._result(timeout, slot))
 
     async def _result(self, timeout: Duration | None, slot: Lender | None) -> R:
         give_up = float("inf") if timeout is None else ticks() + to_ms(timeout, "timeout")
-        pauses = poll_pauses(POLL_SECONDS)
+        pauses = poll_pauses(POLL)
         async with Wait(slot, give_up, result_of=self.id) as wait:
             while True:
                 seconds_left = max(give_up - ticks(), 0) / 1000
@@ -120,7 +121,7 @@ class Handoff(Generic[R]):
                 if record and record.place is Place.FOLLOWING and (own := current_parent()):
                     require_no_deadlock(own, record.envelope)
                 wait.lend(record)
-                if (pause := next(pauses)) < POLL_SECONDS:
+                if (pause := next(pauses)) < POLL:
                     await asyncio.sleep(min(pause, seconds_left))
                 else:
                     await self._until_news(record, slot, min(seconds_left, _LONGEST_WATCH_SECONDS))
@@ -160,14 +161,15 @@ class Handoff(Generic[R]):
         `SchemaError` if the wait is open and the value does not fit it, and `UnknownHandoff` if
         nothing has been sent under the key, unless `early`.
         """
-        return await self._signal(name, await self._encode(value), type(value), early, tx, INLINE)
+        route = self._route
+        data = (await self._engine.payloads.encode(route.name, route.schema_for(value), value)).data
+        return await self._signal(name, data, type(value), early, tx, INLINE)
 
     def signal_sync(
         self, name: str, value: Any = None, *, early: bool = False, tx: object = None
     ) -> bool:
-        data = self._engine.payloads.encode_here(
-            self._route.name, self._route.schema_for(value), value
-        ).data
+        route = self._route
+        data = self._engine.payloads.encode_here(route.name, route.schema_for(value), value).data
         return bridge.blocking(
             lambda here: self._signal(name, data, type(value), early, tx, here),
             holds_locks=holds_locks(tx),
@@ -201,10 +203,6 @@ class Handoff(Generic[R]):
     def waits_sync(self) -> list[OpenWait]:
         return bridge.blocking(lambda _: self.waits())
 
-    async def _encode(self, value: Any) -> bytes:
-        payloads = self._engine.payloads
-        return (await payloads.encode(self._route.name, self._route.schema_for(value), value)).data
-
     async def _signal(
         self, name: str, data: bytes, cls: type, early: bool, tx: object, caller: Caller
     ) -> bool:
@@ -231,7 +229,11 @@ class Handoff(Generic[R]):
             return await steering.cancel(address, reason, chain=bool(chain), early=early)
 
     def _patience(self, tx: object, size: int = 0) -> AbstractAsyncContextManager[None]:
-        """A handler waits out an outage, and a caller's SQL connection is not ours to interrupt."""
+        """Limit how long a signal or a cancel waits for the store.
+
+        There is no limit in a handler, which waits out any outage, or on a caller's SQL connection,
+        which is not ours to interrupt.
+        """
         engine = self._engine
         if current_attempt.get() or (tx is not None and engine.settings.store_kind != "redis"):
             return nullcontext()

@@ -8,10 +8,11 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, get_args, overload
 
 from handoff_mq.channel import Channel
 from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.concurrency.tasks import cancel, race
 from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError
@@ -51,7 +52,16 @@ WhenBusy = Literal["queue", "replace"]
 
 log = logging.getLogger("handoff_mq")
 
-_START_SECONDS = 5
+
+class _ChannelOptions(TypedDict, total=False):
+    """The options of `HandoffMQ.channel` that are the same in all its overloads."""
+
+    ttl: Duration | None
+    margin: Duration
+    refreshable: bool
+    version: int
+    min_consumers: int
+    when_busy: WhenBusy
 
 
 class HandoffMQ:
@@ -118,14 +128,9 @@ class HandoffMQ:
         type: builtins.type[T],
         *,
         result: builtins.type[R],
-        ttl: Duration | None = None,
-        margin: Duration = 0,
-        refreshable: bool = False,
-        version: int = 1,
-        min_consumers: int = 0,
         partial: Literal[False] = False,
         order_by: Callable[[T], OrderKey] | Literal[False] | None = None,
-        when_busy: WhenBusy = "queue",
+        **options: Unpack[_ChannelOptions],
     ) -> Channel[T, R]: ...
 
     @overload
@@ -135,14 +140,9 @@ class HandoffMQ:
         type: builtins.type[T],
         *,
         result: object = None,
-        ttl: Duration | None = None,
-        margin: Duration = 0,
-        refreshable: bool = False,
-        version: int = 1,
-        min_consumers: int = 0,
         partial: Literal[False] = False,
         order_by: Callable[[T], OrderKey] | Literal[False] | None = None,
-        when_busy: WhenBusy = "queue",
+        **options: Unpack[_ChannelOptions],
     ) -> Channel[T, Any]: ...
 
     @overload
@@ -152,14 +152,9 @@ class HandoffMQ:
         type: object = None,
         *,
         result: object = None,
-        ttl: Duration | None = None,
-        margin: Duration = 0,
-        refreshable: bool = False,
-        version: int = 1,
-        min_consumers: int = 0,
         partial: bool = False,
         order_by: Callable[[Any], OrderKey] | Literal[False] | None = None,
-        when_busy: WhenBusy = "queue",
+        **options: Unpack[_ChannelOptions],
     ) -> Channel[Any, Any]: ...
 
     def channel(
@@ -350,7 +345,7 @@ class HandoffMQ:
         """Like `run`, in the background for the length of the block."""
         async with self._serving(grace) as supervisor:
             # An outage at the start is waited out in the background, like any other.
-            await race(supervisor.until_ready(), asyncio.sleep(_START_SECONDS))
+            await race(supervisor.until_ready(), asyncio.sleep(GRACE))
             alarm = asyncio.create_task(_log_failure(supervisor))
             try:
                 yield self
@@ -399,12 +394,12 @@ def _order_options(order_by: object, when_busy: object) -> dict[str, Any]:
 
 
 def engine_of(mq: HandoffMQ) -> Engine:
-    """For the command, the demo and `Sandbox`. It is no part of the public surface."""
+    """The engine of an `mq`, for the command, the demo and `Sandbox`. It is not public."""
     return mq._engine
 
 
 async def drain(mq: HandoffMQ) -> Survey:
-    """Returns what was left, for `Sandbox`."""
+    """Drain an `mq`, and return the last survey of its queues, which `Sandbox` needs."""
     async with mq._serving(0) as supervisor:
         return await supervisor.until_drained()
 

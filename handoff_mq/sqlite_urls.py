@@ -33,14 +33,15 @@ def sqlite_file(url: str, typed: str, name: str) -> Path:
         file = unquote(urlsplit(file).path)
     path = _absolute(file)
 
-    # Version 0.1.0 took all that follows `sqlite:///` for the name, and may have stored data there.
-    for literal in (_absolute(text.partition(":///")[2]) for text in (typed, url)):
-        if literal != path and os.path.isfile(literal) and literal.stat().st_size:
-            raise ConfigError(
-                f"{name} names {str(path)!r}, but {str(literal)!r} holds data too. Stop every "
-                f"process. Then rename that file, with its -wal and -shm files, and give {name} "
-                "the new name; or move them away if you do not want their data"
-            )
+    # Version 0.1.0 took all that follows `sqlite:///` for the file's name. If it stored data there,
+    # opening `path` would silently start an empty store.
+    literal = _absolute(typed.partition(":///")[2])
+    if literal != path and os.path.isfile(literal) and literal.stat().st_size:
+        raise ConfigError(
+            f"{name} names {str(path)!r}, but {str(literal)!r} holds data too. Stop every "
+            f"process. Then rename that file, with its -wal and -shm files, and give {name} "
+            "the new name; or move them away if you do not want their data"
+        )
 
     if file in ("", ":memory:") or parameters.get("mode") == "memory":
         raise _names_no_file(name)
