@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GLANCE, GRACE, ticks
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.tasks import next_beat
 from handoff_mq.engine import Engine
@@ -21,12 +21,9 @@ from handoff_mq.store.lookout import Watch
 from handoff_mq.waits.lending import Wait, current_slot
 from handoff_mq.waits.open_waits import decode_or_outline
 
-_BEAT_SECONDS = 0.025
-"""All the readers of a loop look on the same beat, and so share a round trip."""
-_BEATS_PER_STATUS = 4
+_LOOKS_PER_STATUS = 4
 _LIVELY_MS = 3000
-"""For so long after an event, a reader looks on every beat. Then it joins the slower poll."""
-_LONGEST_WATCH_SECONDS = 5
+"""For so long after an event, a reader looks often. Then it joins the slower poll."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +50,13 @@ def parse_cursor(after: int | str | None) -> int:
 async def follow(
     engine: Engine, schema: Schema, handoff_id: str, after: int
 ) -> AsyncGenerator[Event, None]:
-    """It reads the record before the last batches, so that it misses none before the end."""
+    """Yields the events after a cursor, until the handoff ends.
+
+    Once the record shows the end, it reads the batches once more, so that it misses none.
+    """
     number, most = max((after + 1) // CURSORS_PER_BATCH, 1), 1
     record: Record | None = None
-    idle_beats, heard_at = 0, ticks()
+    idle_looks, heard_at = 0, ticks()
     key_id = None if engine.payloads.cipher.key_id else b""
     while True:
         if key_id is None and (sent := await _decisive(engine, handoff_id)):
@@ -74,7 +74,7 @@ async def follow(
                     yield _event(schema, cursor, emitted)
             number += 1
         if batches:
-            idle_beats, heard_at, record = 0, ticks(), None
+            idle_looks, heard_at, record = 0, ticks(), None
             if len(batches) == most:  # there may be more
                 most *= 2
                 continue
@@ -82,22 +82,26 @@ async def follow(
             yield Event("end", max(end_cursor(number - 1), after), record.status)
             return
         else:
-            idle_beats += 1
+            idle_looks += 1
         most = 2
         if ticks() - heard_at > _LIVELY_MS:
             await _until_news(engine, handoff_id, record)
-        elif idle_beats != 1 or number > 1:
-            await next_beat(_BEAT_SECONDS)
-        if idle_beats % _BEATS_PER_STATUS == 1 or ticks() - heard_at > _LIVELY_MS:
+        elif idle_looks != 1 or number > 1:
+            # Twice as often as a handler writes. All readers look together, in one round trip.
+            await next_beat(GLANCE / 2)
+        if idle_looks % _LOOKS_PER_STATUS == 1 or ticks() - heard_at > _LIVELY_MS:
             record = await _decisive(engine, handoff_id)
 
 
 async def _until_news(engine: Engine, handoff_id: str, record: Record | None) -> None:
-    """Every write of events changes the record. A handler that follows a child lends its slot."""
+    """Waits until the record changes, as it does with each write of events.
+
+    A handler that follows a child lends its slot meanwhile.
+    """
     async with Wait(current_slot.get(), result_of=handoff_id) as wait:
         wait.lend(record)
         watch = Watch(handoff_id, record, lambda: False)
-        await engine.repository().until_changed(watch, _LONGEST_WATCH_SECONDS)
+        await engine.repository().until_changed(watch, GRACE)
 
 
 async def _decisive(engine: Engine, handoff_id: str) -> Record | None:

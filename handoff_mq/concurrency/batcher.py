@@ -90,7 +90,7 @@ class Batcher(Generic[T, R]):
 
 
 def cuts(sizes: Sequence[int]) -> Iterator[slice]:
-    """Runs of items that each fit a batch. An item that is too large for one is alone."""
+    """Yields runs of items that each fit a batch. An item that is too large for one is alone."""
     totals, start = list(accumulate(sizes, initial=0)), 0
     while start < len(sizes):
         end = max(bisect_right(totals, totals[start] + MAX_BYTES) - 1, start + 1)

@@ -1,4 +1,4 @@
-"""Tells a task that only waits for other tasks from one that is busy with something of its own.
+"""Tells whether a function's tasks can go on, or only wait for each other.
 
 asyncio has no public way to ask what a task is waiting for. Whatever is not recognised here counts
 as busy, which costs only memory or time: the handler is not suspended, or its replay waits longer.
@@ -25,11 +25,9 @@ _JOINS = (
 FRAMEWORKS = {"pydantic_ai", "pydantic_graph", "langgraph"}
 """These start tasks of their own for one run of an agent."""
 _WAITS_FOR_A_TASK = ("Event.wait", "Queue.get", "AsyncQueue.wait")
-"""In the code of a framework, which uses them only between its own tasks."""
+"""These count as waiting for a task in a framework's code, which uses them for nothing else."""
 _MCP_CLIENTS = ("mcp", "fastmcp")
-"""Their tasks only serve a connection. Whoever has a request on it is busy in their stead."""
-
-
+"""Their tasks only serve a connection, so whoever has a request on it counts as the busy one."""
 _LOCKS = (*_WAITS_FOR_A_TASK, "Lock.acquire", "Semaphore.acquire", "Condition.wait", "Queue.put")
 
 
@@ -44,7 +42,10 @@ class Doing(enum.Enum):
 def doings(
     first: Collection[Task], waiting: Collection[Task | None], links: Mapping[Task, Task | None]
 ) -> set[Doing]:
-    """Of these tasks and those that they await. `links` says whom a task awaits in other ways."""
+    """Returns what these tasks are doing, and those that they await.
+
+    `links` says whom a task awaits in ways that cannot be seen here.
+    """
     found, unseen, seen = set[Doing](), list[Any](first), set[Any]()
     while unseen:
         if (one := unseen.pop()) is None or one in seen or one.done():
@@ -62,7 +63,7 @@ def doings(
 
 
 def _awaited_by(one: Any) -> Collection[Any] | None:
-    """The tasks, or the futures that stand for tasks. None if it awaits something else."""
+    """Returns the tasks, or futures of tasks, that it awaits. None if it awaits something else."""
     if not isinstance(one, asyncio.Task):
         return _parts(one)
     if (future := getattr(one, "_fut_waiter", None)) is None:
@@ -99,7 +100,7 @@ def _is_in_mcp(frames: Collection[FrameType]) -> bool:
 
 
 def first_busy(tasks: Collection[Task], waiting: Collection[Task | None]) -> Task | None:
-    """One of the tasks that can go on although those that are `waiting` do not."""
+    """Returns one of the tasks that can go on although those that are `waiting` do not."""
     others = (task for task in tasks if task not in waiting and not task.done())
     return next((task for task in others if not _is_joining(task, tasks)), None)
 
@@ -129,7 +130,7 @@ def _is_joining(task: Task, tasks: Collection[Task]) -> bool:
 
 
 def place_of(task: Task) -> str:
-    """The line of the task's own function that it has reached."""
+    """Returns the file and line that the task's own function has reached."""
     frame = next(_frames(task), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else task.get_name()
 
@@ -141,7 +142,7 @@ def _depends_on(future: Any, tasks: Collection[Task]) -> bool:
 
 
 def _parts(future: Any) -> Collection[Any] | None:
-    """What a `shield` or a `gather` stands for."""
+    """Returns the futures that a `shield` or a `gather` stands for."""
     for callback, _ in getattr(future, "_callbacks", None) or ():
         if getattr(callback, "__qualname__", "").startswith("shield.<locals>."):
             return [inspect.getclosurevars(callback).nonlocals.get("inner")]
@@ -149,7 +150,7 @@ def _parts(future: Any) -> Collection[Any] | None:
 
 
 def _frames(task: Task) -> Iterator[FrameType]:
-    """Of the coroutines that it is in, the outermost first."""
+    """Yields the frames of the coroutines that the task is in, the outermost first."""
     work: Any = task.get_coro()
     while work is not None:
         if frame := getattr(work, "cr_frame", None):

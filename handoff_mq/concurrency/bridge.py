@@ -18,10 +18,10 @@ from handoff_mq.concurrency.threads import (
     Put,
     at_fork,
     call_soon,
-    mailbox,
     post,
     settle,
     start_thread,
+    thread_queue,
 )
 from handoff_mq.errors import ConfigError, StoreUnavailable
 
@@ -47,7 +47,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
 
 def _run_new_loop(tell: Put) -> None:
-    """Under gevent, a loop's selector and sockets belong to the thread that makes them."""
+    """Makes the loop in its own thread, since under gevent its sockets belong to their maker's."""
     try:
         loop = asyncio.new_event_loop()
     except Exception as error:
@@ -140,7 +140,7 @@ def blocking(start: Callable[[Caller], Awaitable[T]], *, holds_locks: bool = Fal
         except BaseException as error:  # A `SystemExit` would otherwise stop the loop.
             return None, error
 
-    with mailbox(not holds_locks) as (put, get):
+    with thread_queue(not holds_locks) as (put, get):
         future = submit(run(_WaitingThread(put)))
         future.add_done_callback(lambda _: put(None))
         try:

@@ -1,7 +1,9 @@
-"""The tasks of one function, and what each has heard from the tasks before it.
+"""Keeps the tree of one function's tasks, and what each has learnt from the tasks before it.
 
-A task hears all that its parent had heard when it was started, and all that the tasks which it
-awaits have heard by their end. It hears nothing from its siblings.
+The function itself is the *trunk*, and each task or thread pool's job is a *branch*. A branch has
+*news*, which is the errors and timeouts that it has received, and has *heard* of some last record.
+It inherits both from its parent when it starts, and from the tasks that it awaits when they end. It
+gets nothing from its siblings.
 """
 
 import asyncio
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 Task = asyncio.Task[Any]
 
 moments = itertools.count()
-"""Tells which of a branch and a timeout came first."""
+"""Numbers branches and timeouts as they are made, to tell which came first."""
 _POOL_JOB = pools._WorkItem.run.__code__
 
 
@@ -34,10 +36,10 @@ class Heard(NamedTuple):
 
 
 class Join(NamedTuple):
-    """News of a `gather` or the like, of which one task has raised."""
+    """News that one task of a `gather` or the like has raised."""
 
     callback: object
-    """It is on each of the tasks that are still awaited."""
+    """The `gather`'s own callback, by which its other tasks are found."""
 
 
 class Branch:
@@ -71,14 +73,14 @@ class Branch:
         return self._trunk or self  # type: ignore[return-value]
 
     def lineage(self) -> Iterator["Branch"]:
-        """Itself, its parent, and so on."""
+        """Yields the branch itself, its parent, and so on."""
         branch: Branch | None = self
         while branch:
             yield branch
             branch = branch.parent
 
     def fork(self) -> "Branch":
-        """For a task that this one is starting."""
+        """Makes the branch of a task that this one is starting."""
         self._claim(strangers=False)
         child = Branch(self)
         child.is_cleaning_up |= is_handling_a_cancel()
@@ -89,6 +91,7 @@ class Branch:
         return child
 
     def adopt(self, task: Task | None) -> "Branch":
+        """Makes the branch of a task or job that we did not see start."""
         stranger = Branch(self, task)
         stranger.is_stranger = True
         return stranger
@@ -102,8 +105,11 @@ class Branch:
         self.news |= {item}
 
     def take_news(self) -> list[Any]:
-        """This code is going on. It leaves behind the tasks that it has cancelled, and those
-        that it had gathered with one that raised."""
+        """Returns and clears the branch's news, since its code is going on.
+
+        It thereby leaves behind the tasks that it has cancelled, and those that it had gathered
+        with one that raised.
+        """
         self._claim(strangers=True)
         news, self.news = self.news, frozenset()
         joins = [item.callback for item in news if isinstance(item, Join)]
@@ -115,7 +121,7 @@ class Branch:
         return [item for item in news if not isinstance(item, Join)]
 
     def end(self, error: BaseException | None) -> None:
-        """Call it as the task ends, before the task knows that."""
+        """Passes the news on to whoever awaits the task. Call it before the task is done."""
         assert self.parent is not None
         self.trunk.branches.discard(self)
         if self.parent.children:
@@ -129,7 +135,7 @@ class Branch:
         if has_raised and not awaiters:
             self.parent._keep(self)
             return
-        self.task = None  # its context leads back here
+        self.task = None  # the task's context refers to this branch, which would be a cycle
         if not awaiters:
             self.parent._inherit(self)
 
@@ -173,7 +179,7 @@ class Trunk(Branch):
         return any(timeout.is_pending for timeout in self.timeouts)
 
     def here(self) -> Branch:
-        """The branch of this function that the calling code is in."""
+        """Returns the branch of this function that the calling code is in."""
         loop = bridge.running_loop()
         task = asyncio.current_task(loop) if loop and loop is not bridge.started_loop() else None
         branch = innermost = current_branch.get()
@@ -187,7 +193,11 @@ class Trunk(Branch):
         return stranger
 
     def _job(self, task: Task | None) -> Branch:
-        """A pool gives its threads no context, and runs unrelated jobs on each."""
+        """Returns the branch of a thread pool's job, or of a task that has none of our context.
+
+        A pool gives its threads no context, and runs unrelated jobs on each. So a job is known by
+        the frame in which the pool runs it.
+        """
         frame: Any = None if task else sys._getframe()
         while frame and frame.f_back and frame.f_code is not _POOL_JOB:
             frame = frame.f_back
@@ -199,7 +209,7 @@ class Trunk(Branch):
         return self._jobs[id(job)][1]
 
     def tasks_on(self, loop: asyncio.AbstractEventLoop) -> set[Task]:
-        """With those that no task factory has seen, such as the eager tasks of LangGraph."""
+        """Returns the function's tasks on a loop, even eager ones that no task factory has seen."""
         known = [
             None if self.has_ended else self.task,
             *(branch.task for branch in list(self.branches)),
@@ -217,7 +227,7 @@ current_branch: ContextVar[Branch | None] = ContextVar("handoff_mq_branch", defa
 
 
 def aside() -> Context:
-    """The context for a task of our own, which is no branch of the application's function."""
+    """Returns the context for a task of our own, which is no branch of the application's."""
     context = copy_context()
     context.run(current_branch.set, None)
     return context
@@ -235,8 +245,11 @@ def is_handling_a_cancel() -> bool:
 
 
 def _awaiters(task: Task) -> Iterator[tuple[object, Branch]]:
-    """The branches that await a task, each with its callback. An application's own callback, such
-    as one that keeps a set of tasks, awaits nothing."""
+    """Yields the branches that await a task, each with its callback.
+
+    An application's own callback, such as one that keeps a set of tasks, does not count as
+    awaiting.
+    """
     for callback, context in list(getattr(task, "_callbacks", None) or ()):
         module = getattr(getattr(callback, "func", callback), "__module__", None) or ""
         is_a_wake_up = isinstance(getattr(callback, "__self__", None), asyncio.Task)

@@ -5,15 +5,12 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import BEAT, ticks
 from handoff_mq.concurrency.lineage import Trunk, current_branch
-
-_LONGEST_MS = 1000
-"""A task that spins on `sleep(0)` never settles."""
 
 
 class _Activity:
-    """Stands in front of a loop's `call_soon` for as long as anyone waits, and sees whose it is."""
+    """Wraps a loop's `call_soon` while anyone is in `settle`, to see which functions are active."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -34,13 +31,16 @@ class _Activity:
 
     def wait_for(self, trunk: Trunk) -> asyncio.Future[None]:
         settled = self._loop.create_future()
-        self._joined[settled] = trunk, ticks() + _LONGEST_MS
+        self._joined[settled] = trunk, ticks() + 1000 * BEAT
         return settled
 
     def _look(self) -> None:
-        """All that was scheduled before the last look has run by now. So if nothing of a function
-        has been scheduled since, nothing of it is left to run. Only one of its waiters is told
-        so, since that one may set it going again."""
+        """Wakes a waiter of each function that has gone quiet.
+
+        All that was scheduled before the last look has run by now. So if nothing of a function has
+        been scheduled since, nothing of it is left to run. Only one of its waiters is woken, since
+        that one may set it going again.
+        """
         active, self._active, now = self._active, set(), ticks()
         for settled, (trunk, give_up) in list(self._waiting.items()):
             if trunk not in active or now > give_up or settled.done():
@@ -58,7 +58,10 @@ class _Activity:
 
 
 async def settle(trunk: Trunk) -> None:
-    """Until nothing of the function, or of the steps that it has called, is ready to run here."""
+    """Waits until nothing of the function, or of its steps, is ready to run on this loop.
+
+    It gives up after a while, since a task that spins on `sleep(0)` never settles.
+    """
     loop = asyncio.get_running_loop()
     activity = vars(loop).get("call_soon")
     await (activity if isinstance(activity, _Activity) else _Activity(loop)).wait_for(trunk)

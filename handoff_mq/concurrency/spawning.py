@@ -51,7 +51,7 @@ def follow_tasks() -> None:
 
 
 def start_own_tasks_lazily(loop: asyncio.AbstractEventLoop) -> None:
-    """A loop with no factory does so already, and is left alone."""
+    """Keeps an eager task factory from starting our tasks. A loop with no factory is left alone."""
     if loop.get_task_factory():
         _install(loop)
 
@@ -71,13 +71,13 @@ def _install(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def owner_of(task: asyncio.Task[Any] | None) -> object:
-    """The owner of the scope in which a task was started, or None. Safe from any thread."""
+    """Returns the owner of the scope in which a task was started, or None. It is thread-safe."""
     followed = task and task.get_coro()
     return followed.scope.owner if isinstance(followed, _Followed) and followed.scope else None
 
 
 def first_package(frames: Iterable[FrameType]) -> str:
-    """That of the first frame which does not belong to asyncio or its like."""
+    """Returns the package of the first frame that does not belong to asyncio or its like."""
     for frame in frames:
         if (package := str(frame.f_globals.get("__name__")).partition(".")[0]) not in _PLUMBING:
             return package
@@ -85,7 +85,7 @@ def first_package(frames: Iterable[FrameType]) -> str:
 
 
 def starter_of(task: asyncio.Task[Any]) -> str:
-    """The package whose code started a task, if that is known."""
+    """Returns the package whose code started a task, if that is known."""
     followed = task.get_coro()
     return followed.starter if isinstance(followed, _Followed) else ""
 
@@ -132,7 +132,7 @@ def _is_own(work: Any) -> bool:
 class _Followed(Coroutine[Any, Any, Any]):
     """Stands in for a task's coroutine.
 
-    An `async def` wrapper would not do: cancelled before its first turn, it would leave the real
+    An `async def` wrapper would not do: cancelled before it has begun, it would leave the real
     coroutine unawaited. And anyio and debuggers read the real one's `cr_*` attributes.
     """
 
@@ -181,7 +181,7 @@ class _Followed(Coroutine[Any, Any, Any]):
         self._work.close()
 
     def _end(self, ending: BaseException) -> None:
-        """Also turns a request to exit into an error of this task, if its scope says so."""
+        """Ends the task's branch. If its scope says so, a request to exit becomes an error."""
         if self.branch:
             self.branch.end(None if isinstance(ending, StopIteration) else ending)
             self.branch = None

@@ -1,12 +1,11 @@
-"""Small helpers for running coroutines side by side.
-
-Keeps a driver from swallowing a cancellation.
-"""
+"""Small helpers for running, waiting for and cancelling coroutines."""
 
 import asyncio
 from collections.abc import Awaitable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from handoff_mq.concurrency.clock import POLL
 
 T = TypeVar("T")
 
@@ -60,8 +59,8 @@ async def next_beat(seconds: float) -> None:
     await asyncio.sleep(seconds - asyncio.get_running_loop().time() % seconds)
 
 
-def poll_pauses(longest: float = 0.25) -> Iterator[float]:
-    """Seconds to sleep between looks at something that is probably about to happen."""
+def poll_pauses(longest: float = POLL) -> Iterator[float]:
+    """Yields growing pauses, in seconds, for looks at something that will probably happen soon."""
     pause = 0.002
     while True:
         yield pause

@@ -36,9 +36,9 @@ class Timeout:
         self.deadline: int | None = None
         """By the store's clock, once it is recorded with a wait."""
         self.anchor: tuple[str, int] | None = None
-        """That wait's name, and this timeout's place among those around it."""
+        """That wait's name, and this timeout's number among those around it."""
         self.calls: dict[str, int] = {}
-        """Those that have been made inside its block, each with its place around that call."""
+        """The calls that have been made inside its block, each with its number around that call."""
         self._callback, self._args = callback, args
         self._has_fired = False
         branch.trunk.timeouts = [*pending(branch.trunk), self]
@@ -48,7 +48,7 @@ class Timeout:
         return not (self._has_fired or self.handle.cancelled())
 
     def encloses(self, branch: Branch) -> bool:
-        """Whether that is its own branch, or comes of a task that was started in its block."""
+        """Whether a branch is this timeout's own, or comes of a task started in its block."""
         started = next((one for one in branch.lineage() if one.parent is self.branch), None)
         return branch is self.branch or (started is not None and started.born > self.born)
 
@@ -58,12 +58,12 @@ class Timeout:
             (self.branch.trunk.on_timeout or Timeout.fire)(self)
 
     def run_out_in(self, seconds: float) -> None:
-        """The timer keeps nothing alive, since the handler may be suspended long before."""
+        """Sets a timer that holds nothing alive, as the handler may be suspended long before."""
         alive = weakref.WeakMethod(self.run_out)
         self.loop.call_later(seconds, lambda: (run := alive()) and run(), context=Context())
 
     def fire(self) -> None:
-        """Call it on the timeout's loop."""
+        """Does what the timer would have done. Call it on the timeout's loop."""
         if self.is_pending:
             self._has_fired = True
             if hasattr(scope := getattr(self._callback, "__self__", None), "cancel_called"):
@@ -77,13 +77,13 @@ def pending(trunk: Trunk) -> list[Timeout]:
 
 
 def around(branch: Branch) -> list[Timeout]:
-    """The timeouts of a branch and of those that it descends from, the oldest first."""
+    """Returns the timeouts of a branch and of those that it descends from, the oldest first."""
     lineage = set(branch.lineage()) if branch.trunk.timeouts else ()
     return [timeout for timeout in pending(branch.trunk) if timeout.branch in lineage]
 
 
 def watch(loop: asyncio.AbstractEventLoop) -> None:
-    """Once for each loop."""
+    """Starts to see a loop's timeouts. Call it once for each loop."""
     for name in ("call_at", "call_later"):
         setattr(loop, name, _watching(getattr(loop, name)))
     for handle in getattr(loop, "_scheduled", ()):  # a function may have set one before it met us
@@ -110,7 +110,7 @@ def _watching(schedule: Callable[..., asyncio.TimerHandle]) -> Callable[..., asy
 
 
 def _only_sleeps(branch: Branch) -> bool:
-    """A task that is made of `asyncio.sleep` serves its parent as a timeout, in a race."""
+    """Whether the task is a bare `asyncio.sleep`, which serves as a timeout in a race."""
     work = branch.task and branch.task.get_coro()
     return getattr(work, "cr_code", None) is asyncio.sleep.__code__
 

@@ -1,4 +1,4 @@
-"""What stands behind a `Context`: one attempt's steps, checkpoints, staged sends and completion."""
+"""What stands behind a `Context`: one attempt, from the call of its function to its completion."""
 
 import asyncio
 import threading
@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Self
 from handoff_mq.concurrency.lineage import Trunk, current_branch
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.settling import settle
-from handoff_mq.context.keyless import Keyless
-from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost, Stale, TooLarge
+from handoff_mq.errors import ConfigError, HandoffError, KeyConflict, LeaseLost, TooLarge
 from handoff_mq.events.emitter import Emitter
 from handoff_mq.events.rules import LARGEST_EVENT, OWN_CODE
 from handoff_mq.outbox.access import Access
@@ -22,24 +21,21 @@ from handoff_mq.payloads.pools import Shelf, pool_id
 from handoff_mq.records.endings import How, Outcome, Policy, decide
 from handoff_mq.records.envelope import Envelope
 from handoff_mq.records.execution import Execution
-from handoff_mq.records.freshness import staleness
 from handoff_mq.records.rows import NO_PARTS, Parts
 from handoff_mq.records.status import TooNew
 from handoff_mq.records.subjects import require_not_erased
-from handoff_mq.steps import finishing, undoing
+from handoff_mq.steps import finishing
 from handoff_mq.steps.digests import Digester
 from handoff_mq.steps.joined import JoinedSteps
 from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.mismatches import Mismatches
 from handoff_mq.steps.observer import Observer
 from handoff_mq.steps.open_steps import current_step
-from handoff_mq.steps.patches import Patches
 from handoff_mq.steps.progress import Interruption, Progress
 from handoff_mq.steps.recorder import Recorder
 from handoff_mq.steps.staging import Staging
 from handoff_mq.steps.step_records import StepRecords
 from handoff_mq.steps.steps import Steps
-from handoff_mq.steps.turns import Origin
 from handoff_mq.store.leases import Lease
 from handoff_mq.waits.idling import Idleness
 from handoff_mq.waits.lending import Lender
@@ -82,7 +78,7 @@ current_sink: ContextVar[Envelope | None] = ContextVar("handoff_mq_sink", defaul
 
 
 def current_parent() -> Envelope | None:
-    """The handoff on whose behalf this code runs."""
+    """Returns the envelope of the handoff on whose behalf this code runs."""
     attempt = current_attempt.get()
     return attempt.lease.record.envelope if attempt else current_sink.get()
 
@@ -107,7 +103,7 @@ class Attempt:
         host: Host | None = None,
         slot: Lender | None = None,
     ) -> None:
-        """With no `host`, as in a publisher, its waits stay in memory. `listing` is its state's."""
+        """`listing` is its state's. With no `host`, as in a publisher, its waits stay in memory."""
         if entries and (newest := max(e.code_version for e in entries)) > route.state.version:
             known = f"this code knows {route.state.version}"
             raise TooNew(f"it has records of version {newest}, and {known}", {route.name: newest})
@@ -130,13 +126,11 @@ class Attempt:
         self.state: Any = None
         self._tried_tokens: tuple[int, ...] = ()
         self.stocked_at = 0
-        """The journal's position when its shelf was last filled from the store."""
+        """The journal's position when the chunks that it may share were last read."""
         self._lock = threading.Lock()
         self._has_ended = self._has_returned = self._is_stopped = False
         self._waits: Waits | None = None
         self._idleness: Idleness | None = None
-        self._patches: Patches | None = None
-        self._keyless: Keyless | None = None
         self._steps: Steps | None = self._make_steps() if entries else None
 
     @property
@@ -163,7 +157,7 @@ class Attempt:
         return self._waits
 
     def idleness(self, cap: int | None) -> Idleness:
-        """`cap` is its consumer's `per_tenant`."""
+        """Returns what tracks its waits in memory. `cap` is its consumer's `per_tenant`."""
         assert self.host is not None
         steps = self.steps
         with self._lock:
@@ -177,20 +171,6 @@ class Attempt:
         return self.steps.digester
 
     @property
-    def patches(self) -> Patches:
-        steps = self.steps
-        with self._lock:
-            self._patches = self._patches or Patches(steps)
-        return self._patches
-
-    @property
-    def keyless(self) -> Keyless:
-        steps = self.steps
-        with self._lock:
-            self._keyless = self._keyless or Keyless(steps)
-        return self._keyless
-
-    @property
     def emitter(self) -> Emitter:
         progress = self.progress
         with self._lock:
@@ -198,7 +178,7 @@ class Attempt:
         return progress.emitter
 
     def emit(self, value: Any, step: str | None = None) -> None:
-        """With no `step`, it belongs to the one that the calling code is in, if any."""
+        """Adds an event. With no `step`, it belongs to the one that the caller is in, if any."""
         self.progress.require_active()
         if self.host is None:
             raise ConfigError("only a handler has events; a publisher can tell its caller itself")
@@ -215,12 +195,16 @@ class Attempt:
         return (speaker := self._speaker(step)) is not None and self.emitter.cut(speaker)
 
     def _speaker(self, step: str | None) -> str | None:
-        """None for a step that was given up, which must not be mixed up with its retry."""
+        """Returns the name of the step that an event belongs to.
+
+        It is None for a step that was given up, whose events must not be mixed with those of its
+        retry.
+        """
         if step is not None:
             return step
         inside = current_step.get()
-        if current_attempt.get() is not self:  # a pool's thread, which a running step may have used
-            running = [s for s in self.steps.open.all() if s.is_running and not s.call.is_wait]
+        if current_attempt.get() is not self:  # it is a thread pool's job, maybe for some step
+            running = self.steps.open.running()
             inside = inside or (running[0] if len(running) == 1 else None)
         if inside and inside.owner is self.steps:
             return None if inside.is_given_up else inside.call.name
@@ -239,11 +223,11 @@ class Attempt:
         recorder = Recorder(lease, payloads, records, staging, version, sound, shelf)
         progress = Progress(
             *(self.route, lease, records, recorder, payloads, shelf, staging, self._observer),
-            *(rules.backoff_ms, self.state),
+            *(rules.backoff_ms, self.trunk, self.state),
         )
         checks = Mismatches(progress, is_strict=rules.is_strict, known_patches=rules.known_patches)
         digester = Digester(envelope.id, rules.home, self.route.state.customs)
-        steps = Steps(progress, self.trunk, checks, digester, JoinedSteps(progress, self.outbox))
+        steps = Steps(progress, checks, digester, JoinedSteps(progress, self.outbox))
         if self._has_ended:
             steps.open.close()
         return steps
@@ -254,7 +238,7 @@ class Attempt:
             self._steps.progress.state = state
 
     def run(self, function: Awaitable[Any]) -> Awaitable[Any]:
-        """Await the application's function, and then the steps that it has left open."""
+        """Awaits the application's function, and then the steps that it has left open."""
         return self._observer.watch(self, self._run(function))
 
     async def _run(self, function: Awaitable[Any]) -> Any:
@@ -297,14 +281,12 @@ class Attempt:
     async def _prepare_completion(self) -> None:
         steps = self.steps
         await finishing.prepare_completion(steps, steps.origin())
-        if self._keyless:
-            staging = steps.progress.staging
-            staging.withdraw(self._keyless.repeated(staging.everything()))
+        steps.keys.withdraw_repeats()
         if steps.progress.emitter and not self.lease.record.is_winding_up:
             steps.progress.emitter.retract_unsaid()
 
     def stop(self) -> None:
-        """Record nothing more. Unless the function has returned, interrupt its open steps."""
+        """Ends all recording. Unless the function has returned, it interrupts the open steps."""
         self.lease.close()
         if not self._has_returned:
             self._is_stopped = True
@@ -313,47 +295,18 @@ class Attempt:
                 step.interrupt()
 
     def release(self) -> None:
-        """Timers may keep the attempt alive, so it must hold no state, and be in no cycle."""
+        """Drops the state and breaks all cycles, since timers may keep the attempt itself alive."""
         self.raised = self.completed_with = self.trunk.task = self.trunk.on_timeout = None
         self.called_with(None)
         if self._idleness:
             self.steps.open.wake = None
 
-    def require_fresh(self, margin_ms: int) -> None:
-        record = self.lease.record  # one that winds up must be replayed, however late that is
-        if not record.is_winding_up and (
-            why := staleness(record.envelope, self.lease.clock.now(), margin_ms)
-        ):
-            raise Stale(why)
-
-    async def checkpoint(self, state: Any, every_ms: int | None, origin: Origin) -> None:
-        self.progress.require_active()
-        execution = self.lease.record
-        if execution.kind != "consumer":
-            raise ConfigError("a publisher is always called with its own arguments; use step()")
-        steps, last = self.steps, execution.checkpoints[-1].at if execution.checkpoints else None
-        undoing.require_all_findable(steps)
-        if steps.joined.pending and await steps.joined.still_open():
-            steps.joined.refuse("a checkpoint could outlive a rollback, as")
-        await steps.setbacks.go_on(origin.branch, "a checkpoint")
-        is_replay = bool(steps.replay.unreached) and not steps.is_live
-        is_too_soon = every_ms and (
-            is_replay or (last and self.lease.clock.now() - last < every_ms)
-        )
-        if is_too_soon or execution.is_winding_up:
-            return
-        encoded = await self.outbox.payloads.encode(self.route.name, self.route.state, state)
-        sends, digest = self.progress.staging.unsaved(), encoded.checkpoint.sha256
-        if is_replay and self.outbox.payloads.cipher.is_hash_of(execution.latest.sha256, digest):
-            return  # it is the checkpoint that this replay has started from
-        if self.progress.emitter:
-            self.progress.emitter.retract_unsaid()
-        reached = max(steps.replay.reached_position, steps.first_position) if is_replay else None
-        await self.progress.recorder.checkpoint(encoded, sends, reached)
-        self.progress.staging.mark_saved(sends)
-
     async def go_on_to_send(self, channel: str) -> None:
-        """A suspension only looks like a cancel, so what the handler says at a cancel is unsaid."""
+        """Prepares for a send: the setbacks that the calling code has received now stand.
+
+        A suspension unwinds the handler as a cancel does. A send from an `except` or `finally`
+        block is then refused, since it was meant for a real cancel.
+        """
         if self._steps:
             if self.progress.interruption is Interruption.SUSPENDED and current_branch.get():
                 self._steps.has_clean_up = True
@@ -361,7 +314,7 @@ class Attempt:
             await self._steps.setbacks.go_on(self._steps.origin().branch, f"a send to {channel}")
 
     async def open_shelf(self) -> None:
-        """Sends are staged with no I/O, so whether they may share is found out beforehand."""
+        """Finds out whether sends may share chunks. Staging does no I/O, so it cannot ask."""
         if self._listing.entries or any(entry.listing.entries for entry in self.entries):
             await self.progress.shelf.open()
 
@@ -377,7 +330,7 @@ class Attempt:
             raise LeaseLost(f"another worker has taken over {self.lease.record.envelope.id}{also}")
 
     def completing(self, running: Execution, completion: Completion, now: int) -> Completing:
-        """The write that completes the execution. It must not have been told to stop."""
+        """Returns the write that completes the execution, which must not have been told to stop."""
         ending, parts = running, completion.parts
         if self.lease.rider:
             ending, last_events = self.lease.rider(running)
@@ -391,7 +344,7 @@ class Attempt:
         return Completing(running, completed, parts, sends)
 
     async def try_complete(self, value: Any, access: Access) -> bool:
-        """False if the lease has been lost, or the execution cancelled."""
+        """Writes the completion. Returns False if the lease is lost, or the execution cancelled."""
         self.progress.require_not_doomed()
         completion = await self._end_with(value, await access.now())
         if self.progress.emitter:

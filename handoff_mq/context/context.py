@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.spawning import follow_tasks
 from handoff_mq.concurrency.threads import INLINE, Caller
-from handoff_mq.context import wait_calls
 from handoff_mq.context.attempt import current_attempt
 from handoff_mq.context.base_context import BaseContext
 from handoff_mq.errors import ConfigError
@@ -85,17 +84,9 @@ class Context(BaseContext):
 
         Raises `HandoffFailed` if the child is dead or cancelled. `TimeoutError` cancels the child.
         """
-        results = await self.ask_all(
-            name,
-            channel,
-            [state],
-            timeout=timeout,
-            ttl=ttl,
-            headers=headers,
-            new_chain=new_chain,
-            tenant=tenant,
-            subject=subject,
-        )
+        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
+        call = self._ask(name, channel, [state], options, timeout)
+        results: list[R] = await self._attempt.waits.run(call)
         return results[0]
 
     @overload
@@ -150,14 +141,12 @@ class Context(BaseContext):
         failure or `TimeoutError` takes its child's place in the list.
         """
         options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
-        call = wait_calls.ask(
-            self._attempt, name, channel, states, options, timeout, return_exceptions
-        )
+        call = self._ask(name, channel, states, options, timeout, return_exceptions)
         return list(await self._attempt.waits.run(call))
 
     async def sleep(self, name: str, until: Duration | datetime) -> None:
         """Wait for a duration or until a moment, which is fixed when it is first reached."""
-        await self._attempt.waits.run(wait_calls.sleep(self._attempt, name, until))
+        await self._attempt.waits.run(self._sleep(name, until))
 
     @overload
     async def wait(
@@ -176,9 +165,7 @@ class Context(BaseContext):
 
         Only a value that fits `type` ends the wait. `prompt` is shown to whoever should answer.
         """
-        return await self._attempt.waits.run(
-            wait_calls.wait(self._attempt, name, type, timeout, prompt)
-        )
+        return await self._attempt.waits.run(self._wait(name, type, timeout, prompt))
 
     async def checkpoint(self, state: Any, every: Duration | None = None) -> None:
         """Save `state`, so that later attempts start from it.
@@ -248,17 +235,9 @@ class SyncContext(BaseContext):
         subject: Key | None = None,
     ) -> R:
         """See `Context.ask`."""
-        results = self.ask_all(
-            name,
-            channel,
-            [state],
-            timeout=timeout,
-            ttl=ttl,
-            headers=headers,
-            new_chain=new_chain,
-            tenant=tenant,
-            subject=subject,
-        )
+        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
+        call = self._ask(name, channel, [state], options, timeout)
+        results: list[R] = self._block_on(call)
         return results[0]
 
     @overload
@@ -309,14 +288,12 @@ class SyncContext(BaseContext):
     ) -> list[Any]:
         """See `Context.ask_all`."""
         options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
-        call = wait_calls.ask(
-            self._attempt, name, channel, states, options, timeout, return_exceptions
-        )
+        call = self._ask(name, channel, states, options, timeout, return_exceptions)
         return list(self._block_on(call))
 
     def sleep(self, name: str, until: Duration | datetime) -> None:
         """See `Context.sleep`."""
-        self._block_on(wait_calls.sleep(self._attempt, name, until))
+        self._block_on(self._sleep(name, until))
 
     @overload
     def wait(
@@ -332,11 +309,10 @@ class SyncContext(BaseContext):
         self, name: str, type: Any = None, *, timeout: Duration | None = None, prompt: Any = None
     ) -> Any:
         """See `Context.wait`."""
-        return self._block_on(wait_calls.wait(self._attempt, name, type, timeout, prompt))
+        return self._block_on(self._wait(name, type, timeout, prompt))
 
     def _block_on(self, call: WaitCall) -> Any:
-        blocking = call._replace(origin=self._attempt.steps.origin(is_blocking=True))
-        return bridge.blocking(lambda _: self._attempt.waits.run(blocking))
+        return bridge.blocking(lambda _: self._attempt.waits.run(call))
 
     def checkpoint(self, state: Any, every: Duration | None = None) -> None:
         """See `Context.checkpoint`."""

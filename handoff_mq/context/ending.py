@@ -23,7 +23,7 @@ async def end_attempt(
     forgotten: Sequence[Entry] = (),
     kept: Sequence[Entry] = (),
 ) -> R | None:
-    """The record as it now stands, or None if the lease was lost.
+    """Writes the outcome. Returns the record as it now stands, or None if the lease was lost.
 
     The same write drops the `forgotten` journal entries, so that their steps run again, even in
     front of a decision among the `kept` ones.

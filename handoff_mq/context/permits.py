@@ -3,46 +3,60 @@
 import asyncio
 import logging
 import threading
-from dataclasses import dataclass
-from typing import Any
+from itertools import takewhile
+from typing import Any, Protocol
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import BEAT, GLANCE, POLL, ticks
 from handoff_mq.concurrency.lineage import current_branch
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon
-from handoff_mq.context.attempt import Attempt
 from handoff_mq.errors import ConfigError, LeaseLost
 from handoff_mq.limits.limit import Use, token_count
 from handoff_mq.limits.limiter import Done, Permit
 from handoff_mq.limits.rules.tickets import tenant_number
+from handoff_mq.outbox.writer import Outbox
+from handoff_mq.records.execution import Execution
 from handoff_mq.steps.failures import locate
-from handoff_mq.steps.open_steps import OpenStep, StepCall, current_step
+from handoff_mq.steps.open_steps import OpenStep, StepCall, current_step, outwards
+from handoff_mq.steps.steps import Steps
 from handoff_mq.steps.turns import Tasks
-from handoff_mq.waits.lending import Wait, current_slot
+from handoff_mq.store.leases import Lease
+from handoff_mq.waits.lending import Lender, Wait, current_slot
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 from handoff_mq.waits.suspension import Waiter
+from handoff_mq.waits.waits import Waits
 
 log = logging.getLogger("handoff_mq")
 
-_LOOK_SECONDS = 0.05
-"""Between the tries of a step that waits long to suspend its handler."""
-_REST_SECONDS = 0.5
-"""Between any other's looks at its lease. Hundreds may wait, and each look delays a hand-over."""
-_TELL_AFTER_MS = 1000
+
+class Attempt(Protocol):
+    """What a pass needs of the attempt whose step it belongs to."""
+
+    lease: Lease[Execution]
+    outbox: Outbox
+    slot: Lender | None
+
+    @property
+    def steps(self) -> Steps: ...
+
+    @property
+    def waits(self) -> Waits: ...
 
 
-@dataclass(eq=False)
 class Pass:
     """One call's way through a limit: `take`, then `settle` with its value, then `release`."""
 
-    _attempt: Attempt
-    _use: Use
+    def __init__(self, attempt: Attempt, use: Use) -> None:
+        self._attempt = attempt
+        self._use = use
+        self._new_permit()
 
-    def __post_init__(self) -> None:
+    def _new_permit(self) -> None:
+        """Readies the pass for one try of its step."""
         tenant = tenant_number(self._attempt.lease.record.envelope.tenant)
         self._permit = Permit(self._use.estimate, tenant)
-        self._place: Permit | None = self._permit
-        """What holds or asks for its place in the concurrency. None while that is lent."""
+        self._holder: Permit | None = self._permit
+        """The permit that holds or asks for its share of the concurrency. None while lent."""
         self._lock = threading.Lock()
         self._used: int | None = None
         self._is_released = False
@@ -61,31 +75,30 @@ class Pass:
 
     @property
     def has_place(self) -> bool:
-        place = self._place
-        return bool(self.exclusive and place and place.granted.done() and not self._is_released)
+        holder = self._holder
+        return bool(self.exclusive and holder and holder.granted.done() and not self._is_released)
 
     @property
     def places(self) -> int | None:
         return self._use.quota.concurrency
 
     async def take(self, step: OpenStep) -> None:
-        """Each try of a step takes a permit of its own."""
+        """Waits for a permit. Each try of a step takes one of its own."""
         call, limit = step.call, self._use.limit.name
-        outer = current_step.get() if self.exclusive else None
-        while outer and outer.is_running:
+        around = outwards(current_step.get() if self.exclusive else None)
+        for outer in takewhile(lambda one: one.is_running, around):
             if outer.call.gate and outer.call.gate.exclusive == limit:
                 raise ConfigError(
                     f"the step {call.name!r} is inside {outer.call.name!r}, which holds a permit "
                     f"of {limit!r}, so it could wait for ever; give uses= to only one of them"
                 )
-            outer = outer.outer
         if step.has_begun:
-            self.__post_init__()
+            self._new_permit()
         branch = current_branch.set(None)  # its timeouts are not the application's
         try:
             async with Wait(current_slot.get() or self._attempt.slot, step=step) as wait:
                 await self._wait(call.name, None if step.has_begun else call.origin.tasks, wait)
-                if not call.is_wait:  # the steps around it take their places back when it has ended
+                if not call.is_wait:  # the steps around it take back their permits at its end
                     wait.leave_at_once()
         except BaseException:
             self._used = 0
@@ -95,7 +108,7 @@ class Pass:
             current_branch.reset(branch)
 
     async def take_unrecorded(self, call: StepCall) -> None:
-        """For a call that a framework records by itself. It waits in memory."""
+        """Waits in memory for a permit, for a call that a framework records by itself."""
         steps = self._attempt.steps
         around = outer.path if (outer := steps.current()) else ()
         call = call._replace(is_wait=True, origin=call.origin._replace(tasks=None))
@@ -123,15 +136,15 @@ class Pass:
         try:
             wait.notice(is_brief=True)
             while not await _is_granted_soon(granted, was_long):
-                attempt.progress.require_active()
+                attempt.steps.progress.require_active()
                 waiter.is_idle = permit.is_long
                 if permit.is_long:
                     await self._suspend_or_tell(waiter)
             granted.result()
             waiter.is_idle = False
             if self._is_stored(name):
-                await attempt.progress.recorder.set_wait(name, None)
-            attempt.progress.require_active()
+                await attempt.steps.progress.recorder.set_wait(name, None)
+            attempt.steps.progress.require_active()
         except BaseException:
             granted.cancel()
             raise
@@ -140,44 +153,48 @@ class Pass:
         attempt.waits.ranks[limit] = permit.rank
 
     async def _suspend_or_tell(self, waiter: Waiter) -> None:
-        """A handler that must stay in memory says in its record what it is waiting for."""
+        """Suspends the handler, or else soon says in its record what it is waiting for."""
         attempt = self._attempt
         awaited = waiter.awaited = waiter.awaited._replace(rank=self._permit.rank)
         if await attempt.waits.suspension.consider(waiter):
             await asyncio.Future()  # until the worker cancels it, as it does every branch
-        if ticks() - self._permit.asked_at > _TELL_AFTER_MS and not self._is_stored(awaited.name):
-            await attempt.progress.recorder.set_wait(awaited.name, awaited)
+        if ticks() - self._permit.asked_at > 1000 * BEAT and not self._is_stored(awaited.name):
+            await attempt.steps.progress.recorder.set_wait(awaited.name, awaited)
 
     def _is_stored(self, name: str) -> bool:
         return any(wait.name == name for wait in self._attempt.lease.record.waits)
 
     def lend(self) -> None:
-        """Its step only waits, so another may have its place meanwhile."""
+        """Lets another step have this one's share of the concurrency, while this one only waits."""
         with self._lock:
-            if self._place and self.has_place:
-                self._use.release(self._place, None)
-                self._place = None
+            if self._holder and self.has_place:
+                self._use.release(self._holder, None)
+                self._holder = None
 
     async def take_back(self) -> None:
-        """Its step goes on only with a place, unless the whole attempt is being stopped."""
-        progress = self._attempt.progress
+        """Waits to get back a share that was lent, unless the whole attempt is being stopped."""
+        progress = self._attempt.steps.progress
         with self._lock:
-            if self._place is None and not self._is_released:
-                self._place = Permit(0, self._permit.tenant, rank=1, is_return=True)
-                self._place.granted.set_running_or_notify_cancel()
-                self._use.request(self._place)
-            if (place := self._place) is None or place is self._permit:
+            if self._holder is None and not self._is_released:
+                self._holder = Permit(0, self._permit.tenant, rank=1, is_return=True)
+                self._holder.granted.set_running_or_notify_cancel()
+                self._use.request(self._holder)
+            if (holder := self._holder) is None or holder is self._permit:
                 return
         loop, is_granted = asyncio.get_running_loop(), asyncio.Event()
-        place.granted.add_done_callback(lambda _: call_soon(loop, is_granted.set))
-        while not place.granted.done():
+        holder.granted.add_done_callback(lambda _: call_soon(loop, is_granted.set))
+        while not holder.granted.done():
             if self._is_released or progress.interruption or not progress.lease.is_open:
                 return
-            await wait_for(is_granted, _REST_SECONDS)
-        place.granted.result()
+            await wait_for(is_granted, POLL)
+        holder.granted.result()
 
     def settle(self, value: Any) -> None:
-        """The call has been paid for, so a mistake in `actual` must not lose its value."""
+        """Notes the tokens that the call has used.
+
+        The call has been paid for, so a mistake in `actual` is only logged, and does not lose its
+        value.
+        """
         try:
             if self._use.actual and (used := self._use.actual(value)) is not None:
                 self._used = token_count(used, "what actual returns")
@@ -186,11 +203,11 @@ class Pass:
             log.error("the limit %s keeps an estimate, as actual failed: %s", limit, locate(error))
 
     def release(self) -> None:
-        """From any thread. Only the first call counts."""
+        """Gives the permit back. Any thread may call it, and only the first call counts."""
         with self._lock:
             if not self._is_released:
-                if self._place and self._place is not self._permit:
-                    self._use.release(self._place, None)
+                if self._holder and self._holder is not self._permit:
+                    self._use.release(self._holder, None)
                 self._is_released = True
                 self._released = self._use.release(self._permit, self._used)
 
@@ -200,9 +217,14 @@ class Pass:
 
 
 async def _is_granted_soon(granted: asyncio.Future[None], was_long: asyncio.Future[None]) -> bool:
+    """Waits a little for a permit, and says whether it has come.
+
+    Hundreds of steps may wait, and each of their looks delays a hand-over. So a step looks often
+    only once its wait is long, and it is trying to suspend its handler.
+    """
     if not was_long.done():
         either = [granted, was_long]
-        await asyncio.wait(either, timeout=_REST_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, timeout=BEAT, return_when=asyncio.FIRST_COMPLETED)
     if was_long.done() and not granted.done():
-        await asyncio.wait([granted], timeout=_LOOK_SECONDS)
+        await asyncio.wait([granted], timeout=GLANCE)
     return granted.done()

@@ -81,7 +81,10 @@ class PublisherCall:
         invoke: Callable[[], Awaitable[Any]],
         made: Call | None = None,
     ) -> Any:
-        """A schedule has no `made`, as its key says all about its argument."""
+        """Returns the key's value, and calls the function if there is none yet.
+
+        `made` describes the arguments. A schedule has none, as its key says all about its argument.
+        """
         repository, outer = self._leases.repository(), current_attempt.get()
         parent = outer.lease.record if outer else None
         await self._outbox.ordered.admit(Direct(repository, BRIEF), self._route)
@@ -132,7 +135,11 @@ class PublisherCall:
                     lease.release()
 
     def _stored_arguments(self, made: Call | None) -> dict[str, bytes] | None:
-        """They are keyed, or they would confirm a guess. Never empty, which would not be stored."""
+        """Returns the digests of the arguments, for the record.
+
+        They are keyed, or they would confirm a guess at an encrypted value. The mapping is never
+        empty, since an empty one would not be stored.
+        """
         if made is None:
             return None
         digests, keyed = made.fingerprint().members or {}, self._payloads.cipher.keyed
@@ -149,7 +156,10 @@ class PublisherCall:
         return f"call, which differs in {', '.join(names)}" if names else ""
 
     async def _wait_for_other_call(self, handoff_id: str) -> None:
-        """A handler lends its slot meanwhile, as the other call may need one to finish."""
+        """Waits for another call with this key to end.
+
+        A handler lends its slot meanwhile, as the other call may need one to finish.
+        """
         repository, pauses = self._leases.repository(), poll_pauses()
         async with Wait(current_slot.get()) as wait:
             while True:
@@ -164,7 +174,7 @@ class PublisherCall:
         return is_running and (call.due_at > now or self._leases.holds(call))
 
     def _take(self, old: Execution | None, envelope: Envelope) -> Execution | None:
-        """The record that makes the call ours, or None while it is running elsewhere."""
+        """Returns the record that makes the call ours, or None while it is running elsewhere."""
         now = envelope.sent_at
         lease_end = now + self._leases.lease_ms
         if old is None:

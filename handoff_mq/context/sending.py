@@ -32,9 +32,9 @@ def stage(
     packed = payloads.pack_here(encoded, shelf.adding_if_met if shelf else privately)
     options = options.ordered(route, state)
     attempt.steps.setbacks.note_going_on(attempt.steps.origin().branch, f"a send to {route.name}")
-    if key is None:  # what is saved with a step that we cannot trace has no place in a replay
-        is_placed = owners in ([OUTSIDE], [attempt.steps.current()]) and not _is_given_up()
-        key = attempt.keyless.staged(route.name, caller) if is_placed else new_id()
+    if key is None:  # a replay cannot come again to a send that we cannot trace to its step
+        is_traced = owners in ([OUTSIDE], [attempt.steps.current()]) and not _is_given_up()
+        key = attempt.steps.keys.staged(route.name, caller) if is_traced else new_id()
     parent, now = attempt.lease.record.envelope, attempt.lease.clock.now()
     envelope = address(route, key, packed.checkpoint, now, parent)
     with attempt.outbox.tracer.create(route.name, envelope.id):
@@ -45,7 +45,7 @@ def stage(
 
 
 def shelf_for(attempt: Attempt, route: Route, options: Options) -> Shelf | None:
-    """None if a send must not share chunks with this handoff."""
+    """Returns the chunks that a send may share with this handoff, or None if it must share none."""
     own = attempt.lease.record.envelope.subject
     is_same_subject = options.stored_subject(attempt.outbox.payloads.cipher, own) == own
     is_local = attempt.outbox.serves(route) and attempt.outbox.sharing.stays_here(route)
@@ -53,7 +53,7 @@ def shelf_for(attempt: Attempt, route: Route, options: Options) -> Shelf | None:
 
 
 async def build_on(attempt: Attempt, child: Envelope, result: Listing) -> None:
-    """The result of a child that it has asked stays for as long as it may run."""
+    """Lets sends share the chunks of a child's result, which stay while the parent may run."""
     if (
         child.subject == attempt.lease.record.envelope.subject
         and await attempt.progress.shelf.open()
@@ -64,7 +64,7 @@ async def build_on(attempt: Attempt, child: Envelope, result: Listing) -> None:
 async def pack(
     attempt: Attempt, route: Route, id_: str, encoded: Encoded, options: Options
 ) -> Packed:
-    """For a send that is written under this attempt's lease."""
+    """Cuts a state into parts, for a send that is written under this attempt's lease."""
     payloads = attempt.outbox.payloads
     if encoded.checkpoint.size < CHUNKED_FROM:
         return payloads.pack_here(encoded)
@@ -84,23 +84,23 @@ async def pack(
 
 
 def _owners(attempt: Attempt) -> list[object]:
-    if current_attempt.get() is not attempt:  # a pool's thread, which any open step may have used
-        running = [step for step in attempt.steps.open.all() if step.is_running]
-        return [step for step in running if not step.call.is_wait] or [OUTSIDE]
+    """Returns the steps that a send being staged may belong to."""
+    if current_attempt.get() is not attempt:  # it is a thread pool's job, maybe for any step
+        return [*attempt.steps.open.running()] or [OUTSIDE]
     return [attempt.steps.current() or OUTSIDE]
 
 
 async def key_for_send(attempt: Attempt, channel: str, sha256: bytes) -> str:
-    """The key of a keyless send: the same one if its step is cut off and sends it again."""
+    """Returns the key of a keyless send. It is the same if its step is cut off and sends again."""
     step = current_step.get()
     if step is None or step.owner is not attempt.steps:
         raise ConfigError(
             "a send with no key would be repeated by a retry; "
             "give it a key, send it inside ctx.step, or use ctx.send_on_complete"
         )
-    key = attempt.keyless.sent(step, channel)
+    key = attempt.steps.keys.sent(step, channel)
     if attempt.lease.record.history and not any(entry.code_version for entry in attempt.entries):
-        old = attempt.keyless.sent_by_format_1(step, channel, sha256)
+        old = attempt.steps.keys.sent_by_format_1(step, channel, sha256)
         if (await attempt.lease.repository().read(derive_id(channel, old), HANDLER)).delivery:
             return old
     return key

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 
 from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.clock import GLANCE
 from handoff_mq.concurrency.retries import HANDLER, LockTimeout, log_failure
 from handoff_mq.concurrency.tasks import next_beat
 from handoff_mq.errors import LeaseLost, TooLarge, TooManyEvents
@@ -23,10 +24,9 @@ from handoff_mq.records.rows import Change, PartKey, Parts
 from handoff_mq.store.leases import Lease
 from handoff_mq.store.repository import Repository
 
-_BEAT_SECONDS = 0.05
-"""All the handlers of a process write on the same beat, and so share a round trip."""
 _UNLESS_LOCKED = HANDLER._replace(lock=0)
-"""The lock may be the handler's own, whose completion is about to wait for this write."""
+"""A write of events gives up at a lock. The lock may be held by the handler's own transaction,
+whose completion is about to wait for this write."""
 
 
 class _NothingToWrite(Exception):
@@ -56,7 +56,7 @@ class Emitter:
         lease.rider = self._ride
 
     async def recall(self) -> None:
-        """Before a replay, which will neither retract nor store what it says unchanged."""
+        """Reads what the handler's own code has emitted, so that a replay does not repeat it."""
         record = self._lease.record
         if record.stream and (first := record.stream.unsettled.get(OWN_CODE)):
             load = Direct(self._lease.repository(), HANDLER).load
@@ -66,7 +66,7 @@ class Emitter:
             self._said = deque(found)
 
     def retract_unsaid(self) -> None:
-        """The handler has gone on without saying the rest again."""
+        """Retracts the earlier events that the replay has gone past without emitting them again."""
         with self._lock:
             self._retract_unsaid()
 
@@ -100,7 +100,7 @@ class Emitter:
         return True
 
     def retract(self, step: str) -> None:
-        """The step is about to run again. This does nothing unless it has emitted."""
+        """Retracts the events of a step that is about to run again, if it has any."""
         with self._lock:
             if step in self._unsettled:
                 self._unsettled.remove(step)
@@ -114,13 +114,14 @@ class Emitter:
             contextvars.Context().run(bridge.submit, self._flush())
 
     def _unstored(self, record: Execution) -> list[Emitted]:
-        """Call it with the lock held."""
+        """Returns the events that this record does not have yet. Call it with the lock held."""
         count = record.stream.events if record.stream else 0
         del self._pending[: count - self._before]
         self._before = max(count, self._before)
         return self._pending
 
     def _ride(self, record: Execution) -> tuple[Execution, Parts]:
+        """Adds the pending events to a write of the execution. The lease calls it for each one."""
         with self._lock:
             pending = self._unstored(record).copy()
         stream, most = record.stream or Stream(), events.CURSORS_PER_BATCH - 1
@@ -133,7 +134,7 @@ class Emitter:
 
     async def _flush(self) -> None:
         while True:
-            await next_beat(_BEAT_SECONDS)
+            await next_beat(GLANCE)  # all handlers write together, and share a round trip
             with self._lock:
                 is_over = self.is_held or not self._lease.is_open
                 if is_over or not self._unstored(self._lease.record):
@@ -149,6 +150,7 @@ class Emitter:
     async def _build(
         self, _: Repository, old: Execution, lease_end: int
     ) -> tuple[Execution, Change]:
+        """Makes a write that only carries events. `old` has had them added by `_ride`."""
         if self.is_held or old is self._lease.record:
             raise _NothingToWrite
         new = old.progressed(lease_end)

@@ -22,7 +22,7 @@ async def read_batches(
     trusting: bool = False,
     is_encrypted: object = False,
 ) -> list[list[Emitted]]:
-    """From the number `first`, as far as they go. Raises `Refused` for a damaged one."""
+    """Reads batches from the number `first`, as far as they go. A damaged one raises `Refused`."""
     keys = [events.batch_key(handoff_id, first + at) for at in range(min(most, _MOST_PER_READ))]
     batches = []
     for key, part in zip(keys, await load(keys, len(keys) * _USUAL_BYTES), strict=True):
@@ -36,7 +36,7 @@ async def read_batches(
 async def standing(
     load: Load, payloads: Payloads, envelope: Envelope, stream: Stream, step: str, first: int
 ) -> list[tuple[int, bytes]]:
-    """A step's events from the cursor `first` on that no retraction has withdrawn."""
+    """Returns a step's events from the cursor `first` on that no retraction has withdrawn."""
     found: list[tuple[int, bytes]] = []
     for start in range(first // CURSORS_PER_BATCH, stream.batches + 1, _MOST_PER_READ):
         most = stream.batches + 1 - start
@@ -54,7 +54,7 @@ async def standing(
 
 
 async def summarize(load: Load, payloads: Payloads, handoff_id: str) -> Stream | None:
-    """For a record that has lost its summary. Raises `Refused`."""
+    """Makes the summary again, for a record that has lost it. A damaged batch raises `Refused`."""
     batches: list[list[Emitted]] = []
     while more := await read_batches(
         load, payloads, handoff_id, len(batches) + 1, len(batches) + 1

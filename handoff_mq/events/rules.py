@@ -10,7 +10,7 @@ from handoff_mq.records.rows import PartKey
 MOST_EVENTS, MOST_BYTES, LARGEST_EVENT = 100_000, 16 << 20, 64 << 10
 
 CURSORS_PER_BATCH = 1000
-"""A cursor is its batch's number times this, plus its place. The last place is kept for the end."""
+"""A cursor is its batch's number times this, plus its index. The last index is kept for the end."""
 OWN_CODE = ""
 """Stands for the step of what a handler emits outside any."""
 CUT = b""
@@ -26,7 +26,7 @@ class Emitted(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """The parts hold all that this does, so it can be made again from them."""
+    """An execution's summary of its events. If it is lost, it can be made again from the parts."""
 
     batches: int = 0
     events: int = 0
@@ -35,7 +35,7 @@ class Stream(NamedTuple):
     """For each step that has emitted and may run again, the cursor of its first event."""
 
     def after(self, batch: Sequence[Emitted]) -> tuple["Stream", list[Emitted]]:
-        """With one more batch, whose retractions are told what they withdraw."""
+        """Returns the summary with one more batch, and the batch with its retractions filled in."""
         number, unsettled, filled = self.batches + 1, dict(self.unsettled), []
         for cursor, (step, data) in enumerate(batch, number * CURSORS_PER_BATCH):
             if isinstance(data, bytes):
@@ -47,7 +47,7 @@ class Stream(NamedTuple):
         return Stream(number, self.events + len(batch), size, unsettled), filled
 
     def settled(self, step: str) -> "Stream":
-        """What the step has emitted stands, since it will not run again."""
+        """Returns the summary once a step's events stand, since it will not run again."""
         return self._replace(unsettled={s: at for s, at in self.unsettled.items() if s != step})
 
 

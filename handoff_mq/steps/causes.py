@@ -1,4 +1,4 @@
-"""Which exceptions lie behind an exception."""
+"""Finds which exceptions lie behind an exception."""
 
 from collections.abc import Container
 
@@ -6,10 +6,10 @@ from handoff_mq.errors import Reject, Stale
 
 
 def causes(error: BaseException, relayed: Container[int] = ()) -> list[BaseException]:
-    """The error, what it was raised from or in place of, and what it groups, to any depth.
+    """Returns the error, what it was raised from or in place of, and what it groups, to any depth.
 
-    `relayed` has the ids of errors that were made elsewhere and raised again, as a step's are.
-    Like a group, such an error replaces nothing that its new raiser happened to be handling.
+    `relayed` has the ids of errors that were made elsewhere and raised again, as a step's are. Like
+    a group, such an error replaces nothing that its new raiser happened to be handling.
     """
     found: dict[int, BaseException] = {}  # by identity: an exception may not be hashable
     waiting: list[BaseException | None] = [error]
@@ -31,7 +31,7 @@ def comes_of(error: BaseException, others: list[BaseException]) -> bool:
 
 
 def ungrouped(error: BaseException) -> BaseException:
-    """A verdict keeps its meaning when a `TaskGroup` wraps it."""
+    """Returns the `Reject` or `Stale` in a `TaskGroup`'s error, so that it keeps its meaning."""
     if isinstance(error, BaseExceptionGroup):
         first, *others = map(ungrouped, error.exceptions)
         if isinstance(first, Reject | Stale) and all(type(e) is type(first) for e in others):

@@ -1,8 +1,8 @@
-"""Finds what a step has changed in its arguments, and makes those changes again in place.
+"""Finds what a step has changed in its arguments, and makes those changes again in a replay.
 
-A step may return an object that it was given, such as the order that it picked from a list.
-
-The handler may then change it under either name. So a replay returns that object, and no copy.
+A step may also return an object that it was given, such as the order that it picked from a list. We
+call that an *alias*. The handler may then change it under either name, so a replay returns that
+very object, and no copy.
 """
 
 import copyreg
@@ -23,14 +23,14 @@ class Change(NamedTuple):
     member: str
     before: bytes
     after: bytes
-    """Digests."""
+    """The member's digests before and after the step."""
     data: bytes
     version: int = 0
-    """The channel's, if the member is of the channel's own class and so follows its migrations."""
+    """The channel's version, if the member is of its class and so follows its migrations."""
 
 
 def changed(call: Call) -> Iterator[tuple[str, Member, Member]]:
-    """The name of each member that is not as it was, with what it was and what it is."""
+    """Yields the name of each member that has changed, with what it was and what it is."""
     now = {n: m for n, m in call.members.items() if m.owner is None and not is_immutable(m.value)}
     for name, owner in call.objects.items():
         for attribute, value in (call.digester.attributes(owner) or {}).items():
@@ -44,7 +44,10 @@ def changed(call: Call) -> Iterator[tuple[str, Member, Member]]:
 
 
 def is_incidental(member: str) -> bool:
-    """Whether it may well be a client that was opened on first use, and need not be stored."""
+    """Whether a change to the member may be left out if it cannot be stored.
+
+    An attribute of `self`, or a private one, may well be a client that was opened on first use.
+    """
     return member.startswith("self.") or "._" in member
 
 
@@ -55,7 +58,11 @@ def require_restorable(name: str, member: Member) -> None:
 
 
 def restore(call: Call, change: Change, value: Any) -> None:
-    """An attribute that does not count is left alone if anything else has changed it since."""
+    """Makes a recorded change again, in the call's own arguments.
+
+    An attribute of `self` that is no part of the fingerprint is left alone if anything else has
+    changed it since.
+    """
     argument, _, attribute = change.member.partition(".")
     member, digest = call.members.get(change.member), call.digester.digest
     if not attribute:
@@ -68,9 +75,9 @@ def restore(call: Call, change: Change, value: Any) -> None:
 
 
 def _merged(target: Any, source: Any, digest: Callable[[Any], bytes]) -> Any:
-    """`target` made equal to `source`, so that all who hold it or a part of it see the change.
+    """Makes `target` equal to `source` and returns it, so that all who hold it see the change.
 
-    Or `source` itself, where `target` cannot change.
+    The same goes for each object inside it. Where `target` cannot change, it returns `source`.
     """
     if type(target) is not type(source) or is_immutable(source):
         return source
@@ -103,10 +110,10 @@ def _merged(target: Any, source: Any, digest: Callable[[Any], bytes]) -> Any:
 
 def _merged_items(old: list[Any], new: list[Any], digest: Callable[[Any], bytes]) -> list[Any]:
     """An item that has only moved stays the same object, and so does one that changed in place."""
-    places: defaultdict[bytes, deque[int]] = defaultdict(deque)
+    indexes: defaultdict[bytes, deque[int]] = defaultdict(deque)
     for at, item in enumerate(old):
-        places[digest(item)].append(at)
-    found = [same.popleft() if (same := places.get(digest(item))) else None for item in new]
+        indexes[digest(item)].append(at)
+    found = [same.popleft() if (same := indexes.get(digest(item))) else None for item in new]
     spare = set(range(len(old))).difference(found)
     return [
         old[was] if was is not None else _merged(old[at], item, digest) if at in spare else item
@@ -115,7 +122,7 @@ def _merged_items(old: list[Any], new: list[Any], digest: Callable[[Any], bytes]
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
-    """Past any validator or setter, which ran when the step made the change."""
+    """Sets an attribute past any validator or setter, which ran when the step made the change."""
     cls = type(owner)
     if getattr(owner, name, _set) is value:
         return None
@@ -128,31 +135,39 @@ def _set(owner: Any, name: str, value: Any) -> None:
         owner.__pydantic_fields_set__.add(name)
 
 
-def found(call: Call, value: Any) -> list[list[Any]]:
-    """Of the value and its items, among the members and theirs. A place of None is the whole."""
+def find_aliases(call: Call, value: Any) -> list[list[Any]]:
+    """Finds where the step's value, or an item of it, is one of the call's members or their items.
+
+    Each alias is `[index in the value, member's name, index in the member]`. An index of None
+    stands for the whole.
+    """
     if is_immutable(value) or not (given := _given(call)):
         return []
     parts = [value, *_items(value)]
     aliases, returned = [], set(map(id, parts))
     for name, member in given.items():
         if id(member) in returned or not returned.isdisjoint(map(id, _items(member))):
-            places = {id(one): at for at, one in [(None, member), *enumerate(_items(member))]}
+            indexes = {id(one): at for at, one in [(None, member), *enumerate(_items(member))]}
             aliases += [
-                [at - 1 if at else None, name, places[id(part)]]
+                [at - 1 if at else None, name, indexes[id(part)]]
                 for at, part in enumerate(parts)
-                if id(part) in places and not is_immutable(part)
+                if id(part) in indexes and not is_immutable(part)
             ]
     return aliases[:1] if aliases and aliases[0][0] is None else aliases
 
 
-def restored(call: Call, aliases: Sequence[Sequence[Any]], value: Any) -> Any:
-    """Each part is replaced only by an equal one, as the record may be answering by name."""
+def restore_aliases(call: Call, aliases: Sequence[Sequence[Any]], value: Any) -> Any:
+    """Returns the recorded value with the call's own objects in place of their copies.
+
+    A copy is replaced only by an equal object, since a record that answers by name may have been
+    made with other arguments.
+    """
     digest, given = call.digester.digest, _given(call)
     held = {name: list(_items(member)) for name, member in given.items()}
     parts = list(_items(value))
-    for at, name, place in aliases:
-        if name in given and (place or 0) < max(len(held[name]), place is None):
-            own = given[name] if place is None else held[name][place]
+    for at, name, index in aliases:
+        if name in given and (index or 0) < max(len(held[name]), index is None):
+            own = given[name] if index is None else held[name][index]
             if at is None:
                 return own if digest(own) == digest(value) else value
             parts[at] = own if digest(own) == digest(parts[at]) else parts[at]

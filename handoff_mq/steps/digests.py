@@ -2,8 +2,6 @@
 
 Data counts by value, and so does an object of the application's own, by its attributes. A *live*
 object counts by its class: one that can be closed, and a library's that is not data.
-
-What counts of a library's object that is plainly data, though a state could not hold it.
 """
 
 import copyreg
@@ -31,34 +29,6 @@ from handoff_mq.state.forms import MAX_DEPTH, form_of
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.lazy import Lazy, opened
 
-_OF_COLLECTIONS = ("builtins", "collections", "collections.abc", "array")
-_BODIES = ("_content", "body", "json", "data", "_data", "params")
-
-
-def contents(value: Any) -> Any:
-    """None for any other object."""
-    cls = type(value)
-    if cls.__module__ in _OF_COLLECTIONS and issubclass(cls, Collection):
-        return dict(value) if issubclass(cls, Mapping) else list(map(_plain, value))
-    if cls is slice:
-        return [value.start, value.stop, value.step]
-    if cls.__module__ == "numpy" and hasattr(cls, "tolist"):
-        return [value.tolist()]
-    if issubclass(cls, Message):  # sending it makes up a boundary, which its type then holds
-        headers = [[k, str(v)] for k, v in value.items() if k.lower() != "content-type"]
-        return [headers, value.get_payload()]
-    if cls.__name__ in ("Request", "PreparedRequest") and not issubclass(cls, Mapping):
-        held = vars(value)
-        url = held.get("url") or held.get("_full_url")
-        return url and [held.get("method"), str(url), *map(held.get, _BODIES)]
-    return None
-
-
-def _plain(item: Any) -> Any:
-    """An item of a `UserString` is another."""
-    return str(item) if type(item).__name__ == "UserString" else item
-
-
 DIGEST_BYTES = 12
 FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial, type)
 
@@ -66,11 +36,13 @@ _encode = Encoder(order="deterministic").encode
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 _SCALARS = (NoneType, bool, int, float, str, bytes)
 _CLOSERS = ("close", "aclose", "__exit__", "__aexit__")
+_OF_COLLECTIONS = ("builtins", "collections", "collections.abc", "array")
+_BODIES = ("_content", "body", "json", "data", "_data", "params")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class _HoldsALiveObject(Exception):
-    """So the library's object that is being walked is live as a whole, as an agent is."""
+    """Raised inside a library's object, such as an agent, to make the whole of it count as live."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,17 +50,18 @@ class Digester:
     """Digests the values of one attempt's calls."""
 
     salt: str
-    """So that a digest cannot be looked up in a table of likely values."""
+    """Goes into each digest, so that nobody can look one up in a table of likely values."""
     home: str
     """The handler's package, which is the application's own even if it is installed."""
     customs: Mapping[type, Custom]
     undoable: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """By their ids, the values of steps that may be undone, and then made again with others."""
+    """The values of the steps that have an undo, by their ids. Such a value counts even where a
+    lambda captures it, since the step gives another if it is undone and made again."""
     callee: str = "step"
-    """An object counts as shared only among the calls of one kind."""
+    """The kind of call. An object counts as shared only among the calls of one kind."""
 
     def digest(self, value: Any, live: list[object] | None = None) -> bytes:
-        """Empty if the value cannot be read. The live objects in it are added to `live`."""
+        """Returns no bytes if the value cannot be read. Its live objects are added to `live`."""
         try:
             tree = _Walk(self, [] if live is None else live).tree(value, 0)
             return hashlib.sha256(_encode([self.salt, tree])).digest()[:DIGEST_BYTES]
@@ -96,12 +69,12 @@ class Digester:
             return b""
 
     def is_library(self, definition: Any) -> bool:
-        """For a class or a function."""
+        """Whether a class or function belongs to an installed package other than the handler's."""
         package = (getattr(definition, "__module__", None) or "").partition(".")[0]
         return package != self.home and _is_installed(package)
 
     def attributes(self, value: Any) -> dict[str, Any] | None:
-        """Those of an object of the application's own, and None for any other value."""
+        """Returns the attributes of an object of the application's own, and otherwise None."""
         cls = type(value)
         if self.is_library(cls) and cls.__name__ not in ("SimpleNamespace", "Namespace"):
             return None
@@ -136,7 +109,7 @@ def counts(cls: type, name: str, value: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def made_from(cls: type) -> dict[str, bool]:
-    """The parameters of a class's constructor, each with whether it is required."""
+    """Returns the parameters of a class's constructor, each with whether it is required."""
     try:
         parameters = inspect.signature(cls).parameters.values()
     except (TypeError, ValueError):
@@ -161,7 +134,7 @@ def is_immutable(value: Any) -> bool:
 
 
 def name_of(definition: Any) -> str:
-    """Without its module, so that it may move to another."""
+    """Returns the name of a function or class without its module, so that it may be moved."""
     is_named = issubclass(type(definition), FUNCTIONS) and type(definition) is not partial
     name: str = (definition if is_named else type(definition)).__qualname__
     return name.rpartition("<locals>.")[2]
@@ -226,7 +199,7 @@ class _Walk:
         if form := form_of(cls):
             with suppress(Exception):  # as for an array of objects
                 return _tagged(form.name, self.tree(list(form.split(value)), depth))
-        if (data := contents(value)) is not None:
+        if (data := _contents(value)) is not None:
             return _tagged(cls.__name__, self.tree(data, depth))
         if key := _row_key(value):
             return _tagged(cls.__name__, self.tree(key, depth))
@@ -252,8 +225,36 @@ class _Walk:
         return _tagged("live", name_of(value))
 
 
+def _contents(value: Any) -> Any:
+    """Returns what counts of a library's object that is plainly data, though no state could hold
+    it.
+
+    It returns None for any other object.
+    """
+    cls = type(value)
+    if cls.__module__ in _OF_COLLECTIONS and issubclass(cls, Collection):
+        return dict(value) if issubclass(cls, Mapping) else list(map(_plain, value))
+    if cls is slice:
+        return [value.start, value.stop, value.step]
+    if cls.__module__ == "numpy" and hasattr(cls, "tolist"):
+        return [value.tolist()]
+    if issubclass(cls, Message):  # sending it makes up a boundary, which its type then holds
+        headers = [[k, str(v)] for k, v in value.items() if k.lower() != "content-type"]
+        return [headers, value.get_payload()]
+    if cls.__name__ in ("Request", "PreparedRequest") and not issubclass(cls, Mapping):
+        held = vars(value)
+        url = held.get("url") or held.get("_full_url")
+        return url and [held.get("method"), str(url), *map(held.get, _BODIES)]
+    return None
+
+
+def _plain(item: Any) -> Any:
+    """Turns a `UserString` into text, since each of its items is another `UserString`."""
+    return str(item) if type(item).__name__ == "UserString" else item
+
+
 def _captured_by(fn: Any) -> dict[str, Any]:
-    """The variables of a lambda that cannot change."""
+    """Returns the immutable variables that a lambda has captured."""
     found = {}
     if type(fn) is FunctionType and fn.__name__ == "<lambda>":
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):

@@ -1,9 +1,8 @@
-"""Describing an application's exception, whatever is in it.
+"""Describes an application's exception for a record or a log, whatever is in it.
 
-Takes credentials out of an error's text, before it is stored and sent on in a notice.
-
-Text has no structure to go by, so a credential is known by what stands in front of it, or by the
-prefix that its issuer gives it. Every repetition is bounded or anchored, as a text may be huge.
+Credentials are taken out of its text, since that is stored, and sent on in notices. Text has no
+structure to go by, so a credential is known by what stands in front of it, or by the prefix that
+its issuer gives it. Every repetition in the patterns is bounded or anchored, as a text may be huge.
 """
 
 import re
@@ -32,7 +31,7 @@ _NAME = (
     r"|token|secret|passw(?:or)?d|pwd|signature|credentials?)"
 )
 _OPAQUE = r"(?=[\w.~+/-]{0,200}\d|[\w~+/-]{20})[\w.~+/=-]{6,}"
-"""Unlike a word of a sentence, or a name in a traceback's line of code."""
+"""Matches a token, but not a word of a sentence, or a name in a traceback's line of code."""
 
 _AFTER = (
     (r"(?<=\w)://", r"""[^\s/?#"<>]{1,2000}(?=@)"""),
@@ -49,20 +48,14 @@ _AFTER = (
 _RULES = [re.compile(f"({before}){secret}", re.IGNORECASE) for before, secret in _AFTER]
 
 
-def without_credentials(text: str) -> str:
-    """A URL loses its whole query, as it does in a step's record."""
-    for rule in _RULES:
-        text = rule.sub(rf"\1{_HIDDEN}", text)
-    return text
-
-
 _MOST_KINDS = 5
 """How many kinds of error a group's summary names. The rest are only counted."""
 _ROOM_FOR_MESSAGES = 150
 """Characters that the kinds in a group share, so that one long message hides no other's name."""
 _LONGEST_LISTED = 400
 _LONGEST_SEARCHED = 50_000
-"""For credentials. It is far more than is kept, so that no cut hides one from the search."""
+"""How many characters are searched for credentials. It is far more than is kept, so that no cut
+hides one from the search."""
 
 Errors = list[BaseException]
 Kinds = dict[str, Errors]
@@ -79,22 +72,30 @@ def outcome_of(error: BaseException) -> Outcome:
 
 
 def describe(error: BaseException) -> str:
-    """For the record in the store: one line that says what happened, then the traceback."""
+    """Returns the text for the record: one line that says what happened, and then the traceback."""
     summary = _summarize_group(error) if isinstance(error, BaseExceptionGroup) else _line(error)
-    trace = without_credentials(printable(_traceback(error), _LONGEST_SEARCHED))
+    trace = _without_credentials(printable(_traceback(error), _LONGEST_SEARCHED))
     return f"{printable(summary, 500)}\n\n{printable(trace, MAX_DETAIL - 700)}"
 
 
 def headline(detail: str) -> str:
-    """What a list of dead letters shows of a record's detail."""
+    """Returns what a list of dead letters shows of a record's detail."""
     return _cut(detail.partition("\n")[0], _LONGEST_LISTED)
 
 
 def locate(error: BaseException) -> str:
-    """For logs and spans: where it was raised, but not its text, which may quote the state."""
+    """Says where an error was raised, for logs and spans, but not its text, which may quote a
+    state."""
     if not isinstance(error, BaseExceptionGroup):
-        return _name_and_place(error)
-    return _enumerate(error, _kinds(error, _name_and_place), lambda _: "")
+        return _name_and_location(error)
+    return _enumerate(error, _kinds(error, _name_and_location), lambda _: "")
+
+
+def _without_credentials(text: str) -> str:
+    """Hides each credential in a text. A URL loses its whole query, as in a step's record."""
+    for rule in _RULES:
+        text = rule.sub(rf"\1{_HIDDEN}", text)
+    return text
 
 
 def _line(error: BaseException) -> str:
@@ -134,13 +135,13 @@ def _enumerate(group: BaseException, kinds: Kinds, about: Callable[[Errors], str
 
 
 def _message(error: BaseException) -> str:
-    """The first line of its text that says anything."""
+    """Returns the first line of the error's text that says anything."""
     try:
         text = str(error)
     except Exception as failure:
         return f"<its __str__ raised {type(failure).__name__}>"
     line = next(iter(text.strip().splitlines()), "")
-    return without_credentials(printable(line, _LONGEST_SEARCHED))
+    return _without_credentials(printable(line, _LONGEST_SEARCHED))
 
 
 def _cut(text: str, limit: int) -> str:
@@ -163,8 +164,8 @@ def _is_ours(frames: TracebackType) -> bool:
     return str(frames.tb_frame.f_globals.get("__name__")).startswith("handoff_mq.")
 
 
-def _name_and_place(error: BaseException) -> str:
+def _name_and_location(error: BaseException) -> str:
     origin = error.__cause__ if isinstance(error, TaskExited) else None
     frames = traceback.extract_tb((origin or error).__traceback__)
-    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{place}"
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}{where}"

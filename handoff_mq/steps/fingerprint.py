@@ -1,7 +1,9 @@
-"""What a call is made of, so that a replay can tell whether it is making the same one.
+"""Takes a call apart, so that a replay can tell whether it is making the same one.
 
-A call has *members*, each with a name and a digest: its arguments, what a lambda has captured,
-and the attributes of the application's objects among them, as in `order.total` or `self.owner`.
+A call has *members*, each with a name and a digest: its arguments, what a lambda has captured, and
+the attributes of the application's objects among them, as in `order.total` or `self.owner`. A
+member *counts* if a replay must give it the same value. It is *watched* if the step's changes to it
+are recorded. An object is *shared* if another attempt has used it too, as happens to a client.
 """
 
 import inspect
@@ -34,9 +36,11 @@ class Fingerprint(NamedTuple):
     function: str
     """A short name without the module, such as "refund", "Payments.refund" or "<lambda>"."""
     whole: bytes = b""
-    """Equal for a call that was only renamed. Empty if too little of the call can be seen."""
+    """One digest of the whole call, by which a renamed step is recognised. It is empty if too
+    little of the call can be seen."""
     members: Mapping[str, bytes] | None = None
-    """An empty digest counts for nothing. None in format 1, whose digests were made otherwise."""
+    """The digest of each member. An empty one matches anything. This is None in a record of format
+    1, whose digests were made otherwise."""
 
 
 class Member(NamedTuple):
@@ -45,7 +49,7 @@ class Member(NamedTuple):
     value: Any
     digest: bytes
     counts: bool
-    """If not, it is only watched for a change."""
+    """Whether a replay must give the same value. If not, it is only watched for a change."""
     owner: Any = None
     """The object that it is an attribute of."""
 
@@ -60,7 +64,7 @@ class Call:
         """The arguments whose attributes are members, and watched."""
         self.live: list[object] = []
         self.connections: list[Any] = []
-        """Those that its function has, and that `tx=` knows."""
+        """The database connections that its function can reach, of the kinds that `tx=` takes."""
         self.digester = digester
         self._at_default: set[str] = set()
         self._shared: set[str] = set()
@@ -72,7 +76,7 @@ class Call:
 
     @classmethod
     def about(cls, digester: Digester, function: str, **values: Any) -> "Call":
-        """For a wait or an agent's run."""
+        """Describes a wait or an agent's run by the values that a replay must give again."""
         call = cls(digester, function)
         for name, value in values.items():
             call.members[name] = Member(None, digester.digest(value), True)
@@ -108,7 +112,10 @@ class Call:
     def of_publisher(
         cls, digester: Digester, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> "Call":
-        """Only its arguments count. It is decorated in its class, so `self` comes among them."""
+        """Describes a publisher's call, of which only the arguments count.
+
+        A method is decorated in its class, before it is bound, so `self` comes among them.
+        """
         code = getattr(inspect.unwrap(fn), "__code__", None)
         if args and type(fn) is FunctionType and code and code.co_varnames[:1] == ("self",):
             fn, args = MethodType(fn, args[0]), args[1:]
@@ -119,14 +126,17 @@ class Call:
         return call
 
     def watch(self, name: str, value: Any) -> None:
-        """What the step changes in it is recorded, but it is no part of which call this is."""
+        """Adds a value whose changes are recorded, but which does not count."""
         known = set(self.members)
         self._add_argument(name, value)
         for added in self.members.keys() - known:
             self.members[added] = self.members[added]._replace(counts=False)
 
     def fingerprint(self) -> Fingerprint:
-        """A captured variable that the step has set counts for nothing: it is the step's own."""
+        """Returns what the record keeps of this call.
+
+        A captured variable that the step has set does not count, since it is the step's own output.
+        """
         members = {name: one.digest for name, one in self.members.items() if one.counts}
         members |= dict.fromkeys(self._left_out, b"")
         is_whole = self._is_whole and all(one.digest for one in self.members.values())
@@ -140,12 +150,12 @@ class Call:
         return Fingerprint(self.function, whole, members)
 
     def mutable(self) -> dict[str, Any]:
-        """The arguments that the step could change."""
+        """Returns the arguments that the step could change."""
         direct = {name: one.value for name, one in self.members.items() if one.owner is None}
         return {name: v for name, v in direct.items() if not is_immutable(v)} | self.objects
 
     def differences(self, recorded: Fingerprint) -> list[str]:
-        """The names of the members that are not as they were recorded."""
+        """Returns the names of the members that are not as they were recorded."""
         was = recorded.members or {}
         now = {name: one.digest for name, one in self.members.items() if one.counts}
         return sorted(
@@ -165,7 +175,10 @@ class Call:
             self._add_object(name, value, held, by_identity=is_service, is_watched=not is_service)
 
     def _add_receiver(self, receiver: Any) -> None:
-        """It is often a client or a log, whose attributes change from call to call."""
+        """Adds a method's `self`, of which only the attributes that it was made from count.
+
+        It is often a client or a log, whose other attributes change from call to call.
+        """
         if (held := self._attributes(receiver)) is not None:
             is_watched = not _is_shared(receiver, self.digester)
             self._add_object("self", receiver, held, by_identity=True, is_watched=is_watched)
@@ -202,7 +215,11 @@ class Call:
                     self._capture(name, value)
 
     def _capture(self, name: str, value: Any) -> None:
-        """What is mutable may be a log or a cache, so it tells only a rename from another call."""
+        """Adds a mutable variable that the function has captured.
+
+        It may be a log or a cache, so it does not count. It only helps to tell a renamed step from
+        a different call.
+        """
         if (held := self._attributes(value)) is not None and not layout_of(type(value)):
             value = _identity(type(value), held, only_immutable=True)
         if isinstance(value, list | dict | set) and len(value) > _LARGEST_CAPTURE:
@@ -222,9 +239,9 @@ def label_of(function: str, name: str) -> str:
 
 
 def _identity(cls: type, held: dict[str, Any], *, only_immutable: bool) -> dict[str, Any]:
-    """The attributes that say which object this is: those that it was made from.
+    """Returns the attributes that say which object this is: those that it was made from.
 
-    If its constructor does not tell, all that cannot change stand in for them.
+    If its constructor does not tell, all its immutable attributes stand in for them.
     """
     parameters, kept = made_from(cls), {name.lstrip("_") for name in held}
     if any(is_required and name not in kept for name, is_required in parameters.items()):
@@ -246,13 +263,13 @@ def _is_shared(value: object, digester: Digester) -> bool:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """With those of its comprehensions, which only some Pythons compile apart."""
+    """Returns the names in the code and in its comprehensions, which some Pythons compile apart."""
     inner = (_names_in(one) for one in code.co_consts if type(one) is CodeType)
     return set(code.co_names).union(*inner)
 
 
 def _variables(fn: Any) -> Iterator[Any]:
-    """The captured and global ones that a function names."""
+    """Yields the values of the captured and global variables that a function names."""
     if type(fn) is FunctionType:
         yield from map(fn.__globals__.get, _names_in(fn.__code__))
         for cell in fn.__closure__ or ():
@@ -263,7 +280,7 @@ def _variables(fn: Any) -> Iterator[Any]:
 def _unwrap(
     fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, object, Sequence[Any], Mapping[str, Any]]:
-    """The function under any partials and decorators, its receiver, and all its arguments."""
+    """Returns the function under any partials and decorators, its `self`, and all its arguments."""
     while issubclass(type(fn), partial):
         fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
     receiver = None
@@ -279,7 +296,7 @@ def _unwrap(
 def _bind(
     fn: Any, is_bound: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments and the defaults by name, so that `f(1)` and `f(x=1)` are the same call."""
+    """Returns the arguments and the defaults by name, so that `f(1)` and `f(x=1)` are one call."""
     names: Sequence[str] = ()
     defaults: dict[str, Any] = {}
     if type(fn) is FunctionType:

@@ -14,7 +14,7 @@ _TIMED_OUT_SECONDS = 10
 
 
 async def finish(steps: Steps, which: Callable[[OpenStep], bool]) -> None:
-    """Wait for these of the open steps, apart from those that the caller is in."""
+    """Waits for some of the open steps, apart from those that the caller is in."""
     own = steps.current()
     around = own.path if own else ()
     await steps.open.wait(lambda step: which(step) and step.call.name not in around)
@@ -33,7 +33,7 @@ async def prepare_completion(steps: Steps, origin: Origin) -> None:
 
 
 async def finish_after(steps: Steps, error: BaseException) -> None:
-    """The handler has raised `error`. Wait until the steps that have begun are recorded."""
+    """Waits until the steps that have begun are recorded, after the handler has raised `error`."""
     steps.open.has_failed = True
     steps.open.interrupt(lambda s: s.call.is_wait or not s.has_begun or s.pause_ms is not None)
     is_timeout = any(isinstance(cause, TimeoutError) for cause in causes(error))
@@ -46,8 +46,10 @@ async def finish_after(steps: Steps, error: BaseException) -> None:
 
 
 async def cancel_branches(steps: Steps) -> None:
-    """The cancelled handler has ended. Its branches that are still in a call get the cancel
-    too, and all get to finish their clean-up."""
+    """Passes a cancel on to the tasks that are still in a call when the handler has ended.
+
+    It then waits until they have all finished their clean-up.
+    """
     loop = asyncio.get_running_loop()
     for step in steps.open.all():
         task = step.call.origin.task
@@ -64,7 +66,10 @@ async def cancel_branches(steps: Steps) -> None:
 
 
 def unknown_after_cancel(steps: Steps) -> list[Entry]:
-    """Those with no outcome, and those whose uncertain error no code has dealt with."""
+    """Returns the starts of the `repeat=False` steps that may or may not have taken effect.
+
+    Each has no outcome, or has raised an error that no code has dealt with.
+    """
     entries = steps.progress.records.all()
     standing = {entry.step for entry in entries if entry.error and entry.stands}
     return [entry for entry in unknown_steps(entries) if entry.step not in standing]

@@ -1,11 +1,12 @@
-"""Steps that leave writes uncommitted in a connection. Such a step's record never outlives them.
+"""Keeps the record of a step from outliving the writes that the step has left uncommitted.
 
-On the store's own database, the record is written in that very transaction, as parts alone: the
-execution's row must stay free for the lease. Anywhere else the step is refused. We never commit.
+On the store's own database, the record *joins* that transaction. It is written as parts alone,
+since a lock on the execution's row would keep the lease from being renewed. On any other database
+the step is refused. We never commit.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from handoff_mq.concurrency.retries import HANDLER
@@ -16,7 +17,7 @@ from handoff_mq.outbox.transactions.joined import Joined
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.records.rows import Change
 from handoff_mq.steps.journal import Entry, joined_mark, keys_of
-from handoff_mq.steps.open_steps import OpenStep
+from handoff_mq.steps.open_steps import OpenStep, outwards
 from handoff_mq.steps.progress import Progress
 from handoff_mq.store.leases import outliving
 
@@ -24,7 +25,7 @@ _ADVICE = "commit inside the step's function"
 
 
 class JoinedSteps:
-    """Those of one attempt."""
+    """The steps of one attempt whose records are in the application's transactions."""
 
     def __init__(self, progress: Progress, outbox: Outbox) -> None:
         self.pending: dict[str, tuple[Entry, Any]] = {}
@@ -33,7 +34,7 @@ class JoinedSteps:
         self._outbox = outbox
 
     async def before(self, step: OpenStep) -> None:
-        """Notes how the step's connections stand."""
+        """Notes how the step's connections stand, to tell later whether it has written to them."""
         call = step.call
         if self.pending and not call.is_wait and self._outbox.is_on_sqlite:
             held = [tx for _, tx in (await self.still_open()).values()]
@@ -44,7 +45,7 @@ class JoinedSteps:
                 step.connections[id(tx)] = tx, await probes.mark(tx, call.caller)
 
     async def holder(self, step: OpenStep) -> tuple[Any, Access] | None:
-        """The connection in which the step has left writes, joined; None if there is none."""
+        """Joins the transaction in which the step has left writes, or returns None."""
         call, written = step.call, []
         for tx, before in step.connections.values():
             with suppress(Exception):  # its transaction has failed, and will never commit
@@ -61,11 +62,16 @@ class JoinedSteps:
             except TransactionError as refusal:
                 why = str(refusal)
         problem = f"{call.label} has left writes uncommitted, which its record would outlive"
-        self._raise(f"{problem}; {_ADVICE}. The record cannot join that transaction: {why}")
+        message = f"{problem}; {_ADVICE}. The record cannot join that transaction: {why}"
+        raise self._progress.without_retry(TransactionError(message))
 
     async def write(self, step: OpenStep, entry: Entry, tx: Any, access: Access) -> None:
-        """The mark is written first. That waits for an earlier attempt's open transaction, which
-        may yet commit this very step."""
+        """Writes the step's record in the transaction.
+
+        An earlier attempt may still have a transaction open, and may yet commit this very step.
+        Both write the same mark first, so this one waits for the other to end, and then looks for
+        its record.
+        """
         progress = self._progress
         execution = progress.lease.record
         await access.write(Change((), {joined_mark(execution): b""}))
@@ -74,11 +80,15 @@ class JoinedSteps:
         await access.write(Change((), entry.parts(execution, progress.payloads)))
         progress.records.apply([entry])
         self.pending[step.call.name] = entry, tx
-        for outer in _outer_steps(step):  # whose records must not outlive it either
+        # The records of the steps around it must not outlive the transaction either.
+        for outer in takewhile(lambda one: one.owner is step.owner, outwards(step.outer)):
             outer.connections[id(tx)] = tx, object()
 
     async def still_open(self) -> dict[str, tuple[Entry, Any]]:
-        """Those whose transactions have not ended. One that was rolled back will run again."""
+        """Returns the records whose transactions have not ended.
+
+        A record that was rolled back is given up, so that its step runs again.
+        """
         ended = [name for name, (_, tx) in self.pending.items() if not probes.is_open(tx)]
         for name in await self.uncommitted():
             if name in ended:
@@ -86,7 +96,7 @@ class JoinedSteps:
         return self.pending
 
     async def uncommitted(self) -> list[str]:
-        """Asks the store."""
+        """Returns the names of the pending steps whose records the store does not show."""
         lease, pending = self._progress.lease, list(self.pending.items())
         keys = [keys_of(lease.record, [entry])[0] for _, (entry, _) in pending]
         found = await lease.repository().load(keys, 0, HANDLER) if keys else []
@@ -97,23 +107,13 @@ class JoinedSteps:
 
     def refuse(self, problem: str) -> NoReturn:
         step = next(iter(self.pending))
-        self._raise(f"{problem} the step {step!r} has left writes uncommitted; commit them first")
-
-    def _raise(self, message: str) -> NoReturn:
-        self._progress.futile.append(error := TransactionError(message))
-        raise error
+        message = f"{problem} the step {step!r} has left writes uncommitted; commit them first"
+        raise self._progress.without_retry(TransactionError(message))
 
 
 def rolled_back(step: str, why: str) -> str:
-    """The detail of the dead letter, if the transaction has ended with the handler."""
+    """Returns the dead letter's detail, for a transaction that has ended with the handler."""
     return (
         f"the step {step!r} left writes uncommitted, and they were rolled back as the handler was "
         f"{why}; {_ADVICE}, or end the transaction before the handler waits"
     )
-
-
-def _outer_steps(step: OpenStep) -> Iterator[OpenStep]:
-    outer = step.outer
-    while outer and outer.owner is step.owner:
-        yield outer
-        outer = outer.outer

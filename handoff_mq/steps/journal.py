@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     repeat: bool = True
     value: bytes | None = None
     version: int = 0
-    """The channel's, if the value is of the channel's own class and so follows its migrations."""
+    """The channel's version, if the value is of its class and so follows its migrations."""
     sends: Sequence[Outgoing] = ()
     error: bytes | None = None
     call: Fingerprint | None = None
@@ -58,11 +58,11 @@ class Entry(NamedTuple):
     """How long before `at` the step began."""
     changes: Sequence[Change] = ()
     aliases: Sequence[Sequence[Any]] = ()
-    """The parts of its value that were the very objects which it had been given."""
+    """Where its value held the very objects that it had been given. See `changes.py`."""
     code_version: int = 0
     """The channel's version when it was written; 0 in format 1."""
     stands: str = ""
-    """For a setback: what the code that received it went on to. Empty until it stands."""
+    """For a setback, what the code that received it went on to. It is empty until then."""
     is_cut_off: bool = False
     """The step's caller was cancelled."""
     timeout: int = 0
@@ -74,7 +74,7 @@ class Entry(NamedTuple):
     is_from_a_thread: bool = False
     """Its caller was in a thread that we cannot watch."""
     is_loose: bool = False
-    """A replay need not come to it in turn, or at all."""
+    """It keeps no order: a replay may come to it at any time, or never."""
     is_late: bool = False
     """It was written after a cancel, or while the handoff was being undone."""
     is_decision: bool = False
@@ -85,9 +85,9 @@ class Entry(NamedTuple):
     undo: Sequence[str] = ()
     """For a step that has one: the names of its undo and of its function, or empty texts."""
     max_attempts: int = 0
-    """Of that undo, if it has more than one."""
+    """How many tries that undo has, if it has more than one."""
     uuids: Sequence[str] = ()
-    """Those of `ctx.uuid` that a step with an undo has used. The undo's own record keeps them."""
+    """The values of `ctx.uuid` that a step with an undo has used. The undo's record keeps them."""
     stored_as: PayloadRef | None = None
     """A large value is a payload of its own, whose chunks it shares."""
     listing: Listing = NO_LISTING
@@ -98,12 +98,12 @@ class Entry(NamedTuple):
 
     @property
     def is_setback(self) -> bool:
-        """A failed attempt forgets these, unless they stand."""
+        """Whether it is an error, a cut-off or a timeout. See `setbacks.py`."""
         return bool(self.error or self.is_cut_off or self.timeout)
 
     @property
     def is_open(self) -> bool:
-        """It says that a `repeat=False` step has started."""
+        """Whether it only says that a `repeat=False` step has started."""
         return self.step is not None and self.value is None and not self.is_setback
 
     @property
@@ -136,7 +136,7 @@ class Entry(NamedTuple):
 
 
 def unknown_steps(entries: Iterable[Entry]) -> list[Entry]:
-    """The starts of the `repeat=False` steps of which nobody knows whether they took effect."""
+    """Returns the starts of the `repeat=False` steps that may or may not have taken effect."""
     entries = list(entries)
     ended = {entry.step for entry in entries if entry.value is not None}
     return [entry for entry in entries if entry.is_open and entry.step not in ended]
@@ -149,7 +149,7 @@ def _keys(execution: Execution, position: int) -> tuple[PartKey, PartKey]:
 
 
 def value_key(execution: Execution, position: int) -> PartKey:
-    """It outlives its entry, since a saved send may build on its chunks."""
+    """Names the part for a large value. It outlives its entry, as a send may share its chunks."""
     return execution.envelope.id, f"{execution.kind}{stored.VALUE_PART}{position}"
 
 
@@ -166,12 +166,12 @@ def keys_of(execution: Execution, entries: Iterable[Entry]) -> list[PartKey]:
 
 
 def counted(entries: Iterable[Entry]) -> int:
-    """What the execution's `entries` says of these."""
+    """Returns how many of these entries the execution's `entries` counts."""
     return sum(not entry.is_joined for entry in entries)
 
 
 def joined_mark(execution: Execution) -> PartKey:
-    """An empty part, which says that there are entries outside the count."""
+    """Names an empty part, which says that there are entries outside the count."""
     return execution.envelope.id, execution.kind + stored.JOINED_MARK
 
 
@@ -195,7 +195,7 @@ async def _all_joined_keys(
 
 
 def possible_keys(execution: Execution) -> list[PartKey]:
-    """Every key that the journal may have a part under."""
+    """Returns every key that the journal may have a part under."""
     return [key for n in range(execution.position) for key in _keys(execution, n + 1)]
 
 
@@ -225,7 +225,10 @@ def _with_changes(entry: Entry) -> Entry:
 
 
 def _from_format_1(entries: list[Entry], details: list[dict[str, Any]]) -> list[Entry]:
-    """There an error stood if a later step named it, and a cut-off had the form of an error."""
+    """Fills in what entries of format 1 lack.
+
+    In that format an error stood if a later step named it, and a cut-off had the form of an error.
+    """
     answered = {
         name: e.name for e, d in zip(entries, details, strict=True) for name in d.get("answers", ())
     }
@@ -250,7 +253,7 @@ def _from_format_1(entries: list[Entry], details: list[dict[str, Any]]) -> list[
 async def read_journal(
     repository: Repository, execution: Execution, payloads: Payloads, budget: RetryBudget
 ) -> list[Entry]:
-    """Raises `Refused` rather than let a lost or damaged step run again unnoticed."""
+    """Reads all the entries. Raises `Refused` rather than let a lost or damaged step run again."""
     entries, damage = await salvage_journal(repository, execution, payloads, budget)
     if damage:
         raise damage
@@ -265,7 +268,7 @@ async def salvage_journal(
     *,
     trusting: bool = False,
 ) -> tuple[list[Entry], Refused | None]:
-    """The entries that can be read, and what is wrong if that is not all of them."""
+    """Returns the entries that can be read, and what is wrong if that is not all of them."""
     load = Direct(repository, budget).load
     keys = possible_keys(execution) if execution.entries else []
     keys += await _all_joined_keys(repository, execution, budget)

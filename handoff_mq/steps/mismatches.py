@@ -37,13 +37,13 @@ class Mismatches:
 
     def __init__(self, progress: Progress, *, is_strict: bool, known_patches: set[str]) -> None:
         self.known_patches = known_patches
-        """Those that the channel's handler has asked for in this process."""
+        """The patches that the channel's handler has asked for in this process."""
         self._progress = progress
         self._is_strict = is_strict
         self._first_position = progress.checkpoint_position
 
     def is_by_name(self, entry: Entry) -> bool:
-        """Whether it answers any call of its name, and need not be reached."""
+        """Whether the record answers any call of its name, and need not be reached."""
         is_older = entry.code_version < self._progress.route.state.version
         is_accepted = entry.position <= self._progress.lease.record.by_name_until
         return is_older or is_accepted or not self._is_strict
@@ -51,7 +51,7 @@ class Mismatches:
     def require_same(
         self, entry: Entry, step: OpenStep, others: Callable[[], Iterable[OpenStep]]
     ) -> None:
-        """A record answers only the call that made it."""
+        """Stops the attempt unless the call has the recorded function and arguments."""
         call, recorded = step.call, entry.call
         if recorded is None or self.is_by_name(entry):
             return
@@ -75,20 +75,25 @@ class Mismatches:
         self.stop(replay, entry, f"{what} {cause} {_DEPLOY}")
 
     def _excused(self, entry: Entry, made: Call, others: list[StepCall]) -> set[str]:
-        """The members that may differ: one that is as the step left it, one that another open step
-        may have been changing, and the state or a time, if a checkpoint has come since."""
+        """Returns the members that may differ from the record.
+
+        These are one that is already as the step left it, and one that another open step may have
+        been changing. If a checkpoint has come since the record, they are also the state and any
+        time.
+        """
         now = {name: member.digest for name, member in made.members.items()}
         excused = {
             change.member for change in entry.changes if now.get(change.member) == change.after
         }
         in_use = {id(value) for other in others for value in other.made.mutable().values()}
         excused |= {name for name, value in made.mutable().items() if id(value) in in_use}
-        if entry.position <= self._first_position:  # where `ctx.now()` has moved on to
+        if entry.position <= self._first_position:  # `ctx.now()` is later after a checkpoint
             excused |= {n for n, member in made.members.items() if type(member.value) is datetime}
         return excused | self.in_checkpoint(entry, made)
 
     def in_checkpoint(self, entry: Entry, made: Call) -> set[str]:
-        """The arguments that are the handler's state, if that was saved after this record."""
+        """Returns the arguments that are the handler's state, if that was saved after the
+        record."""
         if entry.position > self._first_position:
             return set()
         return {name for name, value in made.mutable().items() if value is self._progress.state}
@@ -96,7 +101,10 @@ class Mismatches:
     async def require_reached(
         self, replay: Replay, origin: Origin, new: StepCall | None = None
     ) -> None:
-        """Before anything `new` starts, or else before the completion."""
+        """Stops the attempt if it has skipped a record that it must reach.
+
+        Call it before the `new` step starts, or with none before the completion.
+        """
         made = new and replay.unreached and new.made.fingerprint()
         while skipped := self._skipped(replay, new, made or None):
             if await replay.will_reach(skipped, origin):
@@ -116,6 +124,11 @@ class Mismatches:
     def _skipped(
         self, replay: Replay, new: StepCall | None, made: Fingerprint | None
     ) -> Entry | None:
+        """Returns an unreached record that forbids going on, if there is one.
+
+        That is a decision, the same call as `new` under another name, or the fallback that the
+        handler took when `new` failed before.
+        """
         is_rerun = new is not None and new.name in self._progress.lease.record.reruns
         earlier = self._progress.records.named(new.name) if new and replay.unreached else ()
         fallbacks = {entry.stands for entry in earlier if entry.stands}
@@ -164,7 +177,7 @@ def _shown(member: str) -> str:
 
 
 def why_final(standing: Entry, handoff_id: str) -> str:
-    """For an error that stands, and has also ended the attempt."""
+    """Explains why there is no retry, when an error that stands has also ended the attempt."""
     command = f"handoff-mq dlq replay {handoff_id} --rerun-step {shlex.quote(standing.step or '')}"
     return (
         f"it came of {label(standing)}, and stands since the handler went on to {standing.stands}, "

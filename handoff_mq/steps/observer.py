@@ -12,14 +12,14 @@ class Observer:
     """Does nothing outside a sandbox."""
 
     def watch(self, attempt: Any, function: Awaitable[Any]) -> Awaitable[Any]:
-        """What to await in place of a handler's or publisher's function."""
+        """Returns what to await in place of a handler's or publisher's function."""
         return function
 
     async def at_step(self, lease: Lease[Execution], step: str, moment: str) -> None:
         """A step is `before` its function, `during` it (not yet recorded), or `after`."""
 
     async def pause(self, seconds: float) -> None:
-        """Between two tries of a step."""
+        """Waits between two tries of a step."""
         await asyncio.sleep(seconds)
 
     def wants_replay(self, lease: Lease[Execution]) -> bool:

@@ -3,14 +3,13 @@
 import asyncio
 import inspect
 import threading
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GLANCE, ticks
 from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller, call_soon, close_broken_soon, offload
@@ -27,11 +26,11 @@ class Gate(Protocol):
 
     @property
     def exclusive(self) -> str | None:
-        """The limit's name, if it caps concurrency."""
+        """The limit's name if it caps concurrency, and otherwise None."""
 
     @property
     def has_place(self) -> bool:
-        """Whether it is holding one of that concurrency's places."""
+        """Whether the step is counted against that concurrency just now."""
 
     async def take(self, step: "OpenStep") -> None: ...
 
@@ -63,7 +62,8 @@ class Undo(NamedTuple):
 
     function: Callable[[Any], Any]
     names: tuple[str, str]
-    """By which a worker can find it, and the step's function, without the handler. Or empty."""
+    """The names by which a worker can find it, and the step's function, without running the
+    handler. A name is empty if its function cannot be found in that way."""
 
 
 async def _as_it_is(value: Any) -> Result:
@@ -76,7 +76,7 @@ class StepCall(NamedTuple):
     name: str
     repeat: bool
     function: Callable[[], Any]
-    """With its arguments bound."""
+    """The step's function, with its arguments bound."""
     invoke: Callable[["OpenStep"], Awaitable[Any]]
     """Calls the function, in the way that suits the kind of context."""
     made: Call
@@ -97,7 +97,7 @@ class StepCall(NamedTuple):
     is_transparent: bool = False
     """Its function only calls other steps, so running it is nothing new."""
     finish: Callable[[Any], Awaitable[Result]] = _as_it_is
-    """From the recorded value to what the caller gets."""
+    """Turns the recorded value into what the caller gets."""
     let_go: Callable[[], Awaitable[None]] | None = None
     """Ends what it has begun, if its caller is cancelled for good."""
 
@@ -119,12 +119,12 @@ class OpenStep:
     """Tells one attempt's steps from another's, when a publisher is called inside a step."""
     call: StepCall
     replay: Replay
-    """That of the function which has called it."""
+    """The replay of the function that has called it."""
     inside: Sequence[str] = ()
     """The steps whose functions called it."""
     tries: int = 0
     pause_ms: int | None = None
-    """Before its next try, if it is to have one."""
+    """The pause before its next try, or None if it is to have none."""
     is_running: bool = False
     """Its function has begun, and has not ended."""
     is_cancelled: bool = False
@@ -139,26 +139,28 @@ class OpenStep:
     """What it had changed when it was cut off, which a replay changes again at that moment."""
     entry: Entry | None = None
     """The record that its caller is about to get."""
-    turn: Turn | None = None
+    queued: Turn | None = None
+    """Its item in the replay's queue, while it waits to be given a new record."""
     cut_off: Entry | None = None
     """The record of its cut-off, while it waits to be cancelled again."""
     trunk: Trunk | None = None
     inner: Replay | None = None
-    """Those two of its own function."""
+    """The root of its own function's tasks, and the replay of the steps inside it."""
     inner_errors: list[BaseException] = field(default_factory=list)
     """What the steps inside it have raised."""
     thread: asyncio.Task[Result] | None = None
     """Waits for the thread that its function is in. Cancelling the step does not stop that."""
     connections: dict[int, tuple[Any, object]] = field(default_factory=dict)
-    """Those that it may write to, by their ids, each with its mark from before."""
-    keyless: Counter[object] = field(default_factory=Counter)
-    """How many sends with no key it has made, for each place."""
+    """The connections that it may write to, by their ids, each with how it stood before."""
+    keyless: dict[object, int] = field(default_factory=dict)
+    """How many sends with no key it has made, by channel or site. See `keys.py`."""
     began: float = field(default_factory=ticks)
     outer: "OpenStep | None" = field(default_factory=lambda: current_step.get())
     """The step whose function called it, also across a publisher."""
     waiting: dict[object, asyncio.Task[Any] | None] = field(default_factory=dict)
     """The waits inside it, and their tasks."""
     holds: int = 1
+    """How many tasks keep it open: its caller, and any that finishes it in the background."""
     _awaiting: asyncio.Task[Any] | None = None
 
     @property
@@ -184,10 +186,7 @@ class OpenStep:
         return self.call.must_finish and self.has_begun and self.pause_ms is None
 
     def begin_a_try(self) -> None:
-        self.tries, self.pause_ms, self.keyless = self.tries + 1, None, Counter()
-
-    def tell_outer_steps(self, error: BaseException) -> None:
-        tell_steps(self.outer, error)
+        self.tries, self.pause_ms, self.keyless = self.tries + 1, None, {}
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -198,7 +197,7 @@ class OpenStep:
             self._awaiting = None
 
     async def call_function(self) -> Any:
-        """A plain `def` runs in a thread, and what it returns is awaited if it can be."""
+        """Calls the function. A plain `def` runs in a thread, and an awaitable value is awaited."""
         fn = self.call.function
         if inspect.iscoroutinefunction(fn):
             value = fn()
@@ -215,13 +214,13 @@ class OpenStep:
             close_broken_soon()
 
     async def thread_value(self) -> Any:
-        """What the thread comes to, once the step's caller has been cancelled."""
+        """Waits for what the thread returns, once the step's caller has been cancelled."""
         assert self.thread is not None
         value = (await self.thread).unwrap()
         return await _discard(value) if inspect.isawaitable(value) else value
 
     def interrupt(self) -> None:
-        """Give the step up, and cancel its function if that can be done. From any thread."""
+        """Gives the step up, and cancels its function if it can. Any thread may call it."""
         self.is_given_up = True
         self.cancel()
 
@@ -231,14 +230,14 @@ class OpenStep:
 
 
 def outwards(step: OpenStep | None) -> Iterator[OpenStep]:
-    """The step, the one whose function called it, and so on."""
+    """Yields the step, the one whose function called it, and so on."""
     while step:
         yield step
         step = step.outer
 
 
 def tell_steps(step: OpenStep | None, error: BaseException) -> None:
-    """The error has come out of a call inside this step, and inside those around it."""
+    """Notes that the error has come out of a call inside this step, and inside those around it."""
     for one in outwards(step):
         one.inner_errors.append(error)
 
@@ -277,14 +276,16 @@ class OpenSteps:
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def __contains__(self, step: object) -> bool:
-        return step in self._steps
+    def current(self) -> OpenStep | None:
+        """Returns the one of these steps whose function the calling code is in."""
+        step = current_step.get()
+        return step if step and step.is_running and step in self._steps else None
 
     def all(self) -> set[OpenStep]:
         return self._steps.copy()
 
     def add(self, step: OpenStep) -> bool:
-        """False if it comes too late."""
+        """Opens a step. Returns False if the handler has ended, and no open step is calling it."""
         with self._lock:
             if self.is_closed and not step.inside:
                 return False
@@ -292,7 +293,7 @@ class OpenSteps:
             return True
 
     def hold(self, step: OpenStep) -> None:
-        """Keep it open until one more `release`."""
+        """Keeps the step open until one more `release`."""
         step.holds += 1
 
     def release(self, step: OpenStep) -> None:
@@ -305,11 +306,15 @@ class OpenSteps:
             self.is_closed = True
 
     def close_if(self, condition: Callable[[set[OpenStep]], bool]) -> bool:
-        """No step can start between the look at the open ones and the closing."""
+        """Closes the set if the condition holds. No step can start between the two."""
         with self._lock:
             if holds := not self.is_closed and condition(self.all()):
                 self.is_closed = True
             return holds
+
+    def running(self) -> list[OpenStep]:
+        """Returns the steps whose functions are running, without the waits."""
+        return [step for step in self.all() if step.is_running and not step.call.is_wait]
 
     def must_go_on(self, step: OpenStep | None) -> bool:
         """Whether it runs even after a cancel: as a clean-up, or inside a step that must finish."""
@@ -318,16 +323,17 @@ class OpenSteps:
         return is_inside or (step is not None and step.is_clean_up)
 
     def has_traced_one_running(self) -> bool:
+        """Whether a step is running whose caller's other tasks we can see."""
         return any(step.is_running and step.call.origin.tasks for step in self.all())
 
     def interrupt(self, which: Callable[[OpenStep], bool]) -> None:
-        """The handler has ended. A call inside another step goes on for as long as that does."""
+        """Interrupts some of the handler's own calls. Those inside other steps go on."""
         for step in self.all():
             if which(step) and not step.inside:
                 step.interrupt()
 
     async def wait(self, which: Callable[[OpenStep], bool] = lambda _: True) -> None:
-        """Until none of these is open. It polls, because they may be on other loops."""
-        pauses = poll_pauses(longest=0.05)
+        """Waits until none of these is open. It polls, because they may be on other loops."""
+        pauses = poll_pauses(GLANCE)
         while any(map(which, self.all())):
             await asyncio.sleep(next(pauses))

@@ -1,7 +1,4 @@
-"""`ctx.patched`: lets changed code keep to the old path for handoffs that have taken it."""
-
-import threading
-from concurrent.futures import Future
+"""`ctx.patched`, which lets changed code keep to the old path for handoffs that have taken it."""
 
 import cbor2
 
@@ -11,48 +8,44 @@ from handoff_mq.steps.steps import Steps
 from handoff_mq.steps.turns import Origin
 from handoff_mq.store.leases import outliving
 
+_CALL = Fingerprint("ctx.patched")
 
-class Patches:
-    """A patch has one answer for the whole of a handoff, wherever it is asked for."""
 
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
-        self._answers: dict[str, tuple[bool, Future[None]]] = {}
-        self._lock = threading.Lock()
+async def is_patched(steps: Steps, name: str, origin: Origin) -> bool:
+    """Gives one answer for the whole of a handoff, wherever it is asked for.
 
-    async def has(self, name: str, origin: Origin) -> bool:
-        steps, step = self._steps, f"patch: {name}"
-        steps.checks.known_patches.add(step)
-        replay, progress = steps.replay_here(), steps.progress
-        if (entry := progress.records.next_for(step)) and entry.value:
-            steps.replay.reach([entry])
-            replay.reach([entry])
-            return bool(cbor.loads(entry.value))
-        progress.require_active()
-        is_patched = not (
-            await replay.has_records_ahead(origin) or self._may_be_behind_checkpoint()
-        )
-        with self._lock:
-            if step not in self._answers:
-                entry = progress.recorder.entry(
-                    step,
-                    value=cbor2.dumps(is_patched),
-                    call=Fingerprint("ctx.patched"),
-                    inside=outer.path if (outer := steps.current()) else (),
-                    lead_ms=origin.lead_ms,
-                    is_patch=is_patched,
-                    is_loose=not is_patched,
-                )
-                self._answers[step] = is_patched, progress.recorder.write(entry)
-        is_patched, written = self._answers[step]
-        await outliving(written)
-        return is_patched
+    The first answer is False if there are records ahead of the caller, since older code has then
+    come past this point without asking.
+    """
+    step, replay, progress = f"patch: {name}", steps.replay_here(), steps.progress
+    steps.checks.known_patches.add(step)
+    if (entry := progress.records.next_for(step)) and entry.value:
+        steps.replay.reach([entry])
+        replay.reach([entry])
+        return bool(cbor.loads(entry.value))
+    progress.require_active()
+    answer = not (await replay.has_records_ahead(origin) or _may_be_behind_checkpoint(steps))
+    with steps.patching:
+        if step not in steps.patches:
+            entry = progress.recorder.entry(
+                step,
+                value=cbor2.dumps(answer),
+                call=_CALL,
+                inside=outer.path if (outer := steps.current()) else (),
+                lead_ms=origin.lead_ms,
+                is_patch=answer,
+                is_loose=not answer,
+            )
+            steps.patches[step] = answer, progress.recorder.write(entry)
+    answer, written = steps.patches[step]
+    await outliving(written)
+    return answer
 
-    def _may_be_behind_checkpoint(self) -> bool:
-        """A handler that resumes may be on its way to the records from before its checkpoint."""
-        steps = self._steps
-        return not steps.is_live and any(
-            entry.call and not entry.inside and entry.name not in steps.replay.called
-            for entry in steps.progress.records.all()
-            if entry.position <= steps.first_position and entry.call != Fingerprint("ctx.patched")
-        )
+
+def _may_be_behind_checkpoint(steps: Steps) -> bool:
+    """A handler that resumes may be on its way to the records from before its checkpoint."""
+    return not steps.is_live and any(
+        entry.call and not entry.inside and entry.name not in steps.replay.called
+        for entry in steps.progress.records.all()
+        if entry.position <= steps.first_position and entry.call != _CALL
+    )

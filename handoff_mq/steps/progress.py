@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NoReturn
 
+from handoff_mq.concurrency.clock import GLANCE
+from handoff_mq.concurrency.lineage import Trunk
+from handoff_mq.concurrency.settling import settle
+from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import ConfigError, HandoffFailed
 from handoff_mq.events.emitter import Emitter
 from handoff_mq.outbox.route import Route
@@ -13,10 +17,10 @@ from handoff_mq.payloads.pools import Shelf
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.status import ERASED, Refused
 from handoff_mq.steps.observer import Observer
+from handoff_mq.steps.open_steps import OpenStep, OpenSteps
 from handoff_mq.steps.recorder import Recorder
 from handoff_mq.steps.staging import Staging
 from handoff_mq.steps.step_records import StepRecords
-from handoff_mq.steps.uuids import Uuids
 from handoff_mq.store.leases import Lease
 
 
@@ -41,8 +45,10 @@ class Progress:
     staging: Staging
     observer: Observer
     backoff_ms: int
+    trunk: Trunk
     state: Any = None
     """What the handler was called with."""
+    open: OpenSteps = field(default_factory=OpenSteps)
     futile: list[BaseException] = field(default_factory=list)
     """Our own errors that a retry would only meet again, as when a value cannot be stored."""
     completing: set[int] = field(default_factory=set)
@@ -51,8 +57,6 @@ class Progress:
     """Why the attempt must end as a dead letter, even if the handler catches the error."""
     emitter: Emitter | None = None
     """Made once there are events."""
-    uuids: Uuids | None = None
-    """Made once one is asked for."""
     interruption: Interruption | None = None
     is_cancel_delivered: bool = False
     """The handler's own task has been cancelled."""
@@ -65,7 +69,11 @@ class Progress:
         return self.interruption is Interruption.CANCELLED and not is_erased
 
     def notice_stop(self) -> bool:
-        """Call it where the handler has nothing left to replay. Returns whether it must stop."""
+        """Starts the interruption if the handoff is cancelled or to be undone, and says if there is
+        one.
+
+        Call it only where the handler has nothing left to replay.
+        """
         record = self.lease.record
         if record.is_winding_up and not self.interruption:
             self.interruption = Interruption.UNDONE if record.ending else Interruption.CANCELLED
@@ -78,6 +86,7 @@ class Progress:
         return checkpoints[-1].position if checkpoints else 0
 
     def require_active(self) -> None:
+        """Raises unless the attempt may still record and stage."""
         if self.interruption and not self.lease.is_open:
             self.require_uninterrupted()
         self.lease.require_open()
@@ -85,15 +94,43 @@ class Progress:
             raise ConfigError("nothing more can be recorded or staged after ctx.complete")
 
     def require_uninterrupted(self) -> None:
-        """Raises what `except Exception` does not catch, in a thread too."""
+        """Raises `CancelledError` if the handler is being stopped, in a thread too.
+
+        That error gets past an `except Exception` in the handler.
+        """
         if self.interruption:
             raise asyncio.CancelledError(f"the handoff is {self.interruption}")
+
+    async def heed_interruption(self, step: OpenStep) -> None:
+        """Cancels the step's caller if the handler is being stopped.
+
+        A clean-up goes on. So does a call inside another step, since that one may have to finish.
+        """
+        if not self.interruption or step.is_clean_up or self.open.current():
+            return
+        task, main = step.call.origin.task, self.trunk.task
+        is_a_branch = task and main and task.get_loop() is main.get_loop()
+        if task and is_a_branch and self.may_clean_up and not task.cancelling():
+            # The worker is about to cancel the handler, which may pass that on to this task. We
+            # wait for it, since two cancels would cut off the task's clean-up.
+            pauses = poll_pauses(GLANCE)
+            while not self.is_cancel_delivered and self.lease.is_open:
+                await asyncio.sleep(next(pauses))
+            await settle(self.trunk)
+            task.cancel()
+            await asyncio.sleep(0)
+        self.require_uninterrupted()
+
+    def without_retry(self, error: Exception) -> Exception:
+        """Returns the error, which makes a dead letter at once if it ends the handler."""
+        self.futile.append(error)
+        return error
 
     def require_not_doomed(self) -> None:
         if self.fatal:
             raise HandoffFailed(self.fatal.reason, self.fatal.detail)
 
     def doom(self, refusal: Refused) -> NoReturn:
-        """End the attempt as a dead letter. The first reason stands."""
+        """Makes the attempt a dead letter, even if it catches this. The first reason stands."""
         self.fatal = self.fatal or refusal
         raise HandoffFailed(refusal.reason, refusal.detail) from None

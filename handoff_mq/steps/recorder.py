@@ -59,12 +59,12 @@ class Recorder:
         self._parts_of: dict[str, set[str]] = {}
 
     def entry(self, step: str | None, **fields: Any) -> Entry:
-        """With the next position. Write it straight away, so that the journal keeps that order."""
+        """Makes an entry with the next position. Write it at once, to keep the journal's order."""
         fields.setdefault("code_version", self._code_version)
         return Entry(next(self._positions), step, self._lease.clock.now(), **fields)
 
     def write(self, entry: Entry | None, removed: Sequence[Entry] = ()) -> Future[None]:
-        """Begin to append an entry, to remove some, or both."""
+        """Begins to append an entry, to remove some, or both."""
         held = self._new_holdings()
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
@@ -95,13 +95,18 @@ class Recorder:
         return self._lease.begin(build, then=then)
 
     def _new_holdings(self) -> Parts:
-        """A send that is staged outside a step is not saved, but a replay will stage it again."""
+        """Returns the parts that list this handoff under the subjects of its newly staged sends.
+
+        A send that is staged outside a step is not saved. But a replay will stage it again, so an
+        erase of its subject must be able to find this handoff.
+        """
         unsaved = [send.envelope for send in self._staging.unsaved()]
         new = [envelope for envelope in unsaved if envelope.id not in self._listed]
         self._listed.update(envelope.id for envelope in new)
         return subjects.holdings(self._lease.record.envelope, new)
 
     def _after_outcome(self, new: Execution, entry: Entry, gone: Sequence[Entry]) -> Execution:
+        """Returns the execution as it stands once this step has a value, an error or a cut-off."""
         if new.waits:
             new = new._replace(waits=tuple(w for w in new.waits if w.name != entry.step))
         if entry.value is None or entry.step is None:
@@ -122,7 +127,7 @@ class Recorder:
         return new
 
     def give_up(self, joined: Entry) -> Future[None]:
-        """Begin to store that a step whose transaction was rolled back will be made again."""
+        """Begins to store that a step whose transaction was rolled back will be made again."""
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
             new = old.progressed(lease_end, reruns=(*old.reruns, joined.step))
@@ -131,7 +136,7 @@ class Recorder:
         return self._lease.begin(build, then=lambda: self._records.apply([], [joined]))
 
     def stand(self, positions: Sequence[int], to: str) -> Future[None]:
-        """Begin to store that these setbacks stand."""
+        """Begins to store that these setbacks stand, and what the handler has gone on `to`."""
         entries: list[Entry] = []
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
@@ -144,7 +149,7 @@ class Recorder:
         return self._lease.begin(build, then=lambda: self._records.apply(entries))
 
     async def _pooled(self, entry: Entry, old: Execution, now: int) -> tuple[Entry, Change | None]:
-        """The entry with its value in the pool, and the write of that value."""
+        """Returns the entry with its large value moved to the pool, and the write of that value."""
         if not (self._shelf and await self._shelf.open()):
             return entry, None
         data = entry.payload or b""
@@ -157,7 +162,11 @@ class Recorder:
     async def begin_wait(
         self, entry: Entry, parts: Parts, children: Sequence[Insert], *, despite_cancel: bool
     ) -> None:
-        """The children that it asks commit with it. A write that meets a cancel sends none."""
+        """Writes a wait's beginning, together with the children that it asks.
+
+        If the handoff has been cancelled meanwhile, it raises and sends none, unless
+        `despite_cancel`.
+        """
         parts = {**parts, **self._new_holdings()}
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
@@ -176,7 +185,7 @@ class Recorder:
         await outliving(self._lease.begin(build, then=lambda: self._records.apply([entry])))
 
     async def note(self, what: str, detail: str, wait: Awaited | None = None) -> None:
-        """Add a line to the history, and bring the wait that it is about up to date."""
+        """Adds a line to the history, and brings the wait that it is about up to date."""
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             history = noted(old.history, repository.clock.now(), what, detail)
@@ -186,7 +195,7 @@ class Recorder:
         await self._lease.advance(build)
 
     async def set_wait(self, name: str, wait: Awaited | None) -> None:
-        """Show or withdraw a wait that has no entry in the journal."""
+        """Shows or withdraws a wait that has no entry in the journal."""
         held = self._new_holdings()
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
@@ -199,7 +208,10 @@ class Recorder:
     async def checkpoint(
         self, encoded: Encoded, sends: Sequence[Outgoing], reached: int | None
     ) -> None:
-        """`reached` is how far a replay has got, if there are records that it has yet to reach."""
+        """Saves a state, and the sends that have been staged so far.
+
+        `reached` is how far a replay has got, if there are records that it has yet to reach.
+        """
         staged = [self.entry(None, sends=sends)] if sends else []
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
@@ -257,8 +269,8 @@ class Recorder:
     async def _pack(self, repository: Repository, current: Execution, encoded: Encoded) -> Packed:
         # Skip only chunks that the stored record refers to. Those of a failed write are not there.
         there = await self._parts(repository, current) if self._sound else set()
-        place = self._shelf.borrowing if self._shelf else privately
-        packed = await self._payloads.pack(encoded, place, self._sound & there)
+        placer = self._shelf.borrowing if self._shelf else privately
+        packed = await self._payloads.pack(encoded, placer, self._sound & there)
         head = head_name(Role.SAVED, packed.checkpoint)
         self._parts_of[head] = {head, *packed.listing.own_names}
         self._sound = (self._sound & there) | packed.chunks.keys()
@@ -268,6 +280,7 @@ class Recorder:
     async def _unneeded(
         self, repository: Repository, old: Execution, new: Execution
     ) -> list[PartKey]:
+        """Returns the parts of the states that the old record has and the new one has not."""
         if _heads(old).keys() <= _heads(new).keys():
             return []
         before, after = await self._parts(repository, old), await self._parts(repository, new)
@@ -275,7 +288,7 @@ class Recorder:
         return [(old.envelope.id, name) for name in before - after]
 
     async def _parts(self, repository: Repository, execution: Execution) -> set[str]:
-        """The names of every part that the execution's states consist of."""
+        """Returns the names of all the parts that the execution's states consist of."""
         heads = _heads(execution)
         if unread := {head: ref for head, ref in heads.items() if head not in self._parts_of}:
             load = Direct(repository, HANDLER).load

@@ -4,30 +4,30 @@
    So a race has one winner, and the same in every replay.
 2. Nothing new starts until the replay has caught up, that is, has reached or passed over every
    record. So the loser of a race is cancelled again before it starts.
-3. A record is passed over when nothing can reach it any more: every branch waits in line, or for
-   a branch that does. If some branch stays busy with other things, time decides.
+3. A record is passed over when nothing can reach it any more: every branch waits in the queue, or
+   for a branch that does. If some branch stays busy with other things, time decides.
 
 Each step's function has a replay of its own, for the steps inside it.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from handoff_mq.concurrency.branches import first_busy
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GLANCE, ticks
 from handoff_mq.concurrency.lineage import Branch, Trunk
 from handoff_mq.concurrency.settling import settle
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.steps.journal import Entry
-from handoff_mq.steps.turns import Line, Origin, Turn
+from handoff_mq.steps.turns import CallQueue, Origin, Turn
 
 PATIENCE_MS = 5000
 """How long a busy branch has to reach a record, beyond twice what it took the first time."""
 _THREAD_MS = 5
 """How long a thread has to act on a record, since we cannot see when it has."""
 _NEW = float(1 << 53)
-"""The rank of a call that has no record."""
+"""The rank of a call that has no record. Any other call's rank is its record's position."""
 
 
 class Replay:
@@ -36,23 +36,25 @@ class Replay:
     def __init__(
         self, trunk: Trunk, entries: Iterable[Entry], fire: Callable[["Replay", Entry], bool]
     ) -> None:
-        """`fire` is given each recorded timeout in its turn, and says whether it has found it."""
+        """`fire` fires a recorded timeout when it is next, and says whether it has found it."""
         self.trunk = trunk
-        self.line = Line()
-        self.endings = Line()
-        """The waits and timeouts that are over, by when they ended, until each is recorded."""
+        self.queue = CallQueue()
+        """The calls that are waiting for their records, or to start."""
+        self.endings = CallQueue()
+        """The waits and timeouts that are over and not yet recorded, ranked by when they ended."""
         self.unreached = {entry.position: entry for entry in entries}
         self.callers: dict[str, Origin] = {}
-        """Of its open calls, by name."""
+        """Where each of its open calls was made, by name."""
         self.called: set[str] = set()
         self.loose: set[str] = set()
         """The names of the calls that keep no order."""
         self.has_caught_up = not self.unreached
         self.reached_position = 0
         self._expected = self.unreached.copy()
-        """Those that are neither reached nor passed over, the oldest first."""
+        """The records that are neither reached nor passed over, the oldest first."""
         self._fire = fire
         self._asking: set[Turn] = set()
+        """The calls that are in `has_records_ahead`. No record is passed over meanwhile."""
         self._patience_ms = PATIENCE_MS
         self._moved_at = ticks()
         self._served: Branch | None = None
@@ -64,19 +66,28 @@ class Replay:
                 self._moved_at = ticks()
                 self.reached_position = max(self.reached_position, entry.position)
 
-    async def take(self, turn: Turn) -> None:
-        """Wait for a turn in `line`, and leave it."""
+    async def take(self, queued: Turn) -> None:
+        """Waits until a call in `queue` may have its record, and takes it out of the queue."""
         try:
-            await self._until_due(turn)
-            self._moved_at, self._served = ticks(), turn.origin.branch
+            await self._until_due(queued)
+            self._moved_at, self._served = ticks(), queued.origin.branch
         finally:
-            self.line.leave(turn)
+            self.queue.leave(queued)
+
+    async def take_after(self, writing: Awaitable[None], entry: Entry, origin: Origin) -> None:
+        """Waits until a new record has been written, and is the next to be given out."""
+        with self._queued(entry.position, origin) as queued:
+            await writing
+            await self.take(queued)
 
     async def catch_up(self, origin: Origin, *, last: bool = False) -> None:
-        """With `last`, it also waits for all that has been recorded in this attempt."""
+        """Waits until each old record has been reached or passed over.
+
+        With `last`, it also waits until all the records of this attempt have been given out.
+        """
         if last or not self.has_caught_up:
-            with self._joined(_NEW + last, origin) as turn:
-                await self._until_due(turn)
+            with self._queued(_NEW + last, origin) as queued:
+                await self._until_due(queued)
                 self.has_caught_up = True
 
     async def will_reach(self, entry: Entry, origin: Origin) -> bool:
@@ -88,77 +99,86 @@ class Replay:
 
     async def has_records_ahead(self, origin: Origin) -> bool:
         """Whether some record can be reached only once the caller has gone on."""
-        with self._joined(_NEW, origin) as turn:
-            self._asking.add(turn)
+        with self._queued(_NEW, origin) as queued:
+            self._asking.add(queued)
             try:
-                await self._until_due(turn)
+                await self._until_due(queued)
             finally:
-                self._asking.discard(turn)
+                self._asking.discard(queued)
         return bool(self._expected)
 
-    async def until_first_to_end(self, turn: Turn) -> None:
-        """For a turn in `endings`. Waits that were started together have all joined by then."""
+    async def until_first_to_end(self, queued: Turn) -> None:
+        """Waits until a call is the first of `endings`.
+
+        It lets the function's tasks run first, so that all the waits that were started together are
+        in that queue.
+        """
         while True:
-            while not self.endings.is_first(turn):
-                await turn.rest()
-            await self._settle(turn)
-            if self.endings.is_first(turn):
+            while not self.endings.is_first(queued):
+                await queued.rest()
+            await self._settle(queued)
+            if self.endings.is_first(queued):
                 return
 
     def is_still(self, origin: Origin) -> bool:
         """Whether no branch can go on before one of those that wait here does."""
-        waiting = {turn.origin.task for turn in self.line.turns.copy() if turn.is_waiting}
+        waiting = {one.origin.task for one in self.queue.calls.copy() if one.is_waiting}
         return bool(origin.tasks and not first_busy(origin.tasks(), waiting | {origin.task}))
 
     @contextmanager
-    def _joined(self, rank: float, origin: Origin) -> Iterator[Turn]:
-        turn = self.line.join(rank, origin)
+    def _queued(self, rank: float, origin: Origin) -> Iterator[Turn]:
+        queued = self.queue.join(rank, origin)
         try:
-            yield turn
+            yield queued
         finally:
-            self.line.leave(turn)
+            self.queue.leave(queued)
 
-    async def _until_due(self, turn: Turn) -> None:
-        turn.is_waiting, pauses = True, poll_pauses(0.05)
+    async def _until_due(self, queued: Turn) -> None:
+        """Waits until the call is the first, and no earlier record can still be reached."""
+        queued.is_waiting, pauses = True, poll_pauses(GLANCE)
         while True:
-            if not self.line.is_first(turn):
-                await turn.rest()
+            if not self.queue.is_first(queued):
+                await queued.rest()
                 continue
-            if turn.place[0] == _NEW and self.has_caught_up:
+            if queued.order[0] == _NEW and self.has_caught_up:
                 return
-            await self._settle(turn)
-            if not self.line.is_first(turn):
+            await self._settle(queued)
+            if not self.queue.is_first(queued):
                 continue
             is_still: bool | None = None
-            while due := self._expected_before(turn):
+            while due := self._expected_before(queued):
                 if due.timeout and self._fire(self, due):
                     self.reach([due])
                     break
-                is_still = self.is_still(turn.origin) if is_still is None else is_still
+                is_still = self.is_still(queued.origin) if is_still is None else is_still
                 if not ((is_still and not due.is_from_a_thread) or self._is_overdue(due)):
-                    await turn.rest(next(pauses))
+                    await queued.rest(next(pauses))
                     break
                 if self._asking:
                     for asking in list(self._asking):
-                        self.line.move(asking, -1)
+                        self.queue.move(asking, -1)
                     break
                 self._expected.pop(due.position, None)
             else:
                 return
 
-    def _expected_before(self, turn: Turn) -> Entry | None:
+    def _expected_before(self, queued: Turn) -> Entry | None:
         due = next(iter(self._expected.values()), None)
-        return due if due and due.position < turn.place[0] else None
+        return due if due and due.position < queued.order[0] else None
 
     def _is_overdue(self, due: Entry) -> bool:
-        """Once one record has been given up on, the next does not cost the whole wait again."""
+        """Whether a busy branch has had long enough to reach this record.
+
+        Once one record has been given up on, the next does not cost the whole wait again.
+        """
         patience_ms = PATIENCE_MS if due.is_decision else self._patience_ms
         if is_overdue := ticks() > self._moved_at + patience_ms + 2 * due.lead_ms:
             self._patience_ms = 0
         return is_overdue
 
-    async def _settle(self, turn: Turn) -> None:
-        trunk, origin = self.trunk, turn.origin
+    async def _settle(self, queued: Turn) -> None:
+        """Lets the function do all that it can with the record that it was given last."""
+        trunk, origin = self.trunk, queued.origin
         if origin.task is None or origin.tasks is None:
             is_another = self._served not in (None, origin.branch)
             if is_another and (left := self._moved_at + _THREAD_MS - ticks()) > 0:

@@ -18,6 +18,7 @@ from handoff_mq.records.status import Reason, Refused, TooNew
 
 
 def store_error(error: SerializationError | TooLarge) -> Sequence[Any]:
+    """Returns what an execution keeps in place of a result that cannot be stored."""
     if isinstance(error, TooLarge):
         return "too_large", error.size, error.limit
     kind = "schema" if isinstance(error, SchemaError) else "serialization"
@@ -44,7 +45,7 @@ async def read_result(
     record: Record,
     on_chunks: Callable[[Envelope, Listing], Awaitable[None]] | None = None,
 ) -> Any:
-    """Of a handoff that has succeeded. A sink's is None."""
+    """Reads the result of a handoff that has succeeded. A sink's is None."""
     if not isinstance(record, Execution):
         return None
     if record.result_error:

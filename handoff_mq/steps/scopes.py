@@ -8,8 +8,8 @@ from typing import NamedTuple
 from handoff_mq.records.names import Key, check_key
 
 
-class Scope(NamedTuple):
-    """Holds for one attempt, and not for a publisher that is called inside it."""
+class NameScope(NamedTuple):
+    """The prefix in force. It holds for one attempt, and not for a publisher inside it."""
 
     owner: object = None
     prefix: str = ""
@@ -20,17 +20,17 @@ class Scope(NamedTuple):
         return check_key(self.prefix + check_key(own, what), what)
 
 
-_NONE = Scope()
-_current: ContextVar[Scope] = ContextVar("handoff_mq_name_scope", default=_NONE)
+_NONE = NameScope()
+_current: ContextVar[NameScope] = ContextVar("handoff_mq_name_scope", default=_NONE)
 
 
-def current(owner: object) -> Scope:
+def current(owner: object) -> NameScope:
     scope = _current.get()
     return scope if scope.owner is owner else _NONE
 
 
 def left(owner: object) -> AbstractContextManager[None]:
-    """For a name that has its prefix already."""
+    """Returns a block with no prefix, for names that have theirs already."""
     return _inside(current(owner)._replace(owner=owner, prefix=""))
 
 
@@ -39,11 +39,11 @@ def entered(
 ) -> AbstractContextManager[None]:
     outer = current(owner)
     prefix = outer.prefix if name is None else outer.name(name, "scope's name") + "/"
-    return _inside(Scope(owner, prefix, is_loose or outer.is_loose))
+    return _inside(NameScope(owner, prefix, is_loose or outer.is_loose))
 
 
 @contextmanager
-def _inside(scope: Scope) -> Iterator[None]:
+def _inside(scope: NameScope) -> Iterator[None]:
     token = _current.set(scope)
     try:
         yield

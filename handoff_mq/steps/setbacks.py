@@ -1,7 +1,8 @@
-"""An error stands once the code that received it goes on. So does a timeout, and a cut-off step.
+"""Decides when a *setback* stands. A setback is a step's error, a timeout, or a step's cut-off.
 
-Until then a failed attempt forgets it, and the step runs again. `concurrency/lineage.py` says
-which code has received it.
+It stands once the code that received it goes on, and every replay then meets it again. Until then a
+failed attempt forgets it, and the step runs again. `concurrency/lineage.py` says which code has
+received it.
 """
 
 from collections.abc import Awaitable, Callable
@@ -31,7 +32,7 @@ class Setback:
 
 
 class Setbacks:
-    """Those of one attempt."""
+    """The setbacks that one attempt has met."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -45,6 +46,8 @@ class Setbacks:
         error: BaseException | None = None,
         let_go: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        """Notes a branch's setback. It stands at once if the handler has left that branch
+        behind."""
         self._all.append(setback := Setback(self, entry, error, let_go))
         if let_go:
             self._unreleased.append(setback)
@@ -54,13 +57,17 @@ class Setbacks:
             branch.tell(setback)
 
     def note_going_on(self, branch: Branch, to: str) -> list[Setback]:
-        """For what has no effect before the completion, such as a staged send."""
+        """Makes this branch's setbacks stand, without waiting until that is stored.
+
+        That is enough before something that has no effect until the completion, such as a staged
+        send.
+        """
         news = [setback for setback in branch.take_news() if setback.owner is self]
         self._stand(news, to)
         return news
 
     async def go_on(self, branch: Branch, to: str) -> None:
-        """What this code has received stands from now on, and that is stored before it goes on."""
+        """Makes this branch's setbacks stand, and waits until that is stored."""
         if not self._all and not branch.children:
             return
         for saved in {setback.saved for setback in self.note_going_on(branch, to)}:
@@ -70,6 +77,7 @@ class Setbacks:
             await self.let_go(of_all=False)
 
     async def let_go(self, *, of_all: bool) -> None:
+        """Ends what cut-off steps have left running: for all of them, or for those that stand."""
         due = [setback for setback in self._unreleased if of_all or setback.entry.stands]
         self._unreleased = [setback for setback in self._unreleased if setback not in due]
         for setback in due:
@@ -90,7 +98,7 @@ class Setbacks:
                     setback.saved = saved
 
     def behind(self, error: BaseException | None) -> list[Entry]:
-        """The records of the setbacks that an error comes of."""
+        """Returns the records of the setbacks that an error comes of."""
         found = set(map(id, causes(error, set(map(id, self.errors))))) if error else set()
         return [one.entry for one in self._all if one.error and id(one.error) in found]
 
@@ -99,9 +107,9 @@ class Setbacks:
         return [setback.error for setback in self._all if setback.error]
 
     def to_forget(self) -> list[Entry]:
-        """After a failed attempt."""
+        """Returns the records that a failed attempt drops."""
         standing = {one.entry.position for one in self._all if one.entry.stands}
         entries = self._progress.records.all()
-        # A value is one too, once a framework has found it malformed.
+        # A value is a setback too, once a framework has found it malformed.
         doubted = {one.entry.position for one in self._all if not one.entry.is_setback} - standing
         return forgotten(entries, standing) + [e for e in entries if e.position in doubted]

@@ -11,9 +11,10 @@ OUTSIDE = object()
 
 
 class Staging:
-    """A send is saved by the first of its owners to be recorded, or by any checkpoint.
+    """Holds the staged sends. Any thread may use it.
 
-    It is dropped if all its owners raise before that. Any thread may stage.
+    A send's *owners* are the steps that may have staged it. It is saved with the record of the
+    first of them to return, or with any checkpoint. It is dropped if they all raise before that.
     """
 
     def __init__(self, saved: Iterable[Outgoing]) -> None:

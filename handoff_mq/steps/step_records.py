@@ -3,8 +3,9 @@
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import count
 
-from handoff_mq.steps.journal import Entry
+from handoff_mq.steps.journal import UNDO_PREFIX, Entry
 
 
 class StepRecords:
@@ -35,7 +36,7 @@ class StepRecords:
             return list(self._named.get(name, {}).values())
 
     def apply(self, added: Iterable[Entry], removed: Iterable[Entry] = ()) -> None:
-        """Follow a write to the journal."""
+        """Brings this view up to date with a write to the journal."""
         with self._lock:
             for entry in removed:
                 if self._entries.pop(entry.position, None):
@@ -46,12 +47,11 @@ class StepRecords:
                 self.last_position = max(self.last_position, entry.position)
                 if entry.is_open:
                     self._started[entry.position] = entry
-                self._entries[entry.position] = self._named[entry.name or ""][entry.position] = (
-                    entry
-                )
+                self._entries[entry.position] = entry
+                self._named[entry.name or ""][entry.position] = entry
 
     def next_for(self, name: str) -> Entry | None:
-        """What the next call of this name gets. That is its start, if it has no outcome."""
+        """Returns what the next call of this name gets: the step's start, if it has no outcome."""
         own = [e for e in self.named(name) if e.step and not e.timeout]
         unspent = [entry for entry in own if entry.position not in self._spent]
         return min(unspent, key=lambda e: (e.is_open, not e.is_setback, e.position), default=None)
@@ -60,10 +60,11 @@ class StepRecords:
         return next((entry for entry in self.named(name) if entry.wait), None)
 
     def spend(self, setback: Entry) -> None:
+        """Notes that a setback has been given out, so that the next call gets the next record."""
         self._spent.add(setback.position)
 
     def enter(self, name: str, *, is_retry: bool) -> list[Entry]:
-        """A step's function is about to run. Returns the records that it is to find.
+        """Returns the records of the steps inside a step whose function is about to run.
 
         After the step's own setback it starts afresh, as a handler does after a failed attempt.
         """
@@ -79,8 +80,15 @@ class StepRecords:
                     found.append(entry)
         return found
 
+    def times_undone(self, name: str) -> int:
+        return next(n for n in count() if not any(e.value for e in self.named(_undo_name(name, n))))
+
+    def next_undo(self, name: str) -> str:
+        """Returns the name of the step that would undo this one now."""
+        return _undo_name(name, self.times_undone(name))
+
     def unknown(self) -> list[Entry]:
-        """The starts of the `repeat=False` steps that have neither a value nor an error."""
+        """Returns the starts of the `repeat=False` steps that have neither a value nor an error."""
         return [
             started
             for started in list(self._started.values())
@@ -88,9 +96,16 @@ class StepRecords:
         ]
 
 
+def _undo_name(step: str, times: int) -> str:
+    return UNDO_PREFIX + step + f" #{times + 1}" * bool(times)
+
+
 def forgotten(entries: Collection[Entry], standing: Collection[int] = ()) -> list[Entry]:
-    """The setbacks that a failed attempt forgets: those that do not stand, and that are not inside
-    a step whose own record does."""
+    """Returns the setbacks that a failed attempt forgets.
+
+    They are those that do not stand, and are not inside a step that has a value or whose setback
+    stands.
+    """
     kept = [e for e in entries if e.value is not None or e.stands or e.position in standing]
     positions, names = {entry.position for entry in kept}, {entry.step for entry in kept}
     return [
@@ -103,7 +118,10 @@ def forgotten(entries: Collection[Entry], standing: Collection[int] = ()) -> lis
 def reruns(
     known: Iterable[str], dropped: Iterable[Entry], kept: Iterable[Entry]
 ) -> tuple[str, ...]:
-    """The names that will be called anew in front of a decision, which is then no mismatch."""
+    """Adds to `known` the names of the dropped records that lie before a kept decision.
+
+    Those steps will run anew before the decision is reached, and that must not count as a mismatch.
+    """
     last = max((entry.position for entry in kept if entry.is_decision), default=0)
     names = (entry.name for entry in dropped if entry.name and entry.position < last)
     return tuple(dict.fromkeys([*known, *names]))

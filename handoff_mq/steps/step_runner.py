@@ -21,20 +21,21 @@ from handoff_mq.outbox.route import Route
 from handoff_mq.records.history import backoff
 from handoff_mq.state.exceptions import restore_exception, store_exception
 from handoff_mq.steps import changes
-from handoff_mq.steps import changes as aliases
 from handoff_mq.steps.causes import comes_of
 from handoff_mq.steps.changes import Change
 from handoff_mq.steps.joined import JoinedSteps
 from handoff_mq.steps.journal import Entry
-from handoff_mq.steps.open_steps import OpenStep, OpenSteps, Result, StepCall, current_step
+from handoff_mq.steps.keys import Keys
+from handoff_mq.steps.open_steps import OpenStep, Result, StepCall, current_step
 from handoff_mq.steps.progress import Progress
 from handoff_mq.store.leases import outliving
 from handoff_mq.telemetry import tracing
 
 _LEAST_LEAD_MS = 200
-"""A shorter one is not worth its bytes."""
+"""The shortest `lead_ms` that is worth its bytes in a record."""
 _LONGEST_RETRY_AFTER_SECONDS = 60
-"""A step is not tried again in place after a longer one, since its handler should free its slot."""
+"""After a longer `RetryAfter`, a step is not tried again in memory, so that its handler frees its
+slot."""
 
 
 class StepRunner:
@@ -44,17 +45,20 @@ class StepRunner:
     wait for a thread, and the write of any record.
     """
 
-    def __init__(self, progress: Progress, open_steps: OpenSteps, joined: JoinedSteps) -> None:
+    def __init__(self, progress: Progress, joined: JoinedSteps, keys: Keys) -> None:
         self._progress = progress
-        self._open = open_steps
+        self._open = progress.open
+        self._keys = keys
         self._joined = joined
         self._tasks: set[asyncio.Task[Result]] = set()  # the loop holds its tasks only weakly
 
     async def run(self, step: OpenStep) -> Result:
-        """If the result is recorded, the step has its `entry`, and a `turn` in which to get it."""
+        """Tries the step as often as it may. If its result is recorded, it is left `queued`."""
         call = step.call
         while True:
-            if self._open.wake and not call.is_wait:  # first, as those with a place need permits
+            # The handler takes back its slot before the step takes a permit. Otherwise it could
+            # hold a permit that the handlers which have the slots are waiting for.
+            if self._open.wake and not call.is_wait:
                 with step.interruptible():
                     await self._open.wake()
             if call.gate:
@@ -63,9 +67,8 @@ class StepRunner:
             if call.made.connections or self._joined.pending:
                 await self._joined.before(step)
             step.begin_a_try()
-            with tracing.inner(
-                f"{'wait' if call.is_wait else 'step'} {call.name}", is_wait=call.is_wait
-            ):
+            kind = "wait" if call.is_wait else "step"
+            with tracing.inner(f"{kind} {call.name}", is_wait=call.is_wait):
                 try:
                     if isinstance((result := await self._try(step)).error, Exception):
                         raise result.error  # for the span
@@ -82,7 +85,7 @@ class StepRunner:
         if step.call.must_finish:
             return await asyncio.shield(self._detach(step, self._run_to_the_end(step)))
         try:
-            await self._reach(step, "before")
+            await self._observe(step, "before")
             result = await self._call(step, step.call.invoke)
         except BaseException:
             step.is_cancelled = True
@@ -94,16 +97,16 @@ class StepRunner:
         return await asyncio.shield(self._detach(step, self._record(step, result)))
 
     def give_up(self, step: OpenStep) -> None:
-        """Record nothing for it, and send nothing that it has staged."""
+        """Makes sure that the step is not recorded, and that its staged sends are dropped."""
         step.is_given_up = True
         self._progress.staging.abandon(step)
 
     async def _run_to_the_end(self, step: OpenStep) -> Result:
         progress, started = self._progress, None
-        await self._reach(step, "before")
+        await self._observe(step, "before")
         if not step.call.repeat:
             await outliving(progress.recorder.write(started := self.entry(step)))
-        # The write may have met the cancel.
+        # That write may have found the handoff cancelled, and then the function must not start.
         if progress.lease.record.cancel and not self._open.must_go_on(step):
             if started:
                 await outliving(progress.recorder.write(None, [started]))
@@ -116,13 +119,11 @@ class StepRunner:
         return await self._record(step, await self._call(step, OpenStep.thread_value))
 
     async def _call(self, step: OpenStep, invoke: Callable[[OpenStep], Awaitable[Any]]) -> Result:
-        """Raises only what is no outcome of the function, such as a cancellation."""
+        """Calls the function, and returns its value or error. A cancellation is raised instead."""
         if invoke is step.call.invoke:
             step.trunk, step.inner, step.is_running = Trunk(asyncio.current_task()), None, True
-            step.trunk.heard, step.trunk.caller = (
-                step.call.origin.branch.heard,
-                step.call.origin.branch,
-            )
+            caller = step.call.origin.branch
+            step.trunk.heard, step.trunk.caller = caller.heard, caller
             if self._progress.emitter:
                 self._progress.emitter.retract(step.call.name)
         outer, branch = current_step.set(step), current_branch.set(step.trunk)
@@ -135,7 +136,7 @@ class StepRunner:
             current_branch.reset(branch)
         step.is_running = False
         if step.trunk:
-            step.trunk.on_timeout = step.trunk.task = step.inner = None  # they lead back here
+            step.trunk.on_timeout = step.trunk.task = step.inner = None  # to break the cycles
         return result
 
     async def _record(self, step: OpenStep, result: Result, started: Entry | None = None) -> Result:
@@ -161,7 +162,7 @@ class StepRunner:
         value = None if call.undoes else value
         encoded = await progress.payloads.encode(progress.route.name, call.schema, value)
         holder = await self._joined.holder(step) if step.connections else None
-        await self._reach(step, "during")
+        await self._observe(step, "during")
         made = await self._changes(step)
         progress.require_active()
         sends = progress.staging.unsaved(step)
@@ -171,21 +172,19 @@ class StepRunner:
             version=0 if call.is_wait else self._version_of(value),
             sends=sends,
             changes=made,
-            aliases=aliases.found(call.made, value),
+            aliases=changes.find_aliases(call.made, value),
             max_attempts=call.max_attempts if call.undo and call.max_attempts > 1 else 0,
             undo=() if step.is_clean_up or not call.undo else call.undo.names,
-            uuids=progress.uuids.used_by(step)
-            if progress.uuids and call.undo
-            else [one for undone in call.undoes for one in undone.uuids],
+            uuids=self._keys.uuids_used_by(step),
             is_decision=call.is_decision,
             is_joined=holder is not None,
         )
         if holder:
-            await self._deliverable(step, entry, self._joined.write(step, entry, *holder))
+            await self._queue_while(step, entry, self._joined.write(step, entry, *holder))
         else:
             await self._write(step, entry, [*filter(None, [started]), *call.undoes])
         progress.staging.mark_saved(sends)
-        await self._reach(step, "after")
+        await self._observe(step, "after")
 
     async def _record_error(
         self, step: OpenStep, error: BaseException, started: Entry | None
@@ -193,7 +192,7 @@ class StepRunner:
         progress = self._progress
         progress.staging.abandon(step)
         await hold_limits(error, progress.lease.clock.now())
-        # These two speak only for the step whose own function raised them.
+        # `NotDelivered` and `RetryAfter` speak only for the step whose own function raised them.
         is_own = not comes_of(error, step.inner_errors)
         did_not_act = is_own and isinstance(error, NotDelivered | RetryAfter)
         removed = [started] if started and did_not_act else []
@@ -211,7 +210,10 @@ class StepRunner:
                 await outliving(progress.recorder.write(None, removed))
 
     def _pause_ms(self, step: OpenStep, error: BaseException) -> int | None:
-        """Before its next try, or None if there is none. Our own verdicts are never tried again."""
+        """Returns the pause before the next try, or None if there is to be none.
+
+        One of our own errors, such as `Reject`, is final, unless it tells of a passing fault.
+        """
         is_passing = isinstance(error, NotDelivered | RetryAfter | StoreUnavailable)
         is_verdict = isinstance(error, HandoffError | SystemExit) and not is_passing
         asked = error.seconds if isinstance(error, RetryAfter) else 0
@@ -221,7 +223,7 @@ class StepRunner:
         return max(backoff(self._progress.backoff_ms, step.tries), round(1000 * asked))
 
     async def _changes(self, step: OpenStep) -> list[Change]:
-        """What the step has changed in its arguments.
+        """Returns what the step has changed in its arguments.
 
         Other branches may change them too. So they are read when those have acted on every earlier
         record, which is how a replay will find them.
@@ -232,7 +234,11 @@ class StepRunner:
         return self._changes_now(step.call)
 
     def cut_off(self, step: OpenStep) -> Entry:
-        """Its caller may go on with what it has changed so far, such as a buffer."""
+        """Makes the record of a step whose caller was cancelled.
+
+        It keeps what the step has changed so far, such as a buffer, since the caller may go on with
+        that.
+        """
         made: list[Change] = []
         with suppress(SerializationError, TooLarge, RuntimeError):  # its thread may be at work
             made = self._changes_now(step.call) if step.has_begun and not step.entry else []
@@ -282,14 +288,18 @@ class StepRunner:
 
     async def _write(self, step: OpenStep, entry: Entry, removed: list[Entry]) -> None:
         written = self._progress.recorder.write(entry, removed)
-        await self._deliverable(step, entry, outliving(written))
+        await self._queue_while(step, entry, outliving(written))
 
-    async def _deliverable(self, step: OpenStep, entry: Entry, writing: Awaitable[None]) -> None:
-        """Its turn is taken with its position, so that the two orders are the same."""
+    async def _queue_while(self, step: OpenStep, entry: Entry, writing: Awaitable[None]) -> None:
+        """Puts the call in the replay's queue, and then waits for the write of its record.
+
+        Writes may end in any order. Queueing first gives the records out by position, as a replay
+        will.
+        """
         if not step.is_cancelled:
-            if step.turn:  # that of its value, which the store would not take
-                step.replay.line.leave(step.turn)
-            step.turn = step.replay.line.join(entry.position, step.call.origin)
+            if step.queued:  # it was queued for its value, which the store has refused
+                step.replay.queue.leave(step.queued)
+            step.queued = step.replay.queue.join(entry.position, step.call.origin)
         step.entry = entry
         try:
             await writing
@@ -297,11 +307,11 @@ class StepRunner:
             step.entry = None
             raise
 
-    def _reach(self, step: OpenStep, moment: str) -> Awaitable[None]:
+    def _observe(self, step: OpenStep, moment: str) -> Awaitable[None]:
         return self._progress.observer.at_step(self._progress.lease, step.call.name, moment)
 
     def _detach(self, step: OpenStep, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-        """Finish the step in a task of its own. It stays open until then."""
+        """Finishes the step in a task of its own. It stays open until then."""
 
         async def capture() -> Result:
             try:
@@ -332,8 +342,11 @@ class StepRunner:
 
 
 def _stored(error: BaseException, route: Route) -> bytes:
-    """A record cuts secrets and length from a message. The handler may pass that message to a
-    step, so the live error is made to say the same."""
+    """Encodes an error, and gives the live one the message that a replay will restore.
+
+    A record cuts secrets and length from a message. The handler may pass that message to another
+    step, which must get the same text both times.
+    """
     data = store_exception(error, route.state.versions, route.name)
     if len(error.args) == 1 and type(message := error.args[0]) is str:
         with suppress(Exception):  # of its `__str__`

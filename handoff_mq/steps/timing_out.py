@@ -1,8 +1,8 @@
 """Makes records of the timeouts that a handler puts around its steps and waits.
 
-One that fires around a call, or after one, is recorded, and a replay fires it at once, in its turn.
-None fires by itself while a replay is catching up. One around a wait keeps its deadline through
-suspensions.
+One that fires around a call, or after one, is recorded, and a replay fires it as soon as its record
+is next. None fires by itself while a replay is catching up. One around a wait keeps its deadline
+through suspensions.
 """
 
 import asyncio
@@ -25,7 +25,11 @@ _STRAIGHT_AFTER_MS = 1000
 
 
 class Timeouts:
-    """A timeout is known by a call inside it, and by its place among those around that call."""
+    """The timeouts of one attempt.
+
+    A timeout has no name, so a record knows it by its *anchor*: the name of a call inside it, and
+    its number among the timeouts around that call.
+    """
 
     def __init__(self, progress: Progress, setbacks: Setbacks) -> None:
         self._progress = progress
@@ -33,13 +37,13 @@ class Timeouts:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def enclose(self, name: str, origin: Origin) -> None:
-        """A call is being made. A timeout may yet fire after it, and cut off what follows."""
+        """Notes a new call in each timeout around it, since one may yet fire after the call."""
         for number, one in enumerate(timeouts.around(origin.branch), 1):
             if one.encloses(origin.branch):
                 one.calls[name] = number
 
     def fire_again(self, replay: Replay, entry: Entry) -> bool:
-        """False if the function has not set that timeout, or not yet."""
+        """Fires the timeout of a record. Returns False if the function has not set it so far."""
         origin = replay.callers.get(entry.step or "")
         found = timeouts.around(origin.branch)[entry.timeout - 1 :] if origin else []
         pending = timeouts.pending(replay.trunk)
@@ -53,7 +57,7 @@ class Timeouts:
         return bool(found)
 
     def deadlines(self, origin: Origin) -> list[int]:
-        """Of those around a wait that is beginning, by the store's clock."""
+        """Returns when each timeout around a new wait runs out, by the store's clock."""
         now = self._progress.lease.clock.now()
         return [
             one.deadline or now + round(1000 * (one.handle.when() - one.loop.time()))
@@ -61,7 +65,7 @@ class Timeouts:
         ]
 
     def keep_to(self, deadlines: Sequence[int], name: str, origin: Origin) -> None:
-        """The function has set them anew, and they run out when they first would have."""
+        """Makes the timeouts that a replay has set anew run out when they first would have."""
         now = self._progress.lease.clock.now()
         for number, (one, at) in enumerate(zip(timeouts.around(origin.branch), deadlines), 1):  # noqa: B905
             if one.deadline is None:
@@ -69,14 +73,18 @@ class Timeouts:
                 _keep_to(one, at, now)
 
     def adopt(self, origin: Origin) -> None:
-        """For those that were set after their wait had begun, as in a loop of reminders. One that
-        was set straight after a record runs from the time of that record."""
+        """Gives a lasting deadline to the timeouts that were set after their wait had begun.
+
+        That happens in a loop of reminders. One that was set straight after a record runs from the
+        time of that record, so a suspension does not start it again.
+        """
         for one in timeouts.around(origin.branch):
             if one.deadline is None and one.heard.at and one.lead_ms < _STRAIGHT_AFTER_MS:
                 at = one.heard.at + round(1000 * (one.handle.when() - one.set_at))
                 _keep_to(one, at, self._progress.lease.clock.now())
 
     def ran_out(self, replay: Replay, inside: Sequence[str], timeout: Timeout) -> None:
+        """Fires a timeout that is due. If it has an anchor, it is recorded first."""
         if (
             not (timeout.anchor or timeout.calls or _anchor(replay, timeout))
             or not self._progress.lease.is_open
@@ -87,7 +95,7 @@ class Timeouts:
         task.add_done_callback(self._tasks.discard)
 
     async def _fire(self, replay: Replay, inside: Sequence[str], timeout: Timeout) -> None:
-        current_branch.set(timeout.branch)  # so that nothing settles before it has joined a line
+        current_branch.set(timeout.branch)  # so that nothing settles before it is in a queue
         trunk, progress, task = replay.trunk, self._progress, asyncio.current_task()
         origin = Origin(timeout.branch, task, lambda: trunk.tasks_on(timeout.loop))
         await replay.catch_up(origin)
@@ -116,12 +124,7 @@ class Timeouts:
         entry = recorder.entry(name, timeout=number, inside=inside, is_loose=is_loose)
         # It has cut off code of which there is no record, and which may be quicker in a replay.
         entry = entry._replace(is_decision=name not in replay.callers and not is_loose)
-        written, turn = recorder.write(entry), replay.line.join(entry.position, origin)
-        try:
-            await outliving(written)
-            await replay.take(turn)
-        finally:
-            replay.line.leave(turn)
+        await replay.take_after(outliving(recorder.write(entry)), entry, origin)
         if timeout.is_pending:
             self._receive(timeout, entry)
         else:  # an earlier record has ended its block

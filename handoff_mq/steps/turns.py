@@ -1,4 +1,4 @@
-"""A line in which the calls of one function take turns. They may be on any thread or loop."""
+"""A queue in which the calls of one function wait to go on. They may be on any thread or loop."""
 
 import asyncio
 import bisect
@@ -14,7 +14,7 @@ from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon, is_own_thread
 
 Tasks = Callable[[], Collection[asyncio.Task[Any]]]
-"""Gives all the tasks of a function."""
+"""Returns all the tasks of a function."""
 
 _numbers = itertools.count()
 
@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def here(cls, trunk: Trunk, *, is_blocking: bool = False) -> "Origin":
-        """Call it in the thread that makes the call, which alone knows where it is."""
+        """Returns where the calling code is. Call it in the thread that makes the call."""
         branch, loop = trunk.here(), bridge.running_loop()
         tasks: Tasks | None = None
         if loop is None or is_blocking:  # a blocking call holds up the tasks of its thread's loop
@@ -48,17 +48,17 @@ class Origin(NamedTuple):
 
 
 class Turn:
-    """One call's place in a line."""
+    """One call in a `CallQueue`."""
 
     def __init__(self, rank: float, origin: Origin) -> None:
-        self.place = rank, next(_numbers)
+        self.order = rank, next(_numbers)
         self.origin = origin
         self.is_waiting = False
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
 
     def __lt__(self, other: "Turn") -> bool:
-        return self.place < other.place
+        return self.order < other.order
 
     def wake(self) -> None:
         if bridge.running_loop() is self._loop:
@@ -67,40 +67,40 @@ class Turn:
             call_soon(self._loop, self._woken.set)
 
     async def rest(self, seconds: float | None = None) -> None:
-        """Until it has become the first, or for so long."""
+        """Sleeps until the call has become the first, or for so many seconds."""
         await wait_for(self._woken, seconds)
 
 
-class Line:
-    """The lowest rank is first, and of equal ranks the one that joined first."""
+class CallQueue:
+    """Keeps calls in order: the lowest rank first, and of equal ranks the one that joined first."""
 
     def __init__(self) -> None:
-        self.turns: list[Turn] = []
+        self.calls: list[Turn] = []
         self._lock = threading.Lock()
 
     def join(self, rank: float, origin: Origin) -> Turn:
-        turn = Turn(rank, origin)
+        call = Turn(rank, origin)
         with self._lock:
-            bisect.insort(self.turns, turn)
-        return turn
+            bisect.insort(self.calls, call)
+        return call
 
-    def move(self, turn: Turn, rank: float) -> None:
+    def move(self, call: Turn, rank: float) -> None:
         with self._lock:
-            if self._remove(turn):
-                turn.place = rank, turn.place[1]
-                bisect.insort(self.turns, turn)
-                self.turns[0].wake()
+            if self._remove(call):
+                call.order = rank, call.order[1]
+                bisect.insort(self.calls, call)
+                self.calls[0].wake()
 
-    def leave(self, turn: Turn) -> None:
+    def leave(self, call: Turn) -> None:
         with self._lock:
-            if self._remove(turn) and self.turns:
-                self.turns[0].wake()
+            if self._remove(call) and self.calls:
+                self.calls[0].wake()
 
-    def is_first(self, turn: Turn) -> bool:
-        return self.turns[:1] == [turn]
+    def is_first(self, call: Turn) -> bool:
+        return self.calls[:1] == [call]
 
-    def _remove(self, turn: Turn) -> bool:
-        at = bisect.bisect_left(self.turns, turn)
-        if is_there := self.turns[at : at + 1] == [turn]:
-            del self.turns[at]
+    def _remove(self, call: Turn) -> bool:
+        at = bisect.bisect_left(self.calls, call)
+        if is_there := self.calls[at : at + 1] == [call]:
+            del self.calls[at]
         return is_there

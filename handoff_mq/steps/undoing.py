@@ -8,7 +8,6 @@ import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
-from itertools import count
 from typing import Any
 
 from handoff_mq.concurrency.threads import INLINE, Caller
@@ -17,7 +16,7 @@ from handoff_mq.records.status import Reason, Refused
 from handoff_mq.steps.digests import Digester
 from handoff_mq.steps.failures import describe
 from handoff_mq.steps.fingerprint import Call
-from handoff_mq.steps.journal import UNDO_PREFIX, Entry
+from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.open_steps import OpenStep, StepCall, Undo
 from handoff_mq.steps.step_records import StepRecords
 from handoff_mq.steps.steps import Steps
@@ -27,36 +26,30 @@ _ADVICE = "make it a function at the top of one of your modules"
 
 
 def declared(steps: Steps, name: str, fn: object, undo: object) -> Undo:
-    """Refuses an undo that could not be kept to."""
+    """Checks a step's `undo`, and refuses one that could not be found or run later."""
     if not callable(undo):
         raise ConfigError(f"undo takes a function of the step's value, not {type(undo).__name__}")
     if steps.progress.lease.record.kind != "consumer":
         raise ConfigError("only a handler's steps can be undone; a publisher's caller retries it")
     found = Undo(undo, (_name_of(undo, steps.digester), _name_of(fn, steps.digester)))
-    step = steps.current()
+    step, final = steps.current(), steps.progress.without_retry
     if step and not found.names[0]:
-        raise _futile(
-            steps, f"{name!r} is inside another step, so no replay finds its undo; {_ADVICE}"
-        )
+        why = f"{name!r} is inside another step, so no replay finds its undo"
+        raise final(ConfigError(f"{why}; {_ADVICE}"))
     while step and step.owner is steps:
         if not step.call.repeat:
             why = f"it is inside {step.call.name!r}, which must not repeat"
-            raise _futile(steps, f"{name!r} could not be made again after its undo, as {why}")
+            raise final(ConfigError(f"{name!r} could not be made again after its undo, as {why}"))
         step = step.outer
     return found
 
 
 def require_all_findable(steps: Steps) -> None:
-    """Before a checkpoint, from which a replay may not come to these steps."""
+    """Refuses a checkpoint if only a replay could find some undo, since a replay would skip it."""
     for entry in steps.progress.records.all() if steps.progress.lease.record.undos else ():
         if entry.undo and not entry.undo[0]:
             why = f"no replay from this checkpoint would find the undo of {entry.step!r}"
-            raise _futile(steps, f"{why}; {_ADVICE}")
-
-
-def _futile(steps: Steps, problem: str) -> ConfigError:
-    steps.progress.futile.append(error := ConfigError(problem))
-    return error
+            raise steps.progress.without_retry(ConfigError(f"{why}; {_ADVICE}"))
 
 
 def needs_replay(steps: Steps) -> bool:
@@ -64,17 +57,12 @@ def needs_replay(steps: Steps) -> bool:
     return any(entry.undo and not _named(entry.undo[0], steps.digester) for entry in entries)
 
 
-def times_undone(records: StepRecords, step: str) -> int:
-    done = (any(e.value for e in records.named(_undo_name(step, n))) for n in count())
-    return next(number for number, is_done in enumerate(done) if not is_done)
-
-
 async def undo_all(steps: Steps, caller: Caller) -> None:
-    """`caller` is the handler's own thread, if it has one."""
+    """Runs each undo as a step, newest first. `caller` is the handler's thread, if it has one."""
     records, ending = steps.progress.records, steps.progress.lease.record.ending
     for number, entry in reversed(list(enumerate((e for e in records.all() if e.undo), 1))):
         if ending and number == ending.spared:
-            tries = records.named(_next_undo(records, entry.step or ""))
+            tries = records.named(records.next_undo(entry.step or ""))
             await outliving(steps.progress.recorder.write(None, [entry, *tries]))
         else:
             await _undo(steps, caller, entry)
@@ -92,7 +80,7 @@ async def _undo(steps: Steps, caller: Caller, entry: Entry) -> None:
         progress.doom(Refused(Reason.UNDO_FAILED, detail))
     maker = _named(entry.undo[1], digester) or fn
     schema = reached.schema if reached else progress.route.step_schema(maker, ())
-    function = partial(fn, await steps.read(entry, schema))
+    function = partial(fn, await steps.recall.value_of(entry, schema))
 
     async def in_own_thread(_: OpenStep) -> Any:
         value = await caller.call(function)
@@ -104,7 +92,7 @@ async def _undo(steps: Steps, caller: Caller, entry: Entry) -> None:
     made = Call(digester, "undo")
     made.connections = Call.of(digester, fn, (), {}).connections
     call = StepCall(
-        _next_undo(progress.records, name),
+        progress.records.next_undo(name),
         *(entry.repeat, function, invoke, made, schema, steps.origin()),
         caller=caller,
         max_attempts=entry.max_attempts or 1,
@@ -120,7 +108,10 @@ async def _undo(steps: Steps, caller: Caller, entry: Entry) -> None:
 
 
 def _going_with(entry: Entry, records: StepRecords) -> list[Entry]:
-    """Its own records, and those of the steps in it and around it, so that it is made again."""
+    """Returns the records that go when a step is undone, so that a later attempt makes it again.
+
+    They are its own, and those of the steps in it and around it.
+    """
     return [
         one
         for one in records.all()
@@ -129,21 +120,17 @@ def _going_with(entry: Entry, records: StepRecords) -> list[Entry]:
     ]
 
 
-def _next_undo(records: StepRecords, step: str) -> str:
-    return _undo_name(step, times_undone(records, step))
-
-
-def _undo_name(step: str, times: int) -> str:
-    return UNDO_PREFIX + step + f" #{times + 1}" * bool(times)
-
-
 def _name_of(fn: object, digester: Digester) -> str:
     name = f"{getattr(fn, '__module__', '')}:{getattr(fn, '__qualname__', '')}"
     return name if _named(name, digester) is fn else ""
 
 
 def _named(name: str, digester: Digester) -> Callable[[Any], Any] | None:
-    """Imports nothing, and gives none of a library's functions: a store must not choose those."""
+    """Finds a function of the application's by its name.
+
+    It imports nothing, and gives none of a library's functions, so that whoever can write to the
+    store cannot make a worker call those.
+    """
     module, _, qualname = name.partition(":")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(qualname)
     is_own = getattr(found, "__module__", None) == module and not digester.is_library(found)
