@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from dataclasses import dataclass
 from importlib.resources import files
 
 from starlette.requests import Request
@@ -25,12 +26,12 @@ _HANDOFFS_PER_PAGE, _WAITS_PER_PAGE = 100, 25
 _MOST_RUNNING = 10
 
 
+@dataclass(eq=False)
 class Pages:
     """Reads the store afresh for each page."""
 
-    def __init__(self, admin: Admin, engine: Engine) -> None:
-        self._admin = admin
-        self._engine = engine
+    _admin: Admin
+    _engine: Engine
 
     def routes(self) -> list[Route]:
         return [
@@ -98,7 +99,7 @@ class Pages:
         query = query._replace(keep=lambda record: getattr(record, "waits", ()))
         after = await listing.parse_cursor(repository, _given(request, "after").get("after"))
         found = await listing.page(repository, query, after, _WAITS_PER_PAGE + 1)
-        handoffs = await repository.read_all([place[1] for place, _ in found[:_WAITS_PER_PAGE]])
+        handoffs = await repository.read_all([at[1] for at, _ in found[:_WAITS_PER_PAGE]])
         reads = {
             Summary.of(one.decisive): waiting.open_waits(repository, self._engine.payloads, one)
             for one in handoffs

@@ -7,6 +7,7 @@ any of an application's processes can answer the redirect.
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 from urllib.parse import urlencode
 
@@ -86,12 +87,12 @@ class Results(NamedTuple):
         return cls(query["action"], {name: int(n) for name, n in counts.items()}, listed)
 
 
+@dataclass(eq=False)
 class Repairs:
     """Answers the console's forms."""
 
-    def __init__(self, admin: Admin, engine: Engine) -> None:
-        self._admin = admin
-        self._engine = engine
+    _admin: Admin
+    _engine: Engine
 
     def routes(self) -> list[Route]:
         return [

@@ -1,12 +1,10 @@
 import asyncio
 import re
-from uuid import uuid4
 
 import pytest
 
 from handoff_mq import SerializationError, StoreUnavailable
 from handoff_mq.admin.alerts import RULES
-from handoff_mq.console.views import for_console
 from handoff_mq.records.status import Reason
 from handoff_mq.store import counters, notes
 from handoff_mq.store.repository import Repository
@@ -44,28 +42,6 @@ async def test_healthy_traffic_fires_nothing(mq):
 def test_the_operations_page_has_a_response_for_each_alert_and_reason():
     rows = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/operations.md").read_text(), flags=re.M)
     assert rows == [rule.name for rule in RULES] + list(Reason)
-
-
-@pytest.mark.parametrize("name", ["pay", "pay Ann's `bill`"])
-async def test_the_console_advises_its_own_controls_for_a_mismatch_and_a_standing_error(mq, name):
-    @(changed := mq.channel("changed")).consumer
-    async def with_a_fresh_argument(state, ctx):
-        await ctx.step(name, str, uuid4())
-
-    @(failed := mq.channel("failed")).consumer
-    async def with_a_clean_up(state, ctx):
-        try:
-            await ctx.step(name, int, "x")
-        finally:
-            await ctx.step("log", int)
-
-    with Sandbox(mq, replay=True) as sandbox:
-        handoffs = [await changed.send(0), await failed.send(0)]
-        await sandbox.drain()
-        mismatch, error = [for_console((await mq.admin.show(h.id))["detail"]) for h in handoffs]
-    assert 'tick "Accept the changes"' in mismatch
-    for advice in (mismatch, error):
-        assert f'tick "Run {name} again"' in advice and "dlq replay" not in advice
 
 
 async def test_a_wait_within_the_ttl_is_no_alert(mq):

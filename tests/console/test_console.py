@@ -3,6 +3,8 @@
 import re
 import time
 from dataclasses import dataclass
+from html import unescape
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -12,6 +14,7 @@ from starlette.routing import Mount
 from handoff_mq import Reject
 from handoff_mq.admin.alerts import RULES
 from handoff_mq.console.views import advice_of
+from handoff_mq.testing import Sandbox
 from tests.support import inside
 from tests.support.waiting import failure
 
@@ -233,3 +236,37 @@ async def test_a_mismatch_points_to_the_box_that_accepts_its_changes(mq):
         await mq.drain()
         assert (await handoff.status()).reason == reason
     assert await handoff.result(timeout=0) == 1
+
+
+@pytest.mark.parametrize("name", ["pay", "pay Ann's `bill`"])
+async def test_the_console_advises_its_own_controls_for_a_mismatch_and_a_standing_error(mq, name):
+    @(changed := mq.channel("changed")).consumer
+    async def with_a_fresh_argument(state, ctx):
+        await ctx.step(name, str, uuid4())
+
+    @(failed := mq.channel("failed")).consumer
+    async def with_a_clean_up(state, ctx):
+        try:
+            await ctx.step(name, int, "x")
+        finally:
+            await ctx.step("log", int)
+
+    with Sandbox(mq, replay=True) as sandbox:
+        handoffs = [await changed.send(0), await failed.send(0)]
+        await sandbox.drain()
+        site = client(mq.console())
+        pages = [(await site.get(f"/handoffs/{handoff.id}")).text for handoff in handoffs]
+    mismatch, error = [unescape(re.search("<pre>(.*?)</pre>", page, re.S)[1]) for page in pages]
+    assert 'tick "Accept the changes"' in mismatch
+    for advice in (mismatch, error):
+        assert f'tick "Run {name} again"' in advice and "dlq replay" not in advice
+
+
+async def test_a_refusal_names_the_flag_in_python_and_the_control_in_the_console(mq):
+    await failure(handoff := await mq.channel("c").send(0, ttl=0))
+    assert "--extend" in (await mq.admin.replay(handoff.id)).detail
+    site, stamp = client(mq.console()), (await mq.admin.show(handoff.id))["stamp"]
+    form = {"action": "replay", "id": handoff.id}
+    for fields in (form, form | {"seen": f"{handoff.id}:{stamp}"}):
+        page = unescape((await site.post("/repair", data=fields, follow_redirects=True)).text)
+        assert 'a new deadline with "New deadline in"' in page and "--extend" not in page

@@ -36,7 +36,8 @@ async def test_dead_letters_are_listed_shown_replayed_and_discarded(app, mq):
     assert "2 would be replayed" in dry.stdout and "2/2" in dry.stderr
     pasted = f'\ufeffid\r\n"{second.id.upper()}",\r\n'.encode()
     assert "1 discarded" in (await app.command("dlq", "discard", "-", stdin=pasted)).stdout
-    assert [r["id"] for r in await app.json("dlq", "replay", "--all")] == [first.id]
+    replayed = await app.json("dlq", "replay", "--all")
+    assert replayed == [{"id": first.id, "outcome": "done", "detail": ""}]
     is_fixed = True
     await mq.drain()
     assert await result(first) is None
