@@ -92,23 +92,7 @@ class HandoffMQ:
         encryption_keys: Sequence[str | bytes] | None = None,
         allow_data_loss: bool | None = None,
     ) -> None:
-        settings = Settings.resolve(
-            store=store,
-            broker=broker,
-            namespace=namespace,
-            lease=lease,
-            max_state_bytes=max_state_bytes,
-            max_worker_bytes=max_worker_bytes,
-            max_message_bytes=max_message_bytes,
-            pack=pack,
-            retention=retention,
-            max_hops=max_hops,
-            service=service,
-            transit=transit,
-            signing_keys=signing_keys,
-            encryption_keys=encryption_keys,
-            allow_data_loss=allow_data_loss,
-        )
+        settings = Settings.resolve(**locals())  # It picks out the arguments that are settings.
         if isinstance(types, type):
             raise ConfigError("types takes a list of classes, not one class")
         self._engine = Engine(settings, Catalog(types))

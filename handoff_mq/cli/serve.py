@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from handoff_mq.cli import options, probes, telemetry
+from handoff_mq.cli import options, telemetry
 from handoff_mq.cli.options import GROUP, Broker, Store, Target, with_groups
 from handoff_mq.cli.output import note
 from handoff_mq.cli.stopping import ABORT_AFTER_SECONDS, Stopper
@@ -200,7 +200,7 @@ def _serve(mq: HandoffMQ, role: str, grace_seconds: float, serving: Serving, **p
         signalled = stopper.signalled
         supervisor.start()
         try:
-            with nullcontext() if port is None else probes.serving(supervisor, host, port):
+            with telemetry.serving_probes(supervisor, host, port) if port else nullcontext():
                 await race(announce(supervisor), signalled.wait())
             log.info("stopping; running work has %g s, or until a second signal", grace_seconds)
         finally:
