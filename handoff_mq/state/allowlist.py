@@ -108,6 +108,8 @@ class AllowList:
         self._survey_again()
         module, outer, bare = split(name)
         cls = self._survey.classes.get(name)
+        if cls is None and (ours := class_names.own_class(module, outer + bare)):
+            cls = self._survey.classes.get(qualified(ours))
         if cls is None and "[" in bare:
             origin = self.find(name.partition("[")[0])
             cls = origin and class_names.parametrised(origin, bare, self.type_argument)

@@ -9,6 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+STAND_IN = "__handoff_stand_in__"
+"""Marks a subclass that was made to stand in for its parent, and has its parent's name."""
+_PACKAGE = "handoff_mq"
+
 
 class NameParts(NamedTuple):
     """The parts of a stored class name. In a bare name, the first two are empty."""
@@ -47,7 +51,22 @@ def in_module(module: str, qualname: str) -> type | None:
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
         found = namespace(found).get(part)
-    return found if issubclass(type(found), type) else None
+    return found if issubclass(type(found), type) else own_class(module, qualname)
+
+
+def own_class(module: str, name: str) -> type | None:
+    """Finds a class of handoff_mq by its name, wherever it now lives. None for any other module.
+
+    Stored data outlives a release, and the next one may file its classes elsewhere. If several of
+    ours have the name, only the public one is found.
+    """
+    if module.partition(".")[0] != _PACKAGE:
+        return None
+    ours = [key for key in sys.modules.copy() if key.partition(".")[0] == _PACKAGE]
+    held = {key: namespace(sys.modules.get(key)).get(name) for key in ours}
+    classes = {key: cls for key, cls in held.items() if issubclass(type(cls), type)}
+    defined = [cls for key, cls in classes.items() if cls.__module__ == key]
+    return classes.get(_PACKAGE) or (defined[0] if len(defined) == 1 else None)
 
 
 def is_importable(cls: type) -> bool:
@@ -114,10 +133,6 @@ def _evaluate(node: ast.expr, find: Callable[[str], type | None]) -> Any:
         case ast.BinOp(left, ast.BitOr(), right):
             return _evaluate(left, find) | _evaluate(right, find)
     raise ValueError("not a type")
-
-
-STAND_IN = "__handoff_stand_in__"
-"""Marks a subclass that was made to stand in for its parent, and has its parent's name."""
 
 
 def stands_in_for(cls: type, parent: type) -> bool:
