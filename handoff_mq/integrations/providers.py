@@ -22,7 +22,7 @@ log = logging.getLogger("handoff_mq")
 _CHARACTERS_PER_TOKEN = 4
 _LONGEST_SECONDS = 86_400
 _DAILY_QUOTA_SECONDS = 3600
-"""No answer says when the provider's day ends, and the quota may be raised before then."""
+"""The wait for a daily quota. No answer says when the day ends, and the quota may be raised."""
 
 _STATUS_PATHS = (
     *("status_code", "code", "response.status_code"),
@@ -44,11 +44,11 @@ _NAMES = (
     "|overloaded_?error|server_is_overloaded"
 )
 _NAME = re.compile(f"(?:model)?(?:{_NAMES})(?:error|exception)?", re.IGNORECASE)
-"""Of a class or an error code. An error inside a stream has no status, as the stream's was 200."""
+"""Matches a refusal's class or error code. An error inside a stream has no status to go by."""
 _QUOTED_NAME = re.compile(rf"(?:\b(?:code|type|status)\W{{1,6}}|^)(?:{_NAMES})\b", re.I | re.M)
-"""The same, where a framework has kept only a message."""
+"""Matches the same names inside a message, which may be all that a framework has kept."""
 _BUSY = re.compile("overloaded|rate limit", re.IGNORECASE)
-"""In a server's error. Gemini has no 529, and LiteLLM makes a 500 of an error inside a stream."""
+"""Marks a 500 or 503 as a refusal. Gemini has no 529, and LiteLLM makes a stream's error a 500."""
 _LASTING = re.compile(
     "insufficient_quota|billing_hard_limit|credit_balance_exhausted|exceeded_current_quota_error"
     r"|(?:spend|organization_usage)_limit_exceeded|Request too large|OverDeploymentTpm|limit: 0\b"
@@ -87,7 +87,7 @@ def metered(use: Use, request: object) -> Use:
 
 
 def tokens_of(reply: object) -> int | None:
-    """Without those read from the provider's cache, which every framework counts as input.
+    """Counts a reply's tokens, less the cached ones that every framework counts as input.
 
     None if the provider did not say. A streamed reply is wrapped in its last event.
     """
@@ -97,12 +97,8 @@ def tokens_of(reply: object) -> int | None:
     return None
 
 
-def is_rate_limit(error: BaseException) -> bool:
-    return bool(refusals(error))
-
-
 def refusals(error: BaseException) -> list[Refusal]:
-    """Those behind an error. A group, as from fallback models, may have several."""
+    """Finds the refusals behind an error. A group, as from fallback models, may have several."""
     behind = causes(error)
     members = [one for e in behind if isinstance(e, BaseExceptionGroup) for one in e.exceptions]
     chains = [causes(one) for one in members] or [behind]
@@ -140,7 +136,7 @@ def _seconds_asked(chain: list[BaseException]) -> float | None:
 
 
 def _delays(chain: list[BaseException], text: str) -> Iterator[float]:
-    """Each that can be read, those from headers first."""
+    """Yields each delay that the errors ask for, in seconds, with those from headers first."""
     for given in _found(chain, _HEADER_PATHS):
         pairs = given.items() if hasattr(given, "items") else ()
         headers = {str(name).lower(): str(value) for name, value in pairs}

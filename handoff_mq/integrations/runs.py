@@ -1,18 +1,20 @@
 """One run of an agent inside a handler: the names of its steps, and what all frameworks need.
 
-A run's calls are known by their places in it, so the run itself must be recognised in every later
+A run's calls are known by their order in it, so the run itself must be recognised in every later
 call of the handler. It is recognised by its input, so that runs may start in any order. A run that
 is in no `ctx.scope` has no name of its own, and so is a decision: a replay must come to it.
 """
 
 import asyncio
 import hashlib
+import inspect
 import logging
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Self
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn, Self
 from weakref import WeakKeyDictionary
 
 from handoff_mq.context.attempt import Attempt
@@ -26,6 +28,7 @@ from handoff_mq.records import cbor
 from handoff_mq.records.durations import Duration
 from handoff_mq.records.history import backoff
 from handoff_mq.records.names import printable
+from handoff_mq.records.status import Reason, Refused
 from handoff_mq.steps import scopes
 from handoff_mq.steps.causes import causes
 from handoff_mq.steps.fingerprint import RUN, Call
@@ -37,7 +40,7 @@ log = logging.getLogger("handoff_mq")
 NOT_IN_TIME = "Nobody approved this call in time, so it was not made."
 _LONGEST_NAME = 200
 _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS = 1000, 60_000
-"""After a 429 that does not say when to come back."""
+"""The bounds of the backoff after a 429 that does not say when to come back."""
 
 _taken: WeakKeyDictionary[Attempt, set[str]] = WeakKeyDictionary()
 _taking = threading.Lock()
@@ -47,7 +50,7 @@ class _Start(NamedTuple):
     """The record of a run's beginning."""
 
     input: bytes
-    """In format 1. Its digest is now in the record's fingerprint."""
+    """The digest of the input, in format 1. Later records have it in their fingerprint."""
     state: bytes
     """The checksum of the handler's state or checkpoint, as a loop may repeat an input."""
     is_branch: bool = False
@@ -77,7 +80,10 @@ class Run:
         uses: object = None,
         approval_timeout: Duration | None = None,
     ) -> Self | None:
-        """None outside a handler or publisher. `uses` is for each of its model calls."""
+        """Records the start of a run, or returns None outside a handler or publisher.
+
+        `uses` is the limit for each of its model calls.
+        """
         use = None if uses is None else Use.of(uses)
         if (attempt := attempt_here()) is None:
             return None
@@ -99,12 +105,15 @@ class Run:
         return run
 
     def resuming(self) -> AbstractContextManager[None]:
-        """Put it around a run that goes on from the framework's own records, and so does not
-        come again to the steps and waits of its finished parts."""
+        """Lets a replay pass over the records of the steps and waits inside the block.
+
+        A run that goes on from the framework's own checkpoints does not repeat its finished parts,
+        and so never reaches their records.
+        """
         return scopes.entered(self.attempt, is_loose=True)
 
     def name_for(self, what: str) -> str:
-        """The same thing may come twice, such as a request that is retried."""
+        """Takes the next step name for `what`. It is numbered if it comes again, as in a retry."""
         name = self.next_name(what)
         self._counts[what] += 1
         return name
@@ -114,7 +123,7 @@ class Run:
         del self._counts[what]
 
     def next_name(self, what: str) -> str:
-        """What `name_for` will give."""
+        """The name that `name_for` will give next, without taking it."""
         again = f"#{count + 1}" if (count := self._counts[what]) else ""
         return _short(f"{self.name}/{what}{again}")
 
@@ -129,21 +138,20 @@ class Run:
         is_pure: bool = False,
         watching: Mapping[str, object] | None = None,
     ) -> Any:
-        """`request` makes it a model call, and is what its tokens are estimated from.
+        """Runs `function` as a step of this run.
 
-        A pure one, such as a policy, has no effect. What it changes in the objects that it is
-        `watching`, such as a run's context, is recorded, and made again at a replay.
+        `request` makes it a model call, whose tokens are estimated from that request. A pure step,
+        such as a policy, has no outside effect. What a step changes in the objects that it is
+        `watching`, such as a run's context, is recorded, and is changed again at a replay.
         """
-        call = self._call(self.name_for(what), function)._replace(
-            repeat=repeat, is_transparent=is_transparent
-        )
-        if request is not None:
-            call = self._call(call.name, lambda: self._heeding_429(function))
-            call = call._replace(gate=self.gate(request))
+        if request is None:
+            call = self._call(self.name_for(what), function)
+            call = call._replace(repeat=repeat, is_transparent=is_transparent)
+        else:
+            call = self._call(self.name_for(what), lambda: self._heeding_429(function))
+            call, self._last_reply = call._replace(gate=self.gate(request)), []
         for name, value in (watching or {}).items():
             call.made.watch(name, value)
-        if request is not None:
-            self._last_reply = []
         if self._last_reply is not None:
             self._last_reply.append(call.name)
         try:
@@ -154,15 +162,14 @@ class Run:
         except Exception as error:
             if request is not None:  # it may have come from the record
                 await self.model_failed(error, is_new=False)
-            if emitter := self.attempt.progress.emitter:
-                emitter.retract(call.name)  # it may be tried again, under another name
+            self.retract(call.name)  # it may be tried again, under another name
             raise
 
     def ask_again(self, error: BaseException) -> None:
-        """The framework has found the last reply malformed, and raises `error`.
+        """Makes the next attempt ask the model again, as the framework has rejected its reply.
 
-        The reply then counts as an error: a failed attempt forgets it, unless it stands. But not
-        if the run once went on from that reply, as when a deploy has since removed a tool.
+        The reply then counts as the step's `error`: a failed attempt forgets it, unless it stands.
+        It is kept if the run once went on from it, as when a deploy has since removed a tool.
         """
         steps, names = self.attempt.steps, self._last_reply or ()
         own = [
@@ -186,9 +193,10 @@ class Run:
             raise
 
     async def model_failed(self, error: BaseException, *, is_new: bool = True) -> None:
-        """A refusal holds the limit at once. The framework still sees it, and may fall back.
+        """Holds the run's limit at once, if `error` is a provider's refusal such as a 429.
 
-        One that comes from a record is not new, and has had its hold.
+        The framework still sees the error, and may fall back. An error that comes from a record is
+        not new, and held the limit when it first came.
         """
         for refusal in providers.refusals(error):
             if not any(refusal.error is known for known, _ in self._refusals):
@@ -204,7 +212,7 @@ class Run:
 
     @contextmanager
     def postponing(self) -> Iterator[None]:
-        """Put it around the run. A refusal that ends a handler's run comes out as `RetryAfter`."""
+        """Turns a provider's refusal that ends a handler's run into `RetryAfter`."""
         try:
             yield
         except Exception as error:
@@ -221,7 +229,7 @@ class Run:
         return self._call(f"{self.name}/{what}", lambda: asyncio.sleep(0))
 
     def _call(self, name: str, function: Callable[[], Awaitable[Any]]) -> StepCall:
-        """A call's arguments hold the whole history, and its name says which call it is."""
+        """Makes a step that is known by its name alone, as its arguments hold the whole history."""
 
         async def call() -> Any:
             return await function()
@@ -233,9 +241,6 @@ class Run:
             name, True, call, OpenStep.call_function, made, schema, origin, is_loose=is_loose
         )
 
-    async def wait(self, what: str, type: Any, prompt: Any) -> Any:
-        return await self.until_signal(self.name_for(what), type, prompt=prompt)
-
     async def until_signal(self, name: str, type: Any = None, **options: Any) -> Any:
         with scopes.left(self.attempt):  # the name has the run's, and so its scope's
             return await Context(self.attempt).wait(name, type, **options)
@@ -245,7 +250,7 @@ class Run:
             await Context(self.attempt).sleep(self.name_for("sleep"), max(seconds, 0))
 
     async def approval(self, call_id: str, tool: str, arguments: Any, own: Any = bool) -> Any:
-        """True, False, a refusal's reason as text, or one of the framework's `own` answers."""
+        """Waits for a person's answer: a bool, a reason to refuse, or the framework's `own`."""
         name, prompt = self.name_for(f"approval-{call_id}"), {"tool": tool, "arguments": arguments}
         try:
             return await self.until_signal(
@@ -255,7 +260,7 @@ class Run:
             return NOT_IN_TIME
 
     def emit(self, value: Any, step: str | None = None) -> None:
-        """What does not fit must not fail the call that has been paid for. Readers get a `cut`."""
+        """Emits an event, or a `cut` if it does not fit, so that a paid call does not fail."""
         if not self._is_muted:
             try:
                 self.attempt.emit(value, step)
@@ -264,11 +269,36 @@ class Run:
                     handoff = self.attempt.route.name, self.attempt.lease.record.envelope.id
                     log.warning("%s: the stream of %s is cut: %s", *handoff, error)
 
+    def retract(self, *streams: str) -> None:
+        """Tells the handoff's readers to drop the events that were emitted under these names."""
+        if emitter := self.attempt.progress.emitter:
+            for stream in streams:
+                emitter.retract(stream)
+
+    def mismatch(self, why: str) -> NoReturn:
+        """Makes the handoff a `step_mismatch` dead letter, even if the framework catches this."""
+        self.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Gives a context variable a value for the length of a block."""
+    outer = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(outer)
+
+
+async def resolved(value: Any) -> Any:
+    """The result of a callback that the application may have written as `def` or `async def`."""
+    return await value if inspect.isawaitable(value) else value
+
 
 def _name_for(
     attempt: Attempt, stem: str, made: Call, inputs: tuple[object, ...], taken: set[str]
 ) -> str:
-    """That of the recorded run which this one is, or else a new one."""
+    """Gives a run the name of the recorded run that it repeats, or else a new name."""
     steps, state = attempt.steps, attempt.lease.record.latest.sha256[:16]
     recorded = {
         entry.step: entry
@@ -300,7 +330,7 @@ def _has_input(entry: Entry, made: Call) -> bool:
 
 
 def _format_1_digest(salt: str, inputs: tuple[object, ...]) -> bytes:
-    """For an input of text, so that runs which that format recorded side by side are told apart."""
+    """The digest that format 1 gave an input of text, which tells its concurrent runs apart."""
     parts = [salt, "_input"]
     for number, value in enumerate(inputs):
         if not isinstance(value, str | int):

@@ -46,7 +46,7 @@ class EventStream(StreamingResponse):
         return await super().__call__(scope, receive, send)
 
     async def _has_seen_the_end(self, after: int) -> bool:
-        """A dead letter that has been replayed since may have more."""
+        """Whether the reader has had the last event. A dead letter's replay may have added more."""
         if (after + 1) % CURSORS_PER_BATCH:
             return False
         status = await self._handoff.status()
@@ -56,7 +56,7 @@ class EventStream(StreamingResponse):
 
 
 async def _frames(events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
-    """A comment now and then keeps proxies from closing a stream that waits for a person."""
+    """Yields the events as frames, and a comment when idle so that no proxy closes the stream."""
     while True:
         coming = asyncio.ensure_future(anext(events))
         try:
@@ -72,9 +72,9 @@ async def _frames(events: AsyncIterator[Event]) -> AsyncIterator[bytes]:
 
 
 def _json(value: Any) -> bytes:
-    """Never fails, since every reader would stop at the same event. What pydantic cannot write
-    whole is written part by part.
+    """Writes any value as JSON. A failure would stop every reader at the same event.
 
+    What pydantic cannot write whole is written piece by piece.
     Half an emoji has no UTF-8. It becomes an escape, which a browser joins to the other half.
     """
     with suppress(Exception):

@@ -1,8 +1,7 @@
 """Cuts a large encoded state into content-defined chunks, and checks what is put together again.
 
 A growing state shares most of its chunks with its last version, so only the rest is written.
-
-The head of a large payload: the list of its chunks, each its handoff's own or in a pool.
+The payload's head is then a **listing** of its chunks. Each is its handoff's own, or in a pool.
 """
 
 import hashlib
@@ -22,6 +21,10 @@ _AVERAGE, _SMALLEST, _LARGEST = 6 << 10, 2 << 10, 64 << 10
 _LEAD = 256
 """A list's length is at its start, and changes as it grows. So the start is a chunk of its own."""
 DIGEST_BYTES = 16
+MAGIC = b"handoff_mq pool\0"
+TAG_BYTES = 4
+_NO_TAG = bytes(TAG_BYTES)
+_ENTRY_BYTES, _POOL_BYTES, _CHECK_BYTES = DIGEST_BYTES + TAG_BYTES, 16, 4
 
 
 class Piece(NamedTuple):
@@ -94,18 +97,12 @@ def verify(checkpoint: PayloadRef, data: bytes, cipher: Cipher) -> bytes:
     return data
 
 
-MAGIC = b"handoff_mq pool\0"
-TAG_BYTES = 4
-_NO_TAG = bytes(TAG_BYTES)
-_ENTRY_BYTES, _POOL_BYTES, _CHECK_BYTES = DIGEST_BYTES + TAG_BYTES, 16, 4
-
-
 def name_of(entry: bytes) -> str:
     return (CHUNK_PART if len(entry) == DIGEST_BYTES else POOLED_PART) + entry.hex()
 
 
 class Listing(NamedTuple):
-    """With no pool, it is the list that the first release reads."""
+    """The chunks of a large payload, in order. With no pool, it is stored as bare digests."""
 
     entries: Sequence[bytes] = ()
     """Each is a chunk's digest, and then its tag if it is in the pool."""
@@ -113,7 +110,7 @@ class Listing(NamedTuple):
 
     @staticmethod
     def read(head: bytes, size: int | None = None) -> "Listing":
-        """`size` is the payload's. Raises `Refused`."""
+        """Parses a head, and raises `Refused` if it is damaged or too long for `size` bytes."""
         pool, step = "", DIGEST_BYTES
         if head.startswith(MAGIC):
             if zlib.crc32(head[:-_CHECK_BYTES]).to_bytes(_CHECK_BYTES) != head[-_CHECK_BYTES:]:

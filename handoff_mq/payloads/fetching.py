@@ -28,12 +28,12 @@ class Loaded(NamedTuple):
 
 
 class Fetcher(NamedTuple):
-    """A check raises `Refused`, and the lack of a key `MissingKey`."""
+    """Reads payloads. A failed check raises `Refused`, and the lack of a key `MissingKey`."""
 
     load: Load
     cipher: Cipher
     is_encrypted: bool = False
-    """Plain parts are refused."""
+    """Whether the payload must be encrypted, so that a plain part is refused."""
     expanded: dict[PartKey, bytes] | None = None
     """Lets payloads that share their chunks read each only once."""
 

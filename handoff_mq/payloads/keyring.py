@@ -1,12 +1,12 @@
-"""The store's note of its keys, which has each retired data key encrypted with a later one.
+"""The store's key ring, a cell that has each retired data key encrypted with a later one.
 
 So a key can be left out of `encryption_keys` once a later one has been first, and no state is
 rewritten. A key is never encrypted with an earlier one, which may be the one that has leaked.
 
-The note also says that the store is encrypted. Only a process that has the current key may write
+The ring also says that the store is encrypted. Only a process that has the current key may write
 an application's data there, so that none writes it in plain, or with a key that the others lack.
 
-A second note does the same for signing keys, or else an unsigned send would be a dead letter.
+A second cell does the same for signing keys, or else an unsigned send would be a dead letter.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ Read = Callable[[Sequence[str]], Awaitable[list[Row]]]
 _Ring = dict[bytes, dict[bytes, bytes]]
 """Each key that has been first, in that order, with the keys that it has encrypted."""
 _OFF = b""
-"""Is in the ring while encryption is switched off."""
+"""This entry is in the ring while encryption is switched off."""
 
 
 class _Opening(NamedTuple):
@@ -57,7 +57,7 @@ class _Opening(NamedTuple):
 
 
 async def register(store: Store, payloads: Payloads) -> None:
-    """Notes our keys, as this process opens the store."""
+    """Registers our keys, as this process opens the store."""
     if payloads.signer.has_keys:
         await cells.update(
             _Opening(store), _SIGNERS, partial(_with_signer, payloads.signer), empty=[]
@@ -66,11 +66,11 @@ async def register(store: Store, payloads: Payloads) -> None:
         await _register_cipher(store, payloads.cipher)
 
 
-def _with_signer(signer: Signer, noted: list[bytes]) -> list[bytes]:
-    """The cell lists each key that has been first. Only a holder of its last may add one."""
+def _with_signer(signer: Signer, listed: list[bytes]) -> list[bytes]:
+    """Adds our first key to the store's signing keys, if we hold the last of those."""
     first = signer.key_ids[0]
-    may_add = first not in noted and (not noted or noted[-1] in signer.key_ids)
-    return [*noted, first] if may_add else noted
+    may_add = first not in listed and (not listed or listed[-1] in signer.key_ids)
+    return [*listed, first] if may_add else listed
 
 
 async def _register_cipher(store: Store, cipher: Cipher) -> None:
@@ -88,7 +88,7 @@ async def _register_cipher(store: Store, cipher: Cipher) -> None:
         earlier = cipher.data_keys if is_new else order[: order.index(cipher.key_id)]
         wrapped = ring.setdefault(cipher.key_id, {})
         lacking = cipher.data_keys.keys() & set(earlier) - {cipher.key_id, *wrapped}
-        wrapped |= {one: cipher.encrypt(_place(one), cipher.data_keys[one]) for one in lacking}
+        wrapped |= {one: cipher.encrypt(_part_key(one), cipher.data_keys[one]) for one in lacking}
         return ring
 
     await cells.update(_Opening(store), _RING, with_ours, empty={})
@@ -104,7 +104,7 @@ async def stop_signing(store: Store) -> bool:
 
 
 async def switch_off(store: Store) -> bool:
-    """The same for encryption. The ring stays, so that what it has encrypted can be read."""
+    """Lets any process write in plain. The ring stays, so that encrypted data can be read."""
     return await cells.update(_Opening(store), _RING, lambda r: r and r | {_OFF: {}}, empty={})
 
 
@@ -128,13 +128,16 @@ async def require(
 
 
 async def unknown_keys(read: Read, cipher: Cipher) -> set[bytes]:
-    """Those that have written to the store, and that this process has no way to learn."""
+    """The ids of the keys that have written to the store, and that this process cannot learn."""
     ring, _ = await _contents(read)
     return _learn(cipher, ring).keys() - cipher.data_keys.keys() - {_OFF}
 
 
 def _lacking_key(ring: _Ring, cipher: Cipher) -> bytes:
-    """A key is current until a later one has encrypted it. Empty if we have one, or need none."""
+    """The id of the key that we need in order to write. Empty if we have one, or need none.
+
+    Any current key will do. A key is current until a later one has encrypted it.
+    """
     current: list[bytes] = []
     for key_id, wrapped in ring.items():
         current = [*(one for one in current if one not in wrapped), key_id]
@@ -151,11 +154,11 @@ def _learn(cipher: Cipher, ring: _Ring) -> _Ring:
     for wrapper, wrapped in reversed(ring.items()):
         for key_id in wrapped.keys() - cipher.data_keys if wrapper in cipher.data_keys else ():
             try:
-                cipher.learn(cipher.decrypt(_place(key_id), wrapped[key_id], is_required=True))
+                cipher.learn(cipher.decrypt(_part_key(key_id), wrapped[key_id], is_required=True))
             except Refused as damage:
                 log.error("the retired key %s cannot be read: %s", key_id.hex(), damage.detail)
     return ring
 
 
-def _place(key_id: bytes) -> PartKey:
+def _part_key(key_id: bytes) -> PartKey:
     return _RING.id, key_id.hex()

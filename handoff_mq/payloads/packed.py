@@ -29,7 +29,7 @@ def head_name(role: Role, checkpoint: PayloadRef) -> str:
 
 def state_of(record: Record) -> tuple[str, Role, PayloadRef]:
     """Where the state is that a handler or sink would be called with."""
-    if type(record) is Execution and (record.checkpoints or record.refreshed):
+    if type(record) is Execution and role_of(record) is Role.SAVED:
         return record.envelope.id, Role.SAVED, record.latest
     return record.envelope.id, Role.SENT, record.envelope.checkpoint
 
@@ -42,19 +42,19 @@ def role_of(execution: Execution) -> Role:
 class Packed(NamedTuple):
     """A payload as the parts to store: a head, and the chunks that the head lists, if any.
 
-    They are encrypted only once their place is known, since they are bound to it.
+    They are encrypted only once their names are known, since the ciphertext is bound to its name.
     """
 
     checkpoint: PayloadRef
     head: bytes
     chunks: dict[str, bytes]
-    """Without those that are stored already."""
+    """The compressed chunks by name, without those that are stored already."""
     cipher: Cipher = PLAIN
     digest: bytes = b""
     """The plain SHA-256, which is never stored."""
     listing: Listing = NO_LISTING
     pins: Sequence[PartKey] = ()
-    """They keep the chunks that it builds on until it is written."""
+    """The parts that keep a sweep from dropping its shared chunks before it is written."""
 
     def parts(self, handoff_id: str, role: Role) -> dict[PartKey, bytes]:
         return self.parts_under((handoff_id, head_name(role, self.checkpoint)))

@@ -82,7 +82,9 @@ class Payloads:
 
         `pieces` saves cutting it again.
         """
-        return await _suitably(encoded, lambda: self.pack_here(encoded, place, have, pieces))
+        return await _offload_if_large(
+            encoded, lambda: self.pack_here(encoded, place, have, pieces)
+        )
 
     def pack_here(
         self,
@@ -106,11 +108,13 @@ class Payloads:
         return Packed(ref, listing.encode(), compressed, cipher, digest, listing)
 
     async def pack_copy(self, copy: Encoded) -> Packed:
-        """For bytes whose reference was made elsewhere, and must stay as it is."""
+        """Packs bytes whose reference was made elsewhere, and keeps that reference as it is."""
         return (await self.pack(copy))._replace(checkpoint=copy.checkpoint)
 
     async def cut(self, encoded: Encoded, key_id: bytes | None = None) -> list[Piece]:
-        return await _suitably(encoded, lambda: chunks.cut(encoded.data, self.cipher, key_id))
+        return await _offload_if_large(
+            encoded, lambda: chunks.cut(encoded.data, self.cipher, key_id)
+        )
 
     async def mend(self, load: Load, envelope: Envelope, encoded: Encoded) -> Parts:
         """A sent state's parts again. Shared chunks go where they were, so that all users heal."""
@@ -135,7 +139,7 @@ class Payloads:
     def unseal(
         self, key: PartKey, part: bytes, *, trusting: bool = False, is_encrypted: object = False
     ) -> Any:
-        """`trusting` skips the signature, for showing an operator what is there."""
+        """Checks and decodes a sealed part. `trusting` skips the signature, to show an operator."""
         part = self.cipher.decrypt(key, part, is_encrypted)
         digest, signature, body = part[:32], part[32:64], part[64:]
         if hashlib.sha256(body).digest() != digest:
@@ -239,7 +243,7 @@ class Payloads:
             self._metrics.count(Count.CYCLE_OR_DEPTH, channel)
 
 
-async def _suitably(encoded: Encoded, work: Callable[[], T]) -> T:
+async def _offload_if_large(encoded: Encoded, work: Callable[[], T]) -> T:
     return work() if len(encoded.data) <= INLINE_BYTES else await offload(work)
 
 

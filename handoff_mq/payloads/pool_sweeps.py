@@ -19,7 +19,10 @@ _BATCH = 200
 
 
 async def sweep_pools(repository: Repository, now: int, age_ms: int, budget: RetryBudget) -> None:
-    """Those whose sweeps are that old. One that is still in use is due again in a tenth of it."""
+    """Drops the unused chunks of each pool whose sweep is `age_ms` old.
+
+    A pool that is still in use is swept again after a tenth of that time.
+    """
     before = now - age_ms
     async for page in repository.pages(SWEEPS, _BATCH, before, budget):
         rows: defaultdict[Sweep, list[Row]] = defaultdict(list)
@@ -72,6 +75,6 @@ async def _unneeded(
 async def _heads(
     repository: Repository, pool: str, users: Sequence[str], budget: RetryBudget
 ) -> list[bytes | None]:
-    """A pin is its own listing."""
+    """Loads the listing of each user of a pool. A link points to one, and a pin holds its own."""
     keys = [pools.head_of(u) if u.startswith(stored.USER_PART) else (pool, u) for u in users]
     return await repository.load(keys, len(keys) << 12, budget)

@@ -52,7 +52,7 @@ class Quarantine:
         )
 
     def require_genuine(self, envelope: Envelope, records: Records) -> None:
-        """A forgery must not end the real handoff, so it is refused before it touches any record.
+        """Refuses a forged envelope before it touches any record, so it cannot end the handoff.
 
         An envelope that is just as its sender stored it goes on. The shim refuses that one, as the
         handoff's own dead letter, which its sender can see.

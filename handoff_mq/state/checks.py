@@ -23,6 +23,8 @@ from handoff_mq.state.packages import Packages
 Check = Callable[[Any], None]
 
 _WIDER: dict[type, tuple[type, ...]] = {float: (float, int), complex: (complex, float, int)}
+_LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern")
+_NUMBER_FORMATS = ("allow_inf_nan", "max_digits", "decimal_places")
 
 
 def anything(_value: Any) -> None:
@@ -302,11 +304,7 @@ def _entries(check_key: Check, check_value: Check) -> Check:
     return check
 
 
-_LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern")
-_NUMBER_FORMATS = ("allow_inf_nan", "max_digits", "decimal_places")
-
-
-def constraint_check(metadata: Iterable[Any]) -> Callable[[Any], None] | None:
+def constraint_check(metadata: Iterable[Any]) -> Check | None:
     """The check for the constraints in an `Annotated`, or None if it has none.
 
     A constraint, such as `Field(ge=0)`, is checked without any validator that transforms.
@@ -320,7 +318,7 @@ def constraint_check(metadata: Iterable[Any]) -> Callable[[Any], None] | None:
     return lambda value: checks[float if type(value) is float else Any](value)
 
 
-def validation_check(hint: Any, *, skip_none: bool = False) -> Callable[[Any], None]:
+def validation_check(hint: Any, *, skip_none: bool = False) -> Check:
     """A check that lets pydantic validate a value, and discards the converted result."""
     from pydantic import TypeAdapter, ValidationError
 

@@ -144,6 +144,11 @@ def name_of(cls: type) -> str:
     return f"{'|'.join(_modules(cls))}:{cls.__qualname__}"
 
 
+def dotted(name: str) -> str:
+    """Shows what `name_of` gave as it would be imported, such as "shop.errors.Declined"."""
+    return name.rpartition("|")[2].replace(":", ".")
+
+
 def find_class(name: str, root: type = object) -> type | None:
     """Imports nothing. Of several classes that a function made under one name, takes the newest."""
     joined, _, qualname = name.partition(":")

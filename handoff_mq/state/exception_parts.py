@@ -14,7 +14,7 @@ from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
 from handoff_mq.state import http_parts
-from handoff_mq.state.class_names import STAND_IN, find_class, name_of, stands_in_for
+from handoff_mq.state.class_names import STAND_IN, dotted, find_class, name_of, stands_in_for
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.http_parts import redact, secrets_of
 
@@ -190,7 +190,7 @@ def join(name: str, arguments: Any, attributes: Any, more: Any) -> Any:
 def require_class(name: str) -> type:
     if cls := find_class(name, BaseException):
         return cls
-    shown = name.rpartition("|")[2].replace(":", ".")[:200]
+    shown = dotted(name)[:200]
     raise Mismatch(f"the exception class {shown} is not loaded here; import its module")
 
 

@@ -41,20 +41,12 @@ class Limits(NamedTuple):
     """The errors in all the causes, arguments and attributes."""
 
 
-_TRIES = (
+TRIES = (
     *(Limits(size, 120, 120) for size in (MAX_BYTES, 16_000, 4000, 1000)),
     *(Limits(1000, members, 12) for members in (120, 60, 30)),
     *(Limits(250, 30, 12), Limits(250, 8, 4), Limits(60, 1, 0)),
 )
 """Long values give way first, then held errors, and then a group's members."""
-
-
-def write_record(error: BaseException, versions: Versions | None, home: str | None) -> bytes:
-    for limits in _TRIES:
-        writer = RecordWriter(limits, versions, home)
-        if len(data := writer.write_or_summarise(error)) <= MAX_BYTES:
-            return data
-    return writer.summarise(error)
 
 
 class RecordWriter:

@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from handoff_mq.errors import SerializationError
 from handoff_mq.records import cbor
@@ -25,7 +25,7 @@ from handoff_mq.records.names import printable
 from handoff_mq.records.status import Refused
 from handoff_mq.state import exception_parts, http_parts
 from handoff_mq.state.allowlist import LoadedClasses
-from handoff_mq.state.class_names import STAND_IN, find_class, name_of, subclasses
+from handoff_mq.state.class_names import STAND_IN, dotted, find_class, name_of, subclasses
 from handoff_mq.state.decoder import Decoder
 from handoff_mq.state.encoder import Encoder
 from handoff_mq.state.exception_parts import (
@@ -38,7 +38,7 @@ from handoff_mq.state.exception_parts import (
     message_of,
     with_stored_message,
 )
-from handoff_mq.state.exception_writer import MAX_NESTING, Limits, RecordWriter, write_record
+from handoff_mq.state.exception_writer import MAX_BYTES, MAX_NESTING, TRIES, Limits, RecordWriter
 from handoff_mq.state.faults import Fault
 from handoff_mq.state.forms import BY_NAME
 from handoff_mq.state.versions import Versions
@@ -53,12 +53,17 @@ def store_exception(
 
     What cannot be stored in 64 KiB is cut or left out, and the record says so.
     """
-    return write_record(error, versions, home)
+    for limits in TRIES:
+        writer = RecordWriter(limits, versions, home)
+        if len(data := writer.write_or_summarise(error)) <= MAX_BYTES:
+            return data
+    return writer.summarise(error)
 
 
 def restore_exception(data: bytes, versions: Versions | None = None) -> BaseException:
-    """Imports no module that the record names, and runs no `__init__` or `__new__` in Python.
+    """Makes an error again from its record.
 
+    It imports no module that the record names, and runs no `__init__` or `__new__` in Python.
     The class's `__str__` runs, to check the message. If that needs something which was not stored,
     the error is of a subclass with the same name that gives the stored message. Raises
     `SerializationError` if `data` is not a record.
@@ -71,52 +76,56 @@ def restore_exception(data: bytes, versions: Versions | None = None) -> BaseExce
 def name_of_stored(data: bytes) -> str:
     """One line for operators, such as "RateLimitError: Too many requests"."""
     record = _parse(data)
-    name = _bare_class_name(record)
-    if record["members"]:
-        names = (_bare_class_name(_parse(member)) for member in record["members"])
-        record["message"] += ": " + ", ".join(dict.fromkeys(names))
-    message = " ".join(record["message"].split())
-    return printable(f"{name}: {message}" if message else name, 300)
+    message = record.message
+    if record.members:
+        message += ": " + ", ".join(dict.fromkeys(_parse(one).name for one in record.members))
+    message = " ".join(message.split())
+    return printable(f"{record.name}: {message}" if message else record.name, 300)
 
 
-def _bare_class_name(record: dict[str, Any]) -> str:
-    return str(record["classes"][0]).rpartition(":")[2].rpartition(".")[2]
+class _Record(NamedTuple):
+    """An error's record, with its text decoded and its values still as bytes."""
+
+    classes: list[str]
+    message: str
+    values: dict[tuple[str, Any], bytes | None]
+    lost: dict[tuple[str, Any], None]
+    title: str
+    members: list[bytes]
+
+    @property
+    def name(self) -> str:
+        return dotted(self.classes[0]).rpartition(".")[2]
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def _parse(data: bytes) -> _Record:
     try:
-        record = {"values": [], "lost": [], "title": b"", "members": []} | cbor.loads(data)
-        for key in ("message", "title"):
-            record[key] = record[key].decode(errors="surrogatepass")
-        record["values"] = {(kind, key): value for kind, key, value in record["values"]}
-        record["lost"] = dict.fromkeys((kind, key) for kind, key in record["lost"])
-        record["members"] = list(record["members"])
-        if {type(name) for name in record["classes"]} != {str}:
+        stored = cbor.loads(data)
+        if {type(name) for name in stored["classes"]} != {str}:
             raise ValueError("it names no class")
+        return _Record(
+            list(stored["classes"]),
+            stored["message"].decode(errors="surrogatepass"),
+            {(kind, key): value for kind, key, value in stored.get("values", ())},
+            dict.fromkeys(stored.get("lost", ())),
+            stored.get("title", b"").decode(errors="surrogatepass"),
+            list(stored.get("members", ())),
+        )
     except (Refused, AttributeError, LookupError, TypeError, ValueError) as error:
         raise SerializationError("these bytes are not a stored exception", "error") from error
-    return record  # type: ignore[no-any-return]
 
 
 def _restore(data: bytes, nesting: int, versions: Versions | None = None) -> BaseException:
+    """Makes the error of the nearest class that can be made, and notes whatever differs."""
     if nesting > 2 * MAX_NESTING:
         raise SerializationError("stored exceptions are nested too deeply", "error")
     record = _parse(data)
-    parts, message = _decode_values(record, nesting, versions), record["message"]
-    members = [_restore(member, nesting + 1, versions) for member in record["members"]]
-    contents = parts, record["title"], members, "input_value=" not in message
-    error: BaseException = Exception(message)
-    is_own_class = False
-    for at, name in enumerate(record["classes"]):
-        if cls := find_class(name, BaseException):
-            if name in record["classes"][at + 1 :]:  # It has taken the name of one of its bases.
-                named = [c for c in subclasses(cls) if name_of(c) == name]
-                cls = [c for c in named if STAND_IN not in vars(c)][-1]
-            with suppress(Exception):  # An extension's class may refuse; then its base is tried.
-                error, is_own_class = make(cls, *contents), at == 0
-                break
-    keeps_arguments = members or (is_own_class and parts["argument"])
-    if message_of(error) != message and not keeps_arguments:
+    parts, message = _decode_values(record, _ValueDecoder(nesting, versions)), record.message
+    members = [_restore(member, nesting + 1, versions) for member in record.members]
+    contents = parts, record.title, members, "input_value=" not in message
+    error, is_own_class = _make_nearest(record.classes, contents) or (Exception(message), False)
+    # To give it its message, we first try that as its only argument, and then a subclass.
+    if message_of(error) != message and not (members or (is_own_class and parts["argument"])):
         BaseException.__init__(error, message)
     if message_of(error) != message:
         with suppress(Exception):  # If the class allows no subclass, a note gives the message.
@@ -128,26 +137,38 @@ def _restore(data: bytes, nesting: int, versions: Versions | None = None) -> Bas
     if message_of(error) != message:
         _add_note(error, f"Its message was: {message}")
     if not is_own_class:
-        name = record["classes"][0].rpartition("|")[2].replace(":", ".")
+        name = dotted(record.classes[0])
         _add_note(error, f"Its class was {name}, which is not loaded or cannot be made here.")
-    if record["lost"]:
-        lost = (str(key if kind == "attribute" else kind) for kind, key in record["lost"])
+    if record.lost:
+        lost = (str(key if kind == "attribute" else kind) for kind, key in record.lost)
         _add_note(error, f"{_NOT_RESTORED} {', '.join(dict.fromkeys(lost))}.")
     return error
 
 
-def _decode_values(record: dict[str, Any], nesting: int, versions: Versions | None) -> Parts:
+def _make_nearest(names: list[str], contents: Any) -> tuple[BaseException, bool] | None:
+    """An error of the first of these classes that can be made, and whether that was the first."""
+    for at, name in enumerate(names):
+        if cls := find_class(name, BaseException):
+            if name in names[at + 1 :]:  # It has taken the name of one of its bases.
+                named = [c for c in subclasses(cls) if name_of(c) == name]
+                cls = [c for c in named if STAND_IN not in vars(c)][-1]
+            with suppress(Exception):  # An extension's class may refuse; then its base is tried.
+                return make(cls, *contents), at == 0
+    return None
+
+
+def _decode_values(record: _Record, decoder: Decoder) -> Parts:
+    """Decodes a record's values, and adds to its `lost` each that cannot be decoded here."""
     parts: Parts = defaultdict(dict)
-    decoder = _ValueDecoder(nesting, versions)
-    for (kind, key), data in record["values"].items():
+    for (kind, key), data in record.values.items():
         try:
-            value = record["message"] if data is None else decoder.decode(data)
+            value = record.message if data is None else decoder.decode(data)
         except Exception:  # Its class is not loaded here, or has changed.
-            record["lost"][kind, key] = None
+            record.lost[kind, key] = None
             if kind != "argument":
                 continue
             value = "<not restored>"
-        is_shown = (kind, key) in record["lost"] and kind == "argument" and type(value) is str
+        is_shown = (kind, key) in record.lost and kind == "argument" and type(value) is str
         parts[kind][key] = Shown(value) if is_shown else value
     parts["attribute"].pop("__notes__", None)  # It was no list, so no note could be added to it.
     return parts

@@ -179,10 +179,10 @@ class Schema:
         for invariant in self.invariants:
             name = getattr(invariant, "__name__", "an invariant")
             try:
-                verdict = invariant(state)
+                holds = invariant(state)
             except Exception as error:
                 raise Mismatch(f"the invariant {name} raised {error!r}") from error
-            if verdict is not None and not verdict:
+            if holds is not None and not holds:
                 raise Mismatch(f"the invariant {name} does not hold")
 
 

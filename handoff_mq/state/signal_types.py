@@ -41,7 +41,7 @@ class SignalType:
 
     @cached_property
     def _adapter(self) -> "TypeAdapter[Any] | None":
-        """None for a class that we can store and pydantic cannot describe, such as attrs'."""
+        """Pydantic's adapter, or None for a class that only we can store, such as attrs'."""
         from pydantic import PydanticUserError, TypeAdapter  # it is slow to import
 
         try:
@@ -53,12 +53,12 @@ class SignalType:
 
     @cached_property
     def json_schema(self) -> str:
-        """For the command and the console, which have none of the application's classes."""
+        """The type as JSON Schema, for the command and the console, which lack its classes."""
         return json.dumps(self._adapter.json_schema()) if self.name and self._adapter else ""
 
     @cached_property
     def path(self) -> Any:
-        """What `find_type` takes."""
+        """The type as plain data, from which `find_type` makes it again."""
         return _path_of(self.schema.hint) if self.name else ""
 
     def read(self, data: bytes, *, is_json: bool, upgrade: Upgrade | None = None) -> Any:
@@ -66,10 +66,9 @@ class SignalType:
         try:
             old = upgrade and (json.loads(data) if is_json else tree_of(data))
             if upgrade and is_json_shaped(old):
-                from pydantic_core import (
-                    to_jsonable_python,
-                )  # a migration may add any standard type
+                from pydantic_core import to_jsonable_python
 
+                # A migration may add a value of any standard type.
                 if (new := upgrade(self.schema.hint, deepcopy(old))) != old:
                     return self._from_json(json.dumps(new, default=to_jsonable_python).encode())
             return self._from_json(data) if is_json else self._from_code(data)
@@ -119,7 +118,7 @@ class SignalType:
 
 
 def _path_of(hint: Any) -> Any:
-    """It leaves out constraints, so it may name a wider type, but never a narrower one."""
+    """Describes a type without its constraints, so the result may be wider but never narrower."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is None:
         return name_of(hint) if isinstance(hint, type) else _ELLIPSIS if hint is ... else ""
@@ -144,7 +143,7 @@ def _find_choice(value: Any, enum: str | None = None) -> Any:
 
 
 def find_type(path: Any) -> Any:
-    """None unless this process has loaded each class that the path names. Imports nothing."""
+    """Makes a type from its path, or None if one of its classes is not loaded. Imports nothing."""
     if path == name_of(NoneType):
         return NoneType
     if path == _ELLIPSIS:
@@ -192,7 +191,7 @@ def is_json_shaped(value: Any) -> bool:
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """A field that the class would ignore is most likely a typo, and the first signal wins."""
+    """Makes a class's schema refuse unknown fields, since a signal with a typo cannot be redone."""
     is_class = schema.get("type") == "object" and "properties" in schema
     return {"additionalProperties": False} | schema if is_class else schema
 

@@ -52,7 +52,7 @@ class Versions:
             self._by_class[cls][channel] = state.version
 
     def stamp(self, cls: type, home: str) -> list[Any] | None:
-        """For an instance in a value of a handoff to `home`. None if no channel has its class."""
+        """The stamp for an instance in a handoff to `home`, or None if no channel has its class."""
         versions: dict[str, int] = {}
         for base in cls.__mro__:
             for channel, version in self._by_class.get(base, {}).items():
@@ -88,7 +88,7 @@ def _classes(hint: Any) -> list[type]:
 
 
 def _is_stamped(cls: type, declared: type, customs: Container[type]) -> bool:
-    """A channel of `str`, `dict` or `object` does not own each class that descends from those."""
+    """Whether a channel of `declared` stamps `cls`. One of `str`, `dict` or `object` does not."""
     is_standard = declared.__module__.partition(".")[0] in sys.stdlib_module_names
     if is_standard and not (declared in customs or layout_of(declared)):
         return False

@@ -14,8 +14,8 @@ from langgraph.types import Command
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.integrations import langgraph
+from handoff_mq.integrations.langgraph.callbacks import following
 from handoff_mq.integrations.langgraph.log import Kind, Log
-from handoff_mq.integrations.langgraph.nodes import following
 from tests.frameworks.comparison import Scene
 from tests.frameworks.provider import World
 

@@ -65,7 +65,7 @@ async def test_a_prompt_that_differs_only_in_the_clock_gets_the_approved_replies
 async def test_any_other_change_to_a_request_is_a_mismatch_until_it_is_accepted(
     mq, monkeypatch, callee
 ):
-    monkeypatch.setattr(requests, "_PATIENCE", 0.05)
+    monkeypatch.setattr(requests, "GRACE", 0.05)
     shop = drafts()
 
     async def work():

@@ -1,11 +1,7 @@
-"""Takes the model, tool and retriever calls that the nodes of a run make to their records.
+"""Wraps LangChain's models, tools and retrievers, so that the calls of a node are recorded.
 
 A node can reach any model or tool, and a callback cannot answer a call. So we wrap the methods of
 the base classes that all calls pass through. Outside a run the wrappers only pass a call on.
-
-Refuses a node that reads a stream of events, or a graph's stream.
-
-A finished call or node would send such a stream nothing when its reader starts again.
 """
 
 import asyncio
@@ -13,7 +9,7 @@ import copy
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import aclosing, closing, contextmanager, nullcontext, suppress
+from contextlib import aclosing, closing, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any, NamedTuple, NoReturn
@@ -26,68 +22,21 @@ from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 
 from handoff_mq.errors import ConfigError, HandoffError
-from handoff_mq.integrations.langgraph.jobs import current_job, in_its_job, submit_from_a_node
-from handoff_mq.integrations.langgraph.nodes import Node, current_node
-from handoff_mq.integrations.langgraph.notes import Call, is_pause
+from handoff_mq.integrations.langgraph.callbacks import current_node
+from handoff_mq.integrations.langgraph.executors import (
+    current_item,
+    if_abandoned,
+    submit_from_a_node,
+)
+from handoff_mq.integrations.langgraph.nodes import Call, Node, is_pause
 from handoff_mq.integrations.langgraph.requests import without_clock
-from handoff_mq.records.status import Reason, Refused
+from handoff_mq.integrations.runs import setting
 from handoff_mq.store.leases import outliving
 
 Method = Callable[..., Any]
 
 _EVENTS = "stream_events", "astream_events"
 _invoked: ContextVar[object] = ContextVar("handoff_mq_graph_invoked", default=None)
-
-
-def refuse_streams() -> None:
-    for owner, names, wrapper in (
-        (BaseChatModel, _EVENTS, partial(_refused, "stream or astream")),
-        (Runnable, (*_EVENTS, "astream_log"), partial(_refused, "stream or astream")),
-        (Pregel, (*_EVENTS, "stream", "astream"), partial(_refused, "invoke or ainvoke")),
-        (Pregel, ["invoke"], _invoking),
-        (Pregel, ["ainvoke"], _ainvoking),
-    ):
-        for name in names:
-            setattr(owner, name, wraps(method := getattr(owner, name))(wrapper(method)))
-
-
-def _refused(instead: str, method: Method) -> Method:
-    def checked(self: Any, *args: Any, **options: Any) -> Any:
-        node = None if _invoked.get() is self else current_node()
-        if node and node.nodes.run.attempt.steps.current() is node.step:
-            raise ConfigError(
-                f"a node cannot record {type(self).__name__}.{method.__name__}; use {instead}, or "
-                "read it in a step"
-            )
-        return method(self, *args, **options)
-
-    return checked
-
-
-def _invoking(method: Method) -> Method:
-    """A graph's `invoke` reads that graph's stream, and keeps only the end."""
-
-    def invoke(self: Any, *args: Any, **options: Any) -> Any:
-        outer = _invoked.set(self)
-        try:
-            return method(self, *args, **options)
-        finally:
-            _invoked.reset(outer)
-
-    return invoke
-
-
-def _ainvoking(method: Method) -> Method:
-    async def ainvoke(self: Any, *args: Any, **options: Any) -> Any:
-        outer = _invoked.set(self)
-        try:
-            return await method(self, *args, **options)
-        finally:
-            _invoked.reset(outer)
-
-    return ainvoke
-
-
 _FOR_TRACING = ("callbacks", "tags", "metadata", "run_name", "run_id", "config")
 _END = object()
 
@@ -183,21 +132,70 @@ def intercept() -> None:
             method = getattr(cls, prefix + name)
             setattr(cls, prefix + name, wraps(method)(wrap(method, kind)))
     ThreadPoolExecutor.submit = _submitting(ThreadPoolExecutor.submit)  # type: ignore[method-assign]
-    refuse_streams()
+    _refuse_streams()
+
+
+def _refuse_streams() -> None:
+    """Refuses a node that reads a stream of events, or a graph's stream.
+
+    A finished call or node would send such a stream nothing when its reader starts again.
+    """
+    for owner, names, wrapper in (
+        (BaseChatModel, _EVENTS, partial(_refused, "stream or astream")),
+        (Runnable, (*_EVENTS, "astream_log"), partial(_refused, "stream or astream")),
+        (Pregel, (*_EVENTS, "stream", "astream"), partial(_refused, "invoke or ainvoke")),
+        (Pregel, ["invoke"], _invoking),
+        (Pregel, ["ainvoke"], _ainvoking),
+    ):
+        for name in names:
+            setattr(owner, name, wraps(method := getattr(owner, name))(wrapper(method)))
+
+
+def _refused(instead: str, method: Method) -> Method:
+    def checked(self: Any, *args: Any, **options: Any) -> Any:
+        node = None if _invoked.get() is self else current_node()
+        if node and node.nodes.run.attempt.steps.current() is node.step:
+            raise ConfigError(
+                f"a node cannot record {type(self).__name__}.{method.__name__}; use {instead}, or "
+                "read it in a step"
+            )
+        return method(self, *args, **options)
+
+    return checked
+
+
+def _invoking(method: Method) -> Method:
+    """Lets a graph's `invoke` read that graph's stream, since it keeps only the end."""
+
+    def invoke(self: Any, *args: Any, **options: Any) -> Any:
+        with setting(_invoked, self):
+            return method(self, *args, **options)
+
+    return invoke
+
+
+def _ainvoking(method: Method) -> Method:
+    async def ainvoke(self: Any, *args: Any, **options: Any) -> Any:
+        with setting(_invoked, self):
+            return await method(self, *args, **options)
+
+    return ainvoke
 
 
 def _submitting(method: Method) -> Method:
     def submit(pool: ThreadPoolExecutor, fn: Method, /, *args: Any, **options: Any) -> Any:
         if (node := current_node()) is None:
             return method(pool, fn, *args, **options)
-        return submit_from_a_node(node, partial(method, pool), partial(fn, *args, **options))
+        return submit_from_a_node(
+            node.nodes.models, partial(method, pool), partial(fn, *args, **options)
+        )
 
     return submit
 
 
 @contextmanager
 def under_way(node: Node, key: str) -> Iterator[Future[None] | None]:
-    """Gives the end of the same call, if an earlier try at the node is still making it."""
+    """Marks a call as under way. Yields the end of the same call of an earlier try, if any."""
     calls, ending = node.nodes.under_way, Future[None]()
     earlier, calls[node.name, key] = calls.get((node.name, key)), ending
 
@@ -214,9 +212,9 @@ def under_way(node: Node, key: str) -> Iterator[Future[None] | None]:
 
 @contextmanager
 def _making(call: Call) -> Iterator[None]:
-    nodes = call.node.nodes
+    context = call.node.nodes.context
     if call.is_tool:
-        nodes.tools_at_work.add(call)
+        context.tools_at_work.add(call)
     try:
         with call.entered():
             yield
@@ -227,12 +225,12 @@ def _making(call: Call) -> Iterator[None]:
             if isinstance(error, Exception):
                 call.record(error=error)
             else:
-                call.leave(next(call.node.clock))
+                call.leave()
         raise
     finally:
         if call.is_tool:
-            nodes.context.expect()
-            nodes.tools_at_work.discard(call)
+            context.expect()
+            context.tools_at_work.discard(call)
 
 
 def _awaited(method: Method, kind: _Kind) -> Method:
@@ -259,11 +257,10 @@ def _awaited(method: Method, kind: _Kind) -> Method:
 
 
 def _until_abandoned(call: Call) -> NoReturn:
-    if job := current_job():
-        job.abandoned.wait()
+    if item := current_item():
+        item.abandoned.wait()
         raise CancelledError
-    why = f"a node waits for {call.label}, which it had cancelled before"
-    call.node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+    call.node.nodes.run.mismatch(f"a node waits for {call.label}, which it had cancelled before")
 
 
 def _blocking(method: Method, kind: _Kind) -> Method:
@@ -280,7 +277,7 @@ def _blocking(method: Method, kind: _Kind) -> Method:
                 if call.is_left:
                     _until_abandoned(call)
                 return kind.load(found[0])
-            with in_its_job(call), _making(call):
+            with if_abandoned(call.leave), _making(call):
                 value = method(*args, **options)
             if written := call.record(kind.dump(value)):
                 written.result()
@@ -291,7 +288,7 @@ def _blocking(method: Method, kind: _Kind) -> Method:
 
 @contextmanager
 def _giving(call: Call, chunk: Any) -> Iterator[None]:
-    """The node may change the chunk, or read no further."""
+    """Keeps a copy of a chunk, which the node may change, and notices if it reads no further."""
     assert call.chunks is not None
     call.chunks.append(copy.copy(chunk))
     given = next(call.node.clock)  # a generator may be closed long after its last use
@@ -304,11 +301,15 @@ def _giving(call: Call, chunk: Any) -> Iterator[None]:
 
 def _awaited_stream(method: Method, kind: _Kind) -> Method:
     async def recorded(*args: Any, **options: Any) -> AsyncIterator[Any]:
-        node = current_node()
-        call = kind.call(node, *args, **options) if node else None
-        for pause in call.pauses() if call else ():
+        if (node := current_node()) is None:
+            async with aclosing(method(*args, **options)) as stream:
+                async for chunk in stream:
+                    yield chunk
+            return
+        call = kind.call(node, *args, **options)
+        for pause in call.pauses():
             await asyncio.sleep(pause)
-        if call and (found := call.recall()):
+        if found := call.recall():
             for chunk in found[0]:
                 yield chunk
             if call.error:
@@ -318,13 +319,13 @@ def _awaited_stream(method: Method, kind: _Kind) -> Method:
             return
         async with aclosing(method(*args, **options)) as stream:
             while True:
-                with _making(call) if call else nullcontext():
+                with _making(call):
                     chunk = await anext(stream, _END)
                 if chunk is _END:
                     break
-                with _giving(call, chunk) if call else nullcontext():
+                with _giving(call, chunk):
                     yield chunk
-        if call and (written := call.record()):
+        if written := call.record():
             await outliving(written)
 
     return recorded
@@ -344,7 +345,7 @@ def _blocking_stream(method: Method, kind: _Kind) -> Method:
                 raise call.error
             if call.is_left:
                 why = f"a node reads further in a stream of {call.label} than it did before"
-                node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
+                node.nodes.run.mismatch(why)
             return
         with closing(method(*args, **options)) as stream:
             while True:

@@ -1,25 +1,23 @@
 """What nodes and tools change in a run's `context`, which a replay changes again in place."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 import cbor2
 
 from handoff_mq.integrations.langgraph.thread import Thread
+from handoff_mq.integrations.runs import Run
 from handoff_mq.records import cbor
-from handoff_mq.records.status import Reason, Refused
 from handoff_mq.steps.digests import Digester
-
-if TYPE_CHECKING:
-    from handoff_mq.integrations.langgraph.nodes import Node
-    from handoff_mq.integrations.langgraph.notes import Call
 
 _TOPIC, _SHARED = "context", "shared-context"
 _GONE = object()
 
 
 class Watched:
-    """Its members are the keys of a dict, or the attributes of an object."""
+    """Finds and repeats the changes to a value's members: a dict's keys, or else its attributes."""
 
     def __init__(self, value: Any, what: str, thread: Thread, digester: Digester) -> None:
         self._value = value
@@ -49,7 +47,7 @@ class Watched:
             self._set(name, self._thread.values.unpack(packed) if packed else _GONE)
 
     def _set(self, name: str, new: Any) -> None:
-        """A list, dict or set is filled again, since the handler may hold it too."""
+        """Sets a member. A list, dict or set is refilled, since the handler may hold it too."""
         old: Any = self._members().get(name)
         is_dict = isinstance(self._value, dict)
         if new is _GONE:
@@ -65,86 +63,106 @@ class Watched:
             object.__setattr__(self._value, name, new)
 
 
-class RunContext(Watched):
-    """A node's changes are noted before its output is stored, so it may still start again.
+@dataclass(eq=False)
+class NodeContext:
+    """What one try at a node has seen of the run's context."""
 
-    They may include those of a node beside or around it, since a member is stored whole. So if that
-    node is cut off, its own code may not change the same members when it starts again.
+    name: str
+    label: str
+    outers: list["NodeContext"]
+    """The nodes around it, from the nearest outwards."""
+    before: dict[str, bytes]
+    """The digests of the members when it started."""
+    seen: dict[str, bytes]
+    """The digests when it started, or when one of its subgraphs or tasks last saved a change."""
+    changed: set[str] = field(default_factory=set)
+    """The members that it has changed before one of its subgraphs or tasks began."""
+    calls: list[str] = field(default_factory=list)
+    """The keys of its recorded calls that have ended."""
+
+
+class RunContext(Watched):
+    """Saves what each node changes in the context, and makes those changes again in a replay.
+
+    A node's changes are saved before its output is stored, so it may still start again. A member is
+    stored whole, so it may include the changes of a node beside or around this one. Such a member
+    is **shared**: if that other node is cut off, its own code may not change it again.
     """
 
-    def __init__(self, value: Any, thread: Thread, digester: Digester) -> None:
-        super().__init__(value, "the context's", thread, digester)
+    def __init__(self, value: Any, thread: Thread, run: Run) -> None:
+        super().__init__(value, "the context's", thread, run.attempt.digester)
+        self.tools_at_work: set[object] = set()
+        """The tool calls under way. A tool may change a shared member, as it is recorded."""
+        self._run = run
         self._replaced: dict[str, tuple[str, Any]] = {}
         """For each member that was restored, the last node to change it and what that found."""
         self._shared: dict[str, dict[str, list[str]]] = {}
-        """For each node that has started again, those members, and its calls that each includes."""
+        """For each restarted node, its shared members, and which of its calls each includes."""
         self._expected: dict[str, bytes] = {}
 
-    def note(self, node: "Node") -> None:
+    def save(self, node: NodeContext, running: Iterable[NodeContext]) -> None:
+        """Saves a finished node's changes, and marks them as shared with the `running` nodes."""
         self.check(node)
         self._shared.pop(node.name, None)
-        if not (changes := self.changes(node.context_before)):
+        if not (changes := self.changes(node.before)):
             return
-        outers = node.lineage()[1:]
-        for outer in outers:
-            outer.context_seen = self.digests()
-        if outers:
+        for outer in node.outers:
+            outer.seen = self.digests()
+        if node.outers:
             self.expect()
-        for other in set(node.nodes.tries.copy().values()) - {node}:
-            names = changes.keys() & other.context_changed if other in outers else changes
-            if names and not other.has_ended:
-                calls = {name: [call.key for call in other.calls] for name in names}
-                self._note(_SHARED, other.name, self._shared_by(other) | calls)
-        self._note(_TOPIC, node.name, changes)
+        for other in running:
+            if names := changes.keys() & other.changed if other in node.outers else changes:
+                calls = {name: other.calls.copy() for name in names}
+                self._save(_SHARED, other.name, self._shared_by(other) | calls)
+        self._save(_TOPIC, node.name, changes)
 
-    def _note(self, topic: str, node: str, value: dict[str, Any]) -> None:
-        data = cbor2.dumps(value) if value else b""
-        self._thread.log.note(topic, node, data, (self._thread.id, ""))
+    def _save(self, topic: str, node: str, value: dict[str, Any]) -> None:
+        self._thread.log.save(topic, node, cbor2.dumps(value) if value else b"")
 
-    def _shared_by(self, node: "Node") -> dict[str, list[str]]:
-        stored = self._thread.log.notes(_SHARED).get(node.name)
+    def _shared_by(self, node: NodeContext) -> dict[str, list[str]]:
+        stored = self._thread.log.saved(_SHARED).get(node.name)
         return cbor.loads(stored) if stored else {}
 
-    def start(self, node: "Node") -> None:
-        for outer in node.lineage()[1:]:
+    def start(self, node: NodeContext) -> None:
+        for outer in node.outers:
             self.check(outer)
-            found = node.context_before.items() - outer.context_seen.items()
-            outer.context_changed.update(name for name, _ in found)
+            outer.changed.update(name for name, _ in node.before.items() - outer.seen.items())
         if shared := self._shared_by(node):
             self._shared[node.name] = shared
             self.expect()
 
-    def settle(self, node: "Node") -> None:
-        """After an error or an `interrupt()`, a node repeats its changes outside a handler too."""
+    def unshare(self, node: NodeContext) -> None:
+        """Lets a node repeat its changes after an error or an interrupt, as outside a handler."""
         self._shared.pop(node.name, None)
         if self._shared_by(node):
-            self._note(_SHARED, node.name, {})
+            self._save(_SHARED, node.name, {})
 
-    def recall(self, call: "Call", changes: dict[str, Any]) -> None:
-        shared = self._shared.get(call.node.name, {})
-        self.apply({n: v for n, v in changes.items() if call.key not in shared.get(n, ())})
+    def recall(self, node: NodeContext, key: str, changes: dict[str, Any]) -> None:
+        """Repeats a recorded call's changes, except those that a shared member already has."""
+        shared = self._shared.get(node.name, {})
+        self.apply({n: v for n, v in changes.items() if key not in shared.get(n, ())})
         self.expect()
 
     def expect(self) -> None:
-        """A record or a tool has made the changes so far."""
+        """Accepts the changes so far, since a record or a tool has made them."""
         if self._shared:
             self._expected = self.digests()
 
-    def check(self, node: "Node") -> None:
-        if node.nodes.tools_at_work or not (shared := self._shared.get(node.name)):
+    def check(self, node: NodeContext) -> None:
+        """Stops the handoff if a restarted node's own code has changed a shared member."""
+        if self.tools_at_work or not (shared := self._shared.get(node.name)):
             return
         now = self.digests()
         for name in (name for name in shared if now.get(name) != self._expected.get(name)):
-            detail = (
+            self._run.mismatch(
                 f"the node {node.label!r} has started again and changed the context's {name!r}, "
                 "which another node has recorded since, so the change may be there twice; return "
                 "such a value in the state, or change it in a tool"
             )
-            node.nodes.run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, detail))
 
     def restore(self) -> None:
-        for node, note in self._thread.log.notes(_TOPIC).items():
-            members, changes = self._members(), cbor.loads(note)
+        for node, data in self._thread.log.saved(_TOPIC).items():
+            members, changes = self._members(), cbor.loads(data)
             for name in changes:
                 old = members.get(name, _GONE)
                 is_refilled = isinstance(old, list | dict | set)
@@ -152,8 +170,8 @@ class RunContext(Watched):
             self.apply(changes)
 
     def take_back(self, node: str) -> None:
-        """It is starting, and so will make its changes again."""
+        """Undoes the restored changes of a node that is starting, as it will make them again."""
         if names := [name for name, (by, _) in self._replaced.copy().items() if by == node]:
             for name in names:
                 self._set(name, self._replaced.pop(name)[1])
-            self._note(_TOPIC, node, {})
+            self._save(_TOPIC, node, {})

@@ -24,26 +24,26 @@ from handoff_mq.store.leases import outliving
 
 
 class Kind(IntEnum):
-    """The values are stored."""
+    """What a record holds. The numbers are stored."""
 
     CHECKPOINT = 0
     WRITES = 1
     DELETION = 2
-    NOTE = 3
-    """Something that the run itself remembers, such as a model's reply. Empty, it is forgotten."""
+    VALUE = 3
+    """A value that the run saves under a topic and a key. Empty data removes the value."""
     MARK = 4
     """A checkpoint that the run is about to give to the graph's own checkpointer."""
 
 
 class Record(NamedTuple):
-    """One change to a checkpointer, or to the notes."""
+    """One change to a checkpointer, or to the saved values."""
 
     kind: int
     thread: str
     namespace: str
-    """Of a subgraph, its parent's, a bar and its own name, which ends in its task's id."""
+    """A subgraph's is its parent's, a bar, and its own name, which ends in its task's id."""
     task: str
-    """Of a note, its topic, a space and its key. Of a mark, the checkpoint's id."""
+    """The task's id. A saved value has its topic and key here, and a mark its checkpoint's id."""
     data: bytes
 
 
@@ -73,7 +73,10 @@ class Codec:
         return record
 
     def _dictionary(self, record: Record) -> zstandard.ZstdCompressionDict:
-        """A new subgraph has its parent's state, and a task's writes repeat its subgraph's."""
+        """Gathers the bytes that a record is likely to repeat.
+
+        A new subgraph has its parent's state, and a task's writes repeat its subgraph's.
+        """
         _, thread, namespace, task, _ = record
         parent = self._tails.get((thread, namespace.rpartition("|")[0]), b"")
         inner = [tail for (_, name), tail in self._tails.items() if task and name.endswith(task)]
@@ -81,40 +84,41 @@ class Codec:
         return zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
 
     def _follow(self, record: Record) -> None:
-        scope = record.thread, record.namespace
-        if record.kind in (Kind.WRITES, Kind.NOTE):
-            self._tails[scope] = self._tails.get(scope, b"") + record.data
+        graph = record.thread, record.namespace
+        if record.kind in (Kind.WRITES, Kind.VALUE):
+            self._tails[graph] = self._tails.get(graph, b"") + record.data
             return
-        self._tails = {key: tail for key, tail in self._tails.items() if not is_inside(key, scope)}
-        self._tails[scope] = record.data
+        self._tails = {key: tail for key, tail in self._tails.items() if not is_inside(key, graph)}
+        self._tails[graph] = record.data
 
 
-def is_inside(scope: tuple[str, str], outer: tuple[str, str]) -> bool:
-    """Whether it is a subgraph of `outer`, and so has ended once that has a new checkpoint."""
-    is_nested = scope[1].startswith(f"{outer[1]}|") or (bool(scope[1]) and not outer[1])
-    return scope[0] == outer[0] and is_nested
+def is_inside(graph: tuple[str, str], outer: tuple[str, str]) -> bool:
+    """Whether a graph is a subgraph of `outer`. Each is given by its thread and namespace."""
+    is_nested = graph[1].startswith(f"{outer[1]}|") or (bool(graph[1]) and not outer[1])
+    return graph[0] == outer[0] and is_nested
 
 
 class Log:
     """One run's log, in the handler's journal. Any thread may use it."""
 
-    def __init__(self, run: Run, apply: Callable[[Record], None]) -> None:
+    def __init__(self, run: Run, thread: str, apply: Callable[[Record], None]) -> None:
         """`apply` is given each change to the checkpointer, old and new."""
         self.lock = threading.Lock()
         self.marks: dict[str, str] = {}
         """For each checkpoint's id, its parent's."""
         self._run = run
+        self._thread = thread
         self._apply = apply
         self._prefix = f"{run.name}/graph/"
         entries = [e for e in run.attempt.entries if e.step and e.step.startswith(self._prefix)]
         entries = [entry for entry in entries if entry.value and not entry.call]
         self._stored = [entry.value or b"" for entry in entries]
-        self._notes: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        self._values: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         self._codec = Codec()
         self._last_write: Future[None] | None = None
         self._staged_before = {send.envelope.id for send in self._unsaved_sends()}
         self.accepted: set[str] = set()
-        """The notes that are matched by name, and so may answer a call that has changed."""
+        """The saved values that are matched by name, and so may answer a call that has changed."""
         is_by_name = run.attempt.steps.checks.is_by_name
         for entry, stored in zip(entries, self._stored, strict=True):
             self._take(record := self._codec.read(stored))
@@ -125,20 +129,21 @@ class Log:
         return self._prefix + what
 
     def changes(self) -> Iterator[Record]:
-        """All that were made to the checkpointer."""
+        """Reads every change to the checkpointer from the start of the log."""
         records = map(Codec().read, self._stored.copy())
-        return (record for record in records if record.kind not in (Kind.NOTE, Kind.MARK))
+        return (record for record in records if record.kind not in (Kind.VALUE, Kind.MARK))
 
-    def notes(self, topic: str) -> dict[str, bytes]:
+    def saved(self, topic: str) -> dict[str, bytes]:
         with self.lock:
-            return self._notes.get(topic, {}).copy()
+            return self._values.get(topic, {}).copy()
 
-    def note(self, topic: str, key: str, data: bytes, near: tuple[str, str]) -> Future[None]:
-        """`near` is the thread and namespace whose records it is likely to repeat."""
-        return self.append("note", Record(Kind.NOTE, *near, f"{topic} {key}", data))
+    def save(self, topic: str, key: str, data: bytes, namespace: str = "") -> Future[None]:
+        """Saves a value, which is compressed against the records of the graph at `namespace`."""
+        record = Record(Kind.VALUE, self._thread, namespace, f"{topic} {key}", data)
+        return self.append("note", record)
 
     def append(self, what: str, record: Record, sends: Sequence[Outgoing] = ()) -> Future[None]:
-        """A record cannot be read without those before it, so each waits for the last's write."""
+        """Writes a record once the one before is written, since it cannot be read without that."""
         progress = self._run.attempt.progress
         progress.require_active()
 
@@ -157,10 +162,10 @@ class Log:
             self._last_write = bridge.submit(write(self._stored[-1], self._last_write))
             return self._last_write
 
-    def save_sends(self, near: tuple[str, str]) -> None:
-        """What the graph has staged so far is saved, since a replay may not run that code again."""
+    def save_sends(self) -> None:
+        """Saves the sends that the graph has staged, since a replay may not run that code again."""
         if sends := [s for s in self._unsaved_sends() if s.envelope.id not in self._staged_before]:
-            self.append("sends", Record(Kind.NOTE, *near, "", b""), sends)
+            self.append("sends", Record(Kind.VALUE, self._thread, "", "", b""), sends)
 
     def _unsaved_sends(self) -> list[Outgoing]:
         steps = self._run.attempt.steps
@@ -174,14 +179,14 @@ class Log:
         topic, _, key = record.task.partition(" ")
         if record.kind == Kind.MARK:
             self.marks[record.task] = record.data.decode()
-        elif record.kind != Kind.NOTE:
+        elif record.kind != Kind.VALUE:
             self._apply(record)
         elif record.data:
-            self._notes[topic][key] = record.data
+            self._values[topic][key] = record.data
         else:
-            self._notes[topic].pop(key, None)
+            self._values[topic].pop(key, None)
 
 
 def task_name(task: str) -> str:
-    """From a task's id or its namespace. It names the record that holds the task's output."""
+    """Names the record of a task's output, given the task's id or its namespace."""
     return f"task-{task[-12:]}"

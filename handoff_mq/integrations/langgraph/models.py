@@ -1,7 +1,4 @@
-"""Takes the calls of LangChain's chat models through a limit, and watches them for a 429.
-
-Tells LangChain's counters of usage about the replies that a replay does not ask for again.
-"""
+"""Takes the calls of LangChain's chat models through a limit, and keeps count of their usage."""
 
 import asyncio
 from collections.abc import Iterable
@@ -23,7 +20,7 @@ from langchain_core.runnables.config import get_callback_manager_for_config, mer
 from handoff_mq.context.permits import Pass
 from handoff_mq.errors import ConfigError
 from handoff_mq.integrations.langgraph.thread import Thread
-from handoff_mq.integrations.providers import is_rate_limit
+from handoff_mq.integrations.providers import refusals
 from handoff_mq.integrations.runs import Run
 from handoff_mq.records import cbor
 
@@ -31,7 +28,10 @@ _TOPIC = "usage"
 
 
 class Usage(BaseCallbackHandler):
-    """A counter around the run hears of them all at once, and one in a node call by call."""
+    """Tells LangChain's usage counters about the replies that a replay does not ask for again.
+
+    A counter around the run hears of them all at the start, and one in a node call by call.
+    """
 
     run_inline = raise_error = True
 
@@ -41,11 +41,11 @@ class Usage(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         if self._around and (spent := spent_on(response)):
-            self._thread.log.note(_TOPIC, run_id.hex, cbor2.dumps(spent), (self._thread.id, ""))
+            self._thread.log.save(_TOPIC, run_id.hex, cbor2.dumps(spent))
 
     def restore(self) -> None:
-        for note in self._thread.log.notes(_TOPIC).values():
-            _tell(self._around, cbor.loads(note))
+        for data in self._thread.log.saved(_TOPIC).values():
+            _tell(self._around, cbor.loads(data))
 
     def recall(self, spent: list[Any], config: RunnableConfig) -> None:
         if spent:
@@ -84,7 +84,10 @@ class _Call(NamedTuple):
 
 
 class ModelCalls(AsyncCallbackHandler):
-    """A call waits in memory. Suspending would cut off its node, and lose its paid calls."""
+    """Holds a permit of the run's limit during each model call, and watches for a 429.
+
+    A call waits in memory. Suspending would cut off its node, and lose its paid calls.
+    """
 
     run_inline = raise_error = True
 
@@ -95,7 +98,10 @@ class ModelCalls(AsyncCallbackHandler):
         """For each node whose last call met a 429, the model that gave it."""
 
     def require_room(self, count: int) -> None:
-        """Before any callback, as LangChain would leave the others' coroutines unawaited."""
+        """Refuses `count` more calls if they would wait for permits that their own task holds.
+
+        It runs before any callback. An error in one would leave the others' coroutines unawaited.
+        """
         if not ((gate := self._run.gate("")) and gate.places):
             return
         with suppress(RuntimeError):  # a thread has no task
@@ -132,11 +138,11 @@ class ModelCalls(AsyncCallbackHandler):
             await self._run.model_failed(error)
         finally:
             if call := self._open.pop(run_id, None):
-                if is_rate_limit(error):
+                if refusals(error):
                     self._refused[call.node] = call.model
                 call.gate.release()
 
     def release_all(self) -> None:
-        """LangChain does not report the end of every call that is cancelled."""
+        """Gives back the permits of cancelled calls, whose end LangChain does not always report."""
         while self._open:
             self._open.popitem()[1].gate.release()

@@ -1,7 +1,4 @@
-"""Takes a graph from wherever its checkpoints have it to its end, through its interrupts.
-
-A person's answer to an `interrupt()`, as the graph takes it.
-"""
+"""Takes a graph from wherever its checkpoints have it to its end, through its interrupts."""
 
 import asyncio
 import dataclasses
@@ -26,71 +23,24 @@ from langgraph.pregel.protocol import StreamProtocol
 from langgraph.runtime import Runtime
 from langgraph.types import Command, Interrupt, StateSnapshot
 
+from handoff_mq.concurrency.clock import GLANCE
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import ConfigError, HandoffError
+from handoff_mq.integrations.langgraph.callbacks import NodeCallbacks, following
+from handoff_mq.integrations.langgraph.context import RunContext
 from handoff_mq.integrations.langgraph.models import ModelCalls, Usage
-from handoff_mq.integrations.langgraph.nodes import Nodes, following
+from handoff_mq.integrations.langgraph.nodes import Nodes
 from handoff_mq.integrations.langgraph.thread import Graph, Thread
 from handoff_mq.integrations.runs import Run
 from handoff_mq.records import cbor
 from handoff_mq.state.exceptions import restore_exception, store_exception
 from handoff_mq.store.leases import outliving
 
-MISFIT = object()
-"""The answer does not fit the question, which is then asked again."""
-
-
-def answer_type(question: Any) -> Any:
-    """By this type the console and the command line know a wait for an approval."""
-    return bool | str | dict[str, Any] if _is_for_one(question) or _is_for_many(question) else None
-
-
-def _is_for_one(question: Any) -> bool:
-    return isinstance(question, dict) and question.get("type") == "tool_approval"
-
-
-def _is_for_many(question: Any) -> bool:
-    return isinstance(question, dict) and question.keys() == {"action_requests", "review_configs"}
-
-
-def resume_value(question: Any, answer: Any) -> Any:
-    """`HumanInTheLoopMiddleware` also takes True, False, or a refusal's reason as text.
-
-    Where it asks about several calls at once it has no schema, and LangGraph keeps an answer that
-    makes it fail for every later try. So we check that answer first.
-    """
-    if not _is_for_many(question):
-        return _decision(answer) if _is_for_one(question) else answer
-    allowed = [review["allowed_decisions"] for review in question["review_configs"]]
-    if isinstance(answer, bool | str):
-        answer = {"decisions": [answer] * len(allowed)}
-    given = answer.get("decisions") if isinstance(answer, dict) else None
-    if not isinstance(given, list | tuple) or len(given) != len(allowed):
-        return MISFIT
-    decisions = list(map(_decision, given))
-    return answer | {"decisions": decisions} if all(map(_fits, decisions, allowed)) else MISFIT
-
-
-def _decision(answer: Any) -> Any:
-    if isinstance(answer, str):
-        return {"type": "reject", "message": answer}
-    return {"type": "approve" if answer else "reject"} if isinstance(answer, bool) else answer
-
-
-def _fits(decision: Any, allowed: list[str]) -> bool:
-    match decision:
-        case {"type": "approve" | "reject" as kind}:
-            return kind in allowed
-        case {"type": "edit" as kind, "edited_action": {"name": str(), "args": dict()}}:
-            return kind in allowed
-        case {"type": "respond" as kind, "message": str() | list()}:
-            return kind in allowed
-    return False
-
-
 log = logging.getLogger("handoff_mq")
 
 NO_BREAKPOINTS = "the graph stops at a breakpoint, which no signal can end; use interrupt()"
+_MISFIT = object()
+"""The answer does not fit the question, which is then asked again."""
 
 Questions = Sequence[Interrupt[Any]]
 
@@ -112,13 +62,15 @@ class GraphRun:
         self._graph, self._log = self._thread.graph, self._thread.log
         context = _coerce_context(graph.context_schema, options.get("context"))
         self._models, self._usage = ModelCalls(run), Usage(self._thread, graph.config, config)
-        self._nodes = Nodes(run, self._thread, context, self._models, self._usage)
-        hooks: list[Any] = [self._models, self._nodes, self._usage]
+        watched = RunContext(context, self._thread, run)
+        self._nodes = Nodes(run, self._thread, watched, self._models, self._usage)
+        callbacks = NodeCallbacks(self._nodes)
+        hooks: list[Any] = [self._models, callbacks, self._usage]
         ids = {"thread_id": "run" if thread_id is None else thread_id, "checkpoint_ns": ""}
         # As a subgraph does, the graph then takes our writer, which knows the node that calls it.
         writer = {
             CONFIG_KEY_STREAM: StreamProtocol(lambda _: None, set()),
-            CONFIG_KEY_RUNTIME: Runtime(store=graph.store, stream_writer=self._nodes.say),
+            CONFIG_KEY_RUNTIME: Runtime(store=graph.store, stream_writer=callbacks.say),
         }
         self._config = merge_configs(config, {"configurable": ids | writer, "callbacks": hooks})
         self._starts_at = self._config["configurable"].pop("checkpoint_id", None)
@@ -132,7 +84,7 @@ class GraphRun:
         self._output: Any = None
 
     async def outcome(self, input: Any) -> Any:
-        """A run that has ended ends in the same way again, whatever has become of its thread."""
+        """Runs the graph to its end. A replay ends the same way, whatever became of the thread."""
         steps, name = self._run.attempt.steps, f"{self._run.name}/error"
         self._nodes.context.restore()
         self._usage.restore()
@@ -140,7 +92,7 @@ class GraphRun:
             error = restore_exception(entry.error or b"", steps.progress.route.state.versions)
             steps.setbacks.receive(steps.origin().branch, entry, error)
             raise error
-        if stored := self._log.notes("run").get("output"):
+        if stored := self._log.saved("run").get("output"):
             output = self._thread.values.unpack(cbor.loads(stored))
         else:
             try:
@@ -148,12 +100,12 @@ class GraphRun:
             except Exception as error:
                 await self._record_error(name, error)
                 raise
-            await self._note("output", self._thread.values.pack(output, "the graph's output"))
+            await self._save("output", self._thread.values.pack(output, "the graph's output"))
         await self._run.step("end", _nothing)  # so that runs which race end in the same order
         return output
 
     async def _record_error(self, name: str, error: Exception) -> None:
-        """As a step's error does, it stands if the handler goes on, and is otherwise forgotten."""
+        """Records the run's error. Like a step's, it stands only if the handler goes on."""
         steps = self._run.attempt.steps
         if isinstance(error, HandoffError) or steps.progress.interruption:
             return
@@ -178,8 +130,8 @@ class GraphRun:
             following.reset(outer)
 
     async def _wind_up(self) -> None:
-        """A tool whose neighbour has failed is still recorded, unless it waits."""
-        steps, pauses = self._run.attempt.steps, poll_pauses(0.05)
+        """After a failure, lets the calls under way be recorded, unless one is in a wait."""
+        steps, pauses = self._run.attempt.steps, poll_pauses(GLANCE)
         while self._nodes.under_way and not any(step.call.is_wait for step in steps.open.all()):
             await asyncio.sleep(next(pauses))
         with suppress(HandoffError):
@@ -188,7 +140,7 @@ class GraphRun:
             await self._log.written()
 
     async def _within_its_limit(self, input: Any) -> Any:
-        """LangGraph gives each resumption the whole `recursion_limit`, so we record its error."""
+        """Records a `GraphRecursionError`, as LangGraph gives a replay the whole limit anew."""
         limit = merge_configs(self._graph.config, self._config).get("recursion_limit", "default")
         name = f"recursion-limit-{limit}"
 
@@ -212,7 +164,7 @@ class GraphRun:
             else:
                 await self._require_start()
             self._thread.counts.forget()
-            await self._note("answered", list(answers))
+            await self._save("answered", list(answers))
             questions = await self._go_on(Command(resume=answers))
         if (await self._graph.aget_state(self._thread.config)).next:
             raise ConfigError(NO_BREAKPOINTS)
@@ -224,13 +176,13 @@ class GraphRun:
         # This input goes on with the thread's open tasks, and makes no checkpoint of its own.
         state = await self._state()
         await self._thread.require_nodes(state)
-        if (stored := self._log.notes("run").get("start")) is None:
-            await self._note("start", await self._place())
+        if (stored := self._log.saved("run").get("start")) is None:
+            await self._save("start", await self._position())
             return await self._go_on(_by_id(input, state.interrupts))
         await self._require_start()
         _, updates, asked = cbor.loads(stored)
         given = input or Command()
-        is_to_update = (given.update or given.goto) and (await self._place())[1] == updates
+        is_to_update = (given.update or given.goto) and (await self._position())[1] == updates
         questions = await self._go_on(
             dataclasses.replace(given, resume=None) if is_to_update else None
         )
@@ -238,7 +190,7 @@ class GraphRun:
             return questions
         return await self._go_on(_by_id(Command(resume=given.resume), left))
 
-    async def _place(self) -> list[Any]:
+    async def _position(self) -> list[Any]:
         """The checkpoint, how many updates it has been given, and its open questions."""
         saved, state = await self._thread.read(self._starts_at), await self._state()
         writes = (saved and saved.pending_writes) or ()
@@ -246,15 +198,18 @@ class GraphRun:
         return [saved and saved.checkpoint["id"], updates, [one.id for one in state.interrupts]]
 
     async def _require_start(self) -> None:
-        if cbor.loads(self._log.notes("run")["start"])[0] != (await self._place())[0]:
+        if cbor.loads(self._log.saved("run")["start"])[0] != (await self._position())[0]:
             self._thread.moved_on()
 
     async def _resume(self) -> Questions:
-        """A checkpoint may still show a question whose answer a node has taken. Given again, that
-        answer would go to the node's next question. So the graph must first ask anew."""
+        """Goes on from the last checkpoint, and returns the questions that are then open.
+
+        A checkpoint may still show a question whose answer a node has taken. Given again, that
+        answer would go to the node's next question. So the graph must first ask anew.
+        """
         self._starts_at = None
         await self._thread.require_nodes(state := await self._state())
-        answered = cbor.loads(self._log.notes("run").get("answered", cbor2.dumps([])))
+        answered = cbor.loads(self._log.saved("run").get("answered", cbor2.dumps([])))
         open_tasks = [task for task in state.tasks if task.name in state.next]
         only_waits = state.interrupts and all(task.interrupts for task in open_tasks)
         if only_waits and not any(question.id in answered for question in state.interrupts):
@@ -278,7 +233,7 @@ class GraphRun:
                 elif mode == "updates" and not namespace and isinstance(value, dict):
                     questions |= {one.id: one for one in value.get(INTERRUPT, ())}
         except Exception as error:
-            is_a_signals = input is not None and "answered" in self._log.notes("run")
+            is_a_signals = input is not None and "answered" in self._log.saved("run")
             if not (is_invalid_resume(error) and is_a_signals):
                 raise
             self._warn_of_misfit()
@@ -292,11 +247,11 @@ class GraphRun:
             name = self._run.name_for(f"interrupt-{question.id[:12]}")
             answer = await self._run.until_signal(
                 name,
-                answer_type(question.value),
+                _answer_type(question.value),
                 prompt=prompt,
                 timeout=self._run.approval_timeout,
             )
-            if (value := resume_value(question.value, answer)) is not MISFIT:
+            if (value := _resume_value(question.value, answer)) is not _MISFIT:
                 return question.id, value
             self._warn_of_misfit()
 
@@ -305,13 +260,15 @@ class GraphRun:
         handoff = attempt.route.name, attempt.lease.record.envelope.id
         log.warning("%s: %s asks again, as an answer does not fit its interrupt", *handoff)
 
-    async def _note(self, key: str, value: Any) -> None:
-        await outliving(self._log.note("run", key, cbor2.dumps(value), (self._thread.id, "")))
+    async def _save(self, key: str, value: Any) -> None:
+        await outliving(self._log.save("run", key, cbor2.dumps(value)))
 
 
 class _NothingToSave:
-    """With `durability="sync"`, LangGraph waits for each step's checkpoint even in a subgraph that
-    has no checkpointer, and raises `AttributeError`. This is what it then finds."""
+    """Stands in for the pending checkpoint of a subgraph that has no checkpointer.
+
+    With `durability="sync"`, LangGraph waits for it all the same, and raises `AttributeError`.
+    """
 
     def result(self) -> None:
         pass
@@ -328,8 +285,57 @@ async def _nothing() -> None:
 
 
 def _by_id(input: Any, questions: Questions) -> Any:
-    """LangGraph keeps an answer that names no question, and a replay would give it to the next."""
+    """Adds the question's id to an answer, or a replay would give that to the next question."""
     if not isinstance(input, Command) or input.resume is None or len(questions) != 1:
         return input
     is_named = isinstance(input.resume, dict) and questions[0].id in input.resume
     return input if is_named else dataclasses.replace(input, resume={questions[0].id: input.resume})
+
+
+def _answer_type(question: Any) -> Any:
+    """The type to wait for. By it, the console and the command line recognise an approval."""
+    return bool | str | dict[str, Any] if _is_for_one(question) or _is_for_many(question) else None
+
+
+def _is_for_one(question: Any) -> bool:
+    return isinstance(question, dict) and question.get("type") == "tool_approval"
+
+
+def _is_for_many(question: Any) -> bool:
+    return isinstance(question, dict) and question.keys() == {"action_requests", "review_configs"}
+
+
+def _resume_value(question: Any, answer: Any) -> Any:
+    """Turns a person's answer to an `interrupt()` into the value that the graph takes.
+
+    For `HumanInTheLoopMiddleware`, they may also answer True, False, or a reason to refuse. Where
+    it asks about several calls at once it has no schema, and LangGraph keeps an answer that makes
+    it fail for every later try. So we check that answer first.
+    """
+    if not _is_for_many(question):
+        return _decision(answer) if _is_for_one(question) else answer
+    allowed = [review["allowed_decisions"] for review in question["review_configs"]]
+    if isinstance(answer, bool | str):
+        answer = {"decisions": [answer] * len(allowed)}
+    given = answer.get("decisions") if isinstance(answer, dict) else None
+    if not isinstance(given, list | tuple) or len(given) != len(allowed):
+        return _MISFIT
+    decisions = list(map(_decision, given))
+    return answer | {"decisions": decisions} if all(map(_fits, decisions, allowed)) else _MISFIT
+
+
+def _decision(answer: Any) -> Any:
+    if isinstance(answer, str):
+        return {"type": "reject", "message": answer}
+    return {"type": "approve" if answer else "reject"} if isinstance(answer, bool) else answer
+
+
+def _fits(decision: Any, allowed: list[str]) -> bool:
+    match decision:
+        case {"type": "approve" | "reject" as kind}:
+            return kind in allowed
+        case {"type": "edit" as kind, "edited_action": {"name": str(), "args": dict()}}:
+            return kind in allowed
+        case {"type": "respond" as kind, "message": str() | list()}:
+            return kind in allowed
+    return False

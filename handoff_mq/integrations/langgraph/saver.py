@@ -40,8 +40,8 @@ class _Index:
     def __init__(self, records: Iterable[Record] = (), *, keeps_all: bool) -> None:
         self.checkpoints: dict[Key, list[Any]] = {}
         self.writes: defaultdict[Key, Writes] = defaultdict(dict)
-        self.scopes: set[tuple[str, str]] = set()
-        """All that have had a checkpoint."""
+        self.graphs: set[tuple[str, str]] = set()
+        """The thread and namespace of each graph that has had a checkpoint."""
         self._keeps_all = keeps_all
         for record in records:
             self.apply(record)
@@ -61,7 +61,7 @@ class _Index:
                     self.writes[key][task, index] = path, channel, value
             return None
         self.checkpoints[key] = content
-        self.scopes.add(key[:2])
+        self.graphs.add(key[:2])
         if not self._keeps_all:
             newest = max(other for other in self.checkpoints if other[:2] == key[:2])
             older = [other for other in self.checkpoints if other[:2] == key[:2] and other < newest]
@@ -83,24 +83,26 @@ class _Index:
 class JournalSaver(BaseCheckpointSaver[Any]):
     """Memory holds the compressed log and the latest checkpoints. The log has the older ones."""
 
-    def __init__(self, run: Run, serde: SerializerProtocol | None = None) -> None:
+    def __init__(
+        self, run: Run, serde: SerializerProtocol | None = None, thread: str = "run"
+    ) -> None:
         super().__init__(serde=serde)
         self._latest = _Index(keeps_all=False)
-        self.log = Log(run, self._latest.apply)
+        self.log = Log(run, thread, self._latest.apply)
         self._attempt = run.attempt
 
     @property
     def _values(self) -> Values:
-        """LangGraph gives its copies of a checkpointer serializers of their own."""
+        """Made on each use, as LangGraph gives each copy of a checkpointer its own serializer."""
         return Values(self.serde, self._attempt)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        thread, namespace = _scope(config)
+        thread, namespace = _graph_of(config)
         wanted = config["configurable"].get("checkpoint_id")
         with self.log.lock:
             index = self._latest
             if (key := index.find(thread, namespace, wanted)) is None:
-                if (thread, namespace) not in index.scopes:
+                if (thread, namespace) not in index.graphs:
                     return None
                 index = _Index(self.log.changes(), keeps_all=True)
                 key = index.find(thread, namespace, wanted)
@@ -143,14 +145,14 @@ class JournalSaver(BaseCheckpointSaver[Any]):
     def _put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> tuple[RunnableConfig, Future[None]]:
-        scope, parent = _scope(config), config["configurable"].get("checkpoint_id")
+        graph, parent = _graph_of(config), config["configurable"].get("checkpoint_id")
         dumped = (
             self._values.pack(checkpoint, "the graph's state"),
             self._values.pack(get_checkpoint_metadata(config, metadata), "the graph's metadata"),
         )
         data = cbor2.dumps([checkpoint["id"], parent, *dumped])
-        written = self.log.append("state", Record(Kind.CHECKPOINT, *scope, "", data))
-        return _config(*scope, checkpoint["id"]), written
+        written = self.log.append("state", Record(Kind.CHECKPOINT, *graph, "", data))
+        return _config(*graph, checkpoint["id"]), written
 
     def _put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
@@ -163,7 +165,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         # After an error or an interrupt the task runs again, so what it emitted is not settled.
         has_ended = any(channel not in WRITES_IDX_MAP for channel, _ in writes)
         name = task_name(task_id) if has_ended else "pause"
-        return self.log.append(name, Record(Kind.WRITES, *_scope(config), task_id, data))
+        return self.log.append(name, Record(Kind.WRITES, *_graph_of(config), task_id, data))
 
     def _written(self, channel: str, value: Any) -> Sequence[Any]:
         if channel == ERROR:  # LangGraph keeps only its text
@@ -224,7 +226,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         return self.get_tuple(config)
 
     def get_delta_channel_history(self, **asked: Any) -> Any:
-        """It visits every ancestor, so the log is read once for all of them."""
+        """Reads the log once for the base's method, which visits every earlier checkpoint."""
         whole = copy.copy(self)
         whole._latest = _Index(self.log.changes(), keeps_all=True)
         return BaseCheckpointSaver.get_delta_channel_history(whole, **asked)
@@ -239,7 +241,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
             yield found
 
 
-def _scope(config: RunnableConfig) -> tuple[str, str]:
+def _graph_of(config: RunnableConfig) -> tuple[str, str]:
     given = config["configurable"]
     return str(given["thread_id"]), given.get("checkpoint_ns", "")
 

@@ -1,12 +1,7 @@
-"""Where a run's checkpoints go: to the graph's own thread if it has one, or else to the journal.
+"""Sends a run's checkpoints to the graph's own thread if it has one, or else to the journal.
 
-A thread stays the truth, and we copy nothing. We mark each checkpoint that the run gives it,
-just before it does. So a replay can tell whether the run has begun, and whether another has cut in.
-
-Keeps the counts in a graph's `UntrackedValue` channels through a crash or a suspension.
-
-LangChain's limits on a run's calls count there. LangGraph stores no such value, and outside a
-handler only an interrupt ends it. We note numbers only, since anything else may be a secret.
+A thread stays the truth, and we copy nothing. We mark each checkpoint in the run's log just before
+the thread gets it. So a replay can tell whether the run has begun, and whether another has cut in.
 """
 
 import copy
@@ -30,38 +25,43 @@ from handoff_mq.integrations.langgraph.saver import JournalSaver
 from handoff_mq.integrations.langgraph.values import Values
 from handoff_mq.integrations.runs import Run
 from handoff_mq.records import cbor
-from handoff_mq.records.status import Reason, Refused
 from handoff_mq.store.leases import outliving
 
+Graph = Pregel[Any, Any, Any, Any]
+
 _TOPIC = "counts"
+_ONE_AT_A_TIME = "give the channel an order_by, so that the handoffs of one thread take turns"
 
 
 class Counts:
-    """Those of a run's outermost graph."""
+    """Keeps the counts in the outermost graph's `UntrackedValue` channels through a replay.
 
-    def __init__(self, log: Log, channels: dict[str, Any], thread_id: str) -> None:
+    LangChain's limits on a run's calls count there. LangGraph stores no such value, and outside a
+    handler only an interrupt resets it. We save numbers only, since anything else may be a secret.
+    """
+
+    def __init__(self, log: Log, channels: dict[str, Any]) -> None:
         self._log = log
-        self._near = thread_id, ""
         self._names = {name for name, one in channels.items() if isinstance(one, UntrackedValue)}
 
-    def note(self, task_id: str, step: int, output: Any) -> None:
-        """A node has returned `output`."""
+    def save(self, task_id: str, step: int, output: Any) -> None:
+        """Saves the counts in what a node has returned."""
         parts = output if isinstance(output, list) else [output]
         updates = [one.update if isinstance(one, Command) else one for one in parts]
         written = [item for one in updates if isinstance(one, dict) for item in one.items()]
         if counts := {k: v for k, v in written if k in self._names and _is_count(v)}:
-            self._log.note(_TOPIC, task_id, cbor2.dumps([step, counts]), self._near)
+            self._log.save(_TOPIC, task_id, cbor2.dumps([step, counts]))
 
     def forget(self) -> None:
-        for task_id in self._log.notes(_TOPIC):
-            self._log.note(_TOPIC, task_id, b"", self._near)
+        for task_id in self._log.saved(_TOPIC):
+            self._log.save(_TOPIC, task_id, b"")
 
     def added_to(self, saved: CheckpointTuple) -> CheckpointTuple:
-        """Earlier steps' counts come as input, and a finished task's with its other writes."""
+        """Adds the counts to a checkpoint: earlier steps' as input, a finished task's as writes."""
         writes, earlier = list(saved.pending_writes or ()), dict[str, Any]()
         finished = {task for task, channel, _ in writes if channel not in WRITES_IDX_MAP}
-        for task_id, note in self._log.notes(_TOPIC).items():
-            step, counts = cbor.loads(note)
+        for task_id, data in self._log.saved(_TOPIC).items():
+            step, counts = cbor.loads(data)
             if step <= saved.metadata["step"]:
                 earlier |= counts
             elif task_id in finished:
@@ -76,27 +76,22 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-Graph = Pregel[Any, Any, Any, Any]
-
-_ONE_AT_A_TIME = "give the channel an order_by, so that the handoffs of one thread take turns"
-
-
 class Thread:
-    """One run's checkpoints."""
+    """Stands between a graph and its checkpointer for one run."""
 
     def __init__(self, run: Run, graph: Graph, thread_id: object) -> None:
         theirs = graph.checkpointer if isinstance(graph.checkpointer, BaseCheckpointSaver) else None
         self._run = run
-        self._journal = JournalSaver(run, theirs.serde if theirs else None)
+        self.id = "run" if thread_id is None else str(thread_id)
+        self._journal = JournalSaver(run, theirs.serde if theirs else None, self.id)
         # In format 1 a run ended by copying its last checkpoint to the thread, in this step.
         is_copied = run.attempt.progress.records.named(f"{run.name}/thread#2")
         self.is_own = theirs is not None and thread_id is not None and not is_copied
-        self.id = "run" if thread_id is None else str(thread_id)
         self.config: RunnableConfig = {"configurable": {"thread_id": self.id, "checkpoint_ns": ""}}
         self.log = self._journal.log
-        self.counts = Counts(self.log, graph.channels, self.id)
+        self.counts = Counts(self.log, graph.channels)
         self.namespaces: set[str] = set()
-        """Of the graphs that have used the checkpointer."""
+        """The namespaces of the graphs that have used the checkpointer."""
         self.speakers: set[str] = set()
         """The tasks that have emitted."""
         self._found: str | None = None
@@ -109,13 +104,13 @@ class Thread:
             _refuse_transcripts(graph)
 
     def _watched(self) -> Any:
-        """A copy keeps the checkpointer's class, as LangGraph's own copies do."""
+        """Copies the checkpointer and wraps its methods. A wrapper object would lose its class."""
         watched = copy.copy(self._saver)
         watched.put_writes, watched.aput_writes = self._put_writes_sync, self._put_writes
         if self.is_own:
             watched.aput = self._put
 
-        def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def watching(method: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(method)
             def call(config: Any, *args: Any, **options: Any) -> Any:
                 self.namespaces.add((config or {}).get("configurable", {}).get("checkpoint_ns", ""))
@@ -123,9 +118,9 @@ class Thread:
 
             return call
 
-        watched.aget_tuple = noting(self._get)
+        watched.aget_tuple = watching(self._get)
         for name in ("get_tuple", "list", "alist"):
-            setattr(watched, name, noting(getattr(self._saver, name)))
+            setattr(watched, name, watching(getattr(self._saver, name)))
         return watched
 
     async def _get(self, config: Any) -> Any:
@@ -151,21 +146,21 @@ class Thread:
     async def _put_writes(
         self, config: Any, writes: Any, task_id: str, task_path: str = ""
     ) -> None:
-        """A record under a finished task's name settles what the task has emitted."""
+        """Stores a task's writes, and then a record under its name that makes its events final."""
         path = [task_path] * put_writes_accepts_task_path(self._saver.aput_writes)
         if self.is_own:
-            await self.log.written()  # what the task has noted, since it will not run again
+            await self.log.written()  # what the task has saved, since it will not run again
         await self._saver.aput_writes(config, writes := _if_finished(writes), task_id, *path)
         name, has_ended = task_name(task_id), any(w[0] not in WRITES_IDX_MAP for w in writes)
         if self.is_own and has_ended and name in self.speakers:
-            await outliving(self.log.append(name, Record(Kind.NOTE, self.id, "", name, b"")))
+            await outliving(self.log.append(name, Record(Kind.VALUE, self.id, "", name, b"")))
 
     def _put_writes_sync(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
         path = [task_path] * put_writes_accepts_task_path(self._saver.put_writes)
         self._saver.put_writes(config, _if_finished(writes), task_id, *path)
 
     async def _is_ours(self, last: CheckpointTuple | None) -> bool:
-        """An `update_state` on top of it, such as a reviewer's edit, leaves it ours."""
+        """Whether this run wrote the checkpoint, or the one below any `update_state` edits."""
         while last and _id(last) not in self.log.marks:
             if last.metadata.get("source") != "update" or not last.parent_config:
                 return False
@@ -174,7 +169,7 @@ class Thread:
 
     async def has_begun(self) -> bool:
         """Whether the last checkpoint is this run's. If it no longer is, the handoff stops."""
-        if self.is_own and self._journal.get_tuple(self.config) and not self.log.notes("moved"):
+        if self.is_own and self._journal.get_tuple(self.config) and not self.log.saved("moved"):
             await self._move_from_journal()
         last = await self._saver.aget_tuple(self.config)
         self._found = _id(last)
@@ -186,7 +181,7 @@ class Thread:
             if await self.read(mark):
                 self.moved_on()
         if not self.log.marks.keys().isdisjoint(self.log.marks.values()):  # so one was saved
-            self._stop(
+            self._run.mismatch(
                 f"the graph's checkpointer has lost this run's checkpoints in the thread "
                 f"{self.id!r}, so its nodes would run again; use one that outlives the process"
             )
@@ -198,7 +193,7 @@ class Thread:
         return await self._saver.aget_tuple({"configurable": ids})  # type: ignore[no-any-return]
 
     async def _move_from_journal(self) -> None:
-        """Format 1 kept a thread's half-finished run in the journal."""
+        """Copies to the thread a half-finished run that format 1 kept in the journal."""
         for one in reversed(list(self._journal.list(None))):
             if one.config["configurable"]["checkpoint_ns"] == "":
                 await self._mark(one.checkpoint["id"], one.parent_config or self.config)
@@ -211,10 +206,10 @@ class Thread:
             for task in dict.fromkeys(write[0] for write in one.pending_writes or ()):
                 writes = [write[1:] for write in one.pending_writes or () if write[0] == task]
                 await self._saver.aput_writes(one.config, writes, task)
-        await outliving(self.log.note("moved", "", b"1", (self.id, "")))
+        await outliving(self.log.save("moved", "", b"1"))
 
     async def require_nodes(self, state: StateSnapshot, graph: Any = None) -> None:
-        """LangGraph passes over a node that it no longer has, and ends with the work undone."""
+        """Stops the handoff if a due node is gone. LangGraph would skip it, with work undone."""
         graph, ids = graph or self.graph, state.config["configurable"]
         if not (saved := await self.read(ids.get("checkpoint_id"), ids.get("checkpoint_ns", ""))):
             return
@@ -226,7 +221,7 @@ class Thread:
             n for n in values if n.startswith("join:") and values[n] and n not in graph.channels
         ]
         if gone:
-            self._stop(
+            self._run.mismatch(
                 f"the run has come to {gone[0]!r}, which the graph no longer has; keep a node's "
                 "name until the handoffs that are in it are over, and replay"
             )
@@ -236,17 +231,14 @@ class Thread:
                 await self.require_nodes(task.state, subgraphs[task.name])
 
     def moved_on(self) -> NoReturn:
-        self._stop(
+        self._run.mismatch(
             f"another run has gone on in the thread {self.id!r} before this one had ended, so one "
             f"of them would be lost from it; {_ONE_AT_A_TIME}"
         )
 
-    def _stop(self, why: str) -> NoReturn:
-        self._run.attempt.progress.doom(Refused(Reason.STEP_MISMATCH, why))
-
 
 def _if_finished(writes: Any) -> Any:
-    """LangGraph stores what a failed or cancelled task had written, and takes it for its output."""
+    """Drops what a failed or cancelled task has written, which LangGraph would take as output."""
     channels = {channel for channel, _ in writes}
     if ERROR not in channels or ERROR_SOURCE_NODE in channels:
         return writes

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from langchain_core.tools import BaseTool
 
 from handoff_mq.concurrency import bridge
+from handoff_mq.integrations.langgraph.callbacks import current_node
 from handoff_mq.integrations.langgraph.calls import under_way
-from handoff_mq.integrations.langgraph.nodes import Node, current_node
-from handoff_mq.integrations.langgraph.notes import Call, is_pause
+from handoff_mq.integrations.langgraph.nodes import Call, Node, is_pause
 from handoff_mq.integrations.runs import Run
 from handoff_mq.store.leases import outliving
 
@@ -45,7 +45,7 @@ class _ToolStep(Call):
 
 
 def _node_to_record(called: BaseTool) -> Node | None:
-    """None in that tool's own step, since `ainvoke` may call `invoke`."""
+    """The current node, or None inside this tool's own step, as `ainvoke` may call `invoke`."""
     outer = (node := current_node()) and node.current_call()
     return None if isinstance(outer, _ToolStep) and outer.tool is called else node
 
@@ -53,8 +53,11 @@ def _node_to_record(called: BaseTool) -> Node | None:
 async def _as_a_step(
     node: Node, called: BaseTool, input: Any, call: Callable[[], Awaitable[Any]], repeat: bool
 ) -> Any:
-    """An `interrupt()` is no outcome, so the call after it is the next step. After an error it is
-    the same step, and so a `repeat=False` tool that may have acted is not tried again."""
+    """Calls a tool in a step.
+
+    An `interrupt()` is no outcome, so the call after it is the next step. After an error it is the
+    same step, and so a `repeat=False` tool that may have acted is not tried again.
+    """
     is_tool_call = isinstance(input, dict) and input.get("type") == "tool_call"
     call_id = input.get("id") if is_tool_call else ""
     stem = f"{node.name}/{called.name}-{call_id}".removesuffix("-")

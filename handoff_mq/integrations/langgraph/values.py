@@ -1,4 +1,4 @@
-"""A graph's values as we store and compare them."""
+"""Stores a graph's values so that they read back exactly, and prepares them for a digest."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -67,8 +67,8 @@ class Values:
         if not is_kept or self._schema.versions.stamp(type(value), self._channel):
             yield path, value
             return
-        for place, member in mine.items():
-            yield from self._losses(member, theirs[place], (*path, place))
+        for at, member in mine.items():
+            yield from self._losses(member, theirs[at], (*path, at))
 
     def unpack(self, packed: Sequence[Any]) -> Any:
         kind, data, *mends = packed
@@ -84,7 +84,7 @@ class Values:
 
 
 def _is_scalar(value: Any) -> bool:
-    """A message's text is of a subclass of `str`, which may read back as plain text."""
+    """Subclasses count too, as a message's text is of one and may read back as a plain `str`."""
     return isinstance(value, _SCALARS) and not isinstance(value, Enum)
 
 
@@ -119,33 +119,33 @@ def _members(value: Any) -> Iterable[tuple[int | str, Any]]:
 
 
 def _tuples_in(value: Any, path: Path) -> Iterator[Path]:
-    """The inner ones first."""
-    for place, member in _members(value):
+    """Yields the path of each tuple in a value, with the inner ones first."""
+    for at, member in _members(value):
         if not isinstance(member, str | int | float | None):
-            yield from _tuples_in(member, (*path, place))
+            yield from _tuples_in(member, (*path, at))
     if type(value) is tuple:
         yield path
 
 
 def _changed_at(value: Any, path: Path, change: Callable[..., Any]) -> Any:
-    """A path that leads nowhere, as after a change to a class, changes nothing."""
+    """Applies `change` at a path, unless that leads nowhere, as after a change to a class."""
     if not path:
         return change(value)
-    place, rest = path[0], path[1:]
-    if isinstance(place, str):
-        if hasattr(value, place):
-            object.__setattr__(value, place, _changed_at(getattr(value, place), rest, change))
-    elif isinstance(value, dict | list) and place < len(value):
-        key: Any = list(value)[place] if isinstance(value, dict) else place
+    at, rest = path[0], path[1:]
+    if isinstance(at, str):
+        if hasattr(value, at):
+            object.__setattr__(value, at, _changed_at(getattr(value, at), rest, change))
+    elif isinstance(value, dict | list) and at < len(value):
+        key: Any = list(value)[at] if isinstance(value, dict) else at
         value[key] = _changed_at(value[key], rest, change)
-    elif isinstance(value, tuple) and place < len(value):
+    elif isinstance(value, tuple) and at < len(value):
         members = _changed_at(list(value), path, change)
         return getattr(value, "_make", tuple)(members)
     return value
 
 
 def without_ids(value: Any) -> Any:
-    """For a digest. LangGraph gives each message a new id, and does so in place."""
+    """Removes the ids of messages before a digest, as LangGraph gives them new ones in place."""
     if isinstance(value, BaseMessage):
         return value.model_copy(update={"id": None})
     if isinstance(value, Command):

@@ -1,6 +1,6 @@
 """Makes an agent of the OpenAI Agents SDK durable: `await run(agent, input)`.
 
-Importing this module hooks the SDK, as `agents_scope.py` describes.
+Importing this module hooks the SDK, as `running.py` describes.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ with needing("openai-agents"):
     )
 
     from handoff_mq.integrations.openai_agents import callbacks, models, sessions, tools
-    from handoff_mq.integrations.openai_agents.scope import Scope, entered
+    from handoff_mq.integrations.openai_agents.running import AgentRun, entered
 
 __all__ = ["run", "tool"]
 
@@ -63,21 +63,21 @@ async def run(
     )
     if recorded is None:
         return await Runner.run(agent, input, **options)
-    scope = Scope(recorded, agent)
+    agent_run = AgentRun(recorded, agent)
     if handlers := options.get("error_handlers"):
         options["error_handlers"] = {
-            kind: handler and partial(_handle_error, scope, kind, handler)
+            kind: handler and partial(_handle_error, agent_run, kind, handler)
             for kind, handler in handlers.items()
         }
     try:
-        with entered(scope), scope.refusing(), recorded.postponing():
-            return await _through_approvals(scope, agent, input, stream, options)
+        with entered(agent_run), agent_run.refusing(), recorded.postponing():
+            return await _through_approvals(agent_run, agent, input, stream, options)
     except (ModelBehaviorError, ModelRefusalError) as error:
-        scope.retract_text()
+        agent_run.retract_text()
         recorded.ask_again(error)
         raise
     except (InputGuardrailTripwireTriggered, OutputGuardrailTripwireTriggered):
-        scope.retract_text()
+        agent_run.retract_text()
         raise
 
 
@@ -97,24 +97,26 @@ def _inputs(input: Any, options: dict[str, Any]) -> list[object]:
     return [input, *filter(None, (sessions.identity(options.get("session")), *ids))]
 
 
-async def _handle_error(scope: Scope, kind: str, handler: Any, data: Any) -> Any:
-    return await scope.step(scope.in_turn(f"on-{kind}"), partial(handler, data), is_pure=True)
+async def _handle_error(agent_run: AgentRun, kind: str, handler: Any, data: Any) -> Any:
+    return await agent_run.step(
+        agent_run.in_turn(f"on-{kind}"), partial(handler, data), is_pure=True
+    )
 
 
 async def _through_approvals(
-    scope: Scope, agent: Agent[Any], input: Any, stream: bool, options: dict[str, Any]
+    agent_run: AgentRun, agent: Agent[Any], input: Any, stream: bool, options: dict[str, Any]
 ) -> RunResult | RunResultStreaming:
     result = await _until_a_pause(agent, input, stream, options)
     options.pop("context", None)  # the state has it, with the approvals
     while result.interruptions:
         state, asked = result.to_state(), result.interruptions
-        answers = await asyncio.gather(*(_approval(scope.run, item) for item in asked))
+        answers = await asyncio.gather(*(_approval(agent_run.recorded, item) for item in asked))
         for item, answer in zip(asked, answers, strict=True):
             if answer is True:
                 state.approve(item)
             else:
                 state.reject(item, rejection_message=answer or None)
-        scope.expected = agent
+        agent_run.expected = agent
         result = await _until_a_pause(agent, state, stream, options)
     return result
 
@@ -131,7 +133,7 @@ async def _until_a_pause(
 
 
 async def _approval(recorded: Run, item: ToolApprovalItem) -> Any:
-    """True, False, or a refusal's reason."""
+    """Waits for a person, and returns True, False, or the reason for a refusal."""
     answer = await recorded.approval(
         item.call_id or "", item.name or "", _arguments(item), own=MCPToolApprovalFunctionResult
     )

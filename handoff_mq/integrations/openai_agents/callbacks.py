@@ -32,14 +32,14 @@ from agents.sandbox.capabilities import Memory
 from handoff_mq.errors import ConfigError
 from handoff_mq.integrations.openai_agents import tools
 from handoff_mq.integrations.openai_agents.filters import hook_filters
-from handoff_mq.integrations.openai_agents.scope import (
-    Scope,
+from handoff_mq.integrations.openai_agents.running import (
+    AgentRun,
     argument,
     entered,
     hook,
     hook_sdk,
-    resolved,
 )
+from handoff_mq.integrations.runs import resolved
 
 
 def install() -> None:
@@ -53,52 +53,52 @@ def install() -> None:
         hook_sdk(kind, "run", _guardrail)
 
 
-async def _run(scope: Scope, call: partial[Any]) -> Any:
-    with entered(scope if _is_expected(scope, call) else None):
+async def _run(run: AgentRun, call: partial[Any]) -> Any:
+    with entered(run if _is_expected(run, call) else None):
         return await call()
 
 
-def _run_streamed(scope: Scope, call: partial[Any]) -> Any:
-    with entered(scope if (is_ours := _is_expected(scope, call)) else None):
+def _run_streamed(run: AgentRun, call: partial[Any]) -> Any:
+    with entered(run if (is_ours := _is_expected(run, call)) else None):
         result = call()
-    if is_ours and scope.prefix:
-        result.stream_events = partial(_new_events, scope, result.stream_events)
+    if is_ours and run.prefix:
+        result.stream_events = partial(_new_events, run, result.stream_events)
     return result
 
 
-async def _new_events(scope: Scope, events: Any) -> AsyncIterator[Any]:
-    """For `as_tool(on_stream=)`, which has had the events of the recorded calls."""
+async def _new_events(run: AgentRun, events: Any) -> AsyncIterator[Any]:
+    """Leaves out the events of recorded calls, which `as_tool(on_stream=)` has already had."""
     async for event in events():
-        if not scope.is_replaying:
+        if not run.is_replaying:
             yield event
 
 
-def _is_expected(scope: Scope, call: partial[Any]) -> bool:
-    """Whether this is the scope's own run. If so, it is made ready to be recorded."""
-    if (agent := argument(call, "starting_agent")) is not scope.expected:
+def _is_expected(run: AgentRun, call: partial[Any]) -> bool:
+    """Whether the SDK is starting the run that we expect. If so, its parts are hooked."""
+    if (agent := argument(call, "starting_agent")) is not run.expected:
         return False
     input, context = argument(call, "input"), argument(call, "context")
     if context is None and isinstance(input, RunState):
         context = input._context
-    scope.context = context.context if isinstance(context, RunContextWrapper) else context
-    scope.expected, scope.session = None, argument(call, "session")
-    scope.config = argument(call, "run_config")
+    run.context = context.context if isinstance(context, RunContextWrapper) else context
+    run.expected, run.session = None, argument(call, "session")
+    run.config = argument(call, "run_config")
     _hook_hooks(argument(call, "hooks"), RunHooks, "hooks")
-    hook_filters(scope.config)
-    hook_agents(scope, agent, scope.config, set())
+    hook_filters(run.config)
+    hook_agents(run, agent, run.config, set())
     return True
 
 
-def hook_agents(scope: Scope, agent: Any, config: RunConfig | None, seen: set[int]) -> None:
-    """This agent, and all that it can hand off to or use as tools."""
+def hook_agents(run: AgentRun, agent: Any, config: RunConfig | None, seen: set[int]) -> None:
+    """Hooks this agent, and all that it can hand off to or use as tools."""
     if id(agent) in seen:
         return
     seen.add(id(agent))
     _require_recordable(agent, config)
-    scope.deeds.add_agent(agent)
+    run.effects.add_agent(agent)
     hook(agent, "get_all_tools", _tools)  # a subclass may have its own of these three
-    hook(agent, "get_system_prompt", lambda scope, call: scope.read("instructions", call))
-    hook(agent, "get_prompt", lambda scope, call: scope.read("prompt", call))
+    hook(agent, "get_system_prompt", lambda run, call: run.read("instructions", call))
+    hook(agent, "get_prompt", lambda run, call: run.read("prompt", call))
     hook(agent, "tool_use_behavior", _tool_use_behavior)
     _hook_hooks(agent.hooks, AgentHooks, "agent-hooks")
     for server in agent.mcp_servers:
@@ -106,13 +106,13 @@ def hook_agents(scope: Scope, agent: Any, config: RunConfig | None, seen: set[in
     for tool in agent.tools:
         tools.hook_tool(tool)
         if inner := getattr(tool, "_agent_instance", None):
-            hook_agents(scope, inner, tool._resolve_agent_tool_run_config(config), seen)
+            hook_agents(run, inner, tool._resolve_agent_tool_run_config(config), seen)
     for target in agent.handoffs:
         if isinstance(target, Handoff):
             hook(target, "is_enabled", partial(tools.is_enabled, target.tool_name))
             hook(target, "on_invoke_handoff", partial(_hand_off, target))
             hook_filters(target)
-        hook_agents(scope, _agent_of(target), config, seen)
+        hook_agents(run, _agent_of(target), config, seen)
 
 
 def _agent_of(target: Any) -> Any:
@@ -152,30 +152,30 @@ def _require_recordable(agent: Any, config: RunConfig | None) -> None:
             )
 
 
-async def _tools(scope: Scope, call: partial[Any]) -> Any:
-    """Comes before each turn. A hook may have changed the agent, and a sandbox runs a clone."""
+async def _tools(run: AgentRun, call: partial[Any]) -> Any:
+    """Hooks the agent again before each model call: it may have changed, or be a clone."""
     if isinstance(agent := next(iter(call.args), None), Agent):
-        hook_agents(scope, agent, scope.config, set())
-    scope.tools = await call()
-    for tool in scope.tools:
+        hook_agents(run, agent, run.config, set())
+    run.tools = await call()
+    for tool in run.tools:
         tools.hook_tool(tool)
-    return scope.tools
+    return run.tools
 
 
-def _list_tools(scope: Scope, call: partial[Any]) -> Any:
-    return scope.read(f"mcp-{getattr(call.args[0], 'name', '')}/tools", call)
+def _list_tools(run: AgentRun, call: partial[Any]) -> Any:
+    return run.read(f"mcp-{getattr(call.args[0], 'name', '')}/tools", call)
 
 
-async def _prompt(field: str, scope: Scope, call: partial[Any]) -> Any:
+async def _prompt(field: str, run: AgentRun, call: partial[Any]) -> Any:
     is_dynamic = callable(getattr(call.args[0], field))
-    return await (scope.read(field, call) if is_dynamic else call())
+    return await (run.read(field, call) if is_dynamic else call())
 
 
-def _tool_use_behavior(scope: Scope, call: partial[Any]) -> Any:
-    return scope.step(scope.in_turn("tool_use_behavior"), call, is_pure=True)
+def _tool_use_behavior(run: AgentRun, call: partial[Any]) -> Any:
+    return run.step(run.in_turn("tool_use_behavior"), call, is_pure=True)
 
 
-async def _hand_off(handoff: Any, scope: Scope, call: partial[Any]) -> Any:
+async def _hand_off(handoff: Any, run: AgentRun, call: partial[Any]) -> Any:
     agent = _agent_of(handoff)
 
     async def invoke() -> None:
@@ -185,23 +185,23 @@ async def _hand_off(handoff: Any, scope: Scope, call: partial[Any]) -> Any:
                 "which a replay could not; give each agent a handoff, and choose with is_enabled"
             )
 
-    await scope.step(scope.in_turn(handoff.tool_name), invoke)
+    await run.step(run.in_turn(handoff.tool_name), invoke)
     return agent
 
 
-async def _guardrail(scope: Scope, call: partial[Any]) -> Any:
+async def _guardrail(run: AgentRun, call: partial[Any]) -> Any:
     guardrail = call.args[0]
     name = f"guardrail-{guardrail.get_name()}"
     if isinstance(guardrail, ToolInputGuardrail | ToolOutputGuardrail):
         data = argument(call, "data")
         name, watching = f"{name}-{data.context.tool_call_id}", {"output": vars(data).get("output")}
-        return await scope.step(name, call, is_pure=True, watching=watching)
+        return await run.step(name, call, is_pure=True, watching=watching)
 
-    async def verdict() -> Any:
+    async def check() -> Any:
         return (await call()).output
 
     watching = {"output": argument(call, "agent_output"), "input": argument(call, "input")}
-    output = await scope.step(name, verdict, is_pure=True, watching=watching)
+    output = await run.step(name, check, is_pure=True, watching=watching)
     if isinstance(guardrail, InputGuardrail):
         return InputGuardrailResult(guardrail, output)
     judged = {name: argument(call, name) for name in ("agent", "agent_output")}
@@ -209,7 +209,7 @@ async def _guardrail(scope: Scope, call: partial[Any]) -> Any:
 
 
 def _hook_hooks(hooks: Any, base: Any, label: str) -> None:
-    """Only the methods that the application has written."""
+    """Hooks those lifecycle methods that the application has overridden."""
     base = getattr(base, "__origin__", base)
     for name in dir(base) if hooks else ():
         method = getattr(hooks, name, None)
@@ -217,7 +217,7 @@ def _hook_hooks(hooks: Any, base: Any, label: str) -> None:
             hook(hooks, name, partial(_lifecycle, f"{label}/{name}"))
 
 
-async def _lifecycle(what: str, scope: Scope, call: partial[Any]) -> None:
+async def _lifecycle(what: str, run: AgentRun, call: partial[Any]) -> None:
     given = (*call.args, *call.keywords.values())
     call_id = next((one.tool_call_id for one in given if hasattr(one, "tool_call_id")), None)
 
@@ -228,5 +228,5 @@ async def _lifecycle(what: str, scope: Scope, call: partial[Any]) -> None:
     watching = {} if isinstance(given[0], RunContextWrapper) else {"self": given[0]}
     if what.endswith(("_end", "on_llm_start")):
         watching["subject"] = given[-1]
-    name = scope.in_turn(f"{what}-{call_id}" if call_id else what)
-    await scope.step(name, invoke, may_set_up=True, is_pure=True, watching=watching)
+    name = run.in_turn(f"{what}-{call_id}" if call_id else what)
+    await run.step(name, invoke, may_set_up=True, is_pure=True, watching=watching)

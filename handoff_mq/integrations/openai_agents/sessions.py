@@ -7,7 +7,12 @@ from agents import OpenAIConversationsSession, OpenAIResponsesCompactionSession
 from agents.memory.session import _current_history_window
 from agents.run_internal import session_persistence
 
-from handoff_mq.integrations.openai_agents.scope import Scope, hook_sdk, noted, unnoted
+from handoff_mq.integrations.openai_agents.running import (
+    AgentRun,
+    hook_sdk,
+    split_extras,
+    with_extras,
+)
 
 _STEPS = {
     "get_items": "read",
@@ -23,7 +28,7 @@ def install() -> None:
 
 
 def identity(session: Any) -> str | None:
-    """None for a conversation on OpenAI's side, whose id may not have been made yet."""
+    """The session's id, or None for a conversation at OpenAI, which may have no id yet."""
     return (
         None
         if _layer(session, OpenAIConversationsSession)
@@ -31,21 +36,21 @@ def identity(session: Any) -> str | None:
     )
 
 
-async def _keep_conversation(scope: Scope) -> None:
-    """Such a session makes its id when it is first used, and a replay must go on with that one."""
-    if session := _layer(scope.session, OpenAIConversationsSession):
-        made = await scope.step("session/id", session._get_session_id, is_pure=True)
+async def _keep_conversation(run: AgentRun) -> None:
+    """Records the id that a conversation at OpenAI gets on first use, for a replay to reuse."""
+    if session := _layer(run.session, OpenAIConversationsSession):
+        made = await run.step("session/id", session._get_session_id, is_pure=True)
         session._session_id = session._session_id or made
 
 
-async def _session_call(scope: Scope, call: partial[Any]) -> Any:
-    session, method = scope.session, call.args[0]
+async def _session_call(run: AgentRun, call: partial[Any]) -> Any:
+    session, method = run.session, call.args[0]
     what = next((s for name, s in _STEPS.items() if getattr(session, name, None) == method), None)
     if what is None:
         return await call()
-    if not scope.has_used_session:
-        scope.has_used_session = True
-        await _keep_conversation(scope)
+    if not run.has_used_session:
+        run.has_used_session = True
+        await _keep_conversation(run)
     window, compacting = (
         _current_history_window.get(),
         _layer(session, OpenAIResponsesCompactionSession),
@@ -56,15 +61,15 @@ async def _session_call(scope: Scope, call: partial[Any]) -> Any:
         nonlocal has_run
         has_run, value = True, await call()
         deferred = compacting and what == "defer" and compacting._deferred_response_id
-        return noted(value, limit=window and window.limit, deferred=deferred)
+        return with_extras(value, limit=window and window.limit, deferred=deferred)
 
-    value, notes = unnoted(await scope.step(f"session/{what}", invoke, is_pure=what == "read"))
+    value, extras = split_extras(await run.step(f"session/{what}", invoke, is_pure=what == "read"))
     if window:
-        window.limit = notes.get("limit", window.limit)
+        window.limit = extras.get("limit", window.limit)
     if compacting and not has_run:  # it compacts only if it has seen each of the run's writes
         compacting._mutation_generation += what == "add"
         if what in ("defer", "compact"):
-            compacting._deferred_response_id = notes.get("deferred")
+            compacting._deferred_response_id = extras.get("deferred")
     return value
 
 

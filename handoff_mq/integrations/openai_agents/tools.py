@@ -19,14 +19,14 @@ from agents.run_internal.tool_actions import ComputerAction
 from agents.tool import _FunctionToolInvocationResult
 from agents.usage import _usage_delta
 
-from handoff_mq.integrations.openai_agents.scope import (
-    Scope,
+from handoff_mq.integrations.openai_agents.running import (
+    AgentRun,
     argument,
     entered,
     hook,
     hook_sdk,
-    noted,
-    unnoted,
+    split_extras,
+    with_extras,
 )
 
 REPEAT = "_handoff_mq_repeat"
@@ -39,7 +39,7 @@ def install() -> None:
 
 
 def hook_tool(tool: Any) -> None:
-    """Function tools and computers are called through the SDK's functions, which are hooked."""
+    """Hooks a tool's callbacks. `install` covers the calls of function tools and computers."""
     if isinstance(tool, FunctionTool | ShellTool | ApplyPatchTool | CustomTool):
         hook(tool, "needs_approval", partial(_needs_approval, tool.name))
     if isinstance(tool, ShellTool | ApplyPatchTool | CustomTool):
@@ -59,47 +59,47 @@ def hook_tool(tool: Any) -> None:
         hook(tool, "on_approval_request", partial(_on_approval, lambda c: c.args[-1].data.id))
 
 
-def is_enabled(name: str, scope: Scope, call: partial[Any]) -> Any:
-    return scope.decide(f"{name}/is_enabled", call)
+def is_enabled(name: str, run: AgentRun, call: partial[Any]) -> Any:
+    return run.decide(f"{name}/is_enabled", call)
 
 
-def _needs_approval(name: str, scope: Scope, call: partial[Any]) -> Any:
-    return scope.decide(f"{name}-{call.args[-1]}/needs_approval", call)
+def _needs_approval(name: str, run: AgentRun, call: partial[Any]) -> Any:
+    return run.decide(f"{name}-{call.args[-1]}/needs_approval", call)
 
 
-def _on_approval(id_of: Any, scope: Scope, call: partial[Any]) -> Any:
-    return scope.step(scope.in_turn(f"on_approval-{id_of(call)}"), call, is_pure=True)
+def _on_approval(id_of: Any, run: AgentRun, call: partial[Any]) -> Any:
+    return run.step(run.in_turn(f"on_approval-{id_of(call)}"), call, is_pure=True)
 
 
-def _may_repeat(scope: Scope, tool: Any) -> bool:
-    return scope.repeat and getattr(tool, REPEAT, True)
+def _may_repeat(run: AgentRun, tool: Any) -> bool:
+    return run.repeat and getattr(tool, REPEAT, True)
 
 
-def _native(tool: Any, id_of: Any, scope: Scope, call: partial[Any]) -> Any:
-    name = scope.in_turn(f"{tool.name}-{id_of(call)}")
-    return scope.step(name, call, repeat=_may_repeat(scope, tool))
+def _native(tool: Any, id_of: Any, run: AgentRun, call: partial[Any]) -> Any:
+    name = run.in_turn(f"{tool.name}-{id_of(call)}")
+    return run.step(name, call, repeat=_may_repeat(run, tool))
 
 
-def _edit(operation: str, scope: Scope, call: partial[Any]) -> Any:
-    """An editor is not told the id of its call, but the SDK makes its edits one by one."""
-    return _native(_only(scope, ApplyPatchTool), lambda _: operation, scope, call)
+def _edit(operation: str, run: AgentRun, call: partial[Any]) -> Any:
+    """Records one edit. It has no call id, but the SDK makes edits in order, so a count serves."""
+    return _native(_only(run, ApplyPatchTool), lambda _: operation, run, call)
 
 
-def _computer(scope: Scope, call: partial[Any]) -> Any:
+def _computer(run: AgentRun, call: partial[Any]) -> Any:
     call_id = argument(call, "tool_call").call_id
-    return _native(_only(scope, ComputerTool), lambda _: call_id, scope, call)
+    return _native(_only(run, ComputerTool), lambda _: call_id, run, call)
 
 
-def _only(scope: Scope, kind: type) -> Any:
-    return next(tool for tool in scope.tools if isinstance(tool, kind))
+def _only(run: AgentRun, kind: type) -> Any:
+    return next(tool for tool in run.tools if isinstance(tool, kind))
 
 
-async def _function(scope: Scope, call: partial[Any]) -> Any:
-    """The call includes the tool's timeout, and the function that turns an error into text."""
+async def _function(run: AgentRun, call: partial[Any]) -> Any:
+    """Records a function tool's call, with its timeout and its function for errors."""
     tool, context = argument(call, "function_tool"), argument(call, "context")
-    name, repeat = scope.in_turn(f"{tool.name}-{context.tool_call_id}"), _may_repeat(scope, tool)
+    name, repeat = run.in_turn(f"{tool.name}-{context.tool_call_id}"), _may_repeat(run, tool)
     if tool._agent_instance is not None:
-        return await _agent(scope, name, call, tool._agent_instance, repeat)
+        return await _agent(run, name, call, tool._agent_instance, repeat)
     shared = context.usage
 
     async def invoke() -> Any:
@@ -109,7 +109,7 @@ async def _function(scope: Scope, call: partial[Any]) -> Any:
             result = await call()
         finally:
             after, context.usage = context.usage, shared
-        return noted(
+        return with_extras(
             result.output,
             is_error=result.is_sdk_generated_error,
             custom_data=context._custom_data,
@@ -117,11 +117,11 @@ async def _function(scope: Scope, call: partial[Any]) -> Any:
         )
 
     watching = {"self": getattr(getattr(tool, "__wrapped__", None), "__self__", None)}
-    output, notes = unnoted(await scope.step(name, invoke, repeat=repeat, watching=watching))
-    context._custom_data = notes.get("custom_data")
-    if "usage" in notes:
-        shared.add(notes["usage"])
-    return _FunctionToolInvocationResult(output, notes.get("is_error", False))
+    output, extras = split_extras(await run.step(name, invoke, repeat=repeat, watching=watching))
+    context._custom_data = extras.get("custom_data")
+    if "usage" in extras:
+        shared.add(extras["usage"])
+    return _FunctionToolInvocationResult(output, extras.get("is_error", False))
 
 
 def _copy(usage: Usage) -> Usage:
@@ -141,12 +141,12 @@ class _RanAnAgent(BaseException):
     """
 
 
-async def _agent(scope: Scope, name: str, call: partial[Any], agent: Any, repeat: bool) -> Any:
-    if name not in scope.inner:  # it is called again after each of its approvals
-        scope.inner[name] = Scope(
-            scope.run, agent, f"{scope.prefix}{name}/", repeat=repeat, outer=scope.deeds
+async def _agent(run: AgentRun, name: str, call: partial[Any], agent: Any, repeat: bool) -> Any:
+    if name not in run.inner:  # it is called again after each of its approvals
+        run.inner[name] = AgentRun(
+            run.recorded, agent, f"{run.prefix}{name}/", repeat=repeat, outer=run.effects
         )
-    inner = scope.inner[name]
+    inner = run.inner[name]
     inner.expected = agent
 
     async def invoke() -> None:
@@ -154,7 +154,7 @@ async def _agent(scope: Scope, name: str, call: partial[Any], agent: Any, repeat
             raise _RanAnAgent(await call())
 
     try:
-        output = await scope.run.step(scope.prefix + name, invoke, is_transparent=True)
+        output = await run.recorded.step(run.prefix + name, invoke, is_transparent=True)
     except _RanAnAgent as ran:
         return ran.args[0]
     return _FunctionToolInvocationResult(output)

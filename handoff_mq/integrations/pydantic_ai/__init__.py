@@ -12,7 +12,7 @@ from handoff_mq.context.context import Context
 from handoff_mq.errors import HandoffFailed, LeaseLost, Reject
 from handoff_mq.integrations.extras import needing
 from handoff_mq.integrations.pydantic_ai.version import require_hooks
-from handoff_mq.integrations.runs import Run
+from handoff_mq.integrations.runs import Run, setting
 from handoff_mq.integrations.thread_pools import attempt_here
 from handoff_mq.limits.limit import Limit, Use
 from handoff_mq.records.durations import Duration
@@ -61,11 +61,11 @@ with needing("pydantic-ai"):
     from pydantic_ai.models.wrapper import WrapperModel
     from pydantic_ai.tools import AgentDepsT
 
-    from handoff_mq.integrations.pydantic_ai import callbacks as callbacks
+    from handoff_mq.integrations.pydantic_ai import callbacks
+    from handoff_mq.integrations.pydantic_ai.decisions import ToolDecisions
     from handoff_mq.integrations.pydantic_ai.inputs import inputs_of, run_id_for
-    from handoff_mq.integrations.pydantic_ai.running import AgentRun, current_run, place
+    from handoff_mq.integrations.pydantic_ai.running import AgentRun, current_run, step_name
     from handoff_mq.integrations.pydantic_ai.toolsets import may_repeat
-    from handoff_mq.integrations.pydantic_ai.verdicts import Verdicts
 
 require_hooks()
 
@@ -106,11 +106,11 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         self._approval_timeout = approval_timeout
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
-        """The framework wants a name, and we tell runs apart without one."""
+        """Binds a copy to the agent. The framework wants a name, so an unnamed agent gets one."""
         named = copy.copy(self)
         named.name = agent.name or "agent"
         callbacks.record_instructions(agent)
-        return CombinedCapability([Verdicts(), super(Durable, named).for_agent(agent)])
+        return CombinedCapability([ToolDecisions(), super(Durable, named).for_agent(agent)])
 
     @property
     def in_durable_context(self) -> bool:
@@ -143,11 +143,8 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         assert run is not None
         run.enter(ctx)
         (ctx.root_capability or self).apply(callbacks.record_capability)
-        outer = current_run.set(run)
-        try:
+        with setting(current_run, run):
             return await super().wrap_run(ctx, handler=handler)
-        finally:
-            current_run.reset(outer)
 
     async def before_node_run(
         self, ctx: RunContext[AgentDepsT], *, node: "AgentNode[AgentDepsT]"
@@ -161,7 +158,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
     async def prepare_model_request(
         self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        """Comes before each try, so a second one in a turn means a fallback or a retry."""
+        """Prepares each try at a model call. A fallback or a retry retracts the earlier text."""
         request_context = await super().prepare_model_request(ctx, request_context)
         if run := AgentRun.of(ctx):
             for tool in request_context.model_request_parameters.function_tools:
@@ -173,7 +170,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
             feedback = ctx.messages[-1].parts if ctx.messages else ()
             is_refused = any(isinstance(part, RetryFeedbackPart) for part in feedback)
             if is_refused or run.reply_turn == ctx.run_step:
-                run.retract_reply()
+                run.retract(*run.replies)
             run.replies, run.reply_turn = [], ctx.run_step
             run.stamp(ctx.messages)
             if self._uses and not isinstance(request_context.model, _TimedFromItsPermit):
@@ -183,7 +180,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
     async def prepare_output_tools(
         self, ctx: RunContext[AgentDepsT], tool_defs: list[ToolDefinition]
     ) -> list[ToolDefinition]:
-        """Each runs alone, so that its record has no other call's usage."""
+        """Makes each output tool run alone, so that its record has no other call's usage."""
         return [replace(t, sequential=True) for t in tool_defs] if AgentRun.of(ctx) else tool_defs
 
     async def wrap_output_process(
@@ -194,7 +191,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
         output: Any,
         handler: WrapOutputProcessHandler,
     ) -> Any:
-        """An output function and the validators are one step."""
+        """Records an output function and the output validators together, as one step."""
         has_functions = output_context.has_function or getattr(
             ctx.agent, "_output_validators", None
         )
@@ -243,7 +240,7 @@ class Durable(BaseDurabilityCapability[AgentDepsT]):
     async def wrap_run_event_stream(
         self, ctx: RunContext[AgentDepsT], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
-        """Text is emitted inside its step. The base would record each other event as a step."""
+        """Passes events on, where the base would record each. Text is emitted inside its step."""
         async for event in stream:
             yield event
 
@@ -281,7 +278,7 @@ class _Steps(JournalCallableOperationBackend[Options]):
             await run.keep_defaults(ctx, arguments := cache_key[1])
             own = {"arguments": arguments}
             return await run.record(ctx, what, body, has_own_ctx=True, watching=own, is_pure=True)
-        return await run.step(place(ctx, what), body, watching=run.memory(ctx))
+        return await run.step(step_name(ctx, what), body, watching=run.memory(ctx))
 
 
 async def _step_apart(
@@ -290,7 +287,7 @@ async def _step_apart(
     ctx: RunContext[Any] | None,
     inputs: tuple[object, ...],
 ) -> object:
-    """For an operation that may come before or after its run. It is recognised as a run is."""
+    """Records an operation that may come before or after its run, as a run of its own."""
     if ctx and (attempt := current_attempt.get()):
         inputs = inputs_of(attempt.digester, ctx.prompt, ctx.messages, ctx.deps)
     run = await Run.begin(what, *inputs)

@@ -5,7 +5,6 @@ only calls its function.
 """
 
 import copy
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from pydantic_ai.capabilities import AbstractCapability, PrepareOutputTools, Pro
 from pydantic_ai.capabilities.process_history import _run_history_processor
 
 from handoff_mq.integrations.pydantic_ai.running import AgentRun, is_foreign
+from handoff_mq.integrations.runs import resolved
 
 
 class Recorded:
@@ -28,8 +28,7 @@ class Recorded:
 
     async def __call__(self, ctx: RunContext[Any], *arguments: Any) -> Any:
         async def call() -> Any:
-            answer = self.function(ctx, *arguments)
-            return await answer if inspect.isawaitable(answer) else answer
+            return await resolved(self.function(ctx, *arguments))
 
         if (run := AgentRun.of(ctx)) is None:
             return await call()
@@ -61,11 +60,11 @@ class _Processor:
 
         async def process() -> list[ModelMessage | list[int]]:
             digest = run.attempt.digester.digest
-            places = {digest(message): at for at, message in enumerate(messages)}
+            positions = {digest(message): at for at, message in enumerate(messages)}
             run.stamp(made := await _run_history_processor(self.processor, ctx, list(messages)))
             pieces: list[ModelMessage | list[int]] = []
             for message in made:
-                if (at := places.get(digest(message))) is None:
+                if (at := positions.get(digest(message))) is None:
                     pieces.append(message)
                 elif pieces and isinstance(span := pieces[-1], list) and span[1] == at:
                     span[1] += 1
@@ -80,7 +79,7 @@ class _Processor:
 
 
 def record_instructions(agent: Any) -> None:
-    """Those of the agent, of its capabilities, and of a single run."""
+    """Records the instruction functions of the agent, of its capabilities, and of each run."""
     if "_get_instructions" not in vars(agent):
         agent._get_instructions = partial(_instructions, agent._get_instructions)
 
@@ -99,7 +98,7 @@ def _with_stand_ins(what: str, instructions: list[Any]) -> list[Any]:
 
 
 def record_toolset(toolset: object) -> None:
-    """A toolset's instructions, and the `prepare` of its tools."""
+    """Records a toolset's instruction functions, and the `prepare` of each of its tools."""
     if isinstance(toolset, FunctionToolset):
         what = f"instructions-{toolset.id}"
         toolset._instructions = _with_stand_ins(what, toolset._instructions)
@@ -109,7 +108,7 @@ def record_toolset(toolset: object) -> None:
 
 
 def record_system_prompts(node: Any) -> None:
-    """For the node with which a run begins."""
+    """Records the system prompt functions of the node with which a run begins."""
     runners, dynamic = node.system_prompt_functions, node.system_prompt_dynamic_functions
     node.system_prompt_functions = [_Prompt(f"prompt-{at}", r) for at, r in enumerate(runners)]
     node.system_prompt_dynamic_functions = {
@@ -130,7 +129,6 @@ def keeping(is_kept: Callable[..., Any]) -> Callable[..., Any]:
     """A toolset's filter as a function of all its tools, so that it has one record in a turn."""
 
     async def kept(ctx: RunContext[Any], tools: list[ToolDefinition]) -> list[ToolDefinition]:
-        answers = ((tool, is_kept(ctx, tool)) for tool in tools)
-        return [t for t, a in answers if (await a if inspect.isawaitable(a) else a)]
+        return [tool for tool in tools if await resolved(is_kept(ctx, tool))]
 
     return kept

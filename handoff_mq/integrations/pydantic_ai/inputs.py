@@ -27,14 +27,14 @@ _ids_given: weakref.WeakKeyDictionary[Attempt, Counter[bytes]] = weakref.WeakKey
 def inputs_of(
     digester: Digester, prompt: object, messages: Sequence[ModelMessage], deps: object
 ) -> tuple[object, ...]:
-    """Without the times and ids of messages, which may be made anew in each replay."""
+    """Lists a run's inputs, without the times and ids of messages, which a replay makes anew."""
     history = [[getattr(p, name, None) for name in _CONTENT] for m in messages for p in m.parts]
     rest = [history, _identity(digester, deps, _DEEPEST)]
     return (prompt, len(messages), rest) if any(rest) else (prompt, 0)
 
 
 def run_id_for(attempt: Attempt, inputs: tuple[object, ...]) -> str:
-    """The same in every replay, in whichever order the runs start."""
+    """Makes a run's id, which is the same in every replay, in whichever order the runs start."""
     record, step = attempt.lease.record, attempt.steps.current()
     where = step.call.name if step else scopes.current(attempt).prefix
     key = attempt.digester.digest([record.latest.sha256, where, inputs])
@@ -45,7 +45,7 @@ def run_id_for(attempt: Attempt, inputs: tuple[object, ...]) -> str:
 
 
 def _identity(digester: Digester, value: Any, depth: int) -> object:
-    """The text, whole numbers and ids in it. Clients, times and lists do not say whose it is."""
+    """Picks the text, integers and ids out of `deps`, as only these say whom a run is for."""
     if isinstance(value, _NAMING):
         return value
     if id(value) in _first_seen:

@@ -1,6 +1,7 @@
 """One run of a pydantic-ai agent: the steps that the application's functions become."""
 
 import copy
+import dataclasses
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -8,6 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from pydantic import BaseModel
 from pydantic_ai import (
     FunctionToolset,
     ModelMessage,
@@ -19,8 +21,7 @@ from pydantic_ai import (
 
 from handoff_mq.context.context import Context
 from handoff_mq.errors import Reject
-from handoff_mq.integrations.pydantic_ai.memory import generated_fields, history_unchanged, parts_of
-from handoff_mq.integrations.runs import Run
+from handoff_mq.integrations.runs import Run, setting
 from handoff_mq.steps.open_steps import OpenStep
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class _Additions(NamedTuple):
 
     @contextmanager
     def collected(self, ctx: RunContext[Any], *, is_apart: bool) -> Iterator[None]:
-        """Tools run side by side, each with its own `ctx`. So each adds to copies, apart."""
+        """Collects what the block adds. Tools run side by side, so each adds to copies."""
         usage, queue = ctx.usage, ctx.pending_messages
         usage_before, queue_before = copy.deepcopy(usage), list(queue or ())
         if is_apart:
@@ -80,7 +81,7 @@ class AgentRun(Run):
     """Names a step by its turn and tool call, so that tools may run and end in any order."""
 
     run_id: str | None
-    """The framework's."""
+    """The id that the framework has given the run."""
     around: OpenStep | None
     """The step that the run is in, such as another agent's tool."""
     began: datetime
@@ -88,11 +89,11 @@ class AgentRun(Run):
     deadline: Callable[[], Any] | None = None
     """Starts the model's `request_timeout`, if that must wait for a permit."""
     delegates_error: BaseException | None = None
-    """An agent that a tool has called gave up on a reply, which was not this run's."""
+    """The error of an agent that a tool has called, which this run's last reply did not cause."""
 
     @staticmethod
     def of(ctx: RunContext[Any]) -> "AgentRun | None":
-        """None if that run is not durable, or if the caller is recorded as part of a step."""
+        """The run of `ctx`, or None if it is not durable or the caller is already inside a step."""
         run = current_run.get(None)
         is_own = run and run.run_id == ctx.run_id and run.attempt.steps.current() is run.around
         return run if is_own else None
@@ -101,7 +102,7 @@ class AgentRun(Run):
         self.run_id, self.around = ctx.run_id, self.attempt.steps.current()
         self.began = datetime.now(UTC)
         self.replies: list[str] = []
-        """The names under which the last reply has streamed."""
+        """The streams of the last reply, which are retracted if the run does not use it."""
         self._answers: dict[str, object] = {}
         self._stamps: set[datetime] = set()
         self.shared = parts_of(ctx.agent.root_capability, *ctx.agent.toolsets) if ctx.agent else []
@@ -112,24 +113,24 @@ class AgentRun(Run):
                 one.tools = _Tools(one.tools)
 
     def own(self, kind: str, whole: object) -> dict[str, object]:
-        """The application's capabilities or toolsets in it that hold the state of this run."""
+        """Finds the application's capabilities or toolsets in `whole` that only this run uses."""
         shared = set(map(id, self.shared))
         parts = [p for p in parts_of(whole) if is_foreign(type(p)) and id(p) not in shared]
         return {f"{kind}-{at}": part for at, part in enumerate(parts)}
 
     def memory(self, ctx: RunContext[Any]) -> dict[str, object]:
-        """What any step of the run may change."""
+        """The objects that any step of the run may change, by the names in their records."""
         return {"deps": ctx.deps, "metadata": ctx.metadata, **self._capabilities}
 
     async def keep_defaults(self, ctx: RunContext[Any], parsed: object) -> None:
-        """A replay parses an output or a tool's arguments again, with new ids and times."""
+        """Records the ids and times that parsing has generated, as a replay would get new ones."""
 
         async def defaults() -> list[object]:
             return [getattr(*field) for field in fields]
 
-        if fields := list(generated_fields(parsed)):
+        if fields := list(_generated_fields(parsed)):
             values = await self.step(
-                place(ctx, "defaults"), defaults, is_pure=True, is_transparent=True
+                step_name(ctx, "defaults"), defaults, is_pure=True, is_transparent=True
             )
             for field, value in zip(fields, values, strict=False):
                 object.__setattr__(*field, value)
@@ -137,19 +138,19 @@ class AgentRun(Run):
     async def ask_model(
         self, ctx: RunContext[Any], call: Callable[[], Awaitable[T]], request: object
     ) -> T:
-        """Its text has a name of its own, since a recorded step's events cannot be retracted."""
+        """Records a model call. Its text has its own stream, as a step's cannot be retracted."""
 
         async def in_time() -> T:
-            self.retract_reply([text])
+            self.retract(text)
             deadline = self.deadline and self.deadline()
             try:
                 with deadline.enforce() if deadline else nullcontext():
                     return await call()
             except BaseException:
-                self.retract_reply([text])
+                self.retract(text)
                 raise
 
-        self.replies.append(text := self.next_name(what := place(ctx, "model")) + "/text")
+        self.replies.append(text := self.next_name(what := step_name(ctx, "model")) + "/text")
         reply: T = await self.step(what, in_time, request=request)
         return reply
 
@@ -159,14 +160,8 @@ class AgentRun(Run):
 
     def ask_again(self, error: BaseException) -> None:
         if self._last_reply:
-            self.retract_reply()
+            self.retract(*self.replies)
         super().ask_again(error)
-
-    def retract_reply(self, names: Iterable[str] = ()) -> None:
-        """A reader must not be left with the text of a reply that the run does not use."""
-        for name in names or self.replies:
-            if emitter := self.attempt.progress.emitter:
-                emitter.retract(name)
 
     async def record(
         self,
@@ -179,20 +174,18 @@ class AgentRun(Run):
         **options: bool,
     ) -> T:
         """Makes a step of `function`, with what it changes in memory and adds to the run."""
-        what, added, has_run = place(ctx, what), _Additions([], [], []), False
+        what, added, has_run = step_name(ctx, what), _Additions([], [], []), False
         is_tool = has_own_ctx and not options.get("is_pure")
 
         async def call() -> T:
             nonlocal has_run
-            has_run, token = True, _inner_steps.set((self, added.steps))
-            try:
-                with (
-                    added.collected(ctx, is_apart=has_own_ctx),
-                    history_unchanged(ctx) if is_tool else nullcontext(),
-                ):
-                    return await function()
-            finally:
-                _inner_steps.reset(token)
+            has_run = True
+            with (
+                setting(_inner_steps, (self, added.steps)),
+                added.collected(ctx, is_apart=has_own_ctx),
+                _history_unchanged(ctx) if is_tool else nullcontext(),
+            ):
+                return await function()
 
         watching = {**self.memory(ctx), **added._asdict(), **(watching or {})}
         try:
@@ -212,7 +205,7 @@ class AgentRun(Run):
     async def decide(
         self, ctx: RunContext[Any], what: str, function: Callable[[], Awaitable[T]]
     ) -> T:
-        """For a function that is asked in every turn. Its answer is stored when it changes.
+        """Records a function that runs before each model call. Only a changed answer is stored.
 
         `ctx` must be the function's own.
         """
@@ -231,7 +224,7 @@ class AgentRun(Run):
         hooks: Callable[[], Awaitable[T]],
         errors: tuple[type[Exception], ...] = (),
     ) -> T:
-        """Holds a replay to what the hooks first returned, or else to which of `errors` came.
+        """Runs hooks so that a replay gets their first result, or the same one of `errors`.
 
         They cannot be a step, since they may wait for a person. If they come to a step or a wait,
         then that has the record.
@@ -241,7 +234,7 @@ class AgentRun(Run):
             branch = self.attempt.steps.origin().branch
             return branch.heard, branch.heard_at
 
-        async def verdict() -> T:
+        async def outcome() -> T:
             if refusal:
                 raise refusal
             return value
@@ -256,7 +249,7 @@ class AgentRun(Run):
                 if heard() != before:
                     raise
                 refusal = error
-        recorded: T = await self.step(what, verdict, is_pure=True)
+        recorded: T = await self.step(what, outcome, is_pure=True)
         return recorded
 
     def has_record(self, what: str) -> bool:
@@ -274,7 +267,7 @@ class AgentRun(Run):
                     holder.timestamp = now
 
 
-def place(ctx: RunContext[Any], what: str) -> str:
+def step_name(ctx: RunContext[Any], what: str) -> str:
     return f"turn-{ctx.run_step}/{what}{f'-{ctx.tool_call_id}' * bool(ctx.tool_call_id)}"
 
 
@@ -283,3 +276,50 @@ def is_foreign(definition: object) -> bool:
     definition = definition.func if isinstance(definition, partial) else definition
     module = getattr(definition, "__module__", None) or ""
     return module.partition(".")[0] != "pydantic_ai" and not module.startswith(__package__)
+
+
+def parts_of(*wholes: Any) -> list[Any]:
+    """The capabilities in capabilities, or the toolsets in toolsets."""
+    found: list[Any] = []
+    for whole in filter(None, wholes):
+        whole.apply(found.append)
+    return found
+
+
+def _generated_fields(value: Any) -> Iterator[tuple[object, str]]:
+    """Each field that a `default_factory` may have filled, such as an id, with its owner."""
+    factories: dict[str, object] = {}
+    if isinstance(value, BaseModel):
+        fields, given = type(value).model_fields, value.model_fields_set
+        factories = {n: None if n in given else f.default_factory for n, f in fields.items()}
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):  # its default may be a `pydantic.Field`
+            factories[field.name] = getattr(field.default, "default_factory", field.default_factory)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _generated_fields(item)
+    for name, factory in factories.items():
+        if factory in (None, dataclasses.MISSING, list, dict, set, tuple):
+            yield from _generated_fields(getattr(value, name, None))
+        else:
+            yield value, name
+
+
+@contextmanager
+def _history_unchanged(ctx: RunContext[Any]) -> Iterator[None]:
+    """Rejects a tool that changes `ctx.messages` in the block. `ctx` must be the tool's own."""
+
+    def contents() -> list[object]:
+        return [getattr(part, "content", part) for one in ctx.messages for part in one.parts]
+
+    messages, before = ctx.messages, contents()
+    ctx.messages = messages.copy()  # the run may go on while a cancelled tool finishes
+    try:
+        yield
+        if contents() != before:
+            raise Reject(
+                f"the tool {ctx.tool_name!r} has changed ctx.messages, which a replay could not "
+                "do again; change the history in a ProcessHistory, or add to it with ctx.enqueue"
+            )
+    finally:
+        ctx.messages = messages

@@ -28,8 +28,7 @@ from pydantic_ai.durable_exec._toolset import (
 from pydantic_ai.toolsets.external import TOOL_SCHEMA_VALIDATOR
 
 from handoff_mq.integrations.pydantic_ai.callbacks import Recorded, keeping, record_toolset
-from handoff_mq.integrations.pydantic_ai.memory import parts_of
-from handoff_mq.integrations.pydantic_ai.running import AgentRun, current_run, is_foreign
+from handoff_mq.integrations.pydantic_ai.running import AgentRun, current_run, is_foreign, parts_of
 
 Toolset = AbstractToolset[Any]
 
@@ -87,7 +86,7 @@ def _prepares_tools(capability: AbstractCapability[Any]) -> bool:
 
 @dataclass
 class _Policy(ApprovalRequiredToolset[Any]):
-    """Whether a call needs approval is decided once."""
+    """Records whether a call needs approval, so that a replay does not decide again."""
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -137,7 +136,7 @@ class _Listed(WrapperToolset[Any]):
         }
 
     def _gone(self, definition: ToolDefinition) -> ToolsetTool[Any]:
-        """For the recorded calls of a tool that is no longer offered."""
+        """Stands in for a tool that is no longer offered, so that its recorded calls replay."""
         validator = TOOL_SCHEMA_VALIDATOR
         return ToolsetTool(
             toolset=self.wrapped, tool_def=definition, max_retries=1, args_validator=validator

@@ -25,12 +25,12 @@ def _derive(key: bytes, purpose: bytes) -> bytes:
 
 
 def _header(key_id: bytes) -> bytes:
-    """Its checksum tells a damaged id, which makes a dead letter, from a key that is missing."""
+    """The start of encrypted bytes. Its checksum tells a damaged id from a key that is missing."""
     return MAGIC + key_id + zlib.crc32(MAGIC + key_id).to_bytes(4)
 
 
 def key_id_of(data: bytes) -> bytes:
-    """Empty unless the bytes are encrypted."""
+    """The id of the key that has encrypted these bytes, or empty if they are plain."""
     key_id = data[len(MAGIC) : len(MAGIC) + _ID_BYTES]
     return key_id if data.startswith(MAGIC) and data.startswith(_header(key_id)) else b""
 
@@ -54,7 +54,7 @@ class Cipher:
             self._aead, self._invalid, self._ciphers = AESGCM, InvalidTag, ciphers
 
     def learn(self, data_key: bytes) -> None:
-        """Another thread may be going through the keys, so they are replaced and not changed."""
+        """Adds a data key. The dict is replaced, since another thread may be iterating over it."""
         self.data_keys = {**self.data_keys, _derive(data_key, b"id")[:_ID_BYTES]: data_key}
 
     def require(self, key_id: bytes) -> bytes:
@@ -62,14 +62,14 @@ class Cipher:
             raise MissingKey(key_id, has_keys=bool(self.key_id))
         return self.data_keys[key_id]
 
-    def encrypt(self, place: PartKey, data: bytes) -> bytes:
+    def encrypt(self, part: PartKey, data: bytes) -> bytes:
         if not self.key_id:
             return data
         start = _header(self.key_id) + os.urandom(_SALT_BYTES)
         aead = self._aead(_derive(self.data_keys[self.key_id], start))
-        return start + aead.encrypt(_NONCE, data, "/".join(place).encode())
+        return start + aead.encrypt(_NONCE, data, "/".join(part).encode())
 
-    def decrypt(self, place: PartKey, data: bytes, is_required: object = False) -> bytes:
+    def decrypt(self, part: PartKey, data: bytes, is_required: object = False) -> bytes:
         """Plain bytes pass, unless encryption `is_required`. Raises `Refused` or `MissingKey`."""
         if not (key_id := key_id_of(data)):
             if is_required:
@@ -79,7 +79,7 @@ class Cipher:
         key = _derive(self.require(key_id), data[: _HEADER_BYTES + _SALT_BYTES])
         try:
             body = memoryview(data)[_HEADER_BYTES + _SALT_BYTES :]
-            return self._aead(key).decrypt(_NONCE, body, "/".join(place).encode())
+            return self._aead(key).decrypt(_NONCE, body, "/".join(part).encode())
         except self._invalid:
             detail = "encrypted bytes have been changed, or moved from another place"
             raise Refused(Reason.CHECKSUM_MISMATCH, detail) from None
@@ -99,22 +99,22 @@ class Cipher:
         It is one AES block and no HMAC, as a chain hands its subject on across a change of keys,
         and `is_same_subject` must then compare two stored forms.
         """
-        return self._turned(plain, self.key_id) if plain and self.key_id else plain
+        return self._aes_block(plain, self.key_id) if plain and self.key_id else plain
 
     def subject_forms(self, plain: str) -> list[str]:
         """Each form in which a subject's hash may have been stored."""
-        return [plain, *(self._turned(plain, key_id) for key_id in self.data_keys)]
+        return [plain, *(self._aes_block(plain, key_id) for key_id in self.data_keys)]
 
     def is_same_subject(self, one: str, other: str) -> bool:
         if one == other or not (one and other):
             return one == other
         ones, others = (
-            {form, *(self._turned(form, key_id, back=True) for key_id in self.data_keys)}
+            {form, *(self._aes_block(form, key_id, back=True) for key_id in self.data_keys)}
             for form in (one, other)
         )
         return not ones.isdisjoint(others)
 
-    def _turned(self, block: str, key_id: bytes, *, back: bool = False) -> str:
+    def _aes_block(self, block: str, key_id: bytes, *, back: bool = False) -> str:
         ciphers: Any = self._ciphers
         key = ciphers.algorithms.AES(_derive(self.data_keys[key_id], b"subject"))
         aes = ciphers.Cipher(key, ciphers.modes.ECB())

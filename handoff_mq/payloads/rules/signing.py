@@ -30,7 +30,7 @@ S = TypeVar("S", bound=Signable)
 
 
 def signed_bytes(purpose: str, content: object) -> bytes:
-    """The purpose keeps a signature for one kind of thing from passing for another's."""
+    """The bytes to sign. The purpose keeps one kind of signature from passing for another."""
     return cbor2.dumps([purpose, content], canonical=True)
 
 

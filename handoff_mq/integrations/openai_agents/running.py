@@ -1,4 +1,4 @@
-"""Where in a run of the OpenAI Agents SDK some code is, and how we get in front of its calls.
+"""Follows one run of an OpenAI agent, and wraps the SDK's functions so that they can find it.
 
 The SDK has no hook around a call, so `hook` wraps a function in the place where the SDK looks for
 it. Nothing is copied, so every object keeps its class and identity, and a clone is hooked as its
@@ -6,44 +6,45 @@ original is. A wrapper only passes the call on, unless the SDK makes it in a run
 """
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.integrations.openai_agents.deeds import UNSTORED, Deed, Deeds
-from handoff_mq.integrations.runs import Run
+from handoff_mq.integrations.openai_agents.effects import UNSTORED, Effect, Effects
+from handoff_mq.integrations.runs import Run, resolved, setting
 
-_OWNER, _NOTES, _DEEDS = "_handoff_mq_owner", "handoff_mq notes", "handoff_mq deeds"
+_OWNER, _EXTRAS, _EFFECTS = "_handoff_mq_owner", "handoff_mq notes", "handoff_mq deeds"
+"""The last two are stored, as keys of a step's value."""
 _NEVER: Any = object()
 
 
-class Scope:
+class AgentRun:
     """One agent's run: the handler's own, or that of an agent which is used as a tool."""
 
     def __init__(
         self,
-        run: Run,
+        recorded: Run,
         agent: Any,
         prefix: str = "",
         *,
         repeat: bool = True,
-        outer: Deeds | None = None,
+        outer: Effects | None = None,
     ) -> None:
-        self.run = run
+        self.recorded = recorded
         self.prefix = prefix
         self.repeat = repeat
-        """If not, none of its tools may be repeated."""
+        """If this is false, none of its tools may be repeated."""
         self.expected = agent
         """The agent that the SDK is about to run. Any other is the application's own affair."""
         self.turn = 0
         """How many replies it has had."""
-        self.inner: dict[str, Scope] = {}
-        entries, start = run.attempt.steps.progress.records.all(), f"{run.name}/{prefix}"
+        self.inner: dict[str, AgentRun] = {}
+        entries, start = recorded.attempt.progress.records.all(), f"{recorded.name}/{prefix}"
         self.is_replaying = any((entry.step or "").startswith(start) for entry in entries)
-        self.deeds = Deeds(outer)
+        self.effects = Effects(outer)
         self.context: Any = None
         self.config: Any = None
         self.session: Any = None
@@ -54,17 +55,16 @@ class Scope:
         self.model_step = ""
         """The name of the latest model call."""
         self.filtered: dict[str, list[Any]] = {}
-        """What each filter has last given, as `agents_filters.py` stores it."""
+        """What each filter has last given, as `filters.py` stores it."""
         self._latest: dict[str, Any] = {}
 
     @property
     def text(self) -> str:
-        """What the latest reply streams under. A step's own events stand once it is recorded."""
+        """The latest reply's stream. It is not the step's own, which could not be retracted."""
         return f"{self.model_step}/text"
 
     def retract_text(self) -> None:
-        if emitter := self.run.attempt.progress.emitter:
-            emitter.retract(self.text)
+        self.recorded.retract(self.text)
 
     def in_turn(self, what: str) -> str:
         return f"turn-{self.turn}/{what}"
@@ -74,31 +74,33 @@ class Scope:
     ) -> Any:
         """Records a call, sync or async, with what it changes in the run and in its context.
 
-        One that `may_set_up` an agent is called in each replay, if no record can hold its change.
+        A call that `may_set_up` an agent is made in each replay if no record can hold its change.
         """
         has_run = False
 
         async def function() -> Any:
             nonlocal has_run
             has_run, self.is_replaying = True, False
-            with entered(None), self.deeds.noting() as done:
+            with entered(None), self.effects.collecting() as done:
                 value = await resolved(call())
-            if may_set_up and _sets_up(done) and (step := self.run.attempt.steps.current()):
+            if may_set_up and _sets_up(done) and (step := self.recorded.attempt.steps.current()):
                 step.call.made.members.clear()  # it will make its other changes again too
                 step.call.made.objects.clear()
-            return {_DEEDS: done, "value": value} if done else value
+            return {_EFFECTS: done, "value": value} if done else value
 
-        context = self.deeds.root.context if self.deeds.root else self.context
+        context = self.effects.root.context if self.effects.root else self.context
         watching = {"context": context} | options.pop("watching", {})
-        stored = await self.run.step(self.prefix + what, function, watching=watching, **options)
-        if type(stored) is not dict or _DEEDS not in stored:
+        stored = await self.recorded.step(
+            self.prefix + what, function, watching=watching, **options
+        )
+        if type(stored) is not dict or _EFFECTS not in stored:
             return stored
-        if not has_run and may_set_up and _sets_up(stored[_DEEDS]):
+        if not has_run and may_set_up and _sets_up(stored[_EFFECTS]):
             with entered(None):
                 return await resolved(call())
         with self.refusing():
-            for deed in () if has_run else stored[_DEEDS]:
-                self.deeds.redo(self.prefix + what, deed)
+            for effect in () if has_run else stored[_EFFECTS]:
+                self.effects.redo(self.prefix + what, effect)
         return stored["value"]
 
     @contextmanager
@@ -106,16 +108,16 @@ class Scope:
         try:
             yield
         except ConfigError as error:
-            self.run.attempt.progress.futile.append(error)  # a retry would be refused too
+            self.recorded.attempt.progress.futile.append(error)  # a retry would be refused too
             raise
 
     async def decide(self, what: str, call: Callable[[], Any]) -> bool:
-        """Records a policy's verdict."""
+        """Records a policy's yes or no."""
 
-        async def verdict() -> bool:
+        async def answer() -> bool:
             return bool(await resolved(call()))
 
-        return bool(await self.step(self.in_turn(what), verdict, is_pure=True))
+        return bool(await self.step(self.in_turn(what), answer, is_pure=True))
 
     async def read(self, what: str, call: Callable[[], Any]) -> Any:
         """Records what is read before each turn. Its value is stored only when it has changed."""
@@ -129,24 +131,20 @@ class Scope:
         return self._latest[what]
 
 
-def _sets_up(done: list[Deed]) -> bool:
-    return any(deed[0] == UNSTORED for deed in done)
+def _sets_up(done: list[Effect]) -> bool:
+    return any(effect[0] == UNSTORED for effect in done)
 
 
-_current: ContextVar[Scope | None] = ContextVar("handoff_mq_agents_scope", default=None)
+_current: ContextVar[AgentRun | None] = ContextVar("handoff_mq_agents_run", default=None)
 
 
-@contextmanager
-def entered(scope: Scope | None) -> Iterator[None]:
-    outer = _current.set(scope)
-    try:
-        yield
-    finally:
-        _current.reset(outer)
+def entered(run: AgentRun | None) -> AbstractContextManager[None]:
+    """Says which run the SDK's calls in the block belong to. With None, they are not recorded."""
+    return setting(_current, run)
 
 
 Around = Callable[..., Any]
-"""Stands in for a call. It gets the scope, and the call as a `partial` with its arguments."""
+"""Stands in for a call. It gets the run, and the call as a `partial` with its arguments."""
 
 
 def hook(owner: Any, name: str, around: Around) -> None:
@@ -174,10 +172,10 @@ def hook(owner: Any, name: str, around: Around) -> None:
 def _wrapper(function: Callable[..., Any], around: Around) -> Callable[..., Any]:
     def wrapper(*arguments: Any, **options: Any) -> Any:
         call = partial(function, *arguments, **options)
-        if (scope := _current.get()) is None:
+        if (run := _current.get()) is None:
             return call()
-        scope.deeds.meet(*arguments, *options.values())
-        return around(scope, call)
+        run.effects.meet(*arguments, *options.values())
+        return around(run, call)
 
     async def async_wrapper(*arguments: Any, **options: Any) -> Any:
         return await wrapper(*arguments, **options)
@@ -204,16 +202,12 @@ def argument(call: partial[Any], name: str) -> Any:
     return dict(zip(inspect.signature(call.func).parameters, call.args, strict=False)).get(name)
 
 
-async def resolved(value: Any | Awaitable[Any]) -> Any:
-    return await value if inspect.isawaitable(value) else value
+def with_extras(value: Any, **extras: Any) -> Any:
+    """Adds to a step's value what else a replay needs. With no extras, the value stays bare."""
+    kept = {name: extra for name, extra in extras.items() if extra}
+    return {_EXTRAS: kept, "value": value} if kept else value
 
 
-def noted(value: Any, **notes: Any) -> Any:
-    """A step's value, with what else a replay needs to know. Most values need no notes."""
-    kept = {name: note for name, note in notes.items() if note}
-    return {_NOTES: kept, "value": value} if kept else value
-
-
-def unnoted(stored: Any) -> tuple[Any, dict[str, Any]]:
-    has_notes = type(stored) is dict and _NOTES in stored
-    return (stored["value"], stored[_NOTES]) if has_notes else (stored, {})
+def split_extras(stored: Any) -> tuple[Any, dict[str, Any]]:
+    has_extras = type(stored) is dict and _EXTRAS in stored
+    return (stored["value"], stored[_EXTRAS]) if has_extras else (stored, {})

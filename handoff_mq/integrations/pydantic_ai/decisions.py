@@ -1,4 +1,4 @@
-"""Holds a replay to what hooks and people first said of each tool call."""
+"""Records whether hooks and people let each tool call go ahead, so a replay decides the same."""
 
 import asyncio
 from contextvars import ContextVar
@@ -23,8 +23,9 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering, Wra
 from pydantic_ai.durable_exec._toolset import unwrap_tool_call_result
 
 from handoff_mq.context.attempt import current_attempt
-from handoff_mq.integrations.pydantic_ai.running import AgentRun, place
+from handoff_mq.integrations.pydantic_ai.running import AgentRun, step_name
 from handoff_mq.integrations.pydantic_ai.toolsets import may_repeat, recorded
+from handoff_mq.integrations.runs import setting
 
 _STOPS = (ApprovalRequired, CallDeferred, ModelRetry, SkipToolExecution, ToolFailed)
 """What a hook raises to keep a call from being made."""
@@ -32,8 +33,8 @@ _STOPS = (ApprovalRequired, CallDeferred, ModelRetry, SkipToolExecution, ToolFai
 _asking_the_others: ContextVar[AgentRun | None] = ContextVar("handoff_mq_asking", default=None)
 
 
-class Verdicts(AbstractCapability[Any]):
-    """Goes around all of an agent's capabilities, as `Durable` goes inside them."""
+class ToolDecisions(AbstractCapability[Any]):
+    """Wraps all of an agent's capabilities and sees what they decide. `Durable` is inside them."""
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -57,7 +58,7 @@ class Verdicts(AbstractCapability[Any]):
         if (run := AgentRun.of(ctx)) is None:
             return await handler(args)
         await run.keep_defaults(ctx, args)
-        name = run.next_name(made := place(ctx, call.tool_name))
+        name = run.next_name(made := step_name(ctx, call.tool_name))
 
         async def hooks() -> Any:
             try:
@@ -72,7 +73,7 @@ class Verdicts(AbstractCapability[Any]):
             return unwrap_tool_call_result(result)
 
         what = "stopped-though-approved" if ctx.tool_call_approved else "stopped"
-        return await run.hold_to(place(ctx, what), hooks, _STOPS)
+        return await run.hold_to(step_name(ctx, what), hooks, _STOPS)
 
     def _handles_deferred_tool_calls(self, ctx: RunContext[Any]) -> bool:
         return current_attempt.get() is not None
@@ -86,14 +87,11 @@ class Verdicts(AbstractCapability[Any]):
             return None
 
         async def ask_the_others() -> DeferredToolResults | None:
-            token = _asking_the_others.set(run)
-            try:
+            with setting(_asking_the_others, run):
                 return await root.handle_deferred_tool_calls(ctx, requests=requests)
-            finally:
-                _asking_the_others.reset(token)
 
         first = [*requests.approvals, *requests.calls][0].tool_call_id
-        results = await run.hold_to(place(ctx, f"answers-{first}"), ask_the_others)
+        results = await run.hold_to(step_name(ctx, f"answers-{first}"), ask_the_others)
         results = results or DeferredToolResults()
 
         async def approve(call: ToolCallPart) -> None:
@@ -103,8 +101,8 @@ class Verdicts(AbstractCapability[Any]):
 
         async def answer(call: ToolCallPart) -> None:
             prompt = {"tool": call.tool_name, "arguments": call.args_as_dict()}
-            result = await run.wait(f"result-{call.tool_call_id}", None, prompt)
-            results.calls[call.tool_call_id] = result
+            name = run.name_for(f"result-{call.tool_call_id}")
+            results.calls[call.tool_call_id] = await run.until_signal(name, prompt=prompt)
 
         await asyncio.gather(
             *[approve(c) for c in requests.approvals if c.tool_call_id not in results.approvals],

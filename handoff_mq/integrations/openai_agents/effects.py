@@ -1,4 +1,4 @@
-"""What a step does to its run of the OpenAI Agents SDK, noted so that a replay can do it again.
+"""Records a step's side effects on its run of the OpenAI Agents SDK, so a replay can repeat them.
 
 A callback may add to the run's usage, approve or reject a call, replace the run's context, or
 change one of its agents.
@@ -15,22 +15,23 @@ from agents import Agent, ModelSettings, RunContextWrapper, ToolApprovalItem, Us
 from openai.types.responses.response_usage import InputTokensDetails, OutputTokensDetails
 
 from handoff_mq.errors import ConfigError
+from handoff_mq.integrations.runs import setting
 
-Deed = list[Any]
-"""Its kind, and then the arguments with which `Deeds.redo` does it."""
+Effect = list[Any]
+"""One side effect: its kind, and then the arguments with which `Effects.redo` repeats it."""
 
 UNSTORED = "unstored"
 """The kind of a change to an agent that no record can hold, such as a new tool."""
 
-_noting: ContextVar[tuple[tuple["Deeds", list[Deed]], ...]] = ContextVar(
-    "handoff_mq_agents_deeds", default=()
+_collectors: ContextVar[tuple[tuple["Effects", list[Effect]], ...]] = ContextVar(
+    "handoff_mq_agents_effects", default=()
 )
 
 
-class Deeds:
+class Effects:
     """Knows the parts of one run that its steps can change."""
 
-    def __init__(self, outer: "Deeds | None") -> None:
+    def __init__(self, outer: "Effects | None") -> None:
         self.wrapper: Any = None
         self.usage: Any = None
         self.root: Any = None
@@ -57,9 +58,12 @@ class Deeds:
         return self._labels[id(agent)]
 
     @contextmanager
-    def noting(self) -> Iterator[list[Deed]]:
-        """Around a step's function. An assignment is heard, and a change in place is looked for."""
-        done: list[Deed] = []
+    def collecting(self) -> Iterator[list[Effect]]:
+        """Collects the side effects of a block.
+
+        The wrapped methods report each assignment. A change in place is found by comparing.
+        """
+        done: list[Effect] = []
         before = [
             (agent, field, value, _parts(value))
             for agent in self.agents.values()
@@ -67,33 +71,30 @@ class Deeds:
             if isinstance(value, list | ModelSettings)
         ]
         root, context = self.root, self.root and self.root.context
-        outer = _noting.set((*_noting.get(), (self, done)))
-        try:
+        with setting(_collectors, (*_collectors.get(), (self, done))):
             yield done
-        finally:
-            _noting.reset(outer)
         if root and root.context is not context:
             done.append(["context", root.context])
         for agent, field, value, parts in before:
             if getattr(agent, field) is value and [*map(id, parts)] != [*map(id, _parts(value))]:
                 done += self.assigned(agent, field, value)
-        for deed in done:  # a value may have been changed further since it was assigned
-            if deed[0] in ("set", UNSTORED):
-                value = getattr(self.agents[deed[1]], deed[2])
+        for effect in done:  # a value may have been changed further since it was assigned
+            if effect[0] in ("set", UNSTORED):
+                value = getattr(self.agents[effect[1]], effect[2])
                 is_data = isinstance(value, str | bool | None) or (
                     isinstance(value, ModelSettings) and not value.retry
                 )
-                deed[0], deed[3] = ("set", value) if is_data else (UNSTORED, _names(value))
+                effect[0], effect[3] = ("set", value) if is_data else (UNSTORED, _names(value))
 
-    def assigned(self, agent: Any, field: str, value: Any) -> list[Deed]:
+    def assigned(self, agent: Any, field: str, value: Any) -> list[Effect]:
         label = self._labels.get(id(agent))
         return [["set", label, field, None]] if label and field[0] != "_" else []
 
-    def added(self, usage: Any, other: Any) -> list[Deed]:
+    def added(self, usage: Any, other: Any) -> list[Effect]:
         return [["usage", copy.deepcopy(other)]] if usage is self.usage else []
 
-    def counted(self, counter: Any, field: str, value: Any) -> list[Deed]:
-        """An assignment counts by its difference, since other steps add to the usage too."""
+    def counted(self, counter: Any, field: str, value: Any) -> list[Effect]:
+        """Records an assignment to the usage as a difference, since other steps add to it too."""
         parts = [name for name, part in self._counters().items() if part is counter]
         if not parts or field[0] == "_":
             return []
@@ -107,15 +108,15 @@ class Deeds:
 
     def decided(
         self, wrapper: Any, approval_item: Any, *args: Any, kind: str, **options: Any
-    ) -> list[Deed]:
+    ) -> list[Effect]:
         label = self._labels.get(id(approval_item.agent))
         if not label or wrapper._approvals is not self.wrapper._approvals:
             return []
         item = {n: getattr(approval_item, n) for n in ("raw_item", "tool_name", "tool_namespace")}
         return [[kind, label, item, args, options]]
 
-    def redo(self, step: str, deed: Deed) -> None:
-        match deed:
+    def redo(self, step: str, effect: Effect) -> None:
+        match effect:
             case ["usage", usage]:
                 self.usage.add(usage)
             case ["count", part, field, change]:
@@ -138,30 +139,32 @@ class Deeds:
                 )
 
 
-def _hear(owner: type, name: str, describe: Callable[..., list[Deed]]) -> None:
+def _hear(owner: type, name: str, describe: Callable[..., list[Effect]]) -> None:
     """Tells the steps under way of each call of this method that their own code makes."""
     method = getattr(owner, name)
 
     @wraps(method)
     def heard(*arguments: Any, **options: Any) -> None:
-        news = [(done, describe(deeds, *arguments, **options)) for deeds, done in _noting.get()]
-        outer = _noting.set(())  # `Usage.add` assigns
+        news = [
+            (done, describe(effects, *arguments, **options)) for effects, done in _collectors.get()
+        ]
+        outer = _collectors.set(())  # `Usage.add` assigns
         try:
             method(*arguments, **options)
         finally:
-            _noting.reset(outer)
+            _collectors.reset(outer)
         for done, new in news:
             done += new
 
     setattr(owner, name, heard)
 
 
-_hear(Agent, "__setattr__", Deeds.assigned)
-_hear(Usage, "add", Deeds.added)
+_hear(Agent, "__setattr__", Effects.assigned)
+_hear(Usage, "add", Effects.added)
 for _counter in (Usage, InputTokensDetails, OutputTokensDetails):
-    _hear(_counter, "__setattr__", Deeds.counted)
+    _hear(_counter, "__setattr__", Effects.counted)
 for _kind in ("approve_tool", "reject_tool"):
-    _hear(RunContextWrapper, _kind, partial(Deeds.decided, kind=_kind))
+    _hear(RunContextWrapper, _kind, partial(Effects.decided, kind=_kind))
 
 
 def _parts(value: Any) -> list[Any]:
@@ -169,7 +172,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _names(value: Any) -> list[str]:
-    """Enough to tell whether an agent that outlives the handler still has this value."""
+    """Describes a value well enough to tell whether a long-lived agent still has it."""
     if isinstance(value, ModelSettings):
         return [repr(part) for part in vars(value).values() if part is not value.retry]
     return [
