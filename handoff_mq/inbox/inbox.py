@@ -29,7 +29,7 @@ class Inbox:
     _dispatcher: Dispatcher | None
 
     async def receive(self, channel: str, body: bytes) -> int:
-        """Returns how many envelopes the message held."""
+        """Stores the envelopes of one message, and returns how many it held."""
         waiting = envelopes = await self._quarantine.readable(channel, body, Envelope.from_wire)
         while waiting:
             waiting = await self._accept(waiting)
@@ -37,7 +37,7 @@ class Inbox:
         return len(envelopes)
 
     async def _accept(self, envelopes: Sequence[Envelope]) -> list[Envelope]:
-        """Returns those whose records changed under us."""
+        """Stores them in one batch. Returns those that lost a race, and must be tried again."""
         repository, retention = self._repository, self._settings.retention_ms
         found = await repository.read_all([envelope.id for envelope in envelopes], ENDLESS)
         now = await repository.now(ENDLESS)

@@ -62,13 +62,17 @@ class Intake:
                 return
 
     async def _has_enough(self, count: int) -> bool:
-        """Never while the broker may hide a quiet tenant, or what a handler here waits for."""
+        """Whether so many handoffs wait in the inbox that the worker may stop consuming.
+
+        It may not while the broker could hold a quiet tenant's work, or what a handler here waits
+        for.
+        """
         dispatcher, channel = self._dispatcher, self._channel
         is_needed = dispatcher.has_tenants(channel) or dispatcher.awaits_delivery(channel)
         return not is_needed and await self._waiting() >= count
 
     async def _waiting(self) -> int:
-        """Only what this worker could start now: retries and newer versions hold nothing up."""
+        """Counts what this worker could start now, so retries and newer versions do not count."""
         prefix = live_prefix(Kind.CONSUMER, ExecutionStatus.WAITING, self._address.name)
         now, heads, _ = await self._repository.survey(prefix, ENDLESS)
         queues = list(filter(self._dispatcher.admission.target, heads))

@@ -1,6 +1,6 @@
-"""What a `RetryAfter` does on its way out of a step, a handler or a sink.
+"""`Limit` and `RetryAfter`, by which an application describes a provider's limits.
 
-What an application says about a provider's limits: `Limit`, and `RetryAfter`.
+A `RetryAfter` that names a limit holds that limit, on its way out of a step, a handler or a sink.
 """
 
 import asyncio
@@ -104,7 +104,7 @@ class RetryAfter(HandoffError):
 
 
 def hold(error: RetryAfter, now: int) -> Done | None:
-    """Only once, though the error passes a step and then its handler."""
+    """Holds the error's limit, but only once, though the error passes a step and its handler."""
     if error.limit is None or error._has_held:
         return None
     error._has_held = True
@@ -112,7 +112,7 @@ def hold(error: RetryAfter, now: int) -> Done | None:
 
 
 def delay_ms(error: BaseException) -> int | None:
-    """None unless it is a `RetryAfter`, or a group of nothing else."""
+    """Returns the delay of a `RetryAfter`, or of a group of nothing else, and otherwise None."""
     members = [one for one in walk_group(error) if not isinstance(one, BaseExceptionGroup)]
     asked = [one.seconds for one in members if isinstance(one, RetryAfter)]
     return round(1000 * max(asked)) if asked and len(asked) == len(members) else None

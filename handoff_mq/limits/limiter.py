@@ -1,7 +1,7 @@
 """A process's dealings with the shared limits. They take place on the background loop.
 
 All that its steps ask of one limit at the same time is decided in one guarded write of that limit's
-row. `limits/rules/ranks.py` says who goes next.
+row. `limits/rules/who_goes_next.py` says who goes next.
 """
 
 import asyncio
@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from handoff_mq.concurrency import bridge
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import POLL, ticks
 from handoff_mq.concurrency.retries import HANDLER, RetryBudget, log_failure
-from handoff_mq.concurrency.tasks import wait_for
-from handoff_mq.limits.rules import tickets
-from handoff_mq.limits.rules.ranks import Ranks, goes_first
+from handoff_mq.concurrency.tasks import WIND_DOWN_SECONDS, wait_for
+from handoff_mq.limits.rules import tickets, who_goes_next
 from handoff_mq.limits.rules.usage import Holder, Quota, Usage, usage_cell
+from handoff_mq.limits.rules.who_goes_next import Ranks
 from handoff_mq.ordering.lines import ANY_TIME
 from handoff_mq.records.names import new_id
 from handoff_mq.records.rows import ABSENT
@@ -32,10 +32,9 @@ log = logging.getLogger("handoff_mq")
 
 LONG_WAIT_MS = 5000
 """A step that must wait longer than this is worth suspending."""
-_POLL_MS, _LONGEST_PAUSE_MS = 25, 250
+_POLL_MS = 25
 _QUICK_POLL_MS, _MANY_A_SECOND = 5, 20
 """Where steps are short, a permit that another process gives back must be noticed sooner."""
-_FLUSH_SECONDS = 3
 _TICKETS_SEEN = 4
 
 Done = concurrent.futures.Future[None]
@@ -44,7 +43,7 @@ Done = concurrent.futures.Future[None]
 async def read_usage(
     repository: Repository, limit: str, budget: RetryBudget
 ) -> tuple[Usage | None, int]:
-    """With its row's token. A limit that has been idle for its whole period may have no row."""
+    """Returns a limit's usage and its row's token. An idle limit may have no row."""
     if not (rows := await repository.rows([usage_cell(limit).id], budget)):
         return None, ABSENT
     try:
@@ -63,9 +62,9 @@ class Permit:
     rank: int = 0
     """Given when the request is first looked at, unless it had one when it was suspended."""
     handlers_rank: int = 0
-    """That of its handler's last permit."""
+    """The rank of its handler's last permit, or 0 if this is the first."""
     is_return: bool = False
-    """Its step has been counted, and only wants back the place that it gave up for a wait."""
+    """Its step has been counted, and only wants back the permit that it lent during a wait."""
     granted: Done = field(default_factory=Done)
     is_long: bool = False
     """It has waited for long, or is going to."""
@@ -92,7 +91,7 @@ class _Hold(NamedTuple):
 
 
 class Limiter:
-    """Any thread may call it."""
+    """Passes the requests and releases of a process's steps on to their limits, from any thread."""
 
     def __init__(self, repository: CurrentRepository, settings: Settings) -> None:
         self.settings = settings
@@ -102,11 +101,11 @@ class Limiter:
         self._unwritten: set[Done] = set()
 
     def request(self, limit: str, quota: Quota, permit: Permit) -> None:
-        """Follow it with `release`, whether or not it is granted."""
+        """Asks for a permit. Follow it with `release`, whether or not it is granted."""
         self._tell(limit, quota, lambda gate: gate.waiting.append(permit))
 
     def release(self, limit: str, quota: Quota, permit: Permit, used: int | None) -> Done | None:
-        """None if there is nothing to write."""
+        """Gives a permit back. Returns the future of that write, or None if none is needed."""
         if permit.taken_at is not None and not quota.concurrency and used in (None, permit.tokens):
             return None
         return self._submit(limit, quota, _Release(permit, used))
@@ -117,7 +116,7 @@ class Limiter:
     async def flush(self) -> None:
         """Give the releases and holds a moment to be written, before the connections close."""
         if unwritten := [asyncio.wrap_future(done) for done in self._unwritten.copy()]:
-            await asyncio.wait(unwritten, timeout=_FLUSH_SECONDS)
+            await asyncio.wait(unwritten, timeout=WIND_DOWN_SECONDS)
 
     def _submit(self, limit: str, quota: Quota, news: _Release | _Hold) -> Done:
         done = Done()
@@ -139,12 +138,6 @@ class Limiter:
         bridge.background_loop().call_soon_threadsafe(tell, context=contextvars.Context())
 
 
-def _count(permit: Permit, usage: Usage, now: int) -> None:
-    if not permit.is_return:
-        usage.take(permit.tokens, now)
-        usage.served = max(usage.served, permit.rank)
-
-
 class _Gate:
     """One limit, for as long as this process has steps that wait for it or hold its permits."""
 
@@ -162,7 +155,7 @@ class _Gate:
         self._id = new_id()[:12]
         self._held: set[Permit] = set()
         self._uncounted: list[Permit] = []
-        """Handed over before a write that has yet to apply."""
+        """The permits that were granted without a write, and that the next write must count."""
         self._ranks = ranks
 
     async def run(self, on_end: Callable[[], object]) -> None:
@@ -172,7 +165,7 @@ class _Gate:
                 pause_ms = await self._round(self._repository())
             except Exception as error:
                 self._fail(error)
-                pause_ms = _LONGEST_PAUSE_MS
+                pause_ms = 1000 * POLL
             if pause_ms and (self.waiting or self._held):
                 await wait_for(self.changed, pause_ms / 1000)
         on_end()
@@ -188,8 +181,11 @@ class _Gate:
             done.set_result(None)
         self.waiting, self.news = [], []
 
-    async def _round(self, repository: Repository) -> int:
-        """Returns the ms until the next one is needed, unless something happens sooner."""
+    async def _round(self, repository: Repository) -> float:
+        """Reads the limit, applies the releases and holds, grants what it can, and writes.
+
+        Returns the ms until the next round is needed, unless something happens sooner.
+        """
         queue = tickets.queue_of(self._limit)
         (usage, token), suspended = await asyncio.gather(
             read_usage(repository, self._limit, HANDLER),
@@ -201,14 +197,17 @@ class _Gate:
         usage.move_to(now)
         is_changed = [self._apply(one, usage, now) for one, _ in news]
         for permit in self._uncounted:
-            _count(permit, usage, now)
+            who_goes_next.count(permit, usage, now)
         rivals = {ticket.tenant for ticket in first_tickets.values()}
         for permit in self.waiting:
             permit.since = permit.since or now
-            permit.rank = permit.rank or self._ranks.next(permit, usage.served, rivals)
+            permit.rank = permit.rank or self._ranks.assign(permit, usage.served, rivals)
         first_suspended = suspended[0].due_at if suspended else ANY_TIME
         self.waiting = self._ranks.in_turn(self.waiting, first_suspended)
-        granted, next_at = self._choose(usage, first_suspended, now)
+        granted, room_at = who_goes_next.choose(
+            self.waiting, usage, self._id, len(self._held), first_suspended, now
+        )
+        self._mark_long(len(granted), usage, first_suspended, room_at - now)
         if self._fits_share(usage, len(granted), now):
             self._grant(granted, now)
             self._uncounted, granted = self._uncounted + granted, []
@@ -225,10 +224,12 @@ class _Gate:
         del self.news[: len(news)]
         if not self.waiting:
             return self._lease_ms // 5
-        return min(max(next_at - repository.clock.now(), 1), _LONGEST_PAUSE_MS, self._lease_ms // 5)
+        poll_ms = _QUICK_POLL_MS if usage.recent.used > _MANY_A_SECOND else _POLL_MS
+        next_at = room_at if room_at > now else now + poll_ms
+        return min(max(next_at - repository.clock.now(), 1), 1000 * POLL, self._lease_ms // 5)
 
     def _fits_share(self, usage: Usage, more: int, now: int) -> bool:
-        """A place that is ours in the store passes to our next step without waiting for a write."""
+        """Whether so many more permits are already ours in the store, and so need no write."""
         share = usage.holders.get(self._id)
         if share is None or self._quota.calls or self._quota.tokens:
             return False
@@ -258,39 +259,23 @@ class _Gate:
         usage.tokens.correct(permit.taken_at, (used or 0) - permit.tokens, rate, now)
         return True
 
-    def _choose(self, usage: Usage, first_suspended: int, now: int) -> tuple[list[Permit], int]:
-        """Those that may start now, and when to look again for the others."""
-        others = [share for name, share in usage.holders.items() if name != self._id]
-        most = self._quota.concurrency - sum(share.permits for share in others) - len(self._held)
-        granted: list[Permit] = []
-        for permit in self.waiting:
-            room_at = now if permit.is_return else usage.room_at(permit.tokens, now)
-            left = sum(goes_first(share, permit) for share in others)
-            is_full = self._quota.concurrency and len(granted) + left >= most
-            if room_at > now or is_full or permit.rank > first_suspended:
-                self._mark_long(len(granted), usage, first_suspended, room_at - now)
-                poll_ms = _QUICK_POLL_MS if usage.recent.used > _MANY_A_SECOND else _POLL_MS
-                return granted, room_at if room_at > now else now + poll_ms
-            _count(permit, usage, now)
-            granted.append(permit)
-        return granted, now
-
     def _mark_long(self, start: int, usage: Usage, first_suspended: int, wait_ms: int) -> None:
-        """Those whose turn comes within seconds stay, so that no permit waits for a waking.
+        """Marks the waiting steps from `start` on whose handlers are worth suspending.
 
-        So does a handler that has begun, if only tickets are ahead, since its replay is dear.
+        A step that will start within seconds stays in memory, so that no permit waits for a handler
+        to wake. So does one whose handler has begun, if only suspended steps are ahead of it, since
+        its replay is dear.
         """
         soon = 2 * usage.recent.used * (wait_ms <= 0)
-        for place, permit in enumerate(self.waiting[start:]):
-            is_slow = place >= soon and max(ticks() - permit.asked_at, wait_ms) > LONG_WAIT_MS
+        for ahead, permit in enumerate(self.waiting[start:]):
+            is_slow = ahead >= soon and max(ticks() - permit.asked_at, wait_ms) > LONG_WAIT_MS
             permit.is_long = is_slow or (permit.rank > first_suspended and not permit.handlers_rank)
             if permit.is_long and not permit.was_long.done():
-                if permit.handlers_rank:  # or a tenant's old tickets would stay ahead for good
-                    permit.rank = usage.served + 1
+                permit.rank = who_goes_next.rank_after_long_wait(permit, usage.served)
                 permit.was_long.set_result(None)
 
     def _keep_share(self, usage: Usage, granted: int, staying: list[Permit], now: int) -> bool:
-        """Returns whether our share of the concurrency must be written."""
+        """Puts our share of the concurrency in `usage`. Returns whether it must be written."""
         if not self._quota.concurrency:
             return False
         old = usage.holders.pop(self._id, Holder(0, 0, ANY_TIME))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GRACE, ticks
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.records import stored
 from handoff_mq.records.cells import FOR_GOOD_MS, Cell
@@ -17,7 +17,6 @@ from handoff_mq.store.repository import Repository
 
 log = logging.getLogger("handoff_mq")
 
-_ANSWER_MS = 5000
 _PAUSED = None
 """The cell says nothing but that it is there."""
 
@@ -40,7 +39,10 @@ async def read(repository: Repository) -> dict[str, int]:
 
 
 async def set_paused(repository: Repository, channel: str, is_paused: bool) -> bool:
-    """False if it was so already. It returns once the channel's live workers know."""
+    """Pauses or resumes a channel, and waits until its live workers know.
+
+    Returns False if it was so already.
+    """
     cell = Cell(board(channel), derive_id("", stored.PAUSES_BOARD, channel))
     is_news = await cells.update(repository, cell, lambda _: _PAUSED if is_paused else 0, empty=0)
     if is_news:  # an erasure wakes nobody by itself
@@ -50,7 +52,7 @@ async def set_paused(repository: Repository, channel: str, is_paused: bool) -> b
 
 
 async def _until_known(repository: Repository, channel: str, is_paused: bool) -> None:
-    give_up, pauses = ticks() + _ANSWER_MS, poll_pauses(0.1)
+    give_up, pauses = ticks() + 1000 * GRACE, poll_pauses(0.1)
     while unaware := [
         worker
         for worker in await presence.live_workers(repository)

@@ -1,6 +1,8 @@
-"""Wakes the executions that are suspended for a limit, in the order of their ranks, as it has room.
+"""Wakes the executions that are suspended for a limit, by rank, as that limit has room.
 
-Waking promises nothing: the step asks again. So waking one too many only costs a call of a handler.
+Each has left a ticket, which is a chore whose due time is its rank. `limits/rules/who_goes_next.py`
+gives the ranks. Waking promises nothing, as the step asks again. So waking one too many only costs
+a call of a handler.
 """
 
 import asyncio
@@ -20,7 +22,7 @@ from handoff_mq.store.chores import Again, Duty
 from handoff_mq.store.repository import Repository
 
 _BATCH = 200
-_LOOK_MS, _LONGEST_PAUSE_MS = 100, 500
+_LOOK_MS = 100
 _UNKNOWN = Quota(concurrency=10)
 """For a limit whose row has been pruned. The first step that asks writes it again."""
 
@@ -29,7 +31,7 @@ Declared = Mapping[str, Quota]
 
 
 class TicketCaller:
-    """Has the duty of tickets. A ticket's due time is only its rank, so each is always due."""
+    """Carries out tickets, in every worker and relay. As its time is a rank, each is always due."""
 
     def __init__(self, repository: Repository, declared: Declared) -> None:
         self.duty = Duty(lambda queue, _: is_ticket_queue(queue), self._do, self._has_work_soon)
@@ -39,7 +41,7 @@ class TicketCaller:
     async def _do(self, queues: Sequence[Queue]) -> Again:
         times, now = await asyncio.gather(*map(self._call, queues)), self._repository.clock.now()
         return {
-            queue: min(max(at, now + 1), now + _LONGEST_PAUSE_MS)
+            queue: min(max(at, now + 1), now + 5 * _LOOK_MS)
             for queue, at in zip(queues, times, strict=True)
             if at is not None
         }
@@ -50,7 +52,7 @@ class TicketCaller:
         return any(at <= self._repository.clock.now() + LONG_WAIT_MS for at in times)
 
     async def _call(self, queue: Queue) -> int | None:
-        """Returns when to look again, or None if no ticket is left."""
+        """Wakes those that fit one limit. Returns when to look again, or None if none is left."""
         repository = self._repository
         usage, now = await _usage(repository, queue, self._declared)
         room_at = usage.room_at(0, now)
@@ -86,7 +88,7 @@ async def _usage(repository: Repository, queue: Queue, declared: Declared) -> tu
 
 
 def _wanted(usage: Usage) -> int:
-    """Enough for the free permits and, where steps are short, for those of the next second."""
+    """Counts how many to wake: enough for the free permits, and for the next second's."""
     if not usage.quota.concurrency:
         return _BATCH
     in_memory = sum(share.waiting for share in usage.holders.values())
@@ -102,7 +104,7 @@ async def _first(repository: Repository, queue: Queue, most: int) -> dict[Row, T
 def _wakings(
     holders: Iterable[tuple[tuple[Row, Ticket], Records]], queue: Queue, usage: Usage, now: int
 ) -> tuple[list[Change], int]:
-    """Also returns when the first that does not fit will."""
+    """Returns the writes that wake those that fit, and when the first of the others will."""
     changes = []
     for (row, ticket), records in holders:
         spent, old = removal(row), records.consumer

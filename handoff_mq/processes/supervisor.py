@@ -1,4 +1,7 @@
-"""Puts the background jobs together: a worker, a relay, or both in one."""
+"""Starts, watches and stops the jobs of a worker, a relay, or both in one.
+
+`processes/jobs.py` lists those jobs.
+"""
 
 import asyncio
 import concurrent.futures
@@ -6,29 +9,24 @@ import contextvars
 import logging
 from functools import partial
 
-from handoff_mq.admin.monitor import CHECK_SECONDS, Monitor
+from handoff_mq.admin.monitor import CHECK_SECONDS
 from handoff_mq.brokers.port import EVERYONE, Address
 from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.clock import GLANCE
 from handoff_mq.concurrency.retries import ENDLESS, NONE, supervise
 from handoff_mq.concurrency.tasks import cancel, poll_pauses, race
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.engine import Engine
 from handoff_mq.errors import HandoffError
-from handoff_mq.limits.ticket_caller import TicketCaller
-from handoff_mq.ordering.sequencer import Sequencer
-from handoff_mq.processes.relay import Job, Relay
-from handoff_mq.processes.worker import Worker, make_schedulers
+from handoff_mq.processes.jobs import Jobs
+from handoff_mq.processes.relay import Relay
+from handoff_mq.processes.worker import Worker
 from handoff_mq.records.queues import Queue
 from handoff_mq.records.status import DeliveryStatus
-from handoff_mq.remote.neighbours import Neighbours
 from handoff_mq.remote.transit import make_transit
-from handoff_mq.store.chores import Chores, Duty
-from handoff_mq.store.expiry import Expirer
 from handoff_mq.store.repository import Survey
 from handoff_mq.store.watcher import Watcher
-from handoff_mq.waits.waking import Waker
 from handoff_mq.worker.heartbeat import HEARTBEAT_SECONDS
-from handoff_mq.worker.notices import Notifier
 
 log = logging.getLogger("handoff_mq")
 
@@ -37,7 +35,7 @@ _SKEW_MS = 2  # a row is stamped by its writer's reading of the store's clock, w
 
 
 class Supervisor:
-    """Lives on the event loop that it was made on, for one `start` and one `stop`."""
+    """Runs one process's jobs on the loop that it was made on, for one `start` and one `stop`."""
 
     def __init__(self, engine: Engine, *, consumers: bool = True, relay: bool = True) -> None:
         settings = engine.settings
@@ -50,51 +48,17 @@ class Supervisor:
         self._relay = Relay(*parts) if relay else None
         self.worker = Worker(*parts, consumers=consumers)
         self._heartbeat = self.worker.heartbeat
-        signer, on_call = engine.payloads.signer, self._heartbeat.poke
-        self._neighbours = Neighbours(
-            self._repository, settings.service, signer, self._transport, on_call
-        )
-        self._monitor = Monitor(
-            engine.repository, engine.counters, self._watcher, engine.registry.pagers
-        )
-        registry = engine.registry
-        self._schedulers = make_schedulers(engine)
-        self._notifier = None
-        if registry.on_dead:
-            self._notifier = Notifier(registry.on_dead, self._repository, engine.outbox)
-        self._chores = Chores(self._repository, self._watcher, self._duties())
+        self._jobs = Jobs(engine, self._watcher, self._transport, self.worker, self._relay)
+        self._monitor, self._chores = self._jobs.monitor, self._jobs.chores
+        if self._transit:
+            self._heartbeat.tell_others = self._jobs.neighbours.tell
         self._receiving = self._received = 0
         self._taking: list[asyncio.Task[None]] = []
         self._others: list[asyncio.Task[None]] = []
         self._watching: concurrent.futures.Future[None] | None = None
 
-    def _duties(self) -> list[Duty]:
-        """The table of the chores that this process does."""
-        engine, repository = self._engine, self._repository
-        return [
-            Waker(repository, engine.payloads, engine.settings.lease_ms).duty,
-            Sequencer(repository, bool(engine.settings.transit)).duty,
-            *(self._relay.duties if self._relay else ()),
-            *([self._notifier.duty] if self._notifier else ()),
-            TicketCaller(repository, engine.registry.limits).duty,
-        ]
-
     def start(self) -> None:
-        watcher = self._watcher
-        expirer = Expirer(self._repository, watcher)
-        others: list[Job] = [watcher.run, watcher.listen, expirer.run, self._monitor.run]
-        others += self._chores.jobs
-        if self.worker.runners:
-            others.append(self.worker.cancellations.run)
-            others.append(partial(self._engine.leases.stand_by, self.worker.reconsider))
-        if self._relay:
-            others += self._relay.jobs
-        if self._transit:
-            self._heartbeat.tell_others = self._neighbours.tell
-            others.append(self._neighbours.run)
-        if self._notifier:
-            others.append(self._notifier.keep_declared)
-        taking = [*self.worker.jobs, *(scheduler.run for scheduler in self._schedulers)]
+        taking, others = list(self._jobs.taking()), list(self._jobs.others())
         self._taking = [asyncio.create_task(supervise(job)) for job in taking]
         self._others = [asyncio.create_task(supervise(job)) for job in others]
         self._watching = contextvars.Context().run(bridge.submit, self._watch())
@@ -115,7 +79,10 @@ class Supervisor:
         )
 
     async def stop(self, grace_seconds: float) -> None:
-        """The relay goes on through the grace period, for what the last handlers send."""
+        """Stops taking work, lets running work finish, and then stops the other jobs.
+
+        The relay goes on through the grace period, for what the last handlers send.
+        """
         try:
             await cancel(self._taking)
             await self._heartbeat.withdraw()
@@ -181,20 +148,20 @@ class Supervisor:
         return self.worker.problem()
 
     async def until_drained(self) -> Survey:
-        """Returns the queues as they stood when it found nothing to do."""
+        """Waits until nothing is left to do, and returns the queues as they stood then."""
         looks: list[Survey] = []
 
         async def drained() -> None:
-            pauses = poll_pauses(0.05)
-            for scheduler in self._schedulers:
+            pauses = poll_pauses(GLANCE)
+            for scheduler in self._jobs.schedulers:
                 await scheduler.catch_up()
-            if self._notifier:
-                await self._notifier.declare()
+            if self._jobs.notifier:
+                await self._jobs.notifier.declare()
             while not (left := await self._survey_if_drained()):
                 await asyncio.sleep(next(pauses))
             looks.append(left)
-            if self._relay:
-                await self._relay.sweep()
+            if self._relay and self._relay.sweeper:
+                await self._relay.sweeper.sweep()
             await self._monitor.check()
 
         await race(supervise(drained), self.until_failure())
@@ -218,7 +185,7 @@ class Supervisor:
         return None if await self._chores.have_work(heads, now + _SKEW_MS) else survey
 
     async def _broker_has_more(self) -> bool:
-        """Our store knows nothing of what other services have sent until it arrives."""
+        """Whether the broker holds messages from other services, which our store cannot show."""
         addresses = [*map(Address.channel, self.worker.intakes)]
         addresses += self._relay.addresses if self._relay else ()
         if any(await asyncio.gather(*map(self._transport.depth, addresses))):
@@ -239,7 +206,7 @@ class Supervisor:
 
     async def _receive(self, address: Address, body: bytes) -> None:
         if address == EVERYONE:
-            return await self._neighbours.receive(body)
+            return await self._jobs.neighbours.receive(body)
         self._receiving += 1
         try:
             if address.group == "channel":

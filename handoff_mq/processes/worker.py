@@ -11,17 +11,15 @@ from handoff_mq.errors import MissingKey
 from handoff_mq.inbox.inbox import Inbox
 from handoff_mq.inbox.intake import Intake
 from handoff_mq.outbox.access import Direct
-from handoff_mq.processes.relay import Job, make_quarantine
+from handoff_mq.processes.relay import make_quarantine
 from handoff_mq.records.queues import Queue
 from handoff_mq.remote.copies import Copies
 from handoff_mq.remote.imports import Importer
 from handoff_mq.remote.transit.port import Transit
 from handoff_mq.schedules.scheduler import Scheduler
-from handoff_mq.store.lapsed_leases import Rescuer
 from handoff_mq.store.presence import Offer, Running
 from handoff_mq.store.watcher import Watcher
 from handoff_mq.worker.admission import Admission
-from handoff_mq.worker.cancellations import Cancellations
 from handoff_mq.worker.dispatcher import Dispatcher
 from handoff_mq.worker.executor import Executor
 from handoff_mq.worker.handler_runner import HandlerRunner
@@ -32,8 +30,11 @@ from handoff_mq.worker.shim import MISSING_KEY_PAUSE_MS, Shim
 from handoff_mq.worker.sink_runner import SinkRunner
 from handoff_mq.worker.specs import ConsumerSpec, SinkSpec
 from handoff_mq.worker.watchdog import Watchdog
+from handoff_mq.worker.winding_up import Cancellations
 
-_MOST_REPORTED, _BRIEF_MS = 1000, 500
+_MOST_REPORTED = 1000
+_BRIEF_MS = 500
+"""A heartbeat lists only the work that has run for longer than this."""
 _RECONNECT_MS = 3000  # after an outage, the lease keeper may be back a little after the worker
 
 
@@ -97,11 +98,7 @@ class Worker:
             for name in handlers
         }
         self._inbox = make_inbox(engine, transit, dispatcher)
-        rescuer = Rescuer(leases, watcher.view(self.holds), lambda name: self.runners[name].policy)
-        self.jobs: list[Job] = [dispatcher.run, rescuer.run, self._announce, self._heed_pauses]
-        """Those that take work on, and so stop before the grace period."""
         self.cancellations = Cancellations(repository, watcher, lambda: dispatcher.running)
-        self.jobs += [intake.run for intake in self.intakes.values()]
         for name, spec in handlers.items():
             engine.counters.declare(name, "worker", spec.route.min_consumers)
 
@@ -115,18 +112,21 @@ class Worker:
         return queue.channel in self.runners and self.runners[queue.channel].holds(queue)
 
     def reconsider(self) -> None:
-        """It has become able to renew leases, or unable; or a pause has come or gone."""
+        """Has the worker look again at what it may start and offer.
+
+        Call it when a pause has come or gone, or when it has become able or unable to renew leases.
+        """
         self.admission.view.poke()
         self.heartbeat.poke()
 
-    async def _announce(self) -> None:
-        """The ordered channels come first, so that they are noted once the worker is ready."""
+    async def announce(self) -> None:
+        """Declares the ordered channels before the heartbeat says that the worker is ready."""
         engine = self._engine
         for route in list(engine.registry.routes.values()):
             await engine.outbox.ordered.declare(Direct(engine.repository(), ENDLESS), route)
         await self.heartbeat.run()
 
-    async def _heed_pauses(self) -> None:
+    async def heed_pauses(self) -> None:
         pauses = self.admission.pauses
         while True:
             await pauses.changed(since=list(pauses.heads))
@@ -176,7 +176,7 @@ class Worker:
         return {name: lack[0] for name, lack in lacks.items() if lack and lack[1] > since}
 
     def _longest_running(self) -> list[Running]:
-        """A claim writes nothing into its record, so only its worker knows who has it."""
+        """Lists the work that has run for a while, since a claim does not store who made it."""
         found, ticked = [], ticks()
         for work in self.dispatcher.running[:_MOST_REPORTED]:
             if ticked - work.held_at > _BRIEF_MS and (lease := work.lease) and not work.exit:

@@ -1,9 +1,8 @@
 """Sends each instant of the application's schedules.
 
-An instant is a publisher's call under a key that names it. So one worker makes the state, and a
-crash before the position has moved sends nothing twice.
-
-How far each schedule has got. A guarded write moves it on, so no worker has to lead.
+A schedule's position is a cell that says how far it has got. A guarded write moves it on, so no
+worker has to lead. An instant is a publisher's call under a key that names it. So one worker makes
+the state, and a crash before the position has moved sends nothing twice.
 """
 
 import asyncio
@@ -12,6 +11,7 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.context.attempt import Rules
 from handoff_mq.context.publisher import PublisherCall
 from handoff_mq.outbox.outgoing import Options
@@ -31,11 +31,14 @@ from handoff_mq.store.repository import Repository
 from handoff_mq.worker.functions import call
 from handoff_mq.worker.specs import ScheduleSpec
 
+log = logging.getLogger("handoff_mq")
+
 SCHEDULES = board(stored.SCHEDULES_BOARD)
+_LONGEST_RETRY_MS = 60_000
 
 
 class Position(NamedTuple):
-    """Every instant up to `last` has been sent or passed over."""
+    """How far a schedule has got. Every instant up to `last` has been sent or passed over."""
 
     channel: str
     name: str
@@ -45,7 +48,7 @@ class Position(NamedTuple):
 
     @property
     def cell(self) -> Cell:
-        """Another expression or zone has another, and so has missed nothing."""
+        """Its cell. A changed expression or zone gets a new one, and so has missed nothing."""
         return Cell.on(stored.SCHEDULES_BOARD, self.channel, self.name, self.cron)
 
 
@@ -57,7 +60,7 @@ async def read(repository: Repository, first: Position) -> tuple[Position, int]:
 
 
 async def move(repository: Repository, to: Position, expect: int) -> None:
-    """Nothing tells a removed schedule from one whose workers are away, so none is pruned."""
+    """Stores a position for good, as a removed schedule looks like one whose workers are away."""
     await repository.write(Change([to.cell.put(to, to.next + FOR_GOOD_MS, expect)]))
 
 
@@ -73,12 +76,6 @@ async def drop_replaced(repository: Repository, own: Position, crons: Collection
 
 async def read_all(repository: Repository) -> list[Position]:
     return [Position(*fields) for fields in await notes.read(repository, SCHEDULES)]
-
-
-log = logging.getLogger("handoff_mq")
-
-_FIRST_RETRY_MS, _LONGEST_RETRY_MS = 1000, 60_000
-_LONGEST_SLEEP_SECONDS = 1
 
 
 class Scheduler:
@@ -109,10 +106,10 @@ class Scheduler:
         while True:
             await self.catch_up()
             left = (self._look_at - self._repository.clock.now()) / 1000
-            await asyncio.sleep(min(left + 0.001, _LONGEST_SLEEP_SECONDS))
+            await asyncio.sleep(min(left + 0.001, BEAT))
 
     async def catch_up(self) -> None:
-        """Until no instant is due, or one has failed and must be tried again later."""
+        """Sends instants until none is due, or one has failed and must be tried again later."""
         spec, repository = self._spec, self._repository
         async with self._looking:
             while (now := await repository.now()) >= self._look_at:
@@ -125,7 +122,7 @@ class Scheduler:
                     await move(repository, self._at(self._last), token)
 
     async def position(self) -> tuple[Position, int]:
-        """A schedule begins when this is first called for it.
+        """Returns the stored position and its token. The first call ever begins the schedule.
 
         In a rolling deploy, the workers of two versions drop each other's position. Each then goes
         on from the one that it remembers.
@@ -143,7 +140,7 @@ class Scheduler:
         )
 
     async def _send(self, instant: int) -> bool:
-        """Whether the instant is done with. One that an operator has cancelled is."""
+        """Sends one instant. Returns whether it is done with, as it also is once cancelled."""
         spec, repository = self._spec, self._repository
         key = f"{spec.name}@{to_datetime(instant):%Y-%m-%dT%H:%M:%SZ}"
         try:
@@ -155,7 +152,7 @@ class Scheduler:
             if not (records.delivery or (records.publisher and has_ended(records.publisher))):
                 self._observer.failed(error)
                 self._failures += 1
-                pause = min(backoff(_FIRST_RETRY_MS, self._failures), _LONGEST_RETRY_MS)
+                pause = min(backoff(int(1000 * BEAT), self._failures), _LONGEST_RETRY_MS)
                 self._look_at = repository.clock.now() + pause
                 log.error("%s: the schedule failed for %s: %s", spec.route.name, key, locate(error))
                 return False

@@ -1,6 +1,7 @@
 """`ctx.ask` and `ctx.ask_all`: sends children, and waits for their results.
 
-An erased child's result, which its parent keeps for as long as it may be replayed.
+If a child is erased, its result moves to a part of its parent, which may still be replayed. `keep`
+and `read` write and read that part.
 """
 
 import asyncio
@@ -21,7 +22,6 @@ from handoff_mq.payloads.packed import Packed, Role
 from handoff_mq.payloads.payloads import Payloads
 from handoff_mq.payloads.pools import Load
 from handoff_mq.records import stored
-from handoff_mq.records.durations import describe
 from handoff_mq.records.envelope import Envelope, PayloadRef
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import derive_id, new_id, printable
@@ -32,56 +32,19 @@ from handoff_mq.state.schema import Encoded
 from handoff_mq.steps.results import read_result
 from handoff_mq.store.leases import Lease
 from handoff_mq.waits import joins
+from handoff_mq.waits.rules import timeouts
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
-from handoff_mq.waits.rules.joins import TIMED_OUT, Failures
+from handoff_mq.waits.rules.joins import Failures
 from handoff_mq.waits.waits import Beginning, Look
-
-
-def key(parent: str, child: str) -> PartKey:
-    return parent, stored.ANSWER_PART + child
-
-
-async def keep(load: Load, payloads: Payloads, child: Record) -> Parts:
-    """The result keeps its own signature, so an erase needs no signing key."""
-    envelope, place = child.envelope, key(child.envelope.parent or "", child.envelope.id)
-    ref, error = (child.result, child.result_error) if type(child) is Execution else (None, ())
-    try:
-        data = (await payloads.fetch(load, envelope, Role.RESULT, ref)).data if ref else b""
-    except Refused:  # the parent could not have read it again either
-        return {}
-    return {place: payloads.seal(place, [ref, data, error])}
-
-
-async def read(
-    load: Load, payloads: Payloads, route: Route, envelope: Envelope, loss: HandoffFailed
-) -> Any:
-    """What `read_result` gave before an erase. Raises `loss` if no erase has kept anything."""
-    [part] = await load([place := key(envelope.parent or "", envelope.id)], 0)
-    if part is None:
-        raise loss
-    try:
-        fields, data, error = payloads.unseal(place, part, trusting=True)[:3]
-    except Refused as damage:
-        raise HandoffFailed(damage.reason, damage.detail) from damage
-    ref, parts = fields and PayloadRef(*fields), {}
-    if ref:
-        parts = (await payloads.pack_copy(Encoded(ref, data))).parts(envelope.id, Role.RESULT)
-
-    async def load_kept(keys: Sequence[PartKey], _size: int) -> list[bytes | None]:
-        return list(map(parts.get, keys))
-
-    child = Execution.accepted(envelope, 0)._replace(result=ref, result_error=error)
-    return await read_result(load_kept, payloads, route, child)
-
 
 _AT_ONCE = 200
 _MS_PER_CHILD = 2
-"""Between two looks at all the children, while the parent is in memory."""
+"""A parent in memory reads all its children again only after this long for each of them."""
 
 
 @dataclass(eq=False)
 class Children:
-    """The `Subject` of one ask."""
+    """The children of one ask, as something to wait for."""
 
     kind: ClassVar[str] = WaitKind.ASK
     brief_ms: ClassVar[int] = 250
@@ -98,16 +61,18 @@ class Children:
     _next_full_look: float = 0
 
     async def begin(self, name: str, now: int) -> Beginning:
-        """The keys are random, since the children commit only with the record that names them."""
+        """Prepares the sends. Their keys can be random, as they commit with the wait's entry."""
         await self._outbox.ordered.admit(Direct(self._lease.repository(), HANDLER), self._route)
-        awaited = Awaited(name, WaitKind.ASK.value, now, channel=self._route.name)
-        awaited = awaited._replace(
+        awaited = Awaited(
+            name,
+            WaitKind.ASK.value,
+            now,
+            channel=self._route.name,
             prefix=f"{printable(name, 100)}/{new_id()[:20]}",
             children=len(self._states),
             fails_fast=self._fails_fast,
         )
-        if self._timeout_ms is not None:
-            awaited = awaited._replace(until=now + self._timeout_ms, timeout=self._timeout_ms)
+        awaited = timeouts.started(awaited, self._timeout_ms)
         sends = []
         for index, state in enumerate(self._states):
             sends.append(await self._child(awaited.child_key(index), state, now))
@@ -129,7 +94,10 @@ class Children:
         return child
 
     async def look(self, awaited: Awaited) -> Look:
-        """A failure that ends the wait is the step's error, so that a retry looks again."""
+        """Reads the children, to see whether the wait is over.
+
+        A failure that ends it is returned as the step's error, so that a retry looks again.
+        """
         repository = self._lease.repository()
         if at_all := ticks() >= self._next_full_look:
             self._put_off_full_look(awaited)
@@ -137,7 +105,7 @@ class Children:
         if join.failures is None:
             return Look(join.awaited, wanted=join.first_open)
         for reason, detail in join.failures.values() if awaited.fails_fast else ():
-            if reason != TIMED_OUT:
+            if reason != timeouts.TIMED_OUT:
                 return Look(join.awaited, HandoffFailed(reason, detail), join.ended_at)
         ending = [[index, *failure] for index, failure in join.failures.items()]
         return Look(join.awaited, ending, join.ended_at)
@@ -176,7 +144,43 @@ class Children:
 
 
 def _error(awaited: Awaited, reason: str, detail: str) -> Exception:
-    if reason != TIMED_OUT:
-        return HandoffFailed(reason, detail)
-    within = describe(awaited.timeout)
-    return TimeoutError(f"{awaited.channel} did not answer {awaited.name!r} within {within}")
+    is_late = reason == timeouts.TIMED_OUT
+    return timeouts.error(awaited) if is_late else HandoffFailed(reason, detail)
+
+
+def key(parent: str, child: str) -> PartKey:
+    """Names the part in which a parent keeps the result of an erased child."""
+    return parent, stored.ANSWER_PART + child
+
+
+async def keep(load: Load, payloads: Payloads, child: Record) -> Parts:
+    """Returns that part. The result keeps its own signature, so an erase needs no signing key."""
+    envelope, where = child.envelope, key(child.envelope.parent or "", child.envelope.id)
+    ref, error = (child.result, child.result_error) if type(child) is Execution else (None, ())
+    try:
+        data = (await payloads.fetch(load, envelope, Role.RESULT, ref)).data if ref else b""
+    except Refused:  # the parent could not have read it again either
+        return {}
+    return {where: payloads.seal(where, [ref, data, error])}
+
+
+async def read(
+    load: Load, payloads: Payloads, route: Route, envelope: Envelope, loss: HandoffFailed
+) -> Any:
+    """Returns what `read_result` gave before an erase. Raises `loss` if nothing was kept."""
+    [part] = await load([where := key(envelope.parent or "", envelope.id)], 0)
+    if part is None:
+        raise loss
+    try:
+        fields, data, error = payloads.unseal(where, part, trusting=True)[:3]
+    except Refused as damage:
+        raise HandoffFailed(damage.reason, damage.detail) from damage
+    ref, parts = fields and PayloadRef(*fields), {}
+    if ref:
+        parts = (await payloads.pack_copy(Encoded(ref, data))).parts(envelope.id, Role.RESULT)
+
+    async def load_kept(keys: Sequence[PartKey], _size: int) -> list[bytes | None]:
+        return list(map(parts.get, keys))
+
+    child = Execution.accepted(envelope, 0)._replace(result=ref, result_error=error)
+    return await read_result(load_kept, payloads, route, child)

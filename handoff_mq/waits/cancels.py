@@ -21,7 +21,10 @@ _AT_ONCE = 16
 async def cancel(
     access: Access, address: Envelope, reason: str, *, chain: bool, early: bool = True
 ) -> Cancelling:
-    """`address` needs only its id, channel and key. Unless `early`, it must have been sent."""
+    """Cancels one handoff. Unless `early`, it must have been sent.
+
+    `address` needs only its id, channel and key.
+    """
     while True:
         [(records, mailbox)] = await read_standing(access, [address.id])
         if not (early or records.decisive):
@@ -36,7 +39,10 @@ async def cancel(
 async def cancel_each(
     repository: Repository, ids: Sequence[str], reason: str, budget: RetryBudget, *, chain: bool
 ) -> list[str]:
-    """Without `chain`, only those that were asked. Returns the ids that it has seen to."""
+    """Cancels these children or, without `chain`, only those that were asked.
+
+    Returns the ids of those that it has cancelled or found to have ended.
+    """
     access, found = Direct(repository, budget), []
     for at in range(0, len(ids), _BATCH):
         left = ids[at : at + _BATCH]
@@ -58,7 +64,7 @@ async def cancel_each(
 async def cancel_children(
     repository: Repository, parent: str, budget: RetryBudget, *, chain: bool
 ) -> list[str]:
-    """One generation. Each child's write leaves a nudge for the next, in case we crash."""
+    """Cancels one generation. Each child's write leaves a nudge for the next, in case we crash."""
     children = [name.removeprefix(CHILD) for name in await repository.part_names(parent, CHILD)]
     reason = f"its parent {parent} was cancelled{' with its chain' if chain else ''}"
     return await cancel_each(repository, children, reason, budget, chain=chain)
@@ -78,10 +84,11 @@ async def cancel_descendants(
 
 
 async def stopped(repository: Repository, parents: Collection[str]) -> set[str]:
-    """Those that were cancelled with their chains. Ask before a child starts, or leaves the store.
+    """Returns those of the parents that were cancelled with their chains.
 
-    A child that is sent just then may be missing from the list that the cancel reads. But its
-    parent's mark was written before that list was read, so this finds it.
+    Ask before a child starts, or leaves the store. A child that is sent during a cancel may be
+    missing from the list of children that the cancel reads. But the cancel marked the parent before
+    it read that list, so this finds the mark.
     """
     keys = list(map(stop_key, parents))
     marks = await repository.load(keys, 0, ENDLESS) if keys else []

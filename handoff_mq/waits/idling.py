@@ -1,8 +1,8 @@
-"""A handler that waits in memory, with none of its code at work, is idle.
+"""Notices that a handler is idle: it waits in memory, and none of its code is at work.
 
-It then costs little more than a suspended one. Its `timeout` stands still, it has no place among
-its tenant's, and a crash of its worker is not held against it. It wakes when one of its waits ends
-or a step begins, and takes a place again before that code goes on.
+It then costs little more than a suspended one. Its `timeout` stands still, it does not count toward
+`per_tenant`, and a crash of its worker is not held against it. It wakes when one of its waits ends
+or a step begins, and that code goes on once its tenant has room again.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.branches import Doing, doings
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import BEAT, POLL, ticks
 from handoff_mq.concurrency.lineage import Trunk, aside
 from handoff_mq.errors import LeaseLost
 from handoff_mq.ordering import tenant_places
@@ -31,28 +31,24 @@ from handoff_mq.waits.rules.nudges import Nudge, Why
 from handoff_mq.waits.suspension import Host
 
 _STORED_AFTER_MS = 400
-"""By then, a handler that can be suspended has been."""
-_LOOK_MS = 200
-_WOKEN_AFTER_MS = 1000
-"""Shorter work beside a wait, such as a heartbeat's, does not take a place."""
-PATIENCE_MS = 10_000
-"""How long a task that may never end keeps a place from a handoff that its handler waits for."""
+"""How long a handler is idle before its record says so. One that can be suspended is by then."""
 
 
 class Waiting(NamedTuple):
-    """One wait in memory."""
+    """What one wait in memory reports at each look."""
 
     task: asyncio.Task[Any] | None
-    since: float
     is_for_a_permit: bool
-    """A step must start as it gets one, so this wait keeps the place."""
+    """If so, the handler keeps its tenant's share, since a step must start as it gets a permit."""
     is_for_a_handoff: bool
+    is_overdue: bool
+    """It has waited for a handoff so long that a busy task no longer counts as work."""
     awaited: str | None
     """Its entry for `Execution.awaited`, if it has one."""
 
 
 class Idleness:
-    """Made on a handler's first wait. Any thread may use it."""
+    """Tracks whether one handler is idle. It is made on the first wait, for use by any thread."""
 
     def __init__(
         self, progress: Progress, steps: OpenSteps, trunk: Trunk, host: Host, cap: int | None
@@ -64,7 +60,7 @@ class Idleness:
         self._cap = cap
         self._lock = threading.Lock()
         self._waits: dict[object, Waiting] = {}
-        self._looked_at = self._rested_at = 0.0
+        self._looked_in = self._rested_at = 0.0
         self._since: float | None = None
         self._is_stored = False
         self._awaited: Sequence[str] = ()
@@ -72,16 +68,17 @@ class Idleness:
         steps.wake = self._wake_for_a_step
 
     def notice(self, wait: object, waiting: Waiting) -> None:
-        """Call it a few times a second, for as long as the wait goes on."""
+        """Looks whether the handler has become idle or busy. Each wait calls it every `POLL`."""
         with self._lock, suppress(LeaseLost):
             self._waits[wait], now = waiting, ticks()
-            if self._waking or now - self._looked_at < _LOOK_MS:  # hundreds of waits may call
+            period = now // (1000 * POLL)
+            if self._waking or period == self._looked_in:  # hundreds of waits may call in one
                 return
-            self._looked_at, waits = now, self._waits.values()
+            self._looked_in, waits = period, self._waits.values()
             found = self._doings()
-            is_overdue = any(w.is_for_a_handoff and now - w.since > PATIENCE_MS for w in waits)
-            if found is None or (Doing.WORKING in found and not is_overdue):
-                if not self._is_stored or now - self._rested_at > _WOKEN_AFTER_MS:
+            if found is None or (Doing.WORKING in found and not any(w.is_overdue for w in waits)):
+                # Brief work beside a wait, such as a heartbeat's, is not worth two writes.
+                if not self._is_stored or now - self._rested_at > 1000 * BEAT:
                     self._wake()
                 return
             self._rested_at = now
@@ -89,7 +86,7 @@ class Idleness:
                 self._since = now
                 self._host.pause_timer()
             awaited = tuple(one.awaited for one in waits if one.awaited is not None)
-            awaited += ("",) if found - {Doing.WAITING} else ()  # it may go on by itself
+            awaited += ("",) if found - {Doing.WAITING} else ()  # "": it may go on by itself
             if self._is_stored:
                 is_due = awaited != self._awaited
             else:
@@ -100,7 +97,10 @@ class Idleness:
                 self._is_stored, self._awaited = True, awaited
 
     def _doings(self) -> set[Doing] | None:
-        """Of the handler, its steps and the tasks that they await. None if a step has no wait."""
+        """Returns what the handler, its steps and the tasks that they await are doing.
+
+        Returns None if a step is at work, as any step is that has no wait inside it.
+        """
         steps, waits = self._open.all(), self._waits.values()
         begun = [step for step in steps if step.has_begun and not step.call.is_wait]
         if not all(step.waiting for step in begun):
@@ -125,17 +125,22 @@ class Idleness:
         return found
 
     def wake(self, wait: object = None) -> concurrent.futures.Future[None] | None:
-        """That wait is over, or a step begins. Returns what the code must wait for, if anything."""
+        """Ends the idleness, because that wait is over or a step begins.
+
+        Returns what the code must wait for before it goes on, if anything.
+        """
         with self._lock:
             self._waits.pop(wait, None)
-            self._looked_at = self._looked_at if self._waits else 0
+            self._looked_in = self._looked_in if self._waits else 0
             self._wake()
             return self._waking
 
     def _wake(self) -> None:
-        if self._is_stored and not self._waking:
-            self._waking = aside().run(bridge.submit, self._take_place())
-        elif self._since is not None and not self._waking:
+        if self._waking:
+            return
+        if self._is_stored:
+            self._waking = aside().run(bridge.submit, self._store_awake())
+        elif self._since is not None:
             self._since = None
             self._host.resume_timer()
 
@@ -143,7 +148,8 @@ class Idleness:
         if waking := self.wake():
             await outliving(waking)
 
-    async def _take_place(self) -> None:
+    async def _store_awake(self) -> None:
+        """Records that the handler is no longer idle, and waits until its tenant has room."""
         lease = self._progress.lease
         try:
             if (await lease.settled()).is_idle and lease.is_open:
@@ -165,7 +171,7 @@ async def _marked(
 ) -> tuple[Execution, Change]:
     new = old.progressed(lease_end, is_idle=is_idle, awaited=awaited)
     write = change(old, new)
-    if is_idle and held_by(old.envelope):  # it may be in a cycle, now or later
+    if is_idle and held_by(old.envelope):  # the nudge looks for a deadlock, now and later
         nudge = Nudge(old.envelope.id, repository.clock.now(), Why.IDLE)
         write = write.plus(Change([nudge.put()]))
     return new, write

@@ -1,9 +1,10 @@
-"""Looks at the children of a wait. All the looks of one join together cost a few reads a child."""
+"""Reads the children of an ask. All the looks at one ask together cost a few reads a child."""
 
 from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.records.records import Records, has_ended
 from handoff_mq.store.repository import Repository
 from handoff_mq.waits.cancels import cancel_each
+from handoff_mq.waits.rules import timeouts
 from handoff_mq.waits.rules.awaited import Awaited
 from handoff_mq.waits.rules.joins import Join, judge
 
@@ -13,9 +14,10 @@ _FIRST_READ, _LARGEST_READ = 4, 500
 async def look(
     repository: Repository, awaited: Awaited, budget: RetryBudget, *, at_all: bool
 ) -> Join:
-    """Unless `at_all`, it reads only as far as the first child that has not ended.
+    """Returns how the wait stands, and cancels the children that have run out of time.
 
-    So it can miss a later child's failure. It cancels the children that have run out of time.
+    Unless `at_all`, it reads only as far as the first child that has not ended, and so can miss a
+    later child's failure.
     """
     now = await repository.now(budget)
     size = _FIRST_READ
@@ -26,7 +28,7 @@ async def look(
             awaited = awaited._replace(ended=awaited.ended + 1)
         size = min(4 * size, _LARGEST_READ)
     join = judge(awaited, await read_children(repository, awaited, budget), now)
-    reason = f"the timeout of its parent's {awaited.name!r} has passed"
+    reason = timeouts.cancel_reason(awaited)
     await cancel_each(repository, join.stragglers, reason, budget, chain=False)
     return join
 

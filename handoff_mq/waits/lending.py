@@ -1,7 +1,13 @@
-"""What code gives up while it waits in memory, from any thread or loop.
+"""Lends out what a handler holds while it waits in memory, and takes it back afterwards.
 
-That is its worker's slot, its tenant's place, and the places that its steps have at limits. They
-are taken back in the order of place, slot and limit, so that whoever has the last can go on.
+What it waits for may need the very things that it holds. There are three, and each has a keeper:
+
+- its share of `per_tenant`, which it gives up when it is idle (`waits/idling.py`);
+- its slot in the worker (`worker/slots.py`);
+- the permits of the steps around the wait, at limits with a `concurrency` (`context/permits.py`).
+
+Every wait takes them back in that order, so whoever has the last can go on. A wait may be in any
+thread, and on any loop.
 """
 
 import asyncio
@@ -13,43 +19,42 @@ from typing import Any, Protocol, Self
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.branches import Doing, doings, first_busy
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import POLL, ticks
 from handoff_mq.concurrency.lineage import current_branch
 from handoff_mq.concurrency.tasks import wait_for
 from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import LeaseLost
 from handoff_mq.records.records import Record
 from handoff_mq.steps.open_steps import OpenStep, current_step, outwards
-from handoff_mq.waits.idling import PATIENCE_MS, Idleness, Waiting
+from handoff_mq.waits.idling import Idleness, Waiting
 
 _OVERTIME_SECONDS = 3
-_LOOK_SECONDS = 0.25
+"""How long code that has given up its wait still waits for a slot, before it goes on without."""
+_PATIENCE_MS = 10_000
+"""How long other tasks of a handler can keep it from lending to a handoff that it waits for."""
 
 
 class Lender(Protocol):
-    """The slot of a running handler or sink. Its methods are called on its own loop."""
+    """The slot of a running handler or sink. Its methods must be called on its own loop."""
 
     loop: asyncio.AbstractEventLoop
     has_stepped_aside: bool
-    """Its work was handed back, to make way for what it waits for."""
+    """Whether its work was handed back to the store, to make way for what it waits for."""
     idleness: Callable[[], Idleness] | None
-    """That of its handler, while it has one."""
+    """Returns the `Idleness` of its handler. A sink has none."""
 
-    def lend(self, wait: "Wait", awaited: Record | None) -> None:
-        """The wait has begun, or the record that it waits for has changed."""
+    def lend(self, wait: "Wait") -> None:
+        """Frees the slot for other work, and has the worker start `wait.awaited` first."""
 
-    def take_back(self, wait: "Wait") -> None:
-        """The wait is over. End it once its code may go on."""
-
-    def take_back_now(self, wait: "Wait") -> None:
-        """The wait's code has gone on, whether or not a slot was free."""
+    def take_back(self, wait: "Wait", at_once: bool = False) -> None:
+        """Finishes `wait.loan` when a slot is free or, with `at_once`, whether or not one is."""
 
 
 current_slot: ContextVar[Lender | None] = ContextVar("handoff_mq_slot", default=None)
 
 
 class Wait:
-    """Put `async with` around a polling loop, and call `lend` before each pause.
+    """One wait in memory. Put `async with` around a polling loop, and call `lend` in each round.
 
     Leaving the block waits for a slot again. So that timeouts keep their meaning, that lasts only
     a few seconds past `give_up` (in `ticks`) or a cancellation.
@@ -64,78 +69,52 @@ class Wait:
         result_of: str | None = None,
         is_for_a_handoff: bool = True,
     ) -> None:
-        """`step` is given if the wait is that step's, for a permit. `result_of` is an id."""
-        self._result_of = result_of if give_up == math.inf and not _is_under_a_timeout() else ""
-        self._step = step
-        self._is_for_a_handoff = is_for_a_handoff and step is None
+        """Give `step` if that step waits for a permit, and `result_of` a handoff's id."""
+        self.awaited: Record | None = None
+        """The record that it waits for, as it was last read."""
+        self.loan: concurrent.futures.Future[None]
+        """Made by `lend`. It runs from when the worker's loop lends the slot until that is back."""
+        self.was_cancelled = False
+        self._slot = slot
+        self._lender: Lender | None = None
+        """The slot, once it has been asked to lend."""
+        self._give_up = give_up
         self._since = ticks()
+        self._result_of = result_of if give_up == math.inf and not _is_under_a_timeout() else ""
+        self._is_for_a_permit = step is not None
+        self._is_for_a_handoff = is_for_a_handoff and step is None
         self._around = list(outwards(step or current_step.get()))
         self._idleness: Idleness | None = None
         self._looking: asyncio.TimerHandle | None = None
-        self.was_cancelled = False
         self._is_leaving = False
         self._wanted = ""
-        """The limit at which it is taking a place back, once the wait itself is over."""
-        self._slot = slot
-        self._give_up = give_up
-        self.awaited: Record | None = None
-        # Pending until the worker's loop has lent the slot, and finished once it is back.
-        self._loan: concurrent.futures.Future[None] | None = None
-
-    def notice(self, *, is_brief: bool = False) -> None:
-        """Gives up all but the slot, once nothing else is using it."""
-        if not self._looking and (self._around or self._slot):
-            self._look(asyncio.current_task(), is_brief)
-
-    def _look(self, task: asyncio.Task[Any] | None, is_brief: bool = False) -> None:
-        self._looking = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look, task)
-        for step in self._around:
-            step.waiting[self], gate = task, step.call.gate
-            may_lend = gate and gate.has_place and (gate.exclusive or "") > self._wanted
-            if gate and may_lend and not is_brief and self._is_all_of(step):
-                gate.lend()
-        if make := self._slot and self._slot.idleness:
-            self._idleness = make()
-            kinds = self._step is not None or bool(self._wanted), self._is_for_a_handoff
-            self._idleness.notice(self, Waiting(task, self._since, *kinds, self._result_of))
-
-    def _is_all_of(self, step: OpenStep) -> bool:
-        """Whether no task of the step is busy. A blocking wait cannot see its other threads."""
-        if (loop := asyncio.get_running_loop()) is bridge.background_loop():
-            return True
-        trunks = [one.trunk for one in self._around[: self._around.index(step) + 1] if one.trunk]
-        waiting = set(step.waiting.values())
-        tasks = {task for trunk in trunks for task in trunk.tasks_on(loop)}
-        if not self._is_for_a_handoff:
-            return first_busy(tasks, waiting) is None
-        # The handoff may need this place, and the other tasks may last until it has ended.
-        if ticks() - self._since < PATIENCE_MS:
-            return doings(tasks, waiting, {}) <= {Doing.WAITING}
-        return Doing.WORKING not in doings([t.task for t in trunks if t.task], waiting, {})
+        """The limit whose permit it is taking back, once the wait itself is over."""
 
     def lend(self, awaited: Record | None = None) -> None:
-        """`awaited` is the record as it was just read, which the worker will start first."""
+        """Lends the slot, and calls `notice`. The worker will start `awaited` before new work."""
         self.notice()
         if (slot := self._slot) is None:
             return
         if slot.has_stepped_aside:
             raise LeaseLost("this attempt was handed back, so that what it waits for can run")
-        if self._loan is None or _token(awaited) != _token(self.awaited):
-            self._loan, self.awaited = self._loan or concurrent.futures.Future(), awaited
-            call_soon(slot.loop, slot.lend, self, awaited)
+        if not self._lender:
+            self._lender, self.loan = slot, concurrent.futures.Future()
+        elif _token(awaited) == _token(self.awaited):
+            return
+        self.awaited = awaited
+        call_soon(slot.loop, slot.lend, self)
+
+    def notice(self, *, is_brief: bool = False) -> None:
+        """Begins to look, a few times a second, whether permits and the tenant's share are unused.
+
+        With `is_brief`, the wait may well be over at once, so the first look lends no permit.
+        """
+        if not self._looking and (self._around or self._slot):
+            self._look(asyncio.current_task(), is_brief)
 
     def leave_at_once(self) -> None:
-        """The work is on its way out of the worker, and needs no slot for that."""
+        """Has the block end without taking anything back, for code that needs nothing to go on."""
         self._is_leaving = True
-
-    def begin(self) -> bool:
-        """For the lender. False if the wait was over before the worker's loop heard of it."""
-        return self._loan is not None and self._loan.set_running_or_notify_cancel()
-
-    def end(self) -> None:
-        """For the lender: the code that waited may go on."""
-        assert self._loan is not None
-        self._loan.set_result(None)
 
     async def __aenter__(self) -> Self:
         return self
@@ -144,38 +123,51 @@ class Wait:
         waking = self._stop_looking()
         self.was_cancelled = kind is asyncio.CancelledError
         goes_on = kind is not GeneratorExit and not self._is_leaving
-        # A handler that blocks the worker's loop has lent no slot, since that loop never ran
-        # `lend`. Waiting for that loop would be a deadlock.
-        slot = self._slot if self._loan and not self._loan.cancel() else None
+        # The loan can be cancelled only if the worker's loop has not run `Lender.lend`. The handler
+        # may be what blocks that loop, so waiting for it would be a deadlock.
+        slot = self._lender if self._lender and not self.loan.cancel() else None
         try:
             if goes_on and waking:
                 await self._in_time(waking)
-            if goes_on and slot and self._loan:
+            if goes_on and slot:
                 call_soon(slot.loop, slot.take_back, self)
-                await self._in_time(self._loan)
+                await self._in_time(self.loan)
         finally:
-            if slot and self._loan and not self._loan.done():
-                call_soon(slot.loop, slot.take_back_now, self)
+            if slot and not self.loan.done():
+                call_soon(slot.loop, slot.take_back, self, True)
         if goes_on:
-            await self._take_places_back()
+            await self._take_permits_back()
 
-    async def _take_places_back(self) -> None:
-        """In the order of their limits' names, lending the later ones, so that steps inside steps
-        cannot wait for each other. It is a wait for a permit, which stops the timeout."""
-        gates = {g.exclusive: g for step in self._around if (g := step.call.gate) and g.exclusive}
-        try:
-            while missing := [limit for limit, gate in gates.items() if not gate.has_place]:
-                self._wanted = min(missing)
-                self.notice(is_brief=True)
-                await gates[self._wanted].take_back()
-                if not gates[self._wanted].has_place:  # its step has ended, or is being stopped
-                    del gates[self._wanted]
-        finally:
-            if self._wanted:
-                self._stop_looking()
+    def _look(self, task: asyncio.Task[Any] | None, is_brief: bool = False) -> None:
+        self._looking = asyncio.get_running_loop().call_later(POLL, self._look, task)
+        is_overdue = self._is_for_a_handoff and ticks() - self._since > _PATIENCE_MS
+        for step in self._around:
+            step.waiting[self], gate = task, step.call.gate
+            may_lend = gate and gate.has_place and (gate.exclusive or "") > self._wanted
+            if gate and may_lend and not is_brief and self._only_waits(step, is_overdue):
+                gate.lend()
+        if self._slot and (make := self._slot.idleness):
+            self._idleness = make()
+            kinds = self._is_for_a_permit, self._is_for_a_handoff
+            self._idleness.notice(self, Waiting(task, *kinds, is_overdue, self._result_of))
+
+    def _only_waits(self, step: OpenStep, is_overdue: bool) -> bool:
+        """Whether no task of the step is busy. A blocking wait cannot see its other threads."""
+        if (loop := asyncio.get_running_loop()) is bridge.background_loop():
+            return True
+        trunks = [one.trunk for one in self._around[: self._around.index(step) + 1] if one.trunk]
+        waiting = set(step.waiting.values())
+        if is_overdue:
+            # The awaited handoff may need this permit, and a task that the step does not await,
+            # such as a heartbeat, may last until that handoff has ended.
+            return Doing.WORKING not in doings([t.task for t in trunks if t.task], waiting, {})
+        tasks = {task for trunk in trunks for task in trunk.tasks_on(loop)}
+        if self._is_for_a_handoff:
+            return doings(tasks, waiting, {}) <= {Doing.WAITING}
+        return first_busy(tasks, waiting) is None
 
     def _stop_looking(self) -> concurrent.futures.Future[None] | None:
-        """Returns what gives the handler its tenant's place again, if it has none."""
+        """Returns a future if the handler was idle, and must first get its tenant's share back."""
         if self._looking:
             self._looking.cancel()
         self._looking = None
@@ -188,6 +180,24 @@ class Wait:
         loop, is_back = asyncio.get_running_loop(), asyncio.Event()
         back.add_done_callback(lambda _: call_soon(loop, is_back.set))
         await wait_for(is_back, None if left == math.inf else left + _OVERTIME_SECONDS)
+
+    async def _take_permits_back(self) -> None:
+        """Takes the permits back in the order of their limits' names, and lends the later ones.
+
+        Otherwise two nested steps could each hold the permit that the other waits for. This is a
+        wait for a permit like any other, so the handler's timeout stands still.
+        """
+        gates = {g.exclusive: g for step in self._around if (g := step.call.gate) and g.exclusive}
+        try:
+            while missing := [limit for limit, gate in gates.items() if not gate.has_place]:
+                self._wanted, self._is_for_a_permit = min(missing), True
+                self.notice(is_brief=True)
+                await gates[self._wanted].take_back()
+                if not gates[self._wanted].has_place:  # its step has ended, or is being stopped
+                    del gates[self._wanted]
+        finally:
+            if self._wanted:
+                self._stop_looking()
 
 
 def _is_under_a_timeout() -> bool:

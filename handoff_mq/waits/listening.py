@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.outbox.access import Direct
-from handoff_mq.records.durations import describe
 from handoff_mq.records.names import printable
 from handoff_mq.records.status import Reason, Refused, TooNew
 from handoff_mq.records.stored import WAITS_ABILITY
@@ -16,8 +15,8 @@ from handoff_mq.state.versions import upgrade_json
 from handoff_mq.steps.progress import Progress
 from handoff_mq.waits import prompts
 from handoff_mq.waits.prompts import Prompt
+from handoff_mq.waits.rules import timeouts
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
-from handoff_mq.waits.rules.joins import TIMED_OUT
 from handoff_mq.waits.rules.mailbox import Signal
 from handoff_mq.waits.signals import Signals
 from handoff_mq.waits.waits import Beginning, Look
@@ -25,13 +24,14 @@ from handoff_mq.waits.waits import Beginning, Look
 log = logging.getLogger("handoff_mq")
 
 SIGNALLED, SLEPT = "signalled", "slept"
-"""The recorded endings, besides `TIMED_OUT`."""
+"""The recorded endings, besides `timeouts.TIMED_OUT`."""
 _LONGEST_NAP_MS = 250
+"""A sleep up to this long stays in memory, since a suspension would cost more."""
 
 
 @dataclass(eq=False)
 class Sleep:
-    """The `Subject` of one sleep. A short one stays in memory."""
+    """The end of one sleep, as something to wait for."""
 
     kind: ClassVar[str] = WaitKind.SLEEP
 
@@ -56,7 +56,7 @@ class Sleep:
 
 @dataclass(eq=False)
 class Listening:
-    """The `Subject` of one wait for a signal. People take long, so it suspends at once."""
+    """One signal, as something to wait for. People take long, so the handler suspends at once."""
 
     kind: ClassVar[str] = WaitKind.SIGNAL
     brief_ms: ClassVar[int] = 0
@@ -76,8 +76,7 @@ class Listening:
 
     async def begin(self, name: str, now: int) -> Beginning:
         payloads, route = self._progress.payloads, self._progress.route
-        until = None if self._timeout_ms is None else now + self._timeout_ms
-        awaited = Awaited(name, WaitKind.SIGNAL.value, now, until, timeout=self._timeout_ms or 0)
+        awaited = timeouts.started(Awaited(name, WaitKind.SIGNAL.value, now), self._timeout_ms)
         prompt = Prompt(None, self._type.name, self._type.json_schema, self._type.path)
         if self._prompt is not None:
             schema = route.schema_for(self._prompt)
@@ -103,7 +102,7 @@ class Listening:
         except Refused as damage:
             self._progress.doom(_about(awaited, damage))
         if signal.data is None:
-            return Look(awaited, TIMED_OUT, awaited.until or 0)
+            return Look(awaited, timeouts.TIMED_OUT, awaited.until or 0)
         try:
             if signal.answers not in ("", awaited.stamp):
                 raise Refused(Reason.STEP_MISMATCH, "it answers an earlier wait of this name")
@@ -115,7 +114,7 @@ class Listening:
         return Look(awaited, SIGNALLED, signal.at)
 
     async def _read(self, awaited: Awaited, signal: Signal | None) -> Any:
-        """Raises `Refused`."""
+        """Returns the signal's value as the type that the wait expects. Raises `Refused`."""
         if signal is None or self._progress.payloads.signer.has_keys:
             signal = await self._signals.read(self._id, awaited.name, trusting=False)
         if signal is None or signal.data is None:
@@ -127,14 +126,20 @@ class Listening:
         return self._type.read(data, is_json=signal.is_json, upgrade=upgrade)
 
     def _version_of_json(self, awaited: Awaited, signal: Signal) -> int:
-        """JSON has no stamps. An operator has answered the wait as it began, and a value from code
-        is as the worker that accepted it took it."""
+        """Returns the version of the state's class that the signal was written for.
+
+        JSON does not carry one. An operator answered the wait as it was when it began. A value from
+        code has the version of the worker that first accepted it.
+        """
         records = self._progress.records
         entry = (records.beginning_of if signal.is_json else records.next_for)(awaited.name)
         return entry.code_version if entry else 0
 
     async def _set_aside(self, awaited: Awaited, signal: Signal, misfit: Refused) -> Awaited:
-        """The log has no detail, which may quote the value."""
+        """Records that the signal does not fit, so that another may replace it.
+
+        The log leaves out the detail, which may quote the value.
+        """
         awaited = awaited._replace(set_aside=signal.token, problem=printable(misfit.detail, 500))
         detail = f"the signal {awaited.name!r} does not fit: {misfit.detail}"
         await self._progress.recorder.note("set_aside", detail, awaited)
@@ -143,8 +148,8 @@ class Listening:
         return awaited
 
     async def value(self, awaited: Awaited, ending: Any) -> Any:
-        if ending == TIMED_OUT:
-            raise TimeoutError(f"no signal {awaited.name!r} within {describe(awaited.timeout)}")
+        if ending == timeouts.TIMED_OUT:
+            raise timeouts.error(awaited)
         try:
             return self._accepted[0] if self._accepted else await self._read(awaited, None)
         except Refused as refusal:

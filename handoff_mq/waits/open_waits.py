@@ -1,7 +1,4 @@
-"""What a handoff is waiting for, as applications and operators are shown it.
-
-Checks at the caller that a value from code fits the wait that it is for.
-"""
+"""Shows callers what a handoff is waiting for, and checks that their answer fits the wait."""
 
 import re
 from collections.abc import Callable
@@ -40,7 +37,7 @@ class OpenWait:
 
 
 async def unanswered(repository: Repository, payloads: Payloads, records: Records) -> list[Awaited]:
-    """Leaves out a wait whose signal has come, though no worker may have seen it yet."""
+    """Returns the open waits, less those whose signal has come but has yet to be seen."""
     execution = records.consumer or records.publisher
     if execution is None or has_ended(execution) or execution.status == "completed":
         return []
@@ -75,7 +72,7 @@ def times_of(wait: Awaited) -> tuple[datetime, datetime | None]:
 
 
 def decode_or_outline(schema: Schema, data: bytes) -> Any:
-    """For what is only shown, to a process that may not have its classes."""
+    """Decodes a value that is only shown, as plain data if this process lacks its classes."""
     try:
         return schema.decode(data, schema.version)
     except Refused:
@@ -85,10 +82,10 @@ def decode_or_outline(schema: Schema, data: bytes) -> Any:
 def require_fit(
     name: str, prompt: Prompt, data: bytes, cls: type, signal_type: Callable[[Any], SignalType]
 ) -> None:
-    """`data` encodes an instance of `cls`.
+    """Raises `SchemaError` unless the wait takes `data`, which encodes an instance of `cls`.
 
-    A process that has the wait's classes reads the value just as the worker will. Any other goes
-    by the type's JSON schema. So does one whose type has another schema, as when the wait adds
+    A process that has the wait's classes reads the value just as the worker will. Any other goes by
+    the type's JSON schema. So does one whose type has another schema, as when the wait adds
     constraints, and it reads only what that schema cannot judge.
     """
     hint, tree = find_type(prompt.type_path), tree_of(data)

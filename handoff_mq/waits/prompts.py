@@ -17,7 +17,7 @@ from handoff_mq.waits.rules.awaited import Awaited
 
 
 class Prompt(NamedTuple):
-    """It is one part, which its wait names by checksum."""
+    """What one wait shows. It is stored as a part, which the wait names by its checksum."""
 
     value: bytes | None = None
     type_name: str = ""
@@ -42,7 +42,7 @@ def parts(payloads: Payloads, handoff_id: str, ref: Sequence[Any], encoded: byte
 
 
 async def fetch(load: Load, payloads: Payloads, envelope: Envelope, awaited: Awaited) -> bytes:
-    """Raises `Refused`."""
+    """Returns the encoded prompt. Raises `Refused` if it is missing or damaged."""
     key = _key(envelope.id, awaited.prompt)
     [part] = await load([key], int(awaited.prompt[1]))
     if part is None:
@@ -51,7 +51,7 @@ async def fetch(load: Load, payloads: Payloads, envelope: Envelope, awaited: Awa
 
 
 async def read(load: Load, payloads: Payloads, envelope: Envelope, awaited: Awaited) -> Prompt:
-    """Raises `Refused`."""
+    """Returns the wait's prompt, or an empty one. Raises `Refused` if it is damaged."""
     if not awaited.prompt:
         return Prompt()
     return _LAYOUT.read(cbor.loads(await fetch(load, payloads, envelope, awaited)))

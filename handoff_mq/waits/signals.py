@@ -1,6 +1,7 @@
 """Stores and reads signals. The first value for a name wins, unless its timeout comes first.
 
-Reads a handoff's records and its mailbox as of one moment.
+Every write of a signal or a timeout also writes the handoff's mailbox, so only one of two that race
+applies (`waits/rules/mailbox.py`).
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,25 +13,32 @@ from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.payloads import keyring
 from handoff_mq.payloads.payloads import Payloads
 from handoff_mq.records import stored
-from handoff_mq.records.names import new_token
 from handoff_mq.records.records import RECORD_KINDS, Records, change, from_row, group, has_ended
 from handoff_mq.records.rows import Change, PartKey, Parts
 from handoff_mq.records.status import ExecutionStatus, Refused
 from handoff_mq.records.wire import ArrayLayout
 from handoff_mq.remote.rules.follow_ups import FORWARDS, FollowUp
+from handoff_mq.waits.rules import timeouts
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 from handoff_mq.waits.rules.mailbox import MAILBOXES, Mailbox, Signal, signal_key
 from handoff_mq.waits.rules.nudges import Nudge, Why
 
+_SIGNAL = ArrayLayout(Signal, stored.SIGNAL)
+_USUAL_BYTES = 1024
+
+Vet = Callable[[Records], Awaitable[None]]
+"""Sees the records that a signal is about to be stored beside, and raises to prevent that."""
+
 
 class Standing(NamedTuple):
-    """All that a signal or a cancel is decided by."""
+    """A handoff's records and its mailbox, which together decide a signal or a cancel."""
 
     records: Records
     mailbox: Mailbox
 
 
 async def read_standing(access: Access, ids: Sequence[str]) -> list[Standing]:
+    """Reads each handoff's records and its mailbox as of one moment."""
     rows = await access.rows(ids)
     try:
         found = group(from_row(row) for row in rows if row.kind in RECORD_KINDS)
@@ -41,13 +49,6 @@ async def read_standing(access: Access, ids: Sequence[str]) -> list[Standing]:
     except Refused as damage:
         raise HandoffFailed(damage.reason, damage.detail) from damage
     return [Standing(found.get(i, Records()), mailboxes.get(i, Mailbox())) for i in ids]
-
-
-_SIGNAL = ArrayLayout(Signal, stored.SIGNAL)
-_USUAL_BYTES = 1024
-
-Vet = Callable[[Records], Awaitable[None]]
-"""Sees the records that a signal is about to be stored beside, and raises to prevent that."""
 
 
 class Verdict(NamedTuple):
@@ -78,13 +79,13 @@ class Signals:
         return _SIGNAL.read(self._payloads.unseal(key, part, trusting=trusting))
 
     def value(self, handoff_id: str, signal: Signal, *, is_encrypted: object = False) -> bytes:
-        """Of a signal that has been read. Only this is encrypted, as relays need the rest."""
-        place = signal_key(handoff_id, signal.name)
-        return self._payloads.cipher.decrypt(place, signal.data or b"", is_encrypted)
+        """Decrypts a signal's value. Nothing else of it is encrypted, as relays need the rest."""
+        key = signal_key(handoff_id, signal.name)
+        return self._payloads.cipher.decrypt(key, signal.data or b"", is_encrypted)
 
     async def give(self, handoff_id: str, signal: Signal, vet: Vet | None = None) -> Verdict:
-        cipher, place = self._payloads.cipher, signal_key(handoff_id, signal.name)
-        signal = signal._replace(data=cipher.encrypt(place, signal.data or b""))
+        cipher, key = self._payloads.cipher, signal_key(handoff_id, signal.name)
+        signal = signal._replace(data=cipher.encrypt(key, signal.data or b""))
         while True:
             standing, first = await self._look(handoff_id, signal.name)
             now = await self._access.now()
@@ -108,7 +109,10 @@ class Signals:
         return _verdict(standing.records, name, token, first, await self._access.now())
 
     async def _look(self, handoff_id: str, name: str) -> tuple[Standing, Signal | None]:
-        """The mailbox first, so that its token is never newer than the signal that is read."""
+        """Reads how the handoff stands, and then the signal that has the name, if any.
+
+        In that order, a signal that arrives in between makes our guarded write of the mailbox fail.
+        """
         [standing] = await read_standing(self._access, [handoff_id])
         return standing, await self.read(handoff_id, name) if standing.mailbox.token else None
 
@@ -118,7 +122,7 @@ class Signals:
             (_, mailbox), first = await self._look(handoff_id, awaited.name)
             if first and first.token != awaited.set_aside:
                 return first
-            mark = Signal(awaited.name, new_token(), await self._access.now(), None)
+            mark = timeouts.mark(awaited, await self._access.now())
             parts = self._parts(handoff_id, mark, first)
             if await self._access.amend(Change([mailbox.put(handoff_id, mark.at)], parts)):
                 return mark
@@ -155,7 +159,7 @@ class Signals:
         return bool(records.delivery.envelope.sender) if records.delivery else self._has_transit
 
     def _parts(self, handoff_id: str, signal: Signal, replaced: Signal | None) -> Parts:
-        """A value that was set aside is kept, for an operator to look at."""
+        """Returns the signal's part. A value that it replaces is kept, for an operator to see."""
         signals = {signal_key(handoff_id, signal.name): signal}
         if replaced:
             signals[handoff_id, f"{stored.SET_ASIDE_PART}{replaced.token}"] = replaced
@@ -185,7 +189,7 @@ def _verdict(
 def _why_not(records: Records, name: str, first: Signal | None, now: int) -> str:
     record, awaited = records.decisive, open_wait(records, name)
     if first and not (awaited and first.token == awaited.set_aside):
-        return "the wait has timed out" if first.data is None else "it has that signal already"
+        return timeouts.LATE_SIGNAL if first.data is None else "it has that signal already"
     if record and has_ended(record):
         return f"it is {record.status}"
     if records.consumer and records.consumer.cancel:
@@ -194,4 +198,4 @@ def _why_not(records: Records, name: str, first: Signal | None, now: int) -> str
         return "it is being undone"
     if record and record.expires_at is not None and now >= record.expires_at:
         return "its deadline has passed"
-    return "the wait has timed out" if awaited and awaited.is_due(now) else ""
+    return timeouts.LATE_SIGNAL if awaited and awaited.is_due(now) else ""

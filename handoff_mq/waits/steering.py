@@ -1,4 +1,4 @@
-"""A whole signal or cancel, for a handle and for an operator alike."""
+"""Carries a signal or a cancel through from its checks to its answer, for code and operators."""
 
 import asyncio
 import json
@@ -37,7 +37,10 @@ _LONGEST_CONSENT_BYTES = 2000
 
 @dataclass(eq=False)
 class Steering:
-    """In a caller's transaction it only writes, and leaves the rest to workers and relays."""
+    """Signals and cancels handoffs.
+
+    In a caller's transaction it only writes, and leaves the rest to workers and relays.
+    """
 
     _access: Access
     _repository: Repository
@@ -73,7 +76,10 @@ class Steering:
         return Verdict(False, "at its receiver, another signal or the end of the wait came first")
 
     async def _check_text(self, handoff_id: str, name: str, data: bytes, is_json: bool) -> None:
-        """Text refuses an approval, so it must not say yes. `{}` must not approve by defaults."""
+        """Refuses an answer to an approval that would be misread.
+
+        Any text refuses an approval, even "yes", and `{}` would approve by its class's defaults.
+        """
         if len(data) > _LONGEST_CONSENT_BYTES:
             return
         value = json.loads(data) if is_json else outline(data)
@@ -88,7 +94,7 @@ class Steering:
         return approvals.question_of(name, json.loads(schema or "null"))
 
     async def prompt(self, records: Records, name: str) -> Prompt:
-        """That of the open wait for this signal, or an empty one. Raises `Refused`."""
+        """Returns the prompt of this signal's open wait, or an empty one. Raises `Refused`."""
         if not (records.decisive and (wait := open_wait(records, name))):
             return Prompt()
         return await prompts.read(
@@ -123,7 +129,10 @@ class Steering:
         return plan.has_won
 
     async def _answer(self, handoff_id: str, is_in: Callable[[Mailbox], bool]) -> Mailbox | None:
-        """None if the answer has not come. The request is stored, and goes on being forwarded."""
+        """Waits for the answer of the service that runs the handoff, and returns None without one.
+
+        The request is stored either way, and goes on being forwarded.
+        """
         give_up, pauses = ticks() + 1000 * ANSWER_SECONDS, poll_pauses(0.1)
         while ticks() < give_up:
             await asyncio.sleep(next(pauses))

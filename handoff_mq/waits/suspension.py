@@ -80,7 +80,10 @@ class Suspension:
         self._stuck_since = None
 
     async def consider(self, waiter: Waiter) -> bool:
-        """Suspends the handler if it can. One waiter looks for all, and it is the newest."""
+        """Suspends the handler if it can, and returns whether it did.
+
+        Every waiter calls this, but only the newest does the work, for all of them.
+        """
         leader = next((one for one in reversed(self._waiters) if one.tasks), None)
         if waiter is not leader or not (self._host and waiter.tasks):
             return False

@@ -2,13 +2,14 @@
 
 A wait has two entries in the journal. Its beginning fixes its time and commits its children. Its
 end is the step's value, and says only how it ended: signals and results stay where they are.
+`waits/rules/timeouts.py` says what happens when one times out.
 """
 
 import asyncio
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GRACE, ticks
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.outbox.access import Direct, Insert
@@ -26,9 +27,8 @@ from handoff_mq.waits.lending import Lender, Wait
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 from handoff_mq.waits.suspension import Host, Suspension, Waiter
 
-_LONGEST_COMMIT_MS = 5000
 _UNSEEN = -1
-"""The rank of a wait that nobody has looked at, and which may have ended before any other."""
+"""The ending time of a wait that nobody has looked at, as it may have ended before any other."""
 
 
 class Beginning(NamedTuple):
@@ -81,7 +81,7 @@ class WaitCall(NamedTuple):
 
 
 class Waits:
-    """Made on a handler's first wait."""
+    """Runs the waits of one attempt. It is made on the handler's first wait."""
 
     def __init__(self, steps: Steps, outbox: Outbox, host: Host | None) -> None:
         self.suspension = Suspension(steps.progress, steps.open, steps.trunk, host)
@@ -94,7 +94,10 @@ class Waits:
         self._known = {wait.name: wait for wait in self._progress.lease.record.waits}
 
     async def run(self, call: WaitCall) -> Any:
-        """Waits that are over return in the order in which they ended, however late we look."""
+        """Runs one wait as a step.
+
+        Waits that are over return in the order in which they ended, however late we look.
+        """
         replay, turns = self._steps.replay_here(), list[Turn]()
 
         async def wait() -> Any:
@@ -132,7 +135,7 @@ class Waits:
                 replay.endings.leave(turn)
 
     def _awaited(self, call: WaitCall) -> Awaited:
-        """The record of another kind of wait is no answer, however lenient the consumer is."""
+        """Returns the wait as it began. One of another kind is always a mismatch."""
         entry = self._begun[call.name]
         if not (entry.wait and entry.wait.kind == call.subject.kind):
             why = f"{label(entry)} is recorded, and is now a call of {call.made.function}."
@@ -165,12 +168,15 @@ class Waits:
                     loan.leave_at_once()
 
     async def _let_commit(self, call: WaitCall, step: OpenStep, unseen: Turn) -> None:
-        """No wait begins on top of steps that may yet be rolled back. So the handler is suspended
-        for no time, which has its resources commit them."""
+        """Has the handler's resources commit the steps that are still open in their transaction.
+
+        No wait may begin on top of steps that could yet be rolled back. So the handler is suspended
+        for no time, which closes its resources.
+        """
         joined, now = self._steps.joined, self._progress.lease.clock.now()
         nap = Awaited(call.name, WaitKind.SLEEP.value, now, now)
         waiter = Waiter(nap, asyncio.current_task(), call.origin.tasks, is_idle=True)
-        pauses, give_up = poll_pauses(), ticks() + _LONGEST_COMMIT_MS
+        pauses, give_up = poll_pauses(), ticks() + 1000 * GRACE
         self.suspension.add(waiter)
         try:
             while await joined.still_open():
@@ -178,7 +184,7 @@ class Waits:
                 if await self.suspension.consider(waiter):
                     await asyncio.Future()
                 if len(self._steps.open.all()) > self.suspension.count + len(step.inside):
-                    give_up = ticks() + _LONGEST_COMMIT_MS  # other steps are still running
+                    give_up = ticks() + 1000 * GRACE  # other steps are still running
                 if ticks() > give_up:
                     joined.refuse(f"{step.call.label} cannot begin, as")
                 await asyncio.sleep(next(pauses))
@@ -237,7 +243,7 @@ class Waits:
         return min([longest, *(ms / 1000 + 0.001 for ms in coming if ms > 0)])
 
     def _is_all_that_runs(self) -> bool:
-        """While another branch is in a step, the slot is in use and is not lent."""
+        """Whether only waits are open. While another branch is in a step, the slot is not lent."""
         if len(steps := self._steps.open.all()) == self.suspension.count:
             return True
         around = {name for step in steps if step.call.is_wait for name in step.inside}

@@ -1,13 +1,15 @@
-"""Carries out nudges: wakes the executions whose waits are over, and cancels children.
+"""Wakes the suspended executions whose waits are over, and cancels children.
 
-A nudge for an execution that is running is dropped. That loses nothing, because the write that
-suspends an execution leaves a nudge of its own, and the look for that one comes later.
+It acts on nudges. A nudge is a chore that says to look at one handoff, and is written with whatever
+may have ended its wait. One for a running execution is dropped. That loses nothing, because the
+write that suspends an execution leaves a nudge of its own, which is seen later.
 """
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from handoff_mq.concurrency.clock import BEAT, GRACE
 from handoff_mq.concurrency.retries import ENDLESS, HANDLER, LockTimeout, RetryBudget
 from handoff_mq.ordering import cycles
 from handoff_mq.ordering.rules.order import held_by
@@ -27,21 +29,19 @@ from handoff_mq.waits.rules.nudges import NUDGES, Nudge, Why
 from handoff_mq.waits.signals import Signals
 
 FIRST_CHECK_MS, _LONGEST_CHECK_MS = 10_000, 3_600_000
-"""A child whose record is found damaged leaves no nudge, so joins are checked too."""
-_LONGEST_CLAIM_MS = 5000
-_RETRY_MS = 500
+"""A child whose record is found damaged leaves no nudge, so a parent's children are checked too."""
 _UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
 """An application's open transaction must not hold up the nudges of other handoffs."""
 
 
 class Waker:
-    """Has the duty of nudges."""
+    """Carries out nudges, in every worker and relay."""
 
     def __init__(self, repository: Repository, payloads: Payloads, lease_ms: int) -> None:
         self.duty = Duty(lambda queue, is_due: is_due and queue == NUDGES, self._do)
         self._repository = repository
         self._signals = Signals(Direct(repository, ENDLESS), payloads)
-        self._claim_ms = min(lease_ms, _LONGEST_CLAIM_MS)
+        self._claim_ms = min(lease_ms, int(1000 * GRACE))
 
     async def _do(self, _: Sequence[Queue]) -> Again:
         return await claim_and_do(
@@ -61,7 +61,7 @@ class Waker:
         return {row: at for some in times for row, at in some.items()}
 
     async def _see_to(self, handoff_id: str, nudges: dict[Row, Nudge]) -> dict[Row, int | None]:
-        """Returns when each is due again, if at all."""
+        """Carries out one handoff's nudges. Returns when each is due again, if at all."""
         repository, whys = self._repository, {nudge.why for nudge in nudges.values()}
         try:
             if whys & {Why.CHAIN, Why.CANCELLED}:
@@ -71,12 +71,12 @@ class Waker:
             if whys & {Why.SUSPENDED, Why.IDLE} and records.consumer:
                 await self._break_cycles(records.consumer)
         except LockTimeout:
-            return dict.fromkeys(nudges, repository.clock.now() + _RETRY_MS)
+            return dict.fromkeys(nudges, repository.clock.now() + int(1000 * BEAT))
         now = repository.clock.now()
         return {row: _next_check(nudge, records, now) for row, nudge in nudges.items()}
 
     async def _wake(self, handoff_id: str, whys: Collection[str]) -> Records:
-        """Returns the records as it leaves them."""
+        """Wakes the execution if one of its waits is over. Returns the resulting records."""
         repository = self._repository
         at_all = Why.FAILURE in whys or Why.SUSPENDED in whys
         while True:
@@ -96,7 +96,7 @@ class Waker:
                 return records._replace(consumer=new)
 
     async def _break_cycles(self, of: Execution) -> None:
-        """Only a handler that holds up a line can be in one."""
+        """Ends any deadlock that the execution is in, which takes one that holds up a line."""
         repository, envelope = self._repository, of.envelope
         if held_by(envelope) and cycles.awaited_by(of):
             while cycle := await cycles.find(repository, envelope.id):
@@ -118,10 +118,10 @@ class Waker:
 
 
 def _next_check(nudge: Nudge, records: Records, now: int) -> int | None:
-    """None if the nudge is spent. The one that a suspension left goes on watching its joins.
+    """Returns when the nudge is due again, or None if it is spent.
 
-    It also comes at their timeout, since the children may hold all the slots that their parent
-    could wake in.
+    The nudge that a suspension left goes on checking the children, ever more rarely. It also falls
+    due at their timeout, since they may hold all the slots that their parent could wake in.
     """
     later = now + min(max(3 * (now - nudge.since), FIRST_CHECK_MS), _LONGEST_CHECK_MS)
     execution = records.consumer

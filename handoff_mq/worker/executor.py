@@ -1,4 +1,4 @@
-"""Runs admitted work, and sees each piece to its next resting state, a batch at a time."""
+"""Starts the work that was claimed, and has its ending recorded, a batch at a time."""
 
 import asyncio
 import contextvars
@@ -66,7 +66,10 @@ class _Run:
 
 
 def _has_not_begun(record: Record) -> bool:
-    """Work that has begun is in its parent's list, so its own cancel lets it clean up."""
+    """Whether a child may be stopped with no clean-up, because its parent was cancelled.
+
+    One that has begun is in its parent's list of children, and so gets a cancel of its own.
+    """
     return not record.entries if isinstance(record, Execution) else record.status != "unknown"
 
 
@@ -159,7 +162,11 @@ class Executor:
                 run.slot.work.start(function, partial(self._exited, run))
 
     async def _live(self) -> None:
-        """A closing loop cancels every task, this one too, and that is no handler's failure."""
+        """Stops all work when the loop closes.
+
+        A closing loop cancels every task, this one too, and that must not count as a handler's
+        failure.
+        """
         try:
             await asyncio.Future()
         finally:

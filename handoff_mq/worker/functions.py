@@ -46,7 +46,7 @@ def as_resource(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Function:
-    """Takes the state first. It may also take a context, and resources by their names."""
+    """An application's function, which takes the state, and perhaps a context and resources."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Function:
         around: Around = lambda function, _: function,
         is_suspended: Callable[[], bool] = lambda: False,
     ) -> Any:
-        """Whatever was opened is closed again, wherever this fails.
+        """Calls the function, and closes whatever was opened for it, wherever that fails.
 
         `before` comes last before the function, and `returned` before any resource is closed.
         `around` wraps the function's run, with the resources open. A suspension closes those as a
@@ -176,7 +176,7 @@ async def _enter(
 
 
 async def _enter_in_thread(stack: AsyncExitStack, thread: Caller, manager: Any) -> Any:
-    """The context variables that it sets hold for all that runs inside it."""
+    """Enters a blocking context manager, and passes on the context variables that it sets."""
     entered: list[Any] = []
     outer, inner = contextvars.copy_context(), contextvars.copy_context()
 

@@ -33,7 +33,7 @@ from handoff_mq.store.leases import Lease, LeaseKeeper
 from handoff_mq.telemetry import tracing
 from handoff_mq.telemetry.metrics import Count, Timing
 from handoff_mq.waits.lending import current_slot
-from handoff_mq.worker import winding_up
+from handoff_mq.worker import outcomes
 from handoff_mq.worker.functions import Function
 from handoff_mq.worker.shim import Shim
 from handoff_mq.worker.specs import ConsumerSpec, Registry
@@ -111,7 +111,7 @@ class HandlerCall:
         lease.on_cancel = self._cancel
 
     def _cancel(self) -> None:
-        """Called on the background loop. A replay goes on to where the handler had got to."""
+        """Acts on a cancel, on the background loop. A replay first goes on to where it had got."""
         record, attempt = self.lease.record, self.attempt
         is_erased = record.cancel is not None and record.cancel.reason == ERASED
         if attempt and self._has_reached_handler:
@@ -299,8 +299,8 @@ class HandlerCall:
         outcome = (await self._outcome(ended))._replace(was_called=self._has_reached_handler)
         forgotten, kept = [], []
         if attempt and attempt.has_progress:
-            outcome = await winding_up.unless_rolled_back(outcome, attempt)
-            outcome = winding_up.with_steps(outcome, attempt, ended, self._work)
+            outcome = await outcomes.unless_rolled_back(outcome, attempt)
+            outcome = outcomes.with_steps(outcome, attempt, ended, self._work)
             has_failed = ended.stop is Stop.TIMEOUT or (
                 ended.error and outcome.how is not How.CANCELLED
             )
@@ -311,7 +311,10 @@ class HandlerCall:
             self._log("lost its lease")
 
     async def _complete(self, attempt: Attempt, value: Any) -> bool:
-        """False if a cancel has come first. A batch whose reply was lost may have completed it."""
+        """Writes the completion, and returns False if a cancel has come first.
+
+        A batch whose reply was lost may have written it already.
+        """
         access = Direct(self._runner.repository, ENDLESS)
         try:
             has_completed = await attempt.try_complete(value, access)
@@ -367,11 +370,15 @@ class HandlerCall:
                 return outcome._replace(how=How.OUTAGE)
             self._log("failed", error)
         if self.attempt and self.attempt.has_progress:
-            return winding_up.unless_futile(outcome, self.attempt, error)
+            return outcomes.unless_futile(outcome, self.attempt, error)
         return outcome
 
     def _leave_to_newer_code(self, error: TooNew) -> Outcome:
-        """A lane keeps older workers off, but can only name a version of the work's own channel."""
+        """Hands back work that has a value which only newer code can read.
+
+        A queue's name can keep older workers off, but only by a version of the work's own channel.
+        For any other channel's, the work is put off for a while.
+        """
         route = self._runner.route
         if (version := error.versions.get(route.name, 0)) <= route.state.version:
             return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)

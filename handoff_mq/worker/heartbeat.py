@@ -49,12 +49,15 @@ class Heartbeat:
             await wait_for(self._changed, HEARTBEAT_SECONDS)
 
     async def stand_in(self) -> None:
-        """From another loop, while the worker's own is blocked: no slot is of any use."""
+        """Reports no free slots, from another loop, while the worker's own is blocked."""
         if not self._is_withdrawn:
             await self._record({n: o._replace(free_slots=0) for n, o in self._offers().items()})
 
     async def withdraw(self, *, from_own_loop: bool = True) -> None:
-        """Only the worker's own loop can reach the broker, to tell other services as well."""
+        """Reports that the worker is gone.
+
+        Only the worker's own loop can reach the broker, to tell other services as well.
+        """
         self._is_withdrawn = True
         try:
             if self.reported:

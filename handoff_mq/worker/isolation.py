@@ -1,23 +1,23 @@
-"""Keeps apart, within one worker, the pieces of work that have been in a crash."""
+"""Keeps apart, within one worker, the pieces of work that have been in a crash.
 
-from typing import NamedTuple, Protocol
+A suspect has been in at least two crashes. Work is on its last run if one more crash would make it
+a dead letter. `docs/workers.md` has the table of what may run together.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.records import history
 from handoff_mq.records.records import Record
 from handoff_mq.records.status import DeliveryStatus
 
-_TURN_MS = 3000
+if TYPE_CHECKING:
+    from handoff_mq.worker.slots import Slot
+
+_ALONE_MS = 3000
+"""For how long in all suspects run one at a time, before some may run together."""
 _CALM_MS = 5000
-
-
-class Resident(Protocol):
-    """Work that is in the worker."""
-
-    hops: int
-    is_lent: bool
-
-    def step_aside(self) -> None: ...
+"""How long a busy worker must have stayed alive before it starts a last run."""
 
 
 class _Stay(NamedTuple):
@@ -28,37 +28,37 @@ class _Stay(NamedTuple):
 
 
 def lapses_of(record: Record) -> int:
-    """A crash is not counted against a delivery that is being reconciled, so it needs no care."""
+    """Counts the crashes that matter here. None counts against a delivery being reconciled."""
     return 0 if record.status is DeliveryStatus.UNKNOWN else record.lapses
 
 
 class Isolation:
-    """Applies `crashes.may_run_together` to the work that is in the worker now.
+    """Applies `history.may_run_together` to the work that is in the worker now.
 
     Work that waits for a result cannot be what kills the worker, so it keeps nothing out. Work on
     its last run is the exception, because it must not die of another's crash either.
     """
 
     def __init__(self) -> None:
-        self._crashed: dict[Resident, _Stay] = {}
+        self._crashed: dict[Slot, _Stay] = {}
         self._began = ticks()
-        self._finished_turns_ms = 0.0
+        self._suspects_ran_ms = 0.0
 
-    def add(self, resident: Resident, record: Record) -> None:
+    def add(self, slot: "Slot", record: Record) -> None:
         if lapses := lapses_of(record):
-            self._crashed[resident] = _Stay(lapses, ticks())
+            self._crashed[slot] = _Stay(lapses, ticks())
 
-    def discard(self, resident: Resident) -> None:
-        stay = self._crashed.pop(resident, None)
+    def discard(self, slot: "Slot") -> None:
+        stay = self._crashed.pop(slot, None)
         if stay and history.is_suspect(stay.lapses):
-            self._finished_turns_ms += ticks() - stay.began
+            self._suspects_ran_ms += ticks() - stay.began
 
     @property
-    def last_run(self) -> Resident | None:
+    def last_run(self) -> "Slot | None":
         """The work that one more crash would make a dead letter. There is at most one."""
-        for resident, stay in self._crashed.items():
+        for slot, stay in self._crashed.items():
             if history.is_last_run(stay.lapses):
-                return resident
+                return slot
         return None
 
     def may_start(self, lapses: int, *, is_worker_idle: bool) -> bool:
@@ -67,8 +67,8 @@ class Isolation:
         A last run waits until the worker has been up for a while. With several poisonous handoffs
         in the backlog a worker dies young, and an innocent last run would die with it.
 
-        Suspects take turns at first, which soon shows up one that kills quickly. That is slow for
-        long work, so after some time with no crash they share the worker where the rules allow.
+        Suspects run one by one at first, which soon shows up one that kills quickly. That is slow
+        for long work, so after some time with no crash they share the worker where the rules allow.
         """
         if not lapses:
             return True
@@ -80,19 +80,19 @@ class Isolation:
             return False
         working = self._working()
         return not working or (
-            self._finished_turns_ms + ticks() - min(stay.began for stay in working) >= _TURN_MS
+            self._suspects_ran_ms + ticks() - min(stay.began for stay in working) >= _ALONE_MS
             and all(history.may_run_together(lapses, stay.lapses) for stay in working)
         )
 
-    def admit_back(self, resident: Resident) -> bool:
+    def admit_back(self, slot: "Slot") -> bool:
         """Whether work that lent its slot to wait for a result may now go on.
 
         It may not beside another's last run. If that one is waiting too, each could be waiting for
         the other, so the last run is handed back to the store.
         """
-        if (own := self._crashed.get(resident)) is None:
+        if (own := self._crashed.get(slot)) is None:
             return True
-        if (last := self.last_run) and last is not resident:
+        if (last := self.last_run) and last is not slot:
             if last.is_lent:
                 last.step_aside()
             return False
@@ -109,4 +109,4 @@ class Isolation:
             last.step_aside()
 
     def _working(self) -> list[_Stay]:
-        return [stay for resident, stay in self._crashed.items() if not resident.is_lent]
+        return [stay for slot, stay in self._crashed.items() if not slot.is_lent]

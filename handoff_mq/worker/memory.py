@@ -2,28 +2,21 @@
 
 import gc
 from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.queues import Queue
 from handoff_mq.records.records import Record
 
+if TYPE_CHECKING:
+    from handoff_mq.worker.slots import Slot
+
 SMALL_BYTES = 64 << 10
 """A state up to this size is not counted, so only slots limit it."""
 
 _STANDSTILL_MS = 5000
 _MOST_GARBAGE_BYTES = 64 << 20
-
-
-class Holder(Protocol):
-    """Work that is in the worker."""
-
-    hops: int
-    is_lent: bool
-    lent_at: float
-
-    def awaits(self, record: Record) -> bool: ...
 
 
 class _Share(NamedTuple):
@@ -44,9 +37,9 @@ class Memory:
         self._limit = limit
         self._limit_for_children = limit + limit // 4
         self._max_state_bytes = max_state_bytes
-        self._holders: dict[Holder, _Share] = {}
+        self._holders: dict[Slot, _Share] = {}
         self._held = self._garbage = 0
-        self._chain: list[Holder] = []
+        self._chain: list[Slot] = []
         """The holders that were let in beyond both limits, in order."""
 
     def size_of(self, record: Record) -> int:
@@ -54,7 +47,7 @@ class Memory:
         size = (record.latest if type(record) is Execution else record.envelope.checkpoint).size
         return size if SMALL_BYTES < size <= self._max_state_bytes else 0
 
-    def add(self, holder: Holder, record: Record) -> None:
+    def add(self, holder: "Slot", record: Record) -> None:
         if size := self.size_of(record):
             self._holders[holder] = _Share(record.envelope.id, size, ticks())
             self._held += size
@@ -62,7 +55,7 @@ class Memory:
                 self._chain.append(holder)
             self.line = {q: s for q, s in self.line.items() if s.handoff_id != record.envelope.id}
 
-    def discard(self, holder: Holder) -> None:
+    def discard(self, holder: "Slot") -> None:
         if holder in self._holders:
             self._held -= self._holders.pop(holder).size
             self.freed_at = ticks()
@@ -70,9 +63,10 @@ class Memory:
                 self._chain.remove(holder)
 
     def collect_after_failure(self, size: int) -> None:
-        """An error's traceback can keep the state in a reference cycle.
+        """Runs the garbage collector once failed attempts have left enough states behind.
 
-        Python collects cycles by the number of objects made, so a few large states could stay.
+        An error's traceback can keep the state in a reference cycle. Python collects cycles by the
+        number of objects made, so a few large states could stay for long.
         """
         self._garbage += size
         if self._garbage >= _MOST_GARBAGE_BYTES:
@@ -80,7 +74,7 @@ class Memory:
             gc.collect()
 
     def join_line(self, queue: Queue, record: Record) -> None:
-        """`record` is the first in its queue to find no room. It keeps its place if it has one."""
+        """Notes that `record` is the first in its queue to find no room, unless that is known."""
         if queue not in self.line or self.line[queue].handoff_id != record.envelope.id:
             self.line.pop(queue, None)
             self.line[queue] = _Share(record.envelope.id, self.size_of(record), ticks())
@@ -116,7 +110,10 @@ class Memory:
         return overtaking + size + first.size <= self._limit
 
     def _extends(self, record: Record) -> bool:
-        """Whether it continues the chain. One chain lets any tree finish, branch by branch."""
+        """Whether the record descends from the last work that was let in beyond both limits.
+
+        One such chain at a time is enough for any tree to finish, branch by branch.
+        """
         if not self._chain:
             return True
         last = self._chain[-1]

@@ -1,4 +1,8 @@
-"""`on_dead`: turns the obituaries of the application's channels into sends."""
+"""`on_dead`: sends a notice for each dead letter of the application's channels.
+
+The write that makes a dead letter also inserts a chore, its obituary, from which the notice is
+made.
+"""
 
 import asyncio
 import logging
@@ -59,7 +63,7 @@ def _notice(to: Route, obituary: Obituary) -> Any:
 
 
 class Notifier:
-    """Has the duty of obituaries. It may crash anywhere, since a notice's key names the death."""
+    """Turns obituaries into sends. A notice's key names the death, so a crash sends none twice."""
 
     def __init__(
         self, targets: Mapping[str, Route], repository: Repository, outbox: Outbox
@@ -72,7 +76,7 @@ class Notifier:
         self._outbox = outbox
         self._unsendable: set[str] = set()
         self._has_sent = False
-        """Since a drain last asked, whose look at the queues may have come before that send."""
+        """Whether it has sent since `drain` last asked, whose look may have missed that send."""
 
     async def keep_declared(self) -> None:
         while True:
@@ -93,7 +97,7 @@ class Notifier:
         return {}
 
     async def _has_work(self, boards: Sequence[Queue]) -> bool:
-        """An obituary that cannot be sent is no work, though its board stays among the queues."""
+        """Whether `drain` must wait. It does not for an obituary that cannot be sent."""
         if not self._unsendable:
             return bool(boards)
         for board in boards:

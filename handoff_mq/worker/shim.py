@@ -62,7 +62,7 @@ class Shim:
         self._access = Direct(repository, ENDLESS)
         self._load = self._access.load
         self.missing_key: tuple[MissingKey, float] | None = None
-        """The last time that work was handed back for that, in `ticks`."""
+        """The last missing key for which work was handed back, and when, in `ticks`."""
         self._clock = repository.clock
         self._metrics = repository.metrics
         self._payloads = payloads
@@ -71,14 +71,17 @@ class Shim:
         self._falls_back = falls_back
 
     async def sent_state(self, envelope: Envelope, preloaded: bytes | None) -> Any:
-        """For a sink, which has no checkpoints, steps or refresh."""
+        """Checks and loads a sink's state. A sink has no checkpoints, steps or refresh."""
         self._check_envelope(envelope)
         await self._require_keys(envelope)
         ref, schema = envelope.checkpoint, self._route.state
         return await self._payloads.read(self._load, envelope, Role.SENT, ref, schema, preloaded)
 
     def _require_keys(self, envelope: Envelope) -> Awaitable[None]:
-        """A worker that has signing keys has verified the envelope, so it has the right ones."""
+        """Raises unless this worker has the keys that the store requires.
+
+        One that has signing keys has just verified the envelope, so those need no check.
+        """
         signs = not self._payloads.signer.has_keys
         return keyring.require(self._access.rows, self._payloads, envelope.key_id, signs=signs)
 
@@ -97,7 +100,7 @@ class Shim:
         return Verified(state, entries, loaded.listing)
 
     def lacking_key(self, envelope: Envelope, error: BaseException) -> Outcome | None:
-        """The work waits for a worker that has the key, if that is what the error says."""
+        """If the error is a missing key, returns an outcome that waits for a worker with it."""
         lack = next((cause for cause in causes(error) if isinstance(cause, MissingKey)), None)
         if lack is None:
             return None
@@ -106,7 +109,10 @@ class Shim:
         return Outcome(How.OUTAGE, str(lack), delay_ms=MISSING_KEY_PAUSE_MS)
 
     async def _recover_stream(self, lease: Lease[Execution]) -> None:
-        """A rollback drops the summary of the events, and so may a rewrite by version 0.1.0."""
+        """Rebuilds the summary of the events from their parts.
+
+        A rollback drops that summary, and version 0.1.0 may have stored the record without it.
+        """
         if any(event.what in ("lease_lost", "replayed") for event in lease.record.history):
             stream = await summarize(self._load, self._payloads, lease.record.envelope.id)
             lease.record = lease.record._replace(stream=stream)

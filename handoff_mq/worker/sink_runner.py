@@ -115,7 +115,10 @@ class SinkCall:
             await self._keep_from_reconcile(after)
 
     async def _keep_from_reconcile(self, unknown: Delivery) -> None:
-        """While a thread is still in the call, the provider's "no" would be the wrong answer."""
+        """Holds the delivery's lease until the thread that is still in the call has ended.
+
+        Until then, the provider's "no" would be the wrong answer to a reconcile.
+        """
         lease = self._runner.leases.hold(unknown)
         try:
             await self._work.wait_out()

@@ -17,7 +17,7 @@ _OVERBOOK_SECONDS = 5
 
 
 class Slot:
-    """One claimed record's place in a worker. It is lent while any of its code waits."""
+    """Room for one running handler or sink. It is lent for as long as any of that code waits."""
 
     def __init__(self, slots: "Slots", record: Record, size: int) -> None:
         self.loop = slots.loop
@@ -27,30 +27,30 @@ class Slot:
         self.size = size
         """The bytes that its state counts for in `Memory`."""
         self.waits: set[Wait] = set()
-        self.is_lent = False
         self.lent_at = 0.0
         self.is_closed = False
         self.has_stepped_aside = False
         self.idleness: Callable[[], Idleness] | None = None
         self._slots = slots
 
-    def lend(self, wait: Wait, awaited: Record | None) -> None:
-        if not self.is_closed and (wait in self.waits or wait.begin()):
-            self._slots.lend(self, wait, awaited)
+    @property
+    def is_lent(self) -> bool:
+        return bool(self.waits)
 
-    def take_back(self, wait: Wait) -> None:
-        if wait in self.waits:
-            self._slots.take_back(self, wait)
+    def lend(self, wait: Wait) -> None:
+        """Does nothing if the wait has ended meanwhile, or its task has outlived the handler."""
+        if not self.is_closed and (wait in self.waits or wait.loan.set_running_or_notify_cancel()):
+            self._slots.lend(self, wait)
 
-    def take_back_now(self, wait: Wait) -> None:
+    def take_back(self, wait: Wait, at_once: bool = False) -> None:
         if wait in self.waits:
-            self._slots.take_back(self, wait, at_once=True)
+            self._slots.take_back(self, wait, at_once)
 
     def awaits(self, record: Record) -> bool:
         return any(w.awaited and w.awaited.envelope.id == record.envelope.id for w in self.waits)
 
     def step_aside(self) -> None:
-        """Hand the work back, which uses no attempt."""
+        """Hands the work back to the store, which uses no attempt."""
         self.has_stepped_aside = True
         self.work.stop(Stop.SHUTDOWN)
 
@@ -68,12 +68,8 @@ class Crowd:
         self._limit = _CROWD
         self._moved_at = 0.0
 
-    def join(self) -> None:
-        self.size += 1
-        self._moved_at = ticks()
-
-    def leave(self) -> None:
-        self.size -= 1
+    def add(self, count: int) -> None:
+        self.size += count
         self._moved_at = ticks()
         if self.size < _CROWD:
             self._limit = _CROWD
@@ -97,16 +93,17 @@ class Slots:
         wake: Callable[[], None],
         on_change: Callable[[], None],
     ) -> None:
-        """`wake` says that more may be able to start, `on_change` that a channel is full or not."""
+        """Calls `wake` when more may start, and `on_change` when a channel fills or has room."""
         self.loop = asyncio.get_running_loop()
         self.isolation = Isolation()
         self.memory = memory
         self.awaited: dict[Wait, Record] = {}
-        """What the waits are for, as each last read it, until the dispatcher has seen to it."""
+        """The records that handlers here wait for, and that the picker has yet to try."""
         self._concurrency = concurrency
         self._free = dict(concurrency)
         self._crowds = {channel: Crowd() for channel in concurrency}
         self._returning: dict[Slot, Wait] = {}
+        """The lent slots whose last wait is over, and whose code waits for a free slot."""
         self._overbooking: dict[str, asyncio.TimerHandle] = {}
         self._is_promised = False
         self._wake = wake
@@ -120,31 +117,18 @@ class Slots:
         return max(self._free[channel], 0)
 
     def free_for_new_work(self, channel: str) -> int:
-        """For work that nothing here waits for."""
+        """Counts the slots for work that no handler here waits for."""
         free, crowd = self._free[channel], self._crowds[channel]
         return free if free > 0 and (not crowd.size or crowd.has_room()) else 0
 
     def promise(self, is_promised: bool) -> None:
-        """While a claim is under way the free slots are its own, and returning work must wait."""
+        """Keeps the free slots from returning work, for as long as a claim is under way."""
         self._is_promised = is_promised
-        if self._returning:
-            self._serve_returning()
-
-    def take(self, channel: str) -> None:
-        self._free[channel] -= 1
-        if not self._free[channel]:
-            self._on_change()
-
-    def give(self, channel: str) -> None:
-        self._free[channel] += 1
-        if self._free[channel] == 1:
-            self._on_change()
-        if self._returning:
-            self._serve_returning()
+        self._serve_returning()
 
     def occupy(self, record: Record, size: int) -> Slot:
         slot = Slot(self, record, size)
-        self.take(slot.channel)
+        self._take(slot.channel)
         if size:
             self.memory.add(slot, record)
         if record.lapses:
@@ -152,40 +136,40 @@ class Slots:
         return slot
 
     def overrun(self, slot: Slot) -> None:
-        """The record is no longer the slot's, but its code has yet to stop."""
+        """Notes that the slot's attempt has been recorded, though its code has yet to stop."""
         self.isolation.discard(slot)
         if (wait := self._returning.get(slot)) and wait.was_cancelled:
-            self.take_back(slot, wait, at_once=True)
+            self._resume(slot)
         self._serve_returning()
         self._wake()
 
     def vacate(self, slot: Slot) -> None:
-        """A task that outlives its handler has no slot to lend or to wait for."""
+        """Frees the slot for good. A task that outlives its handler has none to lend."""
         if slot.is_closed:
             return
         slot.is_closed, slot.idleness = True, None
         self.isolation.discard(slot)
         if slot.size:
             self.memory.discard(slot)
-        if slot.is_lent:
+        if slot.waits:
             self._resume(slot)
-        self.give(slot.channel)
-        self._wake()
+        self._give(slot.channel)
 
-    def lend(self, slot: Slot, wait: Wait, awaited: Record | None) -> None:
+    def lend(self, slot: Slot, wait: Wait) -> None:
+        was_lent = slot.is_lent
         slot.waits.add(wait)
-        if awaited:
-            self.awaited[wait] = awaited
+        if wait.awaited:
+            self.awaited[wait] = wait.awaited
         if earlier := self._returning.pop(slot, None):
-            self._end(slot, earlier)  # another branch of the handler waits now, so the loan goes on
-        if not slot.is_lent:
-            slot.is_lent, slot.lent_at = True, ticks()
-            self._crowds[slot.channel].join()
-            self.give(slot.channel)
-        self._wake()
+            self._end(slot, earlier)  # another task of the handler waits now, so the loan goes on
+        if was_lent:
+            return self._wake()
+        slot.lent_at = ticks()
+        self._crowds[slot.channel].add(1)
+        self._give(slot.channel)
 
-    def take_back(self, slot: Slot, wait: Wait, *, at_once: bool = False) -> None:
-        """Only the last of a handler's waits takes the slot, which the others' children need."""
+    def take_back(self, slot: Slot, wait: Wait, at_once: bool) -> None:
+        """Only a handler's last wait takes the slot, as what the others wait for may need it."""
         self.awaited.pop(wait, None)
         if len(slot.waits) > 1:
             self._end(slot, wait)
@@ -196,6 +180,18 @@ class Slots:
             self._serve_returning()
             if slot.channel not in self._overbooking:
                 self._watch_returning(slot.channel)
+
+    def _take(self, channel: str) -> None:
+        self._free[channel] -= 1
+        if not self._free[channel]:
+            self._on_change()
+
+    def _give(self, channel: str) -> None:
+        self._free[channel] += 1
+        if self._free[channel] == 1:
+            self._on_change()
+        self._serve_returning()
+        self._wake()
 
     def _watch_returning(self, channel: str) -> None:
         """Start the timer after which work that is back from a wait goes on without a free slot.
@@ -215,7 +211,7 @@ class Slots:
         self._watch_returning(channel)
 
     def _serve_returning(self) -> None:
-        if not self._is_promised:
+        if self._returning and not self._is_promised:
             for slot in list(self._returning):
                 if self._free[slot.channel] > 0 and self.isolation.admit_back(slot):
                     self._resume(slot)
@@ -223,9 +219,8 @@ class Slots:
     def _resume(self, slot: Slot) -> None:
         self._returning.pop(slot, None)
         self._watch_returning(slot.channel)
-        slot.is_lent = False
-        self._crowds[slot.channel].leave()
-        self.take(slot.channel)
+        self._crowds[slot.channel].add(-1)
+        self._take(slot.channel)
         for wait in list(slot.waits):
             self._end(slot, wait)
         self._wake()
@@ -233,4 +228,4 @@ class Slots:
     def _end(self, slot: Slot, wait: Wait) -> None:
         slot.waits.remove(wait)
         self.awaited.pop(wait, None)
-        wait.end()
+        wait.loan.set_result(None)

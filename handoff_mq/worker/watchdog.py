@@ -1,6 +1,7 @@
 """Watches a worker's event loop from the background loop, and acts when it stops turning.
 
-Ends an attempt in the store without the help of its loop, which may never turn again.
+To evict work is to end its attempt in the store without the help of its loop, which may never turn
+again.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import BEAT, POLL, ticks
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
 from handoff_mq.concurrency.spawning import owner_of
 from handoff_mq.concurrency.tasks import cancel, poll_pauses
@@ -32,65 +33,6 @@ from handoff_mq.worker.work import Stop, Work
 log = logging.getLogger("handoff_mq")
 
 
-async def evict(leases: LeaseKeeper, runner: Runner, work: Work, why: Stop) -> None:
-    """Record that the work was stopped, and let go of its lease.
-
-    The work's own loop may wake and end the attempt at the same moment. It then reaches the same
-    verdict, and the record's token lets only one of the two writes through.
-    """
-    if (lease := work.lease) is None:
-        return
-    if (why := work.cut_off(why)) is Stop.SUSPENDED:  # only its own loop knows what it waits for
-        why = Stop.SHUTDOWN
-    lease.close()
-    try:
-        record = await lease.settled()
-        is_calling = isinstance(record, Delivery) and record.calling
-        outcome = Outcome(why.how, lingers_ms=leases.lease_ms if is_calling else 0)
-        if not (after := await end_attempt(lease, outcome, runner.policy, ENDLESS)):
-            return
-    finally:
-        lease.release()
-    what = "ran past its timeout" if why is Stop.TIMEOUT else "was cut off"
-    log.warning("%s: %s %s, and is now %s", runner.name, record.envelope.id, what, after.status)
-    if is_calling and after.status is DeliveryStatus.UNKNOWN:
-        await _keep_from_reconcile(leases, after, work)
-
-
-async def _keep_from_reconcile(leases: LeaseKeeper, unknown: Delivery, work: Work) -> None:
-    """While the call can still go on, the provider's "no" would be the wrong answer."""
-    lease, pauses = leases.hold(unknown), poll_pauses()
-    try:
-        while work.is_overrunning:
-            await asyncio.sleep(next(pauses))
-    finally:
-        lease.release()
-
-
-async def until_between_steps(
-    leases: LeaseKeeper, payloads: Payloads, work: Work, is_blocked: Callable[[], bool]
-) -> None:
-    """Give an open `repeat=False` step a lease's length to be recorded, within its timeout.
-
-    Handing it back at once would make the dead letter `step_unknown` of a step that may yet end
-    well: a `def` handler needs no loop to record it, and the loop may come back.
-    """
-    lease, give_up, pauses = work.lease, ticks() + leases.lease_ms, poll_pauses()
-    seen = None
-    while lease and is_blocked() and not work.is_overdue and ticks() < give_up:
-        record = await lease.settled()
-        if not isinstance(record, Execution):
-            return
-        if record is seen:
-            await asyncio.sleep(next(pauses))
-            continue
-        entries, _ = await salvage_journal(leases.repository(), seen := record, payloads, ENDLESS)
-        if not unknown_steps(entries) and await lease.settled() is record:
-            return
-
-
-_LOOK_SECONDS = 0.25
-_BLOCKED_SECONDS = 1
 _HARMLESS_SECONDS = 5
 """A task may hold the loop this long, or for a shorter lease, even past its timeout. The loop then
 enforces that itself, and the neighbours get to record what their threads have done meanwhile."""
@@ -131,13 +73,13 @@ class Watchdog:
         self._has_answered = True
         self._block = _Block()
         self._evictions: dict[Work, asyncio.Task[None]] = {}
-        lease_seconds = max(self._leases.lease_ms / 1000, _BLOCKED_SECONDS)
+        lease_seconds = max(self._leases.lease_ms / 1000, BEAT)
         self._harmless_seconds = min(lease_seconds, _HARMLESS_SECONDS)
         self._long_seconds = max(self._leases.lease_ms, PRESENCE_MS) / 1000
 
     @property
     def is_blocked(self) -> bool:
-        return not self._has_answered and self._block.seconds >= _BLOCKED_SECONDS
+        return not self._has_answered and self._block.seconds >= BEAT
 
     @property
     def blockage(self) -> str | None:
@@ -152,7 +94,7 @@ class Watchdog:
     async def run(self) -> None:
         try:
             while not self._loop.is_closed():
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(POLL)
                 if self._has_answered:
                     self._ask_again()
                 else:
@@ -166,15 +108,15 @@ class Watchdog:
             if self.blockage:
                 await job()
                 await asyncio.sleep(every_seconds)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(POLL)
 
     async def hand_back_all(self) -> None:
-        """For a process that is about to end. Call it on the background loop."""
+        """Evicts all work, as the process is about to end. Call it on the background loop."""
         running = self._running()
         for work in running:
             work.is_abandoned = True
         await asyncio.gather(
-            *(evict(self._leases, self._runners[s.channel], s, Stop.SHUTDOWN) for s in running)
+            *(_evict(self._leases, self._runners[s.channel], s, Stop.SHUTDOWN) for s in running)
         )
 
     def _ask_again(self) -> None:
@@ -191,8 +133,8 @@ class Watchdog:
         the work that is to blame would go on to block every worker in turn.
         """
         block, task = self._block, asyncio.current_task(self._loop)
-        block.seconds += _LOOK_SECONDS
-        block.task_seconds = block.task_seconds + _LOOK_SECONDS if task is block.task else 0
+        block.seconds += POLL
+        block.task_seconds = block.task_seconds + POLL if task is block.task else 0
         block.task = task
         owner = owner_of(task)
         # A task that has outlived its handler, such as a client's, is the application's own.
@@ -218,7 +160,7 @@ class Watchdog:
 
     async def _hand_back(self, work: Work) -> None:
         try:
-            await until_between_steps(self._leases, self._payloads, work, lambda: self.is_blocked)
+            await _until_between_steps(self._leases, self._payloads, work, lambda: self.is_blocked)
         except Exception as error:
             log_failure(error)
         if self.is_blocked:
@@ -228,6 +170,66 @@ class Watchdog:
 
     async def _evict(self, work: Work, why: Stop) -> None:
         try:
-            await evict(self._leases, self._runners[work.channel], work, why)
+            await _evict(self._leases, self._runners[work.channel], work, why)
         except Exception as error:
             log_failure(error)  # the lease will run out, and the record be taken again
+
+
+async def _evict(leases: LeaseKeeper, runner: Runner, work: Work, why: Stop) -> None:
+    """Record that the work was stopped, and let go of its lease.
+
+    The work's own loop may wake and end the attempt at the same moment. It then reaches the same
+    verdict, and the record's token lets only one of the two writes through.
+    """
+    if (lease := work.lease) is None:
+        return
+    if (why := work.cut_off(why)) is Stop.SUSPENDED:  # only its own loop knows what it waits for
+        why = Stop.SHUTDOWN
+    lease.close()
+    try:
+        record = await lease.settled()
+        is_calling = isinstance(record, Delivery) and record.calling
+        outcome = Outcome(why.how, lingers_ms=leases.lease_ms if is_calling else 0)
+        if not (after := await end_attempt(lease, outcome, runner.policy, ENDLESS)):
+            return
+    finally:
+        lease.release()
+    what = "ran past its timeout" if why is Stop.TIMEOUT else "was cut off"
+    log.warning("%s: %s %s, and is now %s", runner.name, record.envelope.id, what, after.status)
+    if is_calling and after.status is DeliveryStatus.UNKNOWN:
+        await _keep_from_reconcile(leases, after, work)
+
+
+async def _keep_from_reconcile(leases: LeaseKeeper, unknown: Delivery, work: Work) -> None:
+    """Holds the delivery's lease while the call can still go on.
+
+    Until it has ended, the provider's "no" would be the wrong answer to a reconcile.
+    """
+    lease, pauses = leases.hold(unknown), poll_pauses()
+    try:
+        while work.is_overrunning:
+            await asyncio.sleep(next(pauses))
+    finally:
+        lease.release()
+
+
+async def _until_between_steps(
+    leases: LeaseKeeper, payloads: Payloads, work: Work, is_blocked: Callable[[], bool]
+) -> None:
+    """Give an open `repeat=False` step a lease's length to be recorded, within its timeout.
+
+    Handing it back at once would make the dead letter `step_unknown` of a step that may yet end
+    well: a `def` handler needs no loop to record it, and the loop may come back.
+    """
+    lease, give_up, pauses = work.lease, ticks() + leases.lease_ms, poll_pauses()
+    seen = None
+    while lease and is_blocked() and not work.is_overdue and ticks() < give_up:
+        record = await lease.settled()
+        if not isinstance(record, Execution):
+            return
+        if record is seen:
+            await asyncio.sleep(next(pauses))
+            continue
+        entries, _ = await salvage_journal(leases.repository(), seen := record, payloads, ENDLESS)
+        if not unknown_steps(entries) and await lease.settled() is record:
+            return

@@ -1,72 +1,62 @@
-"""Stops a handler where it had got to, and lets it clean up or has its steps undone.
+"""Stops a cancelled handler where it had got to, and lets it clean up or has its steps undone.
 
-A handoff that is cancelled while no worker has it is replayed first, so that the cancel reaches
-the `finally` blocks that it would have reached before. One that is to be undone is replayed too,
-if that is the only way to find its undos.
-
-What an attempt's steps add to the outcome of its handler.
+A handoff that is cancelled while no worker has it is replayed first, so that the cancel reaches the
+`finally` blocks that it would have reached before. One that is to be undone is replayed too, if
+that is the only way to find its undos.
 """
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GLANCE, POLL, ticks
 from handoff_mq.concurrency.lineage import aside
+from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import Caller
 from handoff_mq.context.attempt import Attempt
-from handoff_mq.ordering.rules.order import Deadlock
 from handoff_mq.records.endings import How, Outcome
 from handoff_mq.records.status import ERASED, Reason
-from handoff_mq.steps import finishing, joined, mismatches, replay, undoing
-from handoff_mq.steps.causes import causes, comes_of
+from handoff_mq.steps import finishing, mismatches, replay, undoing
 from handoff_mq.steps.failures import describe
 from handoff_mq.steps.progress import Interruption
 from handoff_mq.steps.turns import Origin
+from handoff_mq.store.repository import Repository
+from handoff_mq.store.watcher import Watcher
 from handoff_mq.worker.work import Exit, Stop, Work
 
-
-def with_steps(outcome: Outcome, attempt: Attempt, ended: Exit, work: Work) -> Outcome:
-    """Adds which step has failed, and whether a cancel would find anything to do."""
-    steps = attempt.steps
-    failed = [entry.step for entry in steps.setbacks.behind(ended.error) if not entry.inside]
-    failed += steps.interrupted if ended.stop is Stop.TIMEOUT else []
-    has_unwound = not (work.is_overrunning or work.late_error or attempt.trunk.branches)
-    is_tidy = steps.is_live and not (steps.has_clean_up or finishing.unknown_after_cancel(steps))
-    is_tidy &= not ended.stop or (ended.stop is Stop.SUSPENDED and has_unwound)
-    is_tidy &= outcome.how not in (How.REFUSED, How.OUTAGE)
-    is_tidy &= not attempt.lease.record.is_winding_up
-    return outcome._replace(is_tidy=is_tidy, failed_step=next(filter(None, failed), ""))
-
-
-def unless_futile(outcome: Outcome, attempt: Attempt, error: BaseException) -> Outcome:
-    """An error that a retry would only meet again is a dead letter at once."""
-    steps = attempt.steps
-    if standing := [entry for entry in steps.setbacks.behind(error) if entry.stands]:
-        why = mismatches.why_final(standing[0], attempt.lease.record.envelope.id)
-        return outcome._replace(
-            how=How.FUTILE, detail=outcome.detail.replace("\n", f" ({why})\n", 1)
-        )
-    is_deadlock = any(isinstance(cause, Deadlock) for cause in causes(error))
-    is_futile = is_deadlock or comes_of(error, steps.progress.futile)
-    return outcome._replace(how=How.FUTILE) if is_futile else outcome
-
-
-async def unless_rolled_back(outcome: Outcome, attempt: Attempt) -> Outcome:
-    """A suspension, or a cancel's clean-up, must not end as if its steps' writes were stored."""
-    steps = attempt.steps
-    if not steps.joined.pending or outcome.how not in (How.SUSPENDED, How.CANCELLED):
-        return outcome
-    lost = await steps.joined.uncommitted()
-    if outcome.how is How.CANCELLED:
-        lost = [step.call.name for step in steps.clean_ups if step.call.name in lost]
-    if not lost:
-        return outcome
-    return Outcome(How.FUTILE, joined.rolled_back(lost[0], outcome.how.name.lower()))
-
-
 CLEAN_UP_SECONDS = 30
+"""How long a cancelled handler has for its clean-up steps."""
+
+
+class Cancellations:
+    """Finds out that a running handler has been cancelled, sooner than its lease's renewal would.
+
+    A cancel moves a running execution to a queue of its own, which the usual poll shows. So this
+    asks the store nothing for as long as nobody cancels.
+    """
+
+    def __init__(
+        self, repository: Repository, watcher: Watcher, running: Callable[[], list[Work]]
+    ) -> None:
+        self._repository = repository
+        self._running = running
+        self._view = watcher.view(lambda queue: queue.is_cancelling)
+
+    async def run(self) -> None:
+        while True:
+            while not self._view.heads:
+                await self._view.changed([])
+            await self._look({queue.channel for queue in self._view.heads})
+            await asyncio.sleep(POLL)
+
+    async def _look(self, channels: set[str]) -> None:
+        leases = [work.lease for work in self._running() if work.lease and work.channel in channels]
+        if rows := [(lease.record.envelope.id, lease.record.kind) for lease in leases]:
+            tokens = await self._repository.ask(lambda store: store.tokens(rows), ENDLESS)
+            pairs = zip(leases, tokens, strict=True)
+            changed = [lease for lease, token in pairs if token != lease.record.token]
+            await asyncio.gather(*(lease.is_cancelled() for lease in changed))
 
 
 class WindUp:
@@ -112,18 +102,22 @@ class WindUp:
             self._work.cut_off(Stop.CANCELLED)
 
     async def _until_replayed(self, *, goes_on: bool) -> None:
-        """With `goes_on`, also until its next call, which may lie inside another `try`."""
+        """Waits until the handler has been given all that its journal holds.
+
+        With `goes_on`, it also waits for the handler's next call, which may lie inside another
+        `try`.
+        """
         steps, loop, trunk = self._steps, asyncio.get_running_loop(), self._steps.trunk
         if steps.is_live:
             return
         tasks = (lambda: trunk.tasks_on(loop)) if self._is_async else None
         await steps.replay.catch_up(Origin(trunk, asyncio.current_task(), tasks), last=True)
-        give_up, pauses = ticks() + replay.PATIENCE_MS, poll_pauses(0.05)
+        give_up, pauses = ticks() + replay.PATIENCE_MS, poll_pauses(GLANCE)
         while goes_on and not self._progress.interruption and ticks() < give_up:
             await asyncio.sleep(next(pauses))
 
     def _deliver(self) -> None:
-        """A blocking call raises the cancellation in its own thread."""
+        """Cancels the handler's task, and the blocking calls that it has open in other threads."""
         main = self._attempt.trunk.task
         self._progress.is_cancel_delivered = True
         if main and self._is_async:
@@ -137,7 +131,7 @@ class WindUp:
                 step.cancel()
 
     async def undo(self, handler: Coroutine[Any, Any, Any], caller: Caller) -> None:
-        """Runs in the handler's place, with its resources open."""
+        """Runs the undos instead of the handler, with its resources open."""
         progress = self._progress
         if undoing.needs_replay(self._steps):
             self.begin()
@@ -156,7 +150,7 @@ class WindUp:
         await undoing.undo_all(self._steps, caller)
 
     def after_cancel(self, ended: Exit) -> Outcome | None:
-        """None if the attempt ended in some other way before its clean-up was over."""
+        """Returns the cancel's outcome, or None if something else ended the attempt first."""
         steps, progress = self._steps, self._progress
         is_cut_short = ended.stop not in (None, Stop.CANCELLED)
         has_failed_early = ended.error and not (progress.interruption or steps.is_live)

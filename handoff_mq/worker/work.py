@@ -14,7 +14,6 @@ from handoff_mq.store.leases import Lease, LeaseKeeper, R
 from handoff_mq.telemetry import tracing
 
 _CLEAN_UP_SECONDS = 1
-_PAUSED_LOOK_MS = 100
 
 
 class Stop(Enum):
@@ -61,7 +60,7 @@ class Work:
         self._timer: asyncio.TimerHandle | None = None
         self._deadline: float | None = None
         self._left_ms: float | None = None
-        """Of its timeout, while that stands still."""
+        """What is left of its timeout, while that stands still."""
         self._cut_off: Stop | None = None
         self._outlasts_stop = False
         self._leaving: asyncio.Future[None] | None = None
@@ -120,11 +119,11 @@ class Work:
         return self._cut_off
 
     def suspend(self) -> None:
-        """From any thread."""
+        """Stops the work, to be recorded as suspended. Any thread may call it."""
         self.cut_off(Stop.SUSPENDED)
 
     def lose_lease(self) -> None:
-        """From any thread."""
+        """Stops the work, as its lease is gone. Any thread may call it."""
         call_soon(self._loop, self.stop, Stop.LEASE_LOST)
 
     def start_timer(self, timeout_ms: int | None) -> None:
@@ -133,19 +132,24 @@ class Work:
             self._timer = self._loop.call_later(timeout_ms / 1000, self._look_at_timer)
 
     def _look_at_timer(self) -> None:
-        left_ms = max(self._left_ms or 0, _PAUSED_LOOK_MS)
-        if (deadline := self._deadline) is not None and (left_ms := deadline - ticks()) <= 0:
-            return self.stop(Stop.TIMEOUT)
-        self._timer = self._loop.call_later(left_ms / 1000, self._look_at_timer)
+        if self._timer:
+            self._timer.cancel()
+        if (deadline := self._deadline) is None or self.exit:
+            return  # `resume_timer` has this called again
+        if (left_ms := deadline - ticks()) <= 0:
+            self.stop(Stop.TIMEOUT)
+        else:
+            self._timer = self._loop.call_later(left_ms / 1000, self._look_at_timer)
 
     def pause_timer(self) -> None:
-        """From any thread, like `resume_timer`."""
+        """Has the timeout stand still until `resume_timer`. Any thread may call either."""
         if (deadline := self._deadline) is not None:
             self._left_ms, self._deadline = deadline - ticks(), None
 
     def resume_timer(self) -> None:
         if (left_ms := self._left_ms) is not None:
             self._deadline, self._left_ms = ticks() + left_ms, None
+            self.call_soon(self._look_at_timer)
 
     def stop_timer(self) -> None:
         self._deadline = self._left_ms = None
@@ -176,7 +180,7 @@ class Work:
         self.exit = self.exit and Exit(stop=self.exit.stop)
 
     def forget_task(self) -> None:
-        """An ended task's context leads back here, and would keep the attempt in a cycle."""
+        """Lets go of an ended task, whose context would keep the attempt in a reference cycle."""
         if self.task and self.task.done():
             self.task = None
 

@@ -13,7 +13,7 @@ from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 
 
 class Ticket(Chore, frozen=True):
-    """It is written with the suspension, and removed with the waking."""
+    """Says to wake one execution. The suspension writes it, and the waking removes it."""
 
     handoff: str
     tokens: int
@@ -34,7 +34,7 @@ def is_ticket_queue(queue: Queue) -> bool:
 
 
 def puts_for(envelope: Envelope, waits: Iterable[Awaited]) -> list[Put]:
-    """One for each limit, since waking for the first step wakes the others too."""
+    """Returns one ticket for each limit, since waking for the first step wakes the others too."""
     firsts = {wait.channel: wait for wait in reversed([*waits]) if wait.kind == WaitKind.LIMIT}
     tenant = tenant_number(envelope.tenant)
     return [

@@ -1,7 +1,4 @@
-"""How much of a limit is in use, across all processes, and when there is room for another step.
-
-Rates as people write them: `500/min`, `90k per minute`, `5/10s`.
-"""
+"""How much of a limit is in use, across all processes, and when there is room for another step."""
 
 import math
 import re
@@ -22,6 +19,9 @@ _COUNT = r"[0-9]{1,3}(?:[, ][0-9]{3})+|[0-9][0-9_]{0,18}(?:\.[0-9]{1,6})?"
 _RATE = re.compile(rf"({_COUNT})\s*((?a:[km])?)\s*(?:/|\sper\s)\s*(\S.*)", re.IGNORECASE)
 _THOUSANDS_OR_FRACTION = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _MULTIPLES = {"": 1, "k": 1000, "m": 1_000_000}
+_MOST_ENTRIES = 64
+_LONGEST_MARGIN_MS = 50
+_KEPT_MS = 60_000
 
 
 class Rate(NamedTuple):
@@ -34,8 +34,15 @@ class Rate(NamedTuple):
         return f"{self.most:,} in {describe(self.period_ms)}"
 
 
+_RECENTLY = Rate(2**53, 1000)
+"""No limit at all. It only counts the permits of the last second."""
+
+
 def parse_rate(text: object, name: str) -> Rate:
-    """A fraction moves the period, so `0.5/s` is one in 2 s, and `2.5/s` is two in 0.8 s."""
+    """Reads a rate as people write it: `500/min`, `90k per minute`, `5/10s`.
+
+    A fraction moves the period, so `0.5/s` is one in 2 s, and `2.5/s` is two in 0.8 s.
+    """
     mistake = ConfigError(
         f"{name} must be a count and a period, such as '500/min', '90k/min' or '5/10s', "
         f"not {shown(text)}"
@@ -55,12 +62,6 @@ def parse_rate(text: object, name: str) -> Rate:
     return Rate(most, math.ceil(period_ms * most / count))
 
 
-_MOST_ENTRIES = 64
-_LONGEST_MARGIN_MS = 50
-_RECENTLY = Rate(2**53, 1000)
-_KEPT_MS = 60_000
-
-
 class Quota(NamedTuple):
     """What a limit allows."""
 
@@ -78,7 +79,7 @@ class Holder(NamedTuple):
     until: int
     tenant: int = 0
     since: int = 0
-    """Those two of the step that is next in that process, if it has one."""
+    """The tenant of that process's next step, if it has one, and since when that has waited."""
 
 
 def usage_cell(limit: str) -> Cell:
@@ -131,7 +132,7 @@ class Window:
             del log[n]
 
     def correct(self, taken_at: int, more: int, rate: Rate, now: int) -> None:
-        """`more` is what was used beyond the estimate, and is negative for less."""
+        """Corrects an estimate by `more`, which is negative if less was used."""
         if more > 0:
             self.add(now, fits := min(more, max(rate.most - self.used, 0)))
             self.debt_at = self.debt_at if self.debt else now + _span(rate)
@@ -196,7 +197,7 @@ class Usage:
             window.add(now, tokens if window is self.tokens else 1)
 
     def change(self, limit: str, expect: int = ABSENT, *, now: int) -> Change:
-        """The row is pruned once nothing in it counts any more."""
+        """Returns the write of the limit's row, which is pruned once nothing in it counts."""
         ends = [window.ends_at(rate) for window, rate in self._windows()]
         until = max([now, self.held_until, *ends, *(s.until for s in self.holders.values())])
         windows = [[w.log, w.debt, w.debt_at] for w in (self.calls, self.tokens, self.recent)]

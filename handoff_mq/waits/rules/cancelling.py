@@ -26,7 +26,7 @@ class Cancelling(NamedTuple):
 def cancel(
     address: Envelope, records: Records, mailbox: Mailbox, now: int, reason: str, *, chain: bool
 ) -> Cancelling:
-    """`address` names the handoff, in case nothing has been sent under its key yet."""
+    """Decides a cancel. `address` names the handoff, in case it has yet to be sent."""
     puts, parts = _cancel_records(address, records, now, reason), {}
     changes: dict[str, object] = {}
     record = records.decisive
@@ -64,7 +64,7 @@ def _publishes(delivery: Delivery) -> int:
 
 
 def _can_stop(records: Records, reason: str) -> bool:
-    """A sink's call cannot be taken back once it has begun."""
+    """Whether a cancel comes in time. A sink's call cannot be taken back once it has begun."""
     record = records.consumer or records.delivery
     if isinstance(record, Delivery) and (record.calling or record.status is DeliveryStatus.UNKNOWN):
         return False
@@ -74,7 +74,10 @@ def _can_stop(records: Records, reason: str) -> bool:
 
 
 def _stopped(execution: Execution, now: int, reason: str) -> Execution | None:
-    """None if it is being cancelled already. An erase overrules an earlier cancel."""
+    """Returns the execution after a cancel, or None if it is being cancelled already.
+
+    An erase overrules an earlier cancel.
+    """
     if execution.cancel and (reason != ERASED or execution.cancel.reason == ERASED):
         return None
     is_running = execution.status is ExecutionStatus.RUNNING

@@ -1,21 +1,18 @@
-"""How a wait for children stands, given their records. The waker and the handler both ask."""
+"""Decides how a join, which is a wait for children, stands given their records."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from handoff_mq.records.execution import Execution
 from handoff_mq.records.queues import Phase
 from handoff_mq.records.records import Record, Records, has_ended, has_succeeded
 from handoff_mq.records.status import Reason
+from handoff_mq.waits.rules import timeouts
 from handoff_mq.waits.rules.awaited import Awaited
-
-TIMED_OUT = "timeout"
-"""Stands in the place of a reason, for a child that was too late."""
 
 Failures = Mapping[int, Sequence[str]]
 """For each child that gave no result, by its index: the reason and the detail."""
 
-_LATE = (TIMED_OUT, "")
+_LATE = (timeouts.TIMED_OUT, "")
 
 
 class Join(NamedTuple):
@@ -32,10 +29,8 @@ class Join(NamedTuple):
 
 
 def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
-    """A child is late by when it ended, so the outcome does not depend on when a worker looks."""
-    if awaited.until is not None:
-        restarts = [at + awaited.timeout for child in children for at in _replays(child)]
-        awaited = awaited._replace(until=max([awaited.until, *restarts]))
+    """Returns whether the wait is over, which children have failed, and which must be cancelled."""
+    awaited = timeouts.restarted(awaited, children)
     failures: dict[int, Sequence[str]] = {}
     open_ones: dict[int, str] = {}
     for index, child in enumerate(children):
@@ -43,7 +38,7 @@ def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
             failures[index] = Reason.CHECKPOINT_MISSING.value, "the asked handoff is not stored"
         elif not has_ended(record):
             open_ones[index] = record.envelope.id
-        elif awaited.until is not None and record.due_at >= awaited.until:
+        elif timeouts.ended_late(awaited, record):
             failures[index] = _LATE
         elif not has_succeeded(record):
             failures[index] = failure_of(record)
@@ -61,7 +56,7 @@ def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:
 
 
 def may_run_again(parent: Records) -> bool:
-    """Whether it may yet read its children's results, or make its sends."""
+    """Whether the parent may yet read its children's results, or make its sends."""
     execution = parent.consumer or parent.publisher
     return execution is not None and execution.queue.phase != Phase.DONE
 
@@ -69,12 +64,3 @@ def may_run_again(parent: Records) -> bool:
 def failure_of(record: Record) -> tuple[str, str]:
     """The reason and the detail of `HandoffFailed`, for a record that has ended badly."""
     return str(record.reason or record.status), record.detail.partition("\n")[0]
-
-
-def _replays(child: Records) -> list[int]:
-    """When an operator gave the child another chance, here or in the service that runs it."""
-    times = [e.at for record in child if record for e in record.history if e.what == "replayed"]
-    mirror = child.consumer
-    if isinstance(mirror, Execution) and mirror.remote_generation:
-        times.append(mirror.due_at)
-    return times

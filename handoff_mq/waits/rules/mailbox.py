@@ -47,7 +47,7 @@ class Mailbox(NamedTuple):
 
 
 class Signal(NamedTuple):
-    """What holds the place of one name: a value, or the mark of a timeout."""
+    """What is stored under one signal's name: a value, or the mark of a timeout."""
 
     name: str
     token: int

@@ -27,7 +27,10 @@ class Why(StrEnum):
 
 
 class Nudge(Chore, frozen=True):
-    """A child that ends leaves one, so that siblings never contend for their parent's row."""
+    """Says to look at one handoff.
+
+    A child that ends only inserts one, so that siblings never contend for their parent's row.
+    """
 
     handoff: str
     since: int

@@ -10,7 +10,7 @@ import pytest
 from handoff_mq import HandoffFailed, current
 from handoff_mq.limits import limiter
 from handoff_mq.ordering import tenant_places
-from handoff_mq.waits import idling, lending
+from handoff_mq.waits import lending
 from tests.shared.waits.test_idle_handlers import Gauge
 from tests.support.waiting import failure, result, until
 
@@ -93,7 +93,7 @@ async def _by_polling(ask):
 
 @pytest.mark.parametrize("tool", [_with_a_heartbeat, _one_at_a_time, _by_polling])
 async def test_a_tool_with_other_tasks_lets_its_child_run(mq, monkeypatch, tool):
-    monkeypatch.setattr(lending, "PATIENCE_MS", 500)
+    monkeypatch.setattr(lending, "_PATIENCE_MS", 500)
     channel, llm = mq.channel("c"), mq.limit("llm", concurrency=1)
 
     async def call(is_whole):
@@ -109,7 +109,7 @@ async def test_a_tool_with_other_tasks_lets_its_child_run(mq, monkeypatch, tool)
 
 
 async def test_work_that_lasts_until_a_child_ends_lets_that_child_run(mq, monkeypatch):
-    monkeypatch.setattr(idling, "PATIENCE_MS", 500)
+    monkeypatch.setattr(lending, "_PATIENCE_MS", 500)
     channel = mq.channel("c")
 
     @channel.consumer(per_tenant=1, max_attempts=1)

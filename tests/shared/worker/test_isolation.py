@@ -53,7 +53,7 @@ def register(mq, kind, name, fn, **limits):
 @pytest.mark.parametrize("kind", ["channel", "sink"])
 @pytest.mark.parametrize("lapses", [2, 3, 4])
 async def test_suspects_take_turns_beside_ordinary_work(mq, monkeypatch, kind, lapses):
-    monkeypatch.setattr(isolation, "_TURN_MS", NEVER if lapses == 2 else 0)
+    monkeypatch.setattr(isolation, "_ALONE_MS", NEVER if lapses == 2 else 0)
     monkeypatch.setattr(isolation, "_CALM_MS", 0)
     jobs = Jobs()
     one, another = (register(mq, kind, name, jobs) for name in ("one", "another"))
@@ -69,7 +69,7 @@ async def test_suspects_take_turns_beside_ordinary_work(mq, monkeypatch, kind, l
 
 
 async def test_long_jobs_that_were_killed_twice_run_together_after_one_turn(mq, monkeypatch):
-    monkeypatch.setattr(isolation, "_TURN_MS", 100)
+    monkeypatch.setattr(isolation, "_ALONE_MS", 100)
     channel = register(mq, "channel", "c", jobs := Jobs(), concurrency=4)
     handoffs = [await crashed(mq, channel, name, 2) for name in "abcde"]
     handoffs.append(await crashed(mq, channel, "thrice", 3))
@@ -81,7 +81,7 @@ async def test_long_jobs_that_were_killed_twice_run_together_after_one_turn(mq, 
 
 
 async def test_many_short_jobs_that_were_killed_twice_do_not_all_take_turns(mq, monkeypatch):
-    monkeypatch.setattr(isolation, "_TURN_MS", 1000)
+    monkeypatch.setattr(isolation, "_ALONE_MS", 1000)
     channel, running, most = mq.channel("c"), set(), []
 
     @channel.consumer
@@ -98,7 +98,7 @@ async def test_many_short_jobs_that_were_killed_twice_do_not_all_take_turns(mq, 
 
 
 async def test_a_last_run_has_only_company_that_never_crashed(mq, monkeypatch):
-    monkeypatch.setattr(isolation, "_TURN_MS", 0)
+    monkeypatch.setattr(isolation, "_ALONE_MS", 0)
     channel = register(mq, "channel", "c", jobs := Jobs())
     await crashed(mq, channel, "last", 4)
     async with inside.serving(mq, relay=False):
@@ -166,7 +166,7 @@ async def supervised(app, count, work):
 async def test_several_poisons_are_stopped_and_their_long_neighbours_are_not(app, mq, workers):
     app.write("""
         from handoff_mq.worker import isolation
-        isolation._TURN_MS = isolation._CALM_MS = 200
+        isolation._ALONE_MS = isolation._CALM_MS = 200
 
         @mq.channel("c").consumer(max_attempts=1)
         def handle(name):

@@ -104,7 +104,7 @@ async def test_a_kill_after_any_write_of_a_schedule_or_a_notice_loses_and_double
 
         async def position(self):  # the schedule began last June
             last = 1000 * int(time.mktime((time.gmtime().tm_year - 1, 6, 1, 0, 0, 0, 0, 0, 0)))
-            return await scheduler.schedules.read(self._repository, self._at(last))
+            return await scheduler.read(self._repository, self._at(last))
 
         Repository._write_batch, scheduler.Scheduler.position = write, position
         mq.drain_sync()
