@@ -17,6 +17,7 @@ import uvloop
 from benchmarks.trial import conversation, empty_store
 from benchmarks.workloads import Conversation
 from handoff_mq import HandoffMQ
+from handoff_mq.records.queues import Queue
 from handoff_mq.store import make_store
 from integration import servers
 
@@ -61,7 +62,14 @@ class Traffic:
             reply = await method(store, *arguments, **options)
             rows = len(reply) if name == "claim" else 0
             if name == "write":
-                rows = len([1 for c in arguments[0] for p in c.puts if p.row.kind != "process"])
+                rows = len(
+                    [
+                        1
+                        for c in arguments[0]
+                        for p in c.puts
+                        if not Queue.named(p.row.queue).is_transient
+                    ]
+                )
             is_lazy = name == "claim" and not arguments[-1] and "Postgres" in type(store).__name__
             self.counts.update(trips=1, rows=rows, syncs=bool(rows) and not is_lazy)
             return reply

@@ -31,7 +31,7 @@ async def fill(mq):
     repository = mq._engine.repository()
     now = await repository.now()
     envelope = Envelope("0" * 32, "bench", "old", PayloadRef(bytes(32), 1, 1), now)
-    completed = Execution.accepted(envelope, now)._replace(status=ExecutionStatus.COMPLETED)
+    completed = Execution.accepted(envelope, now).changed(status=ExecutionStatus.COMPLETED)
     rows = to_row(Delivery(envelope, DeliveryStatus.DELIVERED, now, 1)), to_row(completed)
 
     def finished(number):

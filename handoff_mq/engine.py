@@ -35,7 +35,8 @@ from handoff_mq.store.borrowing import BorrowedRepository
 from handoff_mq.store.counters import Counters
 from handoff_mq.store.leases import LeaseKeeper
 from handoff_mq.store.lifeline import Detour, Lifeline
-from handoff_mq.store.port import Store, require_durable
+from handoff_mq.store.patience import Pulse
+from handoff_mq.store.port import OlderFormat, Store, require_durable
 from handoff_mq.store.repository import Repository
 from handoff_mq.store.sqlite.database import leave_files_whole
 from handoff_mq.telemetry.tracing import Tracer
@@ -154,12 +155,18 @@ class Engine:
 
         settings = self.settings
 
-        async def open_store() -> None:
+        async def open_store(pulse: Pulse) -> None:
             if not (self.creates_store or await store.exists()):
                 raise _no_store(settings)
             findings = [] if self.inspected else await store.inspect()
             require_durable(findings, allow_data_loss=settings.allow_data_loss)
-            await store.open()
+            try:
+                await store.open()
+            except OlderFormat as older:
+                from handoff_mq.store.migration import migrate
+
+                await migrate(settings, older, pulse.beat)
+                await store.open()
             if not self.inspected:
                 await keyring.register(store, self.payloads)
             self.inspected = True

@@ -15,7 +15,9 @@ from handoff_mq.store.port import Take
 from handoff_mq.store.postgres import bookmarks
 from integration import servers
 from integration.conftest import require
+from tests.released.checks import each_release
 from tests.support import inside
+from tests.support.apps import App
 from tests.support.callers import Kind
 from tests.support.servers import names_in, sql
 from tests.support.waiting import result, until
@@ -63,9 +65,8 @@ async def test_a_second_role_does_not_silently_get_a_second_store(make_mq, role,
 
 
 @pytest.mark.parametrize("has_its_own_store", [True, False])
-@pytest.mark.parametrize("made_by", ["today's release", "the first release"])
 async def test_a_second_role_that_names_the_schema_writes_there(
-    make_mq, role, db, namespace, has_its_own_store, made_by
+    make_mq, role, db, namespace, has_its_own_store
 ):
     a, b = f"{namespace}a", f"{namespace}b"
     owners = await role("a", f"CREATE SCHEMA AUTHORIZATION {a}")
@@ -75,14 +76,37 @@ async def test_a_second_role_that_names_the_schema_writes_there(
     if has_its_own_store:
         await make_mq(store=f"{url}?schema={b}").admin.migrate()
     shared = f"{url}?schema={a}&pgbouncer=true"  # so that every write goes through the function
-    if made_by == "the first release":
-        await db.execute(f'ALTER FUNCTION {a}.{namespace}_write SET search_path = "$user", public')
-        assert "ALTER FUNCTION" in (await faults(make_mq(store=shared)))["permissions"]
-        with pytest.raises(ConfigError, match="ALTER FUNCTION"):
-            await make_mq(store=shared).channel("c").send(1)
-        await make_mq(store=owners).admin.migrate()
     handoff = await make_mq(store=shared).channel("c").send(1)
     assert await db.fetchval(f"SELECT kind FROM {a}.{namespace}_records WHERE id = $1", handoff.id)
+
+
+@each_release
+@pytest.mark.parametrize("by", ["the owner", "a superuser"])
+async def test_a_migration_keeps_the_schema_the_owner_and_the_grants(
+    release, by, app, make_mq, role, db, namespace, store_url
+):
+    a, b = f"{namespace}a", f"{namespace}b"
+    owners = await role("a", f"CREATE SCHEMA AUTHORIZATION {a}")
+    url = await role("b", f"CREATE SCHEMA AUTHORIZATION {b}", f"GRANT USAGE ON SCHEMA {a} TO {b}")
+    with App(app.folder, store=owners, broker="embedded", namespace=namespace) as old:
+        old.environment["PYTHONPATH"] = release.unpack(app.folder)
+        old.write('mq.channel("c").send_sync(1, key="old")')
+        assert await old.exit_code(old.python("app.py")) == 0
+    await db.execute(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {a} TO {b}")
+    shared = f"{url}?schema={a}&pgbouncer=true"  # so that every write goes through the function
+
+    with pytest.raises(ConfigError, match="may not migrate it.*run handoff-mq migrate as the"):
+        await make_mq(store=shared).channel("c").send(1)
+    assert await db.fetchval(f"SELECT array_agg(version) FROM {a}.{namespace}_schema") == [1]
+    superusers = f"{store_url}?options=-csearch_path%3Dpublic,{a}"
+    assert await make_mq(store=owners if by == "the owner" else superusers).admin.migrate() == 2
+
+    for key, mq in ("old", make_mq(store=shared)), ("new", make_mq(store=owners)):
+        (channel := mq.channel("c")).consumer(lambda state: state + 1)
+        async with mq.running():
+            assert await result(await channel.send(1, key=key)) == 2
+    homes = f"SELECT schemaname, tableowner FROM pg_tables WHERE tablename LIKE '{namespace}%'"
+    assert list(map(tuple, await db.fetch(homes))) == [(a, a)] * 3
 
 
 async def test_doctor_names_the_grants_that_make_a_role_work(mq, make_mq, role, db, namespace):
@@ -179,7 +203,7 @@ async def test_claims_and_polls_skip_what_an_old_snapshot_keeps(
 ):
     store, dead = inside.repository(mq).store, 5000
     await db.execute(
-        f"INSERT INTO {namespace}_records SELECT n::text, 'consumer', 'live/a', n, n, 1, ''"
+        f"INSERT INTO {namespace}_records SELECT n::text, 'consumer', 'live/a', n, n, 1, '', 2"
         f" FROM generate_series(1, {dead}) AS n; DELETE FROM {namespace}_records"
     )
     await until_bookmarked(store)
@@ -222,7 +246,9 @@ async def test_a_row_committed_behind_the_bookmarks_is_not_missed(mq, make_mq, s
 async def test_drain_sees_a_row_behind_the_bookmarks(mq, snapshot, db, namespace):
     store = inside.repository(mq).store
     await until_bookmarked(store)
-    insert = f"INSERT INTO {namespace}_records VALUES ($1, 'consumer', 'live/a', $2, NULL, 1, '')"
+    insert = (
+        f"INSERT INTO {namespace}_records VALUES ($1, 'consumer', 'live/a', $2, NULL, 1, '', 2)"
+    )
     await db.execute(insert, "first", await store.now())
     await store.heads(Phase.LIVE)
     assert len(await store.claim([Take("live/a", "done/a", 5)], 2, 1)) == 1

@@ -38,12 +38,12 @@ class Admin:
         self._registry = engine.registry
 
     async def migrate(self) -> int:
-        """Create the schema if it is not there, and return its version."""
+        """Create the store, or bring one of an older format up to date. Returns its version."""
         await self._engine.repository().reach()
         return SCHEMA_VERSION
 
     def schema_sql(self) -> str:
-        """The statements that `migrate` runs, for a migration tool of your own."""
+        """The statements that create a new store, for a migration tool of your own."""
         settings = self._engine.settings
         if settings.store_kind == "redis":
             raise ConfigError("a Redis store has no SQL schema, and needs nothing created")

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from handoff_mq.admin.overview import overview
@@ -15,7 +16,7 @@ from handoff_mq.records.durations import describe
 from handoff_mq.remote.transit import make_transit
 from handoff_mq.settings import EMBEDDED, Settings, redact
 from handoff_mq.store import make_store
-from handoff_mq.store.port import SCHEMA_VERSION, Finding
+from handoff_mq.store.port import SCHEMA_VERSION, Finding, OtherFormat, ReadOnly, Store, is_refused
 from handoff_mq.store.repository import CurrentRepository
 
 _CLOCK_TOLERANCE_MS = 2000
@@ -45,16 +46,22 @@ async def examine(
 async def _guarded(subject: str, check: Callable[[], Awaitable[list[Check]]]) -> list[Check]:
     try:
         return await check()
+    except OtherFormat as error:
+        return [Check("schema", False, error.problem, error.fix)]
     except ConfigError as error:
-        if "schema version" in str(error):
-            return [Check("schema", False, *str(error).rsplit("; ", 1))]
         fix = f"correct the {subject}'s URL or credentials, or its user's permissions"
         return [Check(subject, False, str(error), fix)]
     except HandoffError as error:
         fix = f"start the {subject}, or correct its address"
-        if "default_transaction_read_only" in str(error):
+        if isinstance(error, ReadOnly):
             fix = "use the primary, and ALTER ROLE ... SET default_transaction_read_only = off"
         return [Check(subject, False, str(error), fix)]
+
+
+async def _open(store: Store) -> list[Check]:
+    """The store itself refuses an older format, and migrates nothing."""
+    await store.open()
+    return []
 
 
 def _verdict(subject: str, findings: list[Finding], otherwise: str) -> list[Check]:
@@ -77,18 +84,22 @@ class _Doctor:
             can = "could" if os.access(settings.sqlite_path.parent, os.W_OK) else "could not"
             problem = f"there is no file {settings.sqlite_path} yet, and this user {can} create it"
             return [Check("store", False, problem, "correct --store, or run handoff-mq migrate")]
-        # Not by the repository, whose first call creates the store.
+        # Not by the repository, whose first call creates or migrates the store.
         store = make_store(settings)
         try:
             is_there = await store.exists()
+            other_format = await _guarded("store", partial(_open, store)) if is_there else []
             risks = await store.inspect()
             findings = risks + await store.examine()
             difference = await store.now() - time.time() * 1000
         finally:
             await store.close()
-        schema = await _guarded("store", self._schema) if is_there else [self._no_store(findings)]
-        # If the store was refused for one of these, that finding says it better.
-        schema = [one for one in schema if not any(r.problem in one.finding for r in risks)]
+        if not is_there:
+            schema = [self._no_store(findings)]
+        elif other_format or is_refused(risks, allow_data_loss=settings.allow_data_loss):
+            schema = other_format  # a risk has a line of its own
+        else:
+            schema = await _guarded("store", self._schema)
         clock = f"the store's clock is {describe(abs(difference))} from this machine's"
         is_far = abs(difference) > _CLOCK_TOLERANCE_MS
         return [

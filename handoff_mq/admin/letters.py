@@ -18,7 +18,7 @@ from handoff_mq.errors import ConfigError
 from handoff_mq.records import durations
 from handoff_mq.records.durations import Duration, to_datetime
 from handoff_mq.records.names import shown
-from handoff_mq.records.queues import Phase, live_prefix
+from handoff_mq.records.queues import Phase, queue_prefix
 from handoff_mq.records.records import RECORD_KINDS, Record
 from handoff_mq.records.status import DeliveryStatus, Kind, Reason
 from handoff_mq.store.repository import Repository
@@ -106,7 +106,7 @@ async def unknown(
     repository: Repository, channel: str | None, limit: int | None
 ) -> list[DeadLetter]:
     """The unknown deliveries, oldest first. Each queue is read until it has given `limit`."""
-    survey = await repository.survey(live_prefix(Kind.DELIVERY, DeliveryStatus.UNKNOWN))
+    survey = await repository.survey(queue_prefix(Kind.DELIVERY, DeliveryStatus.UNKNOWN))
     # By id, since a reconcile function may move a delivery that we have read into a later page.
     found: dict[str, DeadLetter] = {}
     for queue in sorted(queue for queue in survey.heads if channel in (None, queue.channel)):

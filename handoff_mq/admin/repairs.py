@@ -124,7 +124,7 @@ async def discard(records: Records, now: int) -> Change | None:
 
 async def mark_delivered(records: Records, now: int) -> Change | None:
     delivery = _unknown_delivery(records)
-    return delivery and change(delivery, delivery.delivered(now, _CONFIRMED))
+    return change(delivery, delivery.delivered(now, _CONFIRMED)) if delivery else None
 
 
 def resend(signer: Signer, registry: Registry, extend_ms: int | None) -> Plan:
@@ -136,7 +136,7 @@ def resend(signer: Signer, registry: Registry, extend_ms: int | None) -> Plan:
         returned = delivery.returned(now, _RESENT)
         envelope = _extended(delivery.envelope, now, extend_ms)
         if envelope.deadline != delivery.envelope.deadline:
-            returned = returned._replace(envelope=_signed(signer, delivery, envelope))
+            returned = returned.changed(envelope=_signed(signer, delivery, envelope))
         return change(delivery, returned)
 
     return plan
@@ -276,7 +276,7 @@ def _will_be_refreshed(record: Record, registry: Registry) -> bool:
     """Whether a worker would refresh it. Without the consumer here, we assume it has a refresh."""
     channel = record.envelope.channel
     has_refresh = channel in registry.refreshers or channel not in registry.consumers
-    replayed = record._replace(refreshes=0) if isinstance(record, Execution) else record
+    replayed = record.changed(refreshes=0) if isinstance(record, Execution) else record
     return why_no_refresh(replayed, has_refresh=has_refresh) is None
 
 

@@ -72,14 +72,14 @@ async def rewind(
     stored = keys_of(execution, entries) + (possible_keys(execution) if damage else [])
     drops = set(stored) - set(keys_of(execution, kept))
     if drops or len(checkpoints) < len(execution.checkpoints):
-        execution = execution._replace(stream=None)  # so that what runs again is retracted
+        execution = execution.changed(stream=None)  # so that what runs again is retracted
     positions = {entry.position for entry in kept}
     last = max([execution.position, *positions])
     dropped = [entry for entry in entries if entry.position not in positions]
     # A wait that is given up asks anew, so its old answer and its old prompt go with it.
     given_up = _wait_names(dropped)
     drops |= {signal_key(execution.envelope.id, name) for name in given_up}
-    return execution._replace(
+    return execution.changed(
         checkpoints=checkpoints,
         waits=tuple(wait for wait in execution.waits if wait.name not in given_up),
         entries=counted(kept),

@@ -100,7 +100,9 @@ class Explainer:
     def _of_work(self, work: Execution) -> str:
         waits = ", and for ".join(map(_wait, work.waits[:_MOST_WAITS]))
         waits += f", and for {len(work.waits) - _MOST_WAITS} more" * (len(work.waits) > _MOST_WAITS)
-        if work.status == "suspended" and (work.due_at > self.now or work.remote):
+        if work.status == "suspended" and (
+            work.is_dormant or work.remote or work.due_at > self.now
+        ):
             return f"waiting for {waits or 'something'}"
         if work.remote:
             return f"another service has it, and last said that it was {work.status}"

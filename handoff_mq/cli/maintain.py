@@ -26,7 +26,7 @@ Retention = Annotated[
 @app.command()
 @with_groups
 def migrate(sql: Sql = False, target: Target = GROUP) -> None:
-    """Create the schema. First use does this too."""
+    """Create the store, or bring an older one up to date. First use does this too."""
     mq = target.mq()
     if sql:
         return print(mq.admin.schema_sql(), end="")

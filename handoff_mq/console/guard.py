@@ -21,7 +21,7 @@ from handoff_mq.store import notes
 from handoff_mq.store.repository import CurrentRepository
 
 _SESSION_SECONDS = 12 * 3600
-_SIGNED_OUT = board(stored.SIGNED_OUT_BOARD)
+_SIGNED_OUT = board(stored.SIGNED_OUT_CELL)
 _COOKIE = "handoff_mq_console"
 _OWN_PAGE = re.compile(r"/(?!sign-)[a-z]")
 """Where a sign-in may lead. `//` would be another site."""

@@ -213,7 +213,7 @@ class Attempt:
     def _make_steps(self) -> Steps:
         payloads, entries = self.outbox.payloads, self.entries
         envelope = self.lease.record.envelope
-        shelf = Shelf(pool_id(envelope.subject, envelope.id), self.outbox.audience.may_share)
+        shelf = Shelf(pool_id(envelope.subject, envelope.id))
         for listing in (self._listing, *(entry.listing for entry in entries)):
             if listing.entries:
                 shelf.keep(listing)
@@ -312,11 +312,6 @@ class Attempt:
                 self._steps.has_clean_up = True
                 self.progress.require_uninterrupted()
             await self._steps.setbacks.go_on(self._steps.origin().branch, f"a send to {channel}")
-
-    async def open_shelf(self) -> None:
-        """Finds out whether sends may share chunks. Staging does no I/O, so it cannot ask."""
-        if self._listing.entries or any(entry.listing.entries for entry in self.entries):
-            await self.progress.shelf.open()
 
     async def complete(self, value: Any, access: Access) -> None:
         if not self._has_returned:

@@ -36,7 +36,7 @@ async def end_attempt(
         if isinstance(record, Execution):
             drops = keys_of(record, forgotten)
             again = reruns(record.reruns, forgotten, kept)
-            record = record._replace(entries=record.entries - len(forgotten), reruns=again)
+            record = record.changed(entries=record.entries - len(forgotten), reruns=again)
         ended = decide(record, outcome, policy, lease.clock.now())
         lease.expects_change = True
         if await lease.repository().move(running, ended, budget, parts, drops):

@@ -122,7 +122,7 @@ class PublisherCall:
             # A failed call may be corrected, but not on top of its steps, or as someone else's.
             if owner or (difference and running.entries):
                 raise KeyConflict(envelope.channel, key, owner or difference)
-            running = running._replace(arguments=self._stored_arguments(made))
+            running = running.changed(arguments=self._stored_arguments(made))
             async with Patience(repository):
                 index = member(running.envelope.subject, envelope.id)
                 is_ours = await repository.move(records.publisher, running, BRIEF, index)

@@ -14,7 +14,6 @@ from handoff_mq.payloads.packed import Packed
 from handoff_mq.payloads.pools import Shelf, privately
 from handoff_mq.records.envelope import Envelope
 from handoff_mq.records.names import derive_id, new_id
-from handoff_mq.records.stored import WAITS_ABILITY
 from handoff_mq.records.subjects import holdings
 from handoff_mq.state.schema import Encoded
 from handoff_mq.steps.open_steps import current_step
@@ -54,10 +53,7 @@ def shelf_for(attempt: Attempt, route: Route, options: Options) -> Shelf | None:
 
 async def build_on(attempt: Attempt, child: Envelope, result: Listing) -> None:
     """Lets sends share the chunks of a child's result, which stay while the parent may run."""
-    if (
-        child.subject == attempt.lease.record.envelope.subject
-        and await attempt.progress.shelf.open()
-    ):
+    if child.subject == attempt.lease.record.envelope.subject:
         attempt.progress.shelf.keep(result)
 
 
@@ -72,10 +68,10 @@ async def pack(
         subject = options.stored_subject(payloads.cipher, attempt.lease.record.envelope.subject)
         to = Sending(route, id_, subject, options.order, HANDLER)
         return await attempt.outbox.sharing.pack(encoded, to)
-    if not ((shelf := shelf_for(attempt, route, options)) and await shelf.open()):
+    if not (shelf := shelf_for(attempt, route, options)):
         return await payloads.pack(encoded)
     running = attempt.lease.record
-    if not running.needs & WAITS_ABILITY:
+    if not running.has_waited:
         return await payloads.pack(encoded, shelf.adding_if_met)
     if attempt.stocked_at != running.position:  # it may have asked before it was suspended
         attempt.stocked_at = running.position

@@ -130,7 +130,7 @@ class Emitter:
             stream, batch = stream.after(pending[at : at + most])
             key = events.batch_key(record.envelope.id, stream.batches)
             parts[key] = self._payloads.seal(key, batch)
-        return record._replace(stream=stream) if parts else record, parts
+        return record.changed(stream=stream) if parts else record, parts
 
     async def _flush(self) -> None:
         while True:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from handoff_mq.brokers.port import Address, Transport
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.concurrency.tasks import race
-from handoff_mq.records.queues import live_prefix
+from handoff_mq.records.queues import queue_prefix
 from handoff_mq.records.status import ExecutionStatus, Kind
 from handoff_mq.store.repository import Repository
 from handoff_mq.worker.dispatcher import Dispatcher
@@ -73,7 +73,7 @@ class Intake:
 
     async def _waiting(self) -> int:
         """Counts what this worker could start now, so retries and newer versions do not count."""
-        prefix = live_prefix(Kind.CONSUMER, ExecutionStatus.WAITING, self._address.name)
+        prefix = queue_prefix(Kind.CONSUMER, ExecutionStatus.WAITING, self._address.name)
         now, heads, _ = await self._repository.survey(prefix, ENDLESS)
         queues = list(filter(self._dispatcher.admission.target, heads))
         return sum(await self._repository.count(queues, now, LONG_INBOX, ENDLESS))

@@ -83,7 +83,7 @@ def take_back(envelope: Envelope, records: Records, now: int) -> Delivery | None
             "the deadline passed while it was in the broker, and no receipt has come; "
             "that is no proof that it did not run, and a receipt would overrule this"
         )
-        return delivery._replace(exports=1).dead(now, Reason.EXPIRED, detail)
+        return delivery.changed(exports=1).dead(now, Reason.EXPIRED, detail)
     return delivery.exported().returned(now, "the broker dead-lettered it", delay=1000)
 
 

@@ -9,7 +9,7 @@ from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.records import stored
 from handoff_mq.records.cells import FOR_GOOD_MS, Cell
 from handoff_mq.records.names import derive_id
-from handoff_mq.records.queues import Queue, live_prefix
+from handoff_mq.records.queues import Queue, queue_prefix
 from handoff_mq.records.rows import ABSENT
 from handoff_mq.records.status import Kind
 from handoff_mq.store import cells, presence
@@ -22,11 +22,11 @@ _PAUSED = None
 
 
 def is_pause(queue: Queue) -> bool:
-    return queue.kind is Kind.PROCESS and queue.status == stored.PAUSES_BOARD
+    return queue.kind is Kind.CELL and queue.status == stored.PAUSES_CELL
 
 
 def board(channel: str) -> Queue:
-    return Queue.of(Kind.PROCESS, stored.PAUSES_BOARD, channel)
+    return Queue.of(Kind.CELL, stored.PAUSES_CELL, channel)
 
 
 def among(heads: Mapping[Queue, int]) -> dict[str, int]:
@@ -35,7 +35,7 @@ def among(heads: Mapping[Queue, int]) -> dict[str, int]:
 
 
 async def read(repository: Repository) -> dict[str, int]:
-    return among((await repository.survey(live_prefix(Kind.PROCESS, stored.PAUSES_BOARD))).heads)
+    return among((await repository.survey(queue_prefix(Kind.CELL, stored.PAUSES_CELL))).heads)
 
 
 async def set_paused(repository: Repository, channel: str, is_paused: bool) -> bool:
@@ -43,7 +43,7 @@ async def set_paused(repository: Repository, channel: str, is_paused: bool) -> b
 
     Returns False if it was so already.
     """
-    cell = Cell(board(channel), derive_id("", stored.PAUSES_BOARD, channel))
+    cell = Cell(board(channel), derive_id("", stored.PAUSES_CELL, channel))
     is_news = await cells.update(repository, cell, lambda _: _PAUSED if is_paused else 0, empty=0)
     if is_news:  # an erasure wakes nobody by itself
         repository.wakeups.written([cell.put(_PAUSED, await repository.now(), ABSENT).row])

@@ -17,7 +17,7 @@ from handoff_mq.records.queues import IN_ORDER
 from handoff_mq.records.records import Record
 from handoff_mq.records.status import ExecutionStatus
 from handoff_mq.store.repository import Repository
-from handoff_mq.waits.rules.awaited import WaitKind, is_never, wake_time
+from handoff_mq.waits.rules.awaited import WaitKind, wake_time
 
 _LARGEST_READ = 500
 
@@ -73,7 +73,7 @@ def awaited_by(execution: Execution) -> _Needs:
     waits, is_suspended = execution.waits, execution.queue.is_local(ExecutionStatus.SUSPENDED)
     if not (is_suspended or execution.is_idle) or execution.is_winding_up:
         return []
-    if "" in execution.awaited or not is_never(wake_time(waits, 0)):
+    if "" in execution.awaited or wake_time(waits) is not None:
         return []
     if any(wait.kind == WaitKind.LIMIT for wait in waits):
         return []

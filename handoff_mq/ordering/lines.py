@@ -80,7 +80,7 @@ async def _rebuilt(repository: Repository, row: Row, damage: Refused) -> Line:
 
 
 def _is_in(record: Record, line_id: str, queue: Queue) -> bool:
-    if queue.lane == stored.TENANT_LANE:
+    if queue.stage == stored.TENANT_CELL:
         return record.place is Place.QUEUED and tenant_line(record.envelope) == line_id
     is_ours = record.kind is not Kind.PUBLISHER and order_line(record.envelope) == line_id
     return is_ours and record.place is not Place.JOINING and not has_left(record, line_id)

@@ -13,7 +13,7 @@ from handoff_mq.records.rows import ABSENT, Change
 from handoff_mq.store import looks
 from handoff_mq.store.repository import CurrentRepository
 
-_CELL = Cell.on(stored.ORDERED_BOARD)
+_CELL = Cell.on(stored.ORDERED_CELL)
 """It is due `FOR_GOOD_MS` after the time by which every sender has seen it."""
 
 

@@ -7,7 +7,6 @@ import math
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.retries import NONE
 from handoff_mq.errors import HandoffError
-from handoff_mq.records.stored import PAYLOADS_ABILITY
 from handoff_mq.settings import Settings
 from handoff_mq.store import presence
 from handoff_mq.store.repository import CurrentRepository
@@ -26,16 +25,8 @@ class Audience:
         self.consumed: set[str] | None = None
         """The channels that had a worker when we last looked; None if we could not tell."""
         self.next_look = -math.inf
-        self._is_up_to_date: bool | None = None
         self._settings = settings
         self._repository = repository
-
-    async def may_share(self, *, in_transaction: bool = False) -> bool:
-        """Chunks are shared only while every live worker can read shared chunks."""
-        is_first = self._is_up_to_date is None and not in_transaction
-        if is_first or ticks() > self.next_look:
-            await self.look(in_transaction=in_transaction)
-        return bool(self._is_up_to_date)
 
     async def look(self, *, in_transaction: bool) -> None:
         self.next_look = ticks() + _CACHE_MS
@@ -44,7 +35,6 @@ class Audience:
             async with asyncio.timeout(SECOND_CONNECTION_SECONDS if may_starve else None):
                 workers = await presence.live_workers(self._repository(), NONE)
             self.consumed = {channel for worker in workers for channel in worker.offers}
-            self._is_up_to_date = all(worker.abilities & PAYLOADS_ABILITY for worker in workers)
         except TimeoutError:
             log.debug("cannot tell whether anyone is listening: no connection is free")
             self.consumed, self.next_look = None, ticks() + _SECOND_CONNECTION_PAUSE_MS

@@ -11,7 +11,7 @@ from handoff_mq.payloads.chunks import CHUNKED_FROM, NO_LISTING, Listing
 from handoff_mq.payloads.packed import Packed, Role
 from handoff_mq.payloads.rules.encryption import Cipher
 from handoff_mq.payloads.rules.signing import Signer
-from handoff_mq.records import durations, stored, subjects
+from handoff_mq.records import durations, labels, subjects
 from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.durations import Duration
 from handoff_mq.records.envelope import TRAIL_LENGTH, Envelope, HeaderValue, PayloadRef
@@ -128,11 +128,9 @@ class Outgoing(NamedTuple):
             envelope = envelope._replace(sent_at=now, delay=due_at - now)
         if signer.has_keys or envelope.signature:
             envelope = signer.sign(envelope)
-        delivery = Delivery(envelope, DeliveryStatus.PENDING, due_at, new_token(), self.sink)
+        delivery = Delivery(envelope, DeliveryStatus.PENDING, due_at, new_token(), sink=self.sink)
         if settings.retention_ms > DEFAULT_RETENTION_MS:
-            delivery = delivery._replace(retention=settings.retention_ms)
-        if self.sink and envelope.is_fenced:
-            delivery = delivery._replace(needs=stored.PAYLOADS_ABILITY)
+            delivery = delivery.changed(retention=settings.retention_ms)
         if envelope.hops <= max_hops:
             return delivery.placed(Place.JOINING, now) if envelope.order else delivery
         chain = " -> ".join([*envelope.trail, envelope.channel])
@@ -146,9 +144,9 @@ class Outgoing(NamedTuple):
         return quarantined(self.envelope, now, Reason.KEY_CONFLICT, detail, *owner)
 
     def change(self, delivery: Delivery) -> Change:
-        """The write of a new delivery, with its state and the link from its parent."""
+        """The write of a new delivery, with its state, its labels and the link from its parent."""
         envelope = delivery.envelope
-        parts = self.packed.parts(envelope.id, Role.SENT)
+        parts = self.packed.parts(envelope.id, Role.SENT) | labels.parts(envelope)
         if envelope.parent:
             parts[envelope.parent, CHILD + envelope.id] = b""
         if envelope.subject:
@@ -195,6 +193,7 @@ def address(
     trail = (*parent.trail, parent.channel)[-TRAIL_LENGTH:]
     return envelope._replace(
         parent=parent.id,
+        root=parent.root or parent.parent or "",
         hops=parent.hops + 1,
         trail=trail,
         trace=parent.trace,
@@ -234,11 +233,10 @@ def with_options(
         envelope = envelope._replace(tenant=options.tenant)
     if options.order:
         envelope = envelope._replace(order=options.order, replaces=route.replaces)
-    if options.subject or envelope.subject or packed.cipher.key_id or packed.listing.pool:
+    if options.subject or envelope.subject or packed.cipher.key_id:
         envelope = envelope._replace(
             subject=options.stored_subject(packed.cipher, envelope.subject),
             key_id=packed.cipher.key_id,
-            is_fenced=envelope.checkpoint.version < stored.FENCEABLE_VERSIONS,
         )
     if settings.transit and not route.is_sink:
         envelope = envelope._replace(sender=settings.service)

@@ -4,12 +4,11 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from handoff_mq.concurrency.retries import NONE, RetryBudget
 from handoff_mq.errors import HandoffError
 from handoff_mq.outbox.access import Access, Direct
-from handoff_mq.outbox.audience import SECOND_CONNECTION_SECONDS, Audience
+from handoff_mq.outbox.audience import SECOND_CONNECTION_SECONDS
 from handoff_mq.outbox.route import Route
 from handoff_mq.payloads import pools
 from handoff_mq.payloads.chunks import DIGEST_BYTES, Listing, Piece
@@ -47,7 +46,6 @@ class Sharing:
     _settings: Settings
     _repository: CurrentRepository
     _payloads: Payloads
-    _audience: Audience
 
     def stays_here(self, route: Route) -> bool:
         """With a transit, a state may be for another service, which gets a whole copy."""
@@ -60,10 +58,9 @@ class Sharing:
             pool = pools.pool_id(to.subject, to.route.name, to.order)
         elif to.chain and to.chain.has_met(pieces):
             pool = to.chain.pool
-        shelf = Shelf(pool, partial(self._audience.may_share, in_transaction=in_transaction))
-        if not (pool and self.stays_here(to.route) and await shelf.open()):
+        if not (pool and self.stays_here(to.route)):
             return await payloads.pack(encoded, pieces=pieces)
-        pins: list[PartKey] = []
+        shelf, pins = Shelf(pool), list[PartKey]()
         may_starve = in_transaction and self._settings.store_kind == "postgres"
         try:
             async with asyncio.timeout(SECOND_CONNECTION_SECONDS if may_starve else None):

@@ -65,7 +65,7 @@ class Outbox:
         self._metrics = self._counters.metrics
         self.audience = Audience(self._settings, self._repository)
         self.ordered = OrderedChannels(self._repository)
-        self.sharing = Sharing(self._settings, self._repository, self.payloads, self.audience)
+        self.sharing = Sharing(self._settings, self._repository, self.payloads)
         self.sent_ids: list[str] | None = None
         """A `Sandbox` learns from it the order of the sends within one millisecond."""
 

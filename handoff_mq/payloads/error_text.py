@@ -4,31 +4,29 @@ Only that text is touched. So a process with no key can still read a record and 
 """
 
 import base64
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import cbor2
+from msgspec.structs import astuple, replace
 
 from handoff_mq.errors import MissingKey
 from handoff_mq.payloads.rules.encryption import Cipher
 from handoff_mq.records import cbor, stored
+from handoff_mq.records.execution import Execution
 from handoff_mq.records.obituaries import Obituary
-from handoff_mq.records.records import RECORD_KINDS
+from handoff_mq.records.queues import Queue
+from handoff_mq.records.records import RECORD_KINDS, Record, from_row, to_row
 from handoff_mq.records.rows import Change, Put, Row
 from handoff_mq.records.status import ERASED, Refused
 from handoff_mq.store.port import Store
 from handoff_mq.waits.rules.mailbox import MAILBOXES
 
 _MARK = "(encrypted; reading it needs encryption_keys)\n"
-_HAS_MARK = re.compile(re.escape(_MARK.encode()))
-_HAS_TEXT = re.compile(rb"detail|history|result_error|waits|cancel|ending|failed_step|reruns")
 _OUR_OWN_WORDS = ("dead", "suspended", "receipt")
 """The events whose details are only a reason, a status or names."""
-_DETAIL, _PROBLEM = stored.EVENT.index("detail"), stored.WAIT.index("problem")
-_IN_TRAILER = {"cancel": stored.CANCEL.index("reason"), "ending": stored.ENDING.index("detail")}
 
 Convert = Callable[[str, Any], Any]
 """From a handoff's id and a text."""
@@ -56,48 +54,47 @@ def encrypted(cipher: Cipher, change: Change) -> Change:
     if not cipher.key_id:
         return change
     convert = partial(encrypt_text, cipher)
-    puts = [Put(_converted(row, _HAS_TEXT, convert), expect) for row, expect in change.puts]
-    return change._replace(puts=puts)
+    return change._replace(puts=[Put(_converted(row, convert), old) for row, old in change.puts])
 
 
-def _converted(row: Row, sign: re.Pattern[bytes], convert: Convert) -> Row:
+def _converted(row: Row, convert: Convert) -> Row:
     """A damaged row passes as it is, for its reader to report."""
     with suppress(Refused, AttributeError, LookupError, TypeError):
-        if row.kind in RECORD_KINDS:
-            if sign.search(row.body):
-                return row._replace(body=_record(row.body, partial(convert, row.id)))
+        if row.kind in RECORD_KINDS and row.body:
+            record = from_row(row)
+            if texts := _texts(record, partial(convert, row.id)):
+                return row._replace(body=to_row(record.changed(**texts)).body)
         elif row.queue == MAILBOXES.name:
             if cancel := (fields := cbor.loads(row.body)).get(stored.CANCEL_KEY):
                 cancel[0] = convert(row.id, cancel[0])
                 return row._replace(body=cbor2.dumps(fields))
-        elif f"/{stored.OBITUARY_BOARD}" in row.queue and row.kind == "process":
-            facts, at = cbor.loads(row.body), Obituary.__struct_fields__.index("detail")
-            facts[at] = convert(facts[0], facts[at])
-            return row._replace(body=cbor2.dumps(facts))
+        elif Queue.named(row.queue).stage == stored.OBITUARY_CHORE:
+            obituary = Obituary(*cbor.loads(row.body))
+            obituary = replace(obituary, detail=convert(obituary.id, obituary.detail))
+            return row._replace(body=cbor2.dumps(astuple(obituary)))
     return row
 
 
-def _record(body: bytes, convert: Callable[[Any], Any]) -> bytes:
-    fields, rest = cbor.loads_first(body)
-    if "detail" in fields:
-        fields["detail"] = convert(fields["detail"])
-    if error := fields.get("result_error"):
-        error[1:] = map(convert, error[1:])
-    for event in fields.get("history", ()):
-        if event[1] not in _OUR_OWN_WORDS:
-            event[_DETAIL] = convert(event[_DETAIL])
-    if _HAS_TEXT.search(rest):
-        trailer, rest = cbor.loads_first(rest)
-        for wait in trailer.get("waits", ()):
-            wait[_PROBLEM] = convert(wait[_PROBLEM])
-        for key in _IN_TRAILER.keys() & trailer.keys():
-            trailer[key][_IN_TRAILER[key]] = convert(trailer[key][_IN_TRAILER[key]])
-        if "failed_step" in trailer:
-            trailer["failed_step"] = convert(trailer["failed_step"])
-        if "reruns" in trailer:
-            trailer["reruns"] = list(map(convert, trailer["reruns"]))
-        rest = cbor2.dumps(trailer) + rest
-    return cbor2.dumps(fields) + rest
+def _texts(record: Record, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """Those of the record's fields that hold the application's text, converted."""
+    fields: dict[str, Any] = {
+        "detail": convert(record.detail),
+        "history": tuple(
+            one if one.what in _OUR_OWN_WORDS else one._replace(detail=convert(one.detail))
+            for one in record.history
+        ),
+    }
+    if isinstance(record, Execution):
+        error, cancel, ending = record.result_error, record.cancel, record.ending
+        fields |= {
+            "result_error": [*error[:1], *map(convert, error[1:])],
+            "waits": tuple(one._replace(problem=convert(one.problem)) for one in record.waits),
+            "cancel": cancel and cancel._replace(reason=convert(cancel.reason)),
+            "ending": ending and ending._replace(detail=convert(ending.detail)),
+            "failed_step": convert(record.failed_step),
+            "reruns": tuple(map(convert, record.reruns)),
+        }
+    return {name: value for name, value in fields.items() if value}
 
 
 class EncryptingStore:
@@ -113,8 +110,9 @@ class EncryptingStore:
             return found
 
         async def rows(*args: Any, **kwargs: Any) -> list[Row]:
-            convert = partial(_decrypt_text, self._cipher)
-            return [_converted(row, _HAS_MARK, convert) for row in await found(*args, **kwargs)]
+            convert, mark = partial(_decrypt_text, self._cipher), _MARK.encode()
+            read = await found(*args, **kwargs)
+            return [_converted(row, convert) if mark in row.body else row for row in read]
 
         return rows
 

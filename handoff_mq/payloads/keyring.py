@@ -32,7 +32,7 @@ from handoff_mq.store.port import Store
 
 log = logging.getLogger("handoff_mq")
 
-_RING, _SIGNERS = Cell.on(stored.KEYS_BOARD), Cell.on(stored.SIGNING_BOARD)
+_RING, _SIGNERS = Cell.on(stored.KEYS_CELL), Cell.on(stored.SIGNING_CELL)
 
 Read = Callable[[Sequence[str]], Awaitable[list[Row]]]
 _Ring = dict[bytes, dict[bytes, bytes]]

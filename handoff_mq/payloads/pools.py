@@ -8,7 +8,7 @@ Four rules let writers and pruning work at once, with no lock and no count:
 3. A chunk's name ends in its writer's random tag, so a name that was given up is never used again.
 4. A pool that has anything in it has at least one sweep, the row by which pruning finds it.
 
-What one writer knows of a pool, and where it therefore puts the chunks of a new payload.
+A `Shelf` is what one writer knows of a pool.
 """
 
 import os
@@ -24,7 +24,7 @@ from handoff_mq.records.queues import Queue
 from handoff_mq.records.rows import Change, PartKey
 from handoff_mq.records.status import Kind, Refused
 
-SWEEPS = Queue.of(Kind.FOLLOW_UP, stored.MAILBOX_STATUS, "", stored.SWEEP_LANE)
+SWEEPS = Queue.of(Kind.CHORE, stored.SWEEP_CHORE)
 PIN_MS = 86_400_000
 """A pin goes with its send. This is for one whose sender has died or rolled back."""
 _SOURCES_OF_A_KIND = 2
@@ -117,22 +117,19 @@ def privately(pieces: Sequence[Piece]) -> Placing:
 
 
 class Shelf:
-    """It keeps everything private until it has been opened. Any thread may use it."""
+    """The chunks that one writer has seen, by which it decides where those of a new payload go.
 
-    def __init__(self, pool: str, may_share: Callable[[], Awaitable[bool]]) -> None:
+    Any thread may use it.
+    """
+
+    def __init__(self, pool: str) -> None:
         self.pool = pool
-        self.is_open = False
-        self._may_share = may_share
         self._entries: dict[bytes, bytes] = {}
         """By digest, the pool's chunks that are certain to stay."""
         self._sound: set[bytes] = set()
         self._seen: set[bytes] = set()
         """The digests of all that it has met, in the pool or not."""
         self._tag = os.urandom(TAG_BYTES - 1) + b"\1"
-
-    async def open(self) -> bool:
-        self.is_open = self.is_open or await self._may_share()
-        return self.is_open
 
     def keep(self, listing: Listing) -> None:
         """For a payload of this handoff that has been verified or written."""
@@ -150,14 +147,14 @@ class Shelf:
                 self._sound.add(entry)
 
     def has_met(self, pieces: Sequence[Piece]) -> bool:
-        """Whether enough of them are known. From now on, all are."""
+        """Whether it has seen enough of these chunks to make sharing pay. It remembers them all."""
         has_met = _is_enough(pieces, self._seen) or _is_enough(pieces, self._entries)
         self._seen.update([piece.digest for piece in pieces])
         return has_met
 
     def adding(self, pieces: Sequence[Piece]) -> Placing:
-        """All go to the pool."""
-        return self._placing(pieces, self._tag) if self.is_open else privately(pieces)
+        """Puts every new chunk in the pool."""
+        return self._placing(pieces, self._tag)
 
     def adding_if_met(self, pieces: Sequence[Piece]) -> Placing:
         """A state that is like no other gains nothing from a pool, and keeps out of it."""
@@ -165,11 +162,11 @@ class Shelf:
 
     def borrowing(self, pieces: Sequence[Piece]) -> Placing:
         """For a payload that nothing will build on: its new chunks stay its handoff's own."""
-        is_worth_it = self.is_open and _is_enough(pieces, self._entries)
+        is_worth_it = _is_enough(pieces, self._entries)
         return self._placing(pieces, b"") if is_worth_it else privately(pieces)
 
     def extending(self, pieces: Sequence[Piece]) -> Placing:
-        """For a result that a parent will build on. It never opens a pool."""
+        """For a result that a parent will build on. It uses only a pool that has begun."""
         return self.adding(pieces) if _is_enough(pieces, self._entries) else privately(pieces)
 
     def _placing(self, pieces: Sequence[Piece], tag: bytes) -> Placing:

@@ -43,12 +43,3 @@ def loads_own(data: bytes) -> Any:
         return cbor2.loads(data, semantic_decoders=NO_TAGS, tag_hook=_refuse_tag)
     except cbor2.CBORDecodeError as error:
         raise Refused(Reason.UNDECODABLE, f"not valid CBOR: {error}") from error
-
-
-def loads_first(data: bytes) -> tuple[Any, bytes]:
-    """For our own records: the first item, and the bytes that follow it."""
-    stream = BytesIO(data)
-    try:
-        return cbor2.load(stream, semantic_decoders=NO_TAGS, tag_hook=_refuse_tag), stream.read()
-    except cbor2.CBORDecodeError as error:
-        raise Refused(Reason.UNDECODABLE, f"not valid CBOR: {error}") from error

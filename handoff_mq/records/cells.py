@@ -18,8 +18,8 @@ FOR_GOOD_MS = 100 * 365 * 86_400_000
 
 
 def board(name: str, channel: str = "") -> Queue:
-    """A queue that nobody claims from. Its cells are pruned when they are due."""
-    return Queue.of(Kind.PROCESS, name, channel)
+    """The queue of the cells of one name. Nobody claims from it."""
+    return Queue.of(Kind.CELL, name, channel)
 
 
 class Cell(NamedTuple):

@@ -8,7 +8,6 @@ do no harm. `store/chores.py` has the loop that does them.
 import cbor2
 import msgspec
 
-from handoff_mq.records import stored
 from handoff_mq.records.names import new_id, new_token
 from handoff_mq.records.queues import Queue
 from handoff_mq.records.rows import ABSENT, Put, Row
@@ -23,5 +22,5 @@ class Chore(msgspec.Struct, frozen=True, array_like=True):
         return Put(Row(new_id(), queue.kind, queue.name, due_at, None, new_token(), body), ABSENT)
 
 
-def queue(lane: str, channel: str = "") -> Queue:
-    return Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, channel, lane)
+def queue(name: str, channel: str = "") -> Queue:
+    return Queue.of(Kind.CHORE, name, channel)

@@ -1,7 +1,10 @@
 """The delivery machine: the outbox row. It knows nothing of how the work went."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from handoff_mq.records.envelope import Envelope
 from handoff_mq.records.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
@@ -9,7 +12,6 @@ from handoff_mq.records.names import new_token, printable
 from handoff_mq.records.queues import Queue, lane_for
 from handoff_mq.records.status import DeliveryStatus as S
 from handoff_mq.records.status import Kind, Place, Reason
-from handoff_mq.records.tuples import quick_replace
 
 _MOVES = {
     # Acceptance may outrun the confirm, or come after an expiry, and it always wins.
@@ -24,20 +26,21 @@ _MOVES = {
 }
 
 
-@quick_replace
-class Delivery(NamedTuple):
+class Delivery(Struct, frozen=True):
     """The record of getting one handoff to its receiver. Each move returns a new record."""
 
     envelope: Envelope
     status: S
     due_at: int
     token: int
+    place: Place | None = None
+    # The fields from here on are stored in the body, under these names.
     sink: bool = False
     is_quarantined: bool = False
     """A dead letter that stands for no handoff, and only keeps bytes that had nowhere to go."""
     reason: Reason | None = None
     detail: str = ""
-    history: Sequence[Event] = ()
+    history: tuple[Event, ...] = ()
     attempts: int = 0
     """Confirmed publishes, or calls of a sink."""
     failures: int = 0
@@ -56,9 +59,9 @@ class Delivery(NamedTuple):
     """The other services that sent it here, and want receipts."""
     postponements: int = 0
     """Times that its sink has raised `RetryAfter`."""
-    place: Place | None = None
-    needs: int = 0
-    """The abilities that a process must have to call its sink. Its lane holds them."""
+
+    def changed(self, **fields: Any) -> Self:
+        return replace(self, **fields)
 
     @property
     def kind(self) -> Kind:
@@ -69,10 +72,8 @@ class Delivery(NamedTuple):
         lane = ""
         if self.sink:
             lapses = self.lapses if self.status in (S.PENDING, S.SENDING) else 0
-            lane = lane_for(self.envelope.checkpoint.version, lapses, self.needs)
-        elif self.place:
-            lane = lane_for(1, 0, 0, self.place)  # sends of all versions must join in one queue
-        return Queue.of(Kind.DELIVERY, self.status, self.envelope.channel, lane, self.place)
+            lane = lane_for(self.envelope.checkpoint.version, lapses)
+        return Queue.of(Kind.DELIVERY, self.place or self.status, self.envelope.channel, lane)
 
     @property
     def expires_at(self) -> int | None:
@@ -81,14 +82,14 @@ class Delivery(NamedTuple):
 
     def placed(self, place: Place | None, due_at: int) -> Self:
         """Still pending."""
-        return self._replace(place=place, due_at=due_at, token=new_token())
+        return self.changed(place=place, due_at=due_at, token=new_token())
 
     def exported(self) -> Self:
-        return self._replace(exports=self.exports + 1) if self.envelope.sender else self
+        return self.changed(exports=self.exports + 1) if self.envelope.sender else self
 
     def sent(self, now: int, message_id: str) -> Self:
         """Keeps the token, so a receiver that read the record earlier can still accept it."""
-        return self._replace(
+        return self.changed(
             status=S.SENT, due_at=now, message_id=message_id, attempts=self.attempts + 1
         )
 
@@ -116,7 +117,7 @@ class Delivery(NamedTuple):
 
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")
-        cleared = self._replace(reason=None, detail="", failures=0, lapses=0, postponements=0)
+        cleared = self.changed(reason=None, detail="", failures=0, lapses=0, postponements=0)
         pending = cleared._move(S.PENDING, now, envelope=envelope, history=history)
         return pending.placed(Place.JOINING, now) if envelope.order else pending
 
@@ -133,9 +134,7 @@ class Delivery(NamedTuple):
     def call_failed(self, now: int, detail: str, max_attempts: int, first_backoff: int) -> Self:
         """A sink's call failed, and repeating it is safe."""
         failures = self.failures + 1
-        failed = self._replace(
-            failures=failures, history=noted(self.history, now, "failed", detail)
-        )
+        failed = self.changed(failures=failures, history=noted(self.history, now, "failed", detail))
         if failures >= max_attempts:
             return failed.dead(now, Reason.HANDLER_FAILED, detail)
         return failed._move(S.PENDING, now + backoff(first_backoff, failures))
@@ -153,4 +152,4 @@ class Delivery(NamedTuple):
         if status not in _MOVES[self.status]:
             raise RuntimeError(f"a delivery cannot go from {self.status} to {status}")
         changes["calling"] = calling
-        return self._replace(status=status, due_at=due_at, token=new_token(), place=None, **changes)
+        return self.changed(status=status, due_at=due_at, token=new_token(), place=None, **changes)

@@ -101,7 +101,7 @@ def decide(record: R, outcome: Outcome, policy: Policy, now: int) -> R:
             return _after_publisher(record, outcome, now)
         after = _after_handler(record, outcome, policy, now)
         is_tidy = outcome.is_tidy and after.status in OPEN
-        return after._replace(is_tidy=is_tidy, failed_step=outcome.failed_step or after.failed_step)
+        return after.changed(is_tidy=is_tidy, failed_step=outcome.failed_step or after.failed_step)
     if outcome.how is How.CANCELLED:
         return record.cancelled(now, _CHAIN_CANCELLED)
     if not record.sink:  # a relay records its own publishes, and leaves only its lapses to others
@@ -109,7 +109,7 @@ def decide(record: R, outcome: Outcome, policy: Policy, now: int) -> R:
     is_question = record.status is DeliveryStatus.UNKNOWN
     sent = (_after_question if is_question else _after_call)(record, outcome, policy, now)
     if sent.status is DeliveryStatus.UNKNOWN:  # the provider's "no" would be premature
-        return sent._replace(due_at=sent.due_at + outcome.lingers_ms)
+        return sent.changed(due_at=sent.due_at + outcome.lingers_ms)
     return sent
 
 
@@ -118,13 +118,13 @@ def _after_cancel(
 ) -> Execution:
     """Until its clean-up has run, it is tried again like any other."""
     if why == ERASED:
-        running = running._replace(undos=0, ending=None)
+        running = running.changed(undos=0, ending=None)
     elif running.entries and not outcome.is_tidy and outcome.how is not How.CANCELLED:
         if outcome.how is How.SUSPENDED:
             return running.handed_back(now, "it was cancelled as it suspended")
-        return _after_handler(running, outcome, policy, now)._replace(is_tidy=False)
+        return _after_handler(running, outcome, policy, now).changed(is_tidy=False)
     attempts = running.ended_attempts + outcome.was_called
-    return running.cancelled(now, why)._replace(ended_attempts=attempts)
+    return running.cancelled(now, why).changed(ended_attempts=attempts)
 
 
 def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: int) -> Execution:
@@ -141,19 +141,19 @@ def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: in
         case How.SUSPENDED:
             return running.suspended(now, outcome.waits)
         case How.CANCELLED:
-            uncounted = running.handed_back(now, "")._replace(history=running.history)
+            uncounted = running.handed_back(now, "").changed(history=running.history)
             return uncounted.cancelled(now, _CHAIN_CANCELLED)
         case How.POSTPONED if running.postponements >= _MOST_POSTPONEMENTS:
             return running.dead(now, Reason.HANDLER_FAILED, _TOO_OFTEN + detail)
         case How.POSTPONED:
-            counted = running._replace(postponements=running.postponements + 1, lapses=0)
+            counted = running.changed(postponements=running.postponements + 1, lapses=0)
             return counted.handed_back(now, detail.partition("\n")[0], outcome.delay_ms)
         case How.STOPPED:
             return running.handed_back(now, detail or "its worker stopped")
         case How.OUTAGE:
             return running.handed_back(now, detail, outcome.delay_ms or _OUTAGE_PAUSE_MS)
         case How.LAPSED:
-            lapsed = running._replace(lapses=running.lapses + _may_have_crashed(running))
+            lapsed = running.changed(lapses=running.lapses + _may_have_crashed(running))
             if is_crash_loop(lapsed.lapses):
                 return lapsed.dead(now, Reason.CRASH_LOOP, CRASH_LOOP_DETAIL)
             return lapsed.interrupted(now, "lease_lost", "its worker died or froze")
@@ -190,12 +190,12 @@ def _after_call(sending: Delivery, outcome: Outcome, policy: Policy, now: int) -
         case How.POSTPONED if sending.postponements >= _MOST_POSTPONEMENTS:
             return sending.dead(now, Reason.HANDLER_FAILED, _TOO_OFTEN + detail)
         case How.POSTPONED:
-            counted = sending._replace(postponements=sending.postponements + 1)
+            counted = sending.changed(postponements=sending.postponements + 1)
             return counted.returned(now, detail.partition("\n")[0], outcome.delay_ms)
         case How.STOPPED | How.LAPSED:
             has_lapsed = outcome.how is How.LAPSED
             why = "its worker died or froze" if has_lapsed else "its worker stopped"
-            cut_off = sending._replace(lapses=sending.lapses + has_lapsed)
+            cut_off = sending.changed(lapses=sending.lapses + has_lapsed)
             if is_open:
                 return cut_off.unknown(now, f"{why} during the call", policy.backoff_ms)
             if has_lapsed and is_crash_loop(cut_off.lapses):

@@ -11,6 +11,7 @@ import cbor2
 
 from handoff_mq.records import cbor, stored, wire
 from handoff_mq.records.names import CHANNEL_NAME, HANDOFF_ID, SERVICE_NAME
+from handoff_mq.records.status import Reason, Refused
 from handoff_mq.records.wire import ArrayLayout
 
 TRAIL_LENGTH = 12
@@ -34,6 +35,7 @@ NO_STATE = PayloadRef(b"", 0, 0)
 
 REFERENCE = ArrayLayout(PayloadRef, stored.REFERENCE)
 _VERSION = stored.REFERENCE.index("version")
+_FENCE = 10**9
 
 
 class _Fields(NamedTuple):
@@ -73,10 +75,12 @@ class _Fields(NamedTuple):
     key_id: bytes = b""
     """Names the data key of its state. Everything else of the handoff must be encrypted too."""
     is_fenced: bool = False
-    """The first release cannot handle it, and is shown a schema version that it does not know."""
+    """Version 0.2.0 added `_FENCE` to its schema version, and its signature covers that."""
     requests: Mapping[str, Any] = NOTHING
     """Signals and a cancel for the receiving service. Such an envelope is no send."""
     signature: bytes = b""
+    root: str = ""
+    """Its first ancestor, if that is not its parent."""
     unknown: Mapping[str, Any] = NOTHING
     """The fields of later releases, which the signature covers too."""
 
@@ -106,7 +110,7 @@ class Envelope(_Fields):
         if self.deadline is not None:  # 0 is a deadline too
             fields["deadline"] = self.deadline
         if any(optional := _optional_values(self)):
-            fields["checkpoint"][_VERSION] += stored.FENCE * self.is_fenced
+            fields["checkpoint"][_VERSION] += _FENCE * self.is_fenced
             fields.update(compress(zip(stored.ENVELOPE_OPTIONAL, optional, strict=True), optional))
         if self.unknown:
             fields.update(self.unknown)
@@ -120,7 +124,7 @@ class Envelope(_Fields):
         reference = fields["checkpoint"]
         if fields.get("fenced"):
             reference = [*reference]
-            reference[_VERSION] -= stored.FENCE
+            reference[_VERSION] -= _FENCE
         fields = {**fields, "checkpoint": REFERENCE.read(reference)}
         unknown = NOTHING
         if not _KNOWN.issuperset(fields):
@@ -157,7 +161,10 @@ class Envelope(_Fields):
 
 
 def _decode(encoded: bytes) -> Envelope:
-    envelope = Envelope.from_map(cbor.loads_own(encoded))
+    try:
+        envelope = Envelope.from_map(cbor.loads_own(encoded))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Refused(Reason.UNDECODABLE, f"the stored envelope is damaged: {error!r}") from error
     envelope._encoded = encoded
     return envelope
 
@@ -178,6 +185,7 @@ _TYPES: dict[str, type] = {
     "ttl": int,
     "delay": int,
     "parent": str,
+    "root": str,
     "hops": int,
     "trail": list,
     "headers": dict,

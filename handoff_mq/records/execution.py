@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from handoff_mq.events.rules import Stream
-from handoff_mq.records import stored
 from handoff_mq.records.envelope import Envelope, PayloadRef
 from handoff_mq.records.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
 from handoff_mq.records.names import new_token, printable
-from handoff_mq.records.queues import Queue, lane_for
+from handoff_mq.records.queues import CANCELLING, DORMANT, REMOTE_LANE, Queue, lane_for
 from handoff_mq.records.status import OPEN, Kind, Place, Reason
 from handoff_mq.records.status import ExecutionStatus as S
-from handoff_mq.records.tuples import quick_replace
 from handoff_mq.waits.rules.awaited import Awaited, wake_time
 
 KEPT_CHECKPOINTS = 3
@@ -19,6 +20,7 @@ KEPT_CHECKPOINTS = 3
 _ENDED_BADLY = (S.DEAD, S.CANCELLED, S.DISCARDED)
 _UNDONE_BY = (Reason.REJECTED, Reason.EXPIRED, Reason.HANDLER_FAILED)
 """Any other dead letter keeps what its steps did, until an operator discards it."""
+_ON_A_MOVE = {"place": None, "is_dormant": False}
 _MOVES = {
     S.WAITING: {S.WAITING, S.RUNNING, S.DEAD, S.CANCELLED},
     S.RUNNING: {S.RUNNING, S.WAITING, S.SUSPENDED, S.COMPLETED, *_ENDED_BADLY},
@@ -58,8 +60,7 @@ class Ending(NamedTuple):
     """Which undo an operator has given up, counted from the oldest; 0 for none."""
 
 
-@quick_replace
-class Execution(NamedTuple):
+class Execution(Struct, frozen=True):
     """The record of the work itself, over all its attempts. Each move returns a new record."""
 
     kind: Kind
@@ -67,9 +68,13 @@ class Execution(NamedTuple):
     status: S
     due_at: int
     token: int
+    place: Place | None = None
+    is_dormant: bool = False
+    """It is suspended with no timeout. Its `due_at` is when it was suspended."""
+    # The fields from here on are stored in the body, under these names.
     reason: Reason | None = None
     detail: str = ""
-    history: Sequence[Event] = ()
+    history: tuple[Event, ...] = ()
     created_at: int = 0
     started_at: int = 0
     ended_attempts: int = 0
@@ -81,7 +86,7 @@ class Execution(NamedTuple):
     needs_refresh: bool = False
     refreshed: PayloadRef | None = None
     """What stands in for the sent state after a refresh."""
-    checkpoints: Sequence[Saved] = ()
+    checkpoints: tuple[Saved, ...] = ()
     position: int = 0
     """The number of the last journal entry written."""
     entries: int = 0
@@ -96,13 +101,15 @@ class Execution(NamedTuple):
     remote: bool = False
     """It runs in another store. This record only mirrors the receipts."""
     remote_generation: int = 0
-    waits: Sequence[Awaited] = ()
+    waits: tuple[Awaited, ...] = ()
     """Its open waits. The journal has them too, so the record is sound without them."""
+    has_waited: bool = False
+    """It has begun a wait or been suspended, so it may have a mailbox, children or tickets."""
     suspended_at: int = 0
     cancel: Cancel | None = None
     stream: Stream | None = None
     """A summary of what it has emitted."""
-    starts: Sequence[int] = ()
+    starts: tuple[int, ...] = ()
     """When its last attempts before the one of `started_at` began. The history has their ends."""
     postponements: int = 0
     """Times that its handler has raised `RetryAfter`."""
@@ -110,7 +117,7 @@ class Execution(NamedTuple):
     """While it is called or running, it counts toward its tenant's `per_tenant`."""
     is_idle: bool = False
     """It is running, but only waits in memory."""
-    awaited: Sequence[str] = ()
+    awaited: tuple[str, ...] = ()
     """While it is idle: the ids whose `result()` it waits for, and "" if a wait has a timeout."""
     is_tidy: bool = False
     """Its last attempt has shown that a cancel would have nothing to clean up."""
@@ -119,26 +126,22 @@ class Execution(NamedTuple):
     ending: Ending | None = None
     failed_step: str = ""
     """The step that failed its last attempt. Its success starts `failures` again."""
-    reruns: Sequence[str] = ()
+    reruns: tuple[str, ...] = ()
     """Steps whose records were given up, and which may run again in front of a decision."""
     by_name_until: int = 0
     """The records up to this position are matched by name alone."""
     arguments: Mapping[str, bytes] | None = None
-    """The digests of what a publisher was called with. Earlier releases stored none."""
+    """The digests of what a publisher was called with. Format 1 stored none."""
     least_version: int = 0
     """Set by a worker that has found a record of that version, which it does not know."""
-    place: Place | None = None
-    needs: int = 0
-    """The abilities that a process must have to act on it. Its lane holds them."""
+
+    def changed(self, **fields: Any) -> Self:
+        return replace(self, **fields)
 
     @classmethod
     def accepted(cls, envelope: Envelope, now: int) -> Self:
         due_at = min(now, envelope.sent_at)  # so that the inbox keeps the order of sending
-        needs = stored.TURNS_ABILITY if envelope.tenant else 0
-        needs |= stored.PAYLOADS_ABILITY if envelope.is_fenced else 0
-        return cls(
-            Kind.CONSUMER, envelope, S.WAITING, due_at, new_token(), created_at=now, needs=needs
-        )
+        return cls(Kind.CONSUMER, envelope, S.WAITING, due_at, new_token(), created_at=now)
 
     @classmethod
     def called(cls, envelope: Envelope, lease_end: int) -> Self:
@@ -165,15 +168,16 @@ class Execution(NamedTuple):
 
     @property
     def queue(self) -> Queue:
-        lane = ""
+        stage, lane = self.place or str(self.status), ""
         if self.remote:
-            lane = stored.REMOTE_LANE
+            lane = REMOTE_LANE
         elif self.kind is Kind.CONSUMER and self.status in OPEN:
-            lane = lane_for(self.version, self.lapses, self.needs, self.place)
-        elif self.needs:
-            lane = lane_for(self.latest.version, 0, self.needs)
-        status = stored.CANCELLING if self.cancel and self.status is S.RUNNING else self.status
-        return Queue.of(self.kind, status, self.envelope.channel, lane, self.place)
+            lane = lane_for(self.version, self.lapses, bool(self.envelope.tenant))
+            if self.is_dormant:
+                stage = DORMANT
+            elif self.cancel and self.status is S.RUNNING:
+                stage = CANCELLING
+        return Queue.of(self.kind, stage, self.envelope.channel, lane)
 
     @property
     def expires_at(self) -> int | None:
@@ -182,8 +186,8 @@ class Execution(NamedTuple):
         if self.is_winding_up:
             return None
         # A wait is recorded work, after which a state is never refreshed.
-        has_waited = self.status is S.SUSPENDED and self.entries
-        return self.envelope.deadline if has_waited else self.envelope.expires_at
+        has_records = self.status is S.SUSPENDED and self.entries
+        return self.envelope.deadline if has_records else self.envelope.expires_at
 
     @property
     def is_winding_up(self) -> bool:
@@ -193,7 +197,7 @@ class Execution(NamedTuple):
     def placed(self, place: Place | None, due_at: int) -> Self:
         """Waiting, as it was or as it has just become by falling due."""
         waiting = self.woken(due_at) if self.status is S.SUSPENDED else self
-        return waiting._replace(place=place, due_at=due_at, token=new_token())
+        return waiting.changed(place=place, due_at=due_at, token=new_token())
 
     def in_order(self) -> Self:
         """For one that has not had its turn in this store: a replay, or another service's send."""
@@ -206,14 +210,14 @@ class Execution(NamedTuple):
 
     def recovered(self) -> Self:
         """It has got past its trouble, so that no longer counts against it."""
-        return self._replace(failures=0, postponements=0, failed_step="")
+        return self.changed(failures=0, postponements=0, failed_step="")
 
     def completed(self, now: int, **changes: Any) -> Self:
         return self._end(S.COMPLETED, now, **changes)
 
     def failed(self, now: int, detail: str, max_attempts: int, first_backoff: int) -> Self:
         failures, history = self.failures + 1, noted(self.history, now, "failed", detail)
-        failed = self._replace(failures=failures, history=history)
+        failed = self.changed(failures=failures, history=history)
         if failures >= max_attempts:
             return failed.dead(now, Reason.HANDLER_FAILED, detail)
         return failed._end(S.WAITING, now + backoff(first_backoff, failures))
@@ -235,7 +239,7 @@ class Execution(NamedTuple):
 
     def refused(self, now: int, reason: Reason, detail: str) -> Self:
         """Dead before the handler was called, so no attempt was made."""
-        return self.dead(now, reason, detail)._replace(ended_attempts=self.ended_attempts)
+        return self.dead(now, reason, detail).changed(ended_attempts=self.ended_attempts)
 
     def expired(self, now: int) -> Self:
         where = "suspended" if self.status is S.SUSPENDED else "in the inbox"
@@ -245,12 +249,14 @@ class Execution(NamedTuple):
     def suspended(self, now: int, waits: Sequence[Awaited]) -> Self:
         """It uses no attempt. Its worker has survived it, so earlier crashes no longer count."""
         history = noted(self.history, now, "suspended", ", ".join(w.label for w in waits[:10]))
-        changes = {"waits": tuple(waits), "suspended_at": now, "lapses": 0, "history": history}
-        needs = self.needs | stored.WAITS_ABILITY
-        return self._move(S.SUSPENDED, wake_time(waits, now), needs=needs, **changes)
+        marked = self.changed(has_waited=True, suspended_at=now, lapses=0, history=history)
+        return marked.still_suspended(waits)
 
     def still_suspended(self, waits: Sequence[Awaited]) -> Self:
-        return self._move(S.SUSPENDED, wake_time(waits, self.suspended_at), waits=tuple(waits))
+        """It is due at its first timeout, when a worker claims it as it would a retry."""
+        wake_at = wake_time(waits)
+        due_at = self.suspended_at if wake_at is None else wake_at
+        return self._move(S.SUSPENDED, due_at, waits=tuple(waits), is_dormant=wake_at is None)
 
     def woken(self, now: int) -> Self:
         return self._move(S.WAITING, now)
@@ -273,7 +279,7 @@ class Execution(NamedTuple):
 
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")
-        cleared = self._replace(reason=None, detail="", failures=0, lapses=0, refreshes=0)
+        cleared = self.changed(reason=None, detail="", failures=0, lapses=0, refreshes=0)
         changes = {"envelope": envelope, "history": history, "postponements": 0, "least_version": 0}
         return cleared._move(S.WAITING, now, **changes).in_order()
 
@@ -289,18 +295,18 @@ class Execution(NamedTuple):
         """It ends as it was about to. The undoing counts as no attempt."""
         assert self.ending is not None
         status, reason, detail, _ = self.ending
-        bare = self._replace(
+        bare = self.changed(
             ending=None, undos=0, reason=Reason(reason) if reason else None, detail=detail
         )
         if status == S.DEAD:
             ended = bare.dead(now, Reason(reason), detail)
         else:
             ended = bare.discarded(now) if status == S.DISCARDED else bare.cancelled(now, detail)
-        return ended._replace(ended_attempts=self.ended_attempts)
+        return ended.changed(ended_attempts=self.ended_attempts)
 
     def _undoing(self, now: int, ending: Ending) -> Self:
         history = noted(self.history, now, "undoing", ending.reason)
-        cleared = self._replace(reason=None, detail="", failures=0, lapses=0, postponements=0)
+        cleared = self.changed(reason=None, detail="", failures=0, lapses=0, postponements=0)
         cancel = self.cancel if ending.status == S.DEAD else None  # its clean-up has failed
         return cleared._end(S.WAITING, now, ending=ending, cancel=cancel, waits=(), history=history)
 
@@ -314,4 +320,4 @@ class Execution(NamedTuple):
             changes |= {"is_idle": False, "awaited": ()}
         if not self.remote:
             changes["revision"] = self.revision + 1
-        return self._replace(status=status, due_at=due_at, token=new_token(), place=None, **changes)
+        return self.changed(status=status, due_at=due_at, token=new_token(), **_ON_A_MOVE | changes)

@@ -7,7 +7,6 @@ facts, and a worker turns them into a send.
 from handoff_mq.records import stored
 from handoff_mq.records.cells import Cell
 from handoff_mq.records.chores import Chore
-from handoff_mq.records.names import derive_id
 from handoff_mq.records.queues import Queue
 from handoff_mq.records.records import from_row
 from handoff_mq.records.rows import Change, Put, Row
@@ -32,11 +31,11 @@ class Obituary(Chore, frozen=True):
 
 def declaration(channel: str) -> Cell:
     """By it, a worker tells other processes that the channel has `on_dead`."""
-    return Cell.on(stored.ON_DEAD_BOARD, channel)
+    return Cell.on(stored.ON_DEAD_CELL, channel)
 
 
 def board(channel: str) -> Queue:
-    return Queue.of(Kind.PROCESS, stored.OBITUARY_BOARD + derive_id("", channel)[:16])
+    return Queue.of(Kind.CHORE, stored.OBITUARY_CHORE, channel)
 
 
 def channel_of_death(put: Put) -> str | None:

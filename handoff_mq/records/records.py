@@ -12,8 +12,8 @@ from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.envelope import NO_STATE, Envelope
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import new_token
-from handoff_mq.records.queues import Phase, Queue
-from handoff_mq.records.rows import ABSENT, NO_PARTS, Change, Parts, Put, Row
+from handoff_mq.records.queues import DORMANT, Phase, Queue
+from handoff_mq.records.rows import ABSENT, NO_PARTS, SAME_BODY, Change, Parts, Put, Row
 from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind, Place, Refused
 from handoff_mq.remote.rules.follow_ups import QUESTIONS, REPORTS, FollowUp
 from handoff_mq.waits.rules.nudges import Nudge, Why
@@ -46,8 +46,11 @@ class Records(NamedTuple):
         return record if record and record.status == "dead" else None
 
 
-def to_row(record: Record) -> Row:
-    layout = bodies.DELIVERY if type(record) is Delivery else bodies.EXECUTION
+def _body_of(record: Record) -> bodies.Body[Any]:
+    return bodies.DELIVERY if type(record) is Delivery else bodies.EXECUTION
+
+
+def to_row(record: Record, body: bytes | None = None) -> Row:
     return Row(
         record.envelope.id,
         record.kind,
@@ -55,26 +58,28 @@ def to_row(record: Record) -> Row:
         record.due_at,
         record.expires_at,
         record.token,
-        layout.write(record),
+        _body_of(record).write(record) if body is None else body,
     )
 
 
 def from_row(row: Row) -> Record:
     """Raises `Refused` if the body is damaged."""
     queue = Queue.named(row.queue)
-    in_row = {
-        "status": queue.status,
-        "due_at": row.due_at,
-        "token": row.token,
-        "place": queue.place,
-    }
+    in_row = queue.status, row.due_at, row.token, queue.place
     if queue.kind is Kind.DELIVERY:
-        return Delivery(needs=queue.needs, **in_row, **bodies.DELIVERY.read(row.body))
-    return Execution(queue.kind, needs=queue.needs, **in_row, **bodies.EXECUTION.read(row.body))
+        envelope, fields = bodies.DELIVERY.read(row.body)
+        return Delivery(Envelope.decode(envelope), *in_row, *fields)
+    envelope, fields = bodies.EXECUTION.read(row.body)
+    return Execution(
+        queue.kind, Envelope.decode(envelope), *in_row, queue.stage == DORMANT, *fields
+    )
 
 
 def put(old: Record | None, new: Record) -> Put:
-    return Put(to_row(new), old.token if old else ABSENT)
+    if old is None:
+        return Put(to_row(new), ABSENT)
+    is_same = type(old) is type(new) is Delivery and bodies.DELIVERY.is_same(old, new)
+    return Put(to_row(new, SAME_BODY if is_same else None), old.token)
 
 
 def change(
@@ -82,7 +87,9 @@ def change(
 ) -> Change:
     """Replace `old`, as it was read, with `new`."""
     puts = put(old, new), *_follow_ups(old, new)
-    if new.needs or new.envelope.is_asked or new.envelope.order:
+    envelope = new.envelope
+    has_waited = isinstance(new, Execution) and new.has_waited
+    if has_waited or envelope.is_asked or envelope.order or envelope.tenant:
         puts += nudges(old, new)
     return Change(puts, parts, drops)
 
@@ -106,8 +113,7 @@ def nudges(old: Record | None, new: Record) -> tuple[Put, ...]:
     if envelope.is_asked and envelope.parent and is_parent_here and has_ended(new):
         why = Why.NEWS if has_succeeded(new) else Why.FAILURE
         found.append(Nudge(envelope.parent, new.due_at, why))
-    has_waited = new.needs & stored.WAITS_ABILITY
-    if execution and has_waited and old and old.status != new.status:
+    if execution and execution.has_waited and old and old.status != new.status:
         if new.status is ExecutionStatus.SUSPENDED:
             found.append(Nudge(envelope.id, execution.suspended_at, Why.SUSPENDED))
         elif is_cancelled(execution):
@@ -128,7 +134,7 @@ def _for_those_in_line(old: Record | None, new: Record) -> list[Put]:
     if envelope.order and (is_over or (old and old.status == "dead" and not new.place)):
         is_final = is_over and new.status != "dead"
         puts.append(Departure(order_line(envelope), envelope.id, is_final).put(new.due_at))
-    if new.needs and isinstance(new, Execution) and isinstance(old, Execution):
+    if isinstance(new, Execution) and isinstance(old, Execution):
         if old.is_counted and is_in_turn(old) and not is_in_turn(new):
             left = Departure(tenant_line(envelope), envelope.id, False)
             puts.append(left.put(0, vacancies(envelope.channel)))
@@ -172,7 +178,7 @@ def removal(row: Row) -> Change:
 
 def moved(record: Record, queue: Queue, due_at: int) -> Record:
     """The record as a store's own claim would leave it in `queue`."""
-    return record._replace(status=queue.status, due_at=due_at, token=new_token(), place=queue.place)
+    return record.changed(status=queue.status, due_at=due_at, token=new_token(), place=queue.place)
 
 
 def group(records: Iterable[Record]) -> dict[str, Records]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Row(NamedTuple):
-    """One record, follow-up or note, as a store holds it. The store never reads its body."""
+    """One record, chore or cell, as a store holds it. The store never reads its body."""
 
     id: str
     kind: str
@@ -26,6 +26,8 @@ def rows_of(found: Iterable[Iterable[Any]]) -> list[Row]:
 
 ABSENT = 0
 """The token of a row that does not exist."""
+SAME_BODY = b""
+"""In a put that replaces a row: the stored body stays, so a change of status alone sends none."""
 
 
 class Put(NamedTuple):

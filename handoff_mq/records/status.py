@@ -13,8 +13,8 @@ class Kind(StrEnum):
     PUBLISHER = "publisher"
     DELIVERY = "delivery"
     CONSUMER = "consumer"
-    PROCESS = "process"
-    FOLLOW_UP = "errand"
+    CHORE = "chore"
+    CELL = "cell"
 
 
 class ExecutionStatus(StrEnum):

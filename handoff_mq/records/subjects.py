@@ -98,7 +98,9 @@ def tombstones(records: Records, now: int) -> list[Put]:
         )
         if record or kind is Kind.DELIVERY
     ]
-    ended = _cancelled(old.kind, envelope, now, old)._replace(needs=old.needs)
+    ended = _cancelled(old.kind, envelope, now, old)
+    if isinstance(old, Execution):
+        ended = ended.changed(has_waited=old.has_waited)
     return [*puts, *nudges(old, ended)]
 
 
@@ -110,8 +112,10 @@ def tombstone_for(bare: Envelope) -> Put:
 def _cancelled(kind: Kind, envelope: Envelope, now: int, old: Record | None) -> Record:
     token, reason = new_token(), Reason.CANCELLED
     if kind is not Kind.DELIVERY:
-        return Execution(kind, envelope, ExecutionStatus.CANCELLED, now, token, reason, ERASED)
+        return Execution(
+            kind, envelope, ExecutionStatus.CANCELLED, now, token, reason=reason, detail=ERASED
+        )
     delivery = Delivery(
         envelope, DeliveryStatus.CANCELLED, now, token, reason=reason, detail=ERASED
     )
-    return delivery._replace(retention=old.retention) if isinstance(old, Delivery) else delivery
+    return delivery.changed(retention=old.retention) if isinstance(old, Delivery) else delivery

@@ -55,15 +55,14 @@ async def prune(
     """
     now, heads, _ = await repository.survey("", budget)
     for queue, oldest in heads.items():
-        is_process = queue.kind is Kind.PROCESS
-        before = now - (0 if is_process else retention_ms)
+        before = now - (0 if queue.is_transient else retention_ms)
         at_rest = queue.phase == Phase.DONE or (
             queue.kind is Kind.PUBLISHER and queue.status != "dead"
         )
-        if oldest > before or not (at_rest or is_process) or queue == SWEEPS:
+        if oldest > before or not (at_rest or queue.is_transient) or queue == SWEEPS:
             continue
         async for rows in repository.pages(queue, _BATCH, before, budget):
-            if is_process:
+            if queue.is_transient:
                 await repository.erase_unlocked(list(map(removal, rows)), budget)
                 continue
             found = await repository.read_all([row.id for row in rows], budget)

@@ -94,7 +94,7 @@ class Exporter:
             new = self._signer.amend(old, old._replace(sender=self._settings.service))
         except Refused:
             return delivery  # it goes as it is, and its receiver says what is wrong with it
-        addressed = delivery._replace(envelope=new)
+        addressed = delivery.changed(envelope=new)
         await self._repository.move(delivery, addressed, ENDLESS)
         return addressed
 

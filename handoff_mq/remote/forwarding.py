@@ -125,7 +125,7 @@ def _settled(receipt: Receipt, standing: Standing, now: int) -> Change | None:
     puts = [new.put(receipt.id, now)]
     if lost and (record := records.consumer):
         history = noted(record.history, now, "overruled", f"{', '.join(lost)} came too late")
-        puts.append(put(record, record._replace(history=history, token=new_token())))
+        puts.append(put(record, record.changed(history=history, token=new_token())))
     drops = [signal_key(receipt.id, name) for name, won in answers.items() if not won]
     return Change(puts, drops=drops)
 

@@ -33,7 +33,7 @@ from handoff_mq.worker.specs import ScheduleSpec
 
 log = logging.getLogger("handoff_mq")
 
-SCHEDULES = board(stored.SCHEDULES_BOARD)
+SCHEDULES = board(stored.SCHEDULES_CELL)
 _LONGEST_RETRY_MS = 60_000
 
 
@@ -49,7 +49,7 @@ class Position(NamedTuple):
     @property
     def cell(self) -> Cell:
         """Its cell. A changed expression or zone gets a new one, and so has missed nothing."""
-        return Cell.on(stored.SCHEDULES_BOARD, self.channel, self.name, self.cron)
+        return Cell.on(stored.SCHEDULES_CELL, self.channel, self.name, self.cron)
 
 
 async def read(repository: Repository, first: Position) -> tuple[Position, int]:

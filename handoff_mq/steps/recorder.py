@@ -12,11 +12,11 @@ from handoff_mq.errors import LeaseLost
 from handoff_mq.events.rules import OWN_CODE
 from handoff_mq.outbox.access import Direct, Insert, merged
 from handoff_mq.outbox.outgoing import Outgoing
-from handoff_mq.payloads.chunks import CHUNKED_FROM, Listing
+from handoff_mq.payloads.chunks import CHUNKED_FROM
 from handoff_mq.payloads.packed import Packed, Role, head_name
 from handoff_mq.payloads.payloads import Payloads
 from handoff_mq.payloads.pools import Shelf, privately
-from handoff_mq.records import stored, subjects
+from handoff_mq.records import subjects
 from handoff_mq.records.envelope import PayloadRef
 from handoff_mq.records.execution import KEPT_CHECKPOINTS, Execution, Saved
 from handoff_mq.records.history import noted
@@ -81,8 +81,6 @@ class Recorder:
             )
             if entry and entry.step is not None and not (entry.is_open or entry.timeout):
                 new = self._after_outcome(new, entry, gone)
-            if entry and (value or entry.sends):
-                new = _needing(new, entry.listing, entry.sends)
             parts = entry.parts(old, self._payloads) if entry else {}
             own = change(old, new, {**parts, **held}, keys_of(old, gone))
             return new, own.plus(value) if value else own
@@ -108,11 +106,11 @@ class Recorder:
     def _after_outcome(self, new: Execution, entry: Entry, gone: Sequence[Entry]) -> Execution:
         """Returns the execution as it stands once this step has a value, an error or a cut-off."""
         if new.waits:
-            new = new._replace(waits=tuple(w for w in new.waits if w.name != entry.step))
+            new = new.changed(waits=tuple(w for w in new.waits if w.name != entry.step))
         if entry.value is None or entry.step is None:
             return new
         if new.stream:
-            new = new._replace(stream=new.stream.settled(entry.step))
+            new = new.changed(stream=new.stream.settled(entry.step))
         is_troubled = new.failures or new.postponements
         if is_troubled and (
             entry.step == new.failed_step or self._records.beginning_of(entry.step)
@@ -120,7 +118,7 @@ class Recorder:
             new = new.recovered()
         if undone := [one for one in gone if one.value is not None]:
             first = min(one.position for one in undone)  # a later checkpoint would skip it
-            new = new._replace(
+            new = new.changed(
                 reruns=reruns(new.reruns, undone, self._records.all()),
                 checkpoints=tuple(saved for saved in new.checkpoints if saved.position < first),
             )
@@ -150,7 +148,7 @@ class Recorder:
 
     async def _pooled(self, entry: Entry, old: Execution, now: int) -> tuple[Entry, Change | None]:
         """Returns the entry with its large value moved to the pool, and the write of that value."""
-        if not (self._shelf and await self._shelf.open()):
+        if not self._shelf:
             return entry, None
         data = entry.payload or b""
         ref = PayloadRef(await offload(lambda: hashlib.sha256(data).digest()), len(data), 0)
@@ -177,7 +175,7 @@ class Recorder:
                 position=max(old.position, entry.position),
                 entries=old.entries + 1,
                 waits=_with(old.waits, entry.wait),
-                needs=old.needs | stored.WAITS_ABILITY,
+                has_waited=True,
             )
             own = change(old, new, {**parts, **entry.parts(old, self._payloads)})
             return new, merged(own, children)
@@ -233,7 +231,6 @@ class Recorder:
             )
             if packed.checkpoint.sha256 != old.latest.sha256:  # or else it has got no further
                 new = new.recovered()
-            new = _needing(new, packed.listing, sends)
             return new, change(old, new, parts, await self._unneeded(repository, old, new))
 
         await outliving(self._lease.begin(build, then=lambda: self._records.apply(staged)))
@@ -249,7 +246,7 @@ class Recorder:
                 needs_refresh=False,
                 history=noted(old.history, now, "refreshed", why),
             )
-            new, parts = _needing(new, packed.listing), packed.parts(old.envelope.id, Role.SAVED)
+            parts = packed.parts(old.envelope.id, Role.SAVED)
             return new, change(old, new, parts, await self._unneeded(repository, old, new))
 
         await self._lease.advance(build)
@@ -294,13 +291,6 @@ class Recorder:
             load = Direct(repository, HANDLER).load
             self._parts_of |= await self._payloads.part_names(load, execution.envelope.id, unread)
         return set().union(*(self._parts_of[head] for head in heads))
-
-
-def _needing(new: Execution, listing: Listing, sends: Sequence[Outgoing] = ()) -> Execution:
-    """Keeps it from the first release's workers, if they could not read what is being written."""
-    if listing.pool or any(send.envelope.is_fenced for send in sends):
-        return new._replace(needs=new.needs | stored.PAYLOADS_ABILITY)
-    return new
 
 
 def _with(waits: Sequence[Awaited], wait: Awaited | None) -> Sequence[Awaited]:

@@ -30,7 +30,7 @@ class BorrowedRepository(Repository):
         self, store: Store, clock: Clock, metrics: Metrics, lender: CurrentRepository
     ) -> None:
         """`lender` is called on the background loop."""
-        super().__init__(store, clock, metrics, on_open=lambda: asyncio.sleep(0))
+        super().__init__(store, clock, metrics, on_open=lambda _: asyncio.sleep(0))
         self.wakeups = _BorrowedWakeups(store, clock, lender)
         self._lender = lender
 

@@ -23,7 +23,7 @@ from handoff_mq.telemetry.metrics import Counts, Metrics
 log = logging.getLogger("handoff_mq")
 
 KEPT_MS = 30 * 60_000
-COUNTS, MINIMUMS = board(stored.COUNTS_BOARD), board(stored.MINIMUMS_BOARD)
+COUNTS, MINIMUMS = board(stored.COUNTS_CELL), board(stored.MINIMUMS_CELL)
 
 _ROUTINE_SECONDS, _LEAST_GAP_SECONDS = 0.6, 0.2
 """Together under a second, so that an idle process soon has nothing left to write."""

@@ -138,7 +138,7 @@ class Lease(Generic[R]):
         found = (await self.repository().read(ours.envelope.id, HANDLER)).consumer
         if not (found and found.cancel and found.cancel.replaced == ours.token):
             return False
-        self.record = ours._replace(token=found.token, cancel=found.cancel, revision=found.revision)
+        self.record = ours.changed(token=found.token, cancel=found.cancel, revision=found.revision)
         if self.on_cancel:
             self.on_cancel()
         return True

@@ -4,14 +4,13 @@ It never looks inside a row's body, and knows no rule about retries, deadlines o
 Times are integer milliseconds on the store's own clock.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from handoff_mq.errors import ConfigError
+from handoff_mq.errors import ConfigError, StoreUnavailable
 from handoff_mq.records.rows import Change, Row
 
-SCHEMA_VERSION = 1
-
+SCHEMA_VERSION = 2
 
 RowKey = tuple[str, str]
 """A row's id and kind."""
@@ -33,6 +32,13 @@ class Held(NamedTuple):
     token: int
 
 
+class Label(NamedTuple):
+    """A part whose name begins with `label:`, which a store can find by that name."""
+
+    name: str
+    id: str
+
+
 class Heads(NamedTuple):
     """What one poll of the store finds."""
 
@@ -52,6 +58,25 @@ class Finding(NamedTuple):
     """False where the server would not tell us, which `doctor` reports without failing."""
 
 
+class ReadOnly(StoreUnavailable):
+    """A SQL server answers, but takes no writes."""
+
+
+class OtherFormat(ConfigError):
+    """The store is in a format that this release cannot use as it is."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}; {fix}")
+        self.problem, self.fix = problem, fix
+
+    def __reduce__(self) -> tuple[type["OtherFormat"], tuple[str, str]]:
+        return type(self), (self.problem, self.fix)
+
+
+class OlderFormat(OtherFormat):
+    """The store must be migrated, or a migration of it has yet to finish."""
+
+
 class Store(Protocol):
     """Any method may raise `StoreUnavailable`, or `ConfigError` where waiting cannot help."""
 
@@ -66,7 +91,7 @@ class Store(Protocol):
         """Whether the namespace has a store. It creates nothing."""
 
     async def open(self) -> None:
-        """Connect, and create the schema if it is not there.
+        """Connect, and create the schema if it is not there. Raises `OlderFormat`.
 
         Only `exists`, `now`, `inspect` and `examine` may come before this.
         """
@@ -74,7 +99,10 @@ class Store(Protocol):
     async def now(self) -> int: ...
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
-        """Apply each change whose expectations hold, durably, and say which those were."""
+        """Apply each change whose expectations hold, durably, and say which those were.
+
+        A row that is replaced by one with `SAME_BODY` keeps its body.
+        """
 
     async def claim(
         self, takes: Sequence[Take], token: int, lease_ms: int, durable: bool = True
@@ -115,6 +143,9 @@ class Store(Protocol):
 
     async def part_names(self, handoff_id: str, prefix: str) -> list[str]: ...
 
+    async def labelled(self, prefix: str, before: Label, limit: int) -> list[Label]:
+        """The labels below `before` whose names start with `prefix`, the last first."""
+
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]: ...
 
     async def announce(self, message: str) -> None:
@@ -138,20 +169,31 @@ class Store(Protocol):
     async def close(self) -> None: ...
 
 
+def is_refused(findings: Sequence[Finding], *, allow_data_loss: bool) -> bool:
+    return bool(_risks(findings)) and not allow_data_loss
+
+
+def _risks(findings: Sequence[Finding]) -> list[Finding]:
+    return [one for one in findings if one.is_fault and one.subject == "durability"]
+
+
 def require_durable(findings: Sequence[Finding], *, allow_data_loss: bool) -> None:
     """Refuse a server that is known to lose acknowledged writes."""
-    faults = [one for one in findings if one.is_fault and one.subject == "durability"]
-    if faults and not allow_data_loss:
-        risks = ". ".join(f"{fault.problem}; {fault.fix}" for fault in faults)
+    if is_refused(findings, allow_data_loss=allow_data_loss):
+        risks = ". ".join(f"{fault.problem}; {fault.fix}" for fault in _risks(findings))
         raise ConfigError(
             f"{risks}. To accept the loss instead, pass allow_data_loss=True "
             "or set HANDOFF_MQ_ALLOW_DATA_LOSS=true"
         )
 
 
-def check_version(found: int, where: str) -> None:
-    if found > SCHEMA_VERSION:
-        raise ConfigError(
-            f"{where} has schema version {found}, and this release of handoff_mq knows "
-            f"version {SCHEMA_VERSION}; upgrade handoff_mq"
+def check_versions(found: Collection[int], where: str) -> None:
+    """A store has two versions while it is being migrated from one to the other."""
+    if (newest := max(found, default=SCHEMA_VERSION)) > SCHEMA_VERSION:
+        raise OtherFormat(
+            f"{where} has schema version {newest}, and this release of handoff_mq knows "
+            f"version {SCHEMA_VERSION}",
+            "upgrade handoff_mq",
         )
+    if (oldest := min(found, default=SCHEMA_VERSION)) < SCHEMA_VERSION:
+        raise OlderFormat(f"{where} is still in format {oldest}", "run handoff-mq migrate")

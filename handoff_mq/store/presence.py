@@ -6,14 +6,14 @@ from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
 from handoff_mq.concurrency.retries import BRIEF, RetryBudget
+from handoff_mq.records import stored
 from handoff_mq.records.cells import Cell, board
 from handoff_mq.records.names import check_id
 from handoff_mq.records.status import Reason, Refused
-from handoff_mq.records.stored import ABILITIES
 from handoff_mq.store import notes
 from handoff_mq.store.repository import Repository
 
-WORKERS = board("consuming")
+WORKERS = board(stored.WORKERS_CELL)
 PRESENCE_MS = 10_000
 
 
@@ -50,14 +50,12 @@ class Worker(NamedTuple):
     """It is told only to its own store."""
     paused: Sequence[str] = ()
     """The channels that it knows to be paused."""
-    abilities: int = ABILITIES
 
     def to_map(self) -> dict[str, Any]:
         offers = {name: list(offer) for name, offer in self.offers.items()}
         fields = {"id": self.id, "host": self.host, "pid": self.pid, "offers": offers}
         more = {"stuck": dict(self.stuck), "running": list(map(list, self.running))}
         more["paused"] = list(self.paused)
-        fields["abilities"] = self.abilities
         return fields | {name: value for name, value in more.items() if value}
 
     @classmethod
@@ -72,8 +70,7 @@ class Worker(NamedTuple):
                 Running(check_id(id_), str(channel), int(since), bool(has_timeout), bool(waits))
                 for id_, channel, since, has_timeout, waits, *_ in fields.get("running", ())
             ]
-            abilities = int(fields.get("abilities", 0))
-            return cls(check_id(fields["id"]), host, pid, offers, stuck, running, paused, abilities)
+            return cls(check_id(fields["id"]), host, pid, offers, stuck, running, paused)
         except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise Refused(Reason.UNDECODABLE, "a worker's report is malformed") from error
 

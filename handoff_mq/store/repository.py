@@ -15,7 +15,7 @@ from handoff_mq.concurrency.retries import BRIEF, NONE, Overrun, RetryBudget, re
 from handoff_mq.errors import RowLocked, StoreBusy, StoreUnavailable
 from handoff_mq.records import obituaries
 from handoff_mq.records.names import new_token
-from handoff_mq.records.queues import Phase, Queue
+from handoff_mq.records.queues import Phase, Queue, queue_prefix
 from handoff_mq.records.records import (
     RECORD_KINDS,
     Record,
@@ -26,10 +26,10 @@ from handoff_mq.records.records import (
     salvage,
 )
 from handoff_mq.records.rows import NO_PARTS, Change, PartKey, Parts, Put, Row
-from handoff_mq.records.status import Refused
+from handoff_mq.records.status import Kind, Place, Refused
 from handoff_mq.store.lookout import Lookout, Watch
 from handoff_mq.store.patience import Pulse, Waiting
-from handoff_mq.store.port import Store, Take
+from handoff_mq.store.port import Label, Store, Take
 from handoff_mq.store.stamps import Stamps
 from handoff_mq.store.wakeups import Wakeups
 from handoff_mq.telemetry.metrics import Metrics
@@ -38,7 +38,11 @@ T = TypeVar("T")
 
 _NO_RECORDS = Records()
 _PARTS = attrgetter("parts")
-_RARE = frozenset({"dead/p", "dead/d", "dead/c", "live:j"})
+_RARE = (
+    f"{Phase.DEAD}/",
+    queue_prefix(Kind.DELIVERY, Place.JOINING),
+    queue_prefix(Kind.CONSUMER, Place.JOINING),
+)
 """How the names of the queues of dead letters and of new ordered sends begin."""
 _ROW_BYTES = 2048
 """What a row counts for in the size of a batch."""
@@ -73,7 +77,7 @@ class Repository:
         store: Store,
         clock: Clock,
         metrics: Metrics,
-        on_open: Callable[[], Awaitable[None]],
+        on_open: Callable[[Pulse], Awaitable[None]],
         on_dead: Container[str] = (),
     ) -> None:
         """`on_dead` has the channels that this process itself has declared with that option."""
@@ -201,6 +205,13 @@ class Repository:
     ) -> list[str]:
         return await self.ask(lambda store: store.part_names(handoff_id, prefix), budget)
 
+    async def labelled(
+        self, prefix: str, limit: int, budget: RetryBudget = BRIEF, before: Label | None = None
+    ) -> list[Label]:
+        """The labels that begin so, the last first: for one value, the newest first."""
+        start = before or Label(prefix + "\x7f", "")
+        return await self.ask(lambda store: store.labelled(prefix, start, limit), budget)
+
     async def claim(
         self, claims: Sequence[Claim], lease_ms: int, *, durable: bool = True
     ) -> list[Record]:
@@ -216,7 +227,7 @@ class Repository:
         )
 
     async def survey(self, prefix: str = "", budget: RetryBudget = BRIEF) -> Survey:
-        """One look at the queues whose names start with `prefix`: a `Phase`, or a `live_prefix`."""
+        """One look at the queues whose names start with a `Phase` or a `queue_prefix`."""
         found = await self.ask(lambda store: store.heads(prefix), budget)
         heads = {Queue.named(name): due_at for name, due_at in found.due.items()}
         return Survey(found.now, heads, found.next_expiry)
@@ -316,7 +327,7 @@ class Repository:
     async def _open(self) -> None:
         async with self._opening:
             if not self._is_open:
-                await self._on_open()
+                await self._on_open(self.pulse)
                 await self._read_clock(self.store)
                 self._is_open = True
 
@@ -326,7 +337,7 @@ class Repository:
 
     async def _write_batch(self, groups: list[Sequence[Change]]) -> list[list[bool]]:
         changes = list(chain.from_iterable(groups))
-        if rare := [put for one in changes for put in one.puts if put.row.queue[:6] in _RARE]:
+        if rare := [put for one in changes for put in one.puts if put.row.queue.startswith(_RARE)]:
             changes = await self._completed(changes, rare)
         self.pulse.size = changes[0].size if len(changes) == 1 else 0  # A large one goes alone.
         applied = await self._once(lambda store: store.write(changes))

@@ -12,11 +12,11 @@ def source(store: str, file: str, namespace: str = "") -> str:
 
 
 @cache
-def named_queries(store: str, namespace: str) -> dict[str, str]:
-    """The statements of `queries.sql`, by the `-- name:` line above each.
+def named_queries(store: str, namespace: str, file: str = "queries.sql") -> dict[str, str]:
+    """The statements of a file, by the `-- name:` line above each.
 
     In a statement, `{name}` stands for the one of that name.
     """
-    _, *pieces = re.split(r"^-- name: (\w+)\n", source(store, "queries.sql", namespace), flags=re.M)
+    _, *pieces = re.split(r"^-- name: (\w+)\n", source(store, file, namespace), flags=re.M)
     found = {name: text.strip() for name, text in zip(pieces[::2], pieces[1::2], strict=True)}
     return {name: re.sub(r"\{(\w+)\}", lambda m: found[m[1]], sql) for name, sql in found.items()}

@@ -11,8 +11,9 @@ from handoff_mq.concurrency.clock import Clock
 from handoff_mq.errors import HandoffError
 from handoff_mq.records import stored
 from handoff_mq.records.names import new_id
-from handoff_mq.records.queues import Queue
+from handoff_mq.records.queues import Phase, Queue
 from handoff_mq.records.rows import Row
+from handoff_mq.records.status import Kind
 from handoff_mq.store.port import Store
 
 log = logging.getLogger("handoff_mq")
@@ -23,7 +24,21 @@ _FLOOD_ROWS, _FLOOD_GAP_SECONDS = 12, 0.05
 _MOST_QUEUES = 40  # PostgreSQL takes 8,000 bytes
 _NAP_MS = 2000
 _DUE_AT = attrgetter("due_at")
-_CLAIMABLE = frozenset({"pending", "waiting", "unknown", stored.PAUSES_BOARD})
+_URGENT = {
+    "pending",
+    "waiting",
+    "unknown",
+    stored.PAUSES_CELL,
+    stored.TENANT_CELL,
+    stored.BLOCKED_CELL,
+}
+
+
+def _is_urgent(queue: Queue) -> bool:
+    """Whether some job should act on a new row of the queue before its next poll."""
+    if queue.kind is Kind.CHORE:
+        return queue.phase == Phase.LIVE and not queue.is_transient
+    return queue.status in _URGENT or queue.is_cancelling
 
 
 class Listener(Protocol):
@@ -51,9 +66,7 @@ class Wakeups:
         self._rows += len(rows)
         earliest = {row.queue: row.due_at for row in sorted(rows, key=_DUE_AT, reverse=True)}
         for name, due_at in earliest.items():
-            if (queue := Queue.named(name)).lane == stored.LINE_LANE:
-                continue  # a check is never urgent
-            if queue.status in _CLAIMABLE or queue.is_cancelling or self._is_nap(queue, due_at):
+            if _is_urgent(queue := Queue.named(name)) or self._is_nap(queue, due_at):
                 self._tell(queue, due_at, early=not committed)
                 self._queues.add(name)
                 self._early |= not committed
@@ -62,7 +75,7 @@ class Wakeups:
 
     def _is_nap(self, queue: Queue, due_at: int) -> bool:
         """Whether an execution is suspended so briefly that the next poll might be too late."""
-        return queue.status == "suspended" and due_at < self._clock.now() + _NAP_MS
+        return queue.stage == "suspended" and due_at < self._clock.now() + _NAP_MS
 
     def _tell(self, queue: Queue, due_at: int, *, early: bool) -> None:
         for listener in self.listeners:

@@ -29,7 +29,6 @@ from handoff_mq.store import make_store
 from handoff_mq.store.repository import Survey
 from handoff_mq.testing.doubles import Controls, EchoingTransport, FreshProcess, shifted_store
 from handoff_mq.testing.observer import SandboxObserver
-from handoff_mq.waits.rules.awaited import is_never
 from handoff_mq.waits.rules.cancelling import is_placeholder
 
 T = TypeVar("T")
@@ -174,7 +173,7 @@ class Sandbox:
             at
             for queue, at in heads.items()
             if queue.kind in RECORD_KINDS and not (queue.place or queue.channel in paused)
-            if queue.status == "pending" or (queue.is_inbox and not is_never(at))
+            if queue.status == "pending" or queue.is_inbox
             if queue.channel in registry.consumers or queue.channel in registry.sinks
             if at > left.now
         ]

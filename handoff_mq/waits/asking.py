@@ -182,5 +182,5 @@ async def read(
     async def load_kept(keys: Sequence[PartKey], _size: int) -> list[bytes | None]:
         return list(map(parts.get, keys))
 
-    child = Execution.accepted(envelope, 0)._replace(result=ref, result_error=error)
+    child = Execution.accepted(envelope, 0).changed(result=ref, result_error=error)
     return await read_result(load_kept, payloads, route, child)

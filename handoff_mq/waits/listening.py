@@ -9,7 +9,6 @@ from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.outbox.access import Direct
 from handoff_mq.records.names import printable
 from handoff_mq.records.status import Reason, Refused, TooNew
-from handoff_mq.records.stored import WAITS_ABILITY
 from handoff_mq.state.signal_types import SignalType
 from handoff_mq.state.versions import upgrade_json
 from handoff_mq.steps.progress import Progress
@@ -82,9 +81,7 @@ class Listening:
             schema = route.schema_for(self._prompt)
             encoded = await payloads.encode(route.name, schema, self._prompt)
             prompt = prompt._replace(value=encoded.data)
-        if (
-            self._progress.lease.record.needs & WAITS_ABILITY
-        ):  # only an earlier wait can have timed out
+        if self._progress.lease.record.has_waited:  # only an earlier wait can have timed out
             await self._signals.reopen(self._id, name)
         if prompt == Prompt():
             return Beginning(awaited)

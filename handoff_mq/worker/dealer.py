@@ -43,14 +43,14 @@ class Dealer:
 
     async def deal(self, due: Sequence[Queue]) -> bool:
         """Returns whether there was anything to do."""
-        arrived = [q for q in due if q.is_dealt and q.lane != stored.TENANT_LANE]
+        arrived = [q for q in due if q.is_dealt and q.stage != stored.TENANT_CELL]
         for queue in arrived:
             self.channels.add(queue.channel)
-            see_to = self._refill if queue.lane == stored.VACANCY_LANE else self._line_up
+            see_to = self._refill if queue.stage == stored.VACANCY_CHORE else self._line_up
             if not await see_to(queue.channel, rows := await self._first(queue, _BATCH)):
                 self._view.offer(queue, rows[0].due_at)
         due = self._view.due()
-        rotations = [q for q in due if q.lane == stored.TENANT_LANE and self._has_turn(q, due)]
+        rotations = [q for q in due if q.stage == stored.TENANT_CELL and self._has_turn(q, due)]
         for queue in rotations:
             self.channels.add(queue.channel)
             await self._call(queue, min(self._admission.places(queue.channel), _MOST_PER_TURN))
@@ -120,7 +120,7 @@ class Dealer:
             puts = []
             for old in filter(None, map(found.get, dict.fromkeys(called))):
                 if old.place is Place.QUEUED:  # and has not expired or been cancelled in line
-                    new = old.placed(Place.CALLED, old.due_at)._replace(is_counted=bool(cap))
+                    new = old.placed(Place.CALLED, old.due_at).changed(is_counted=bool(cap))
                     puts.append(put(old, new))
                     line.running += [old.envelope.id] * bool(cap)
             due_at = turns.next_turn(line, cap, now, leads[line])

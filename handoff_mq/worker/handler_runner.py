@@ -89,8 +89,8 @@ class HandlerRunner:
     def begin(self, record: Execution, work: Work, now: int) -> "HandlerCall":
         if record.started_at:
             starts = (*record.starts[1 - MAX_EVENTS :], record.started_at)
-            record = record._replace(starts=starts, is_tidy=False)
-        return HandlerCall(self, work.hold(self.leases, record._replace(started_at=now)), work)
+            record = record.changed(starts=starts, is_tidy=False)
+        return HandlerCall(self, work.hold(self.leases, record.changed(started_at=now)), work)
 
 
 class HandlerCall:
@@ -154,8 +154,6 @@ class HandlerCall:
         )
         if attempt.slot:
             attempt.slot.idleness = partial(attempt.idleness, runner.per_tenant)
-        if entries or listing.entries:
-            await attempt.open_shelf()
         if self.lease.record.stream:
             await attempt.emitter.recall()
         attempt.called_with(state := await runner.shim.freshen(attempt, state))
@@ -258,13 +256,12 @@ class HandlerCall:
             return Completion.of(result_error=store_error(error))
 
     def _place_of_result(self) -> Placer:
-        """Only an ask or a fence shows that the sender, who reads the result, knows of pools."""
         running, attempt = self.lease.record, self.attempt
         if not (attempt and attempt.has_progress) or running.reports:
             return privately
         if running.envelope.is_asked:
             return attempt.progress.shelf.extending
-        return attempt.progress.shelf.borrowing if running.envelope.is_fenced else privately
+        return attempt.progress.shelf.borrowing
 
     def _with_result(self, packed: Packed) -> Completion:
         signer, handoff_id = self._runner.outbox.payloads.signer, self.lease.record.envelope.id
@@ -382,7 +379,7 @@ class HandlerCall:
         route = self._runner.route
         if (version := error.versions.get(route.name, 0)) <= route.state.version:
             return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)
-        self.lease.record = self.lease.record._replace(least_version=version)
+        self.lease.record = self.lease.record.changed(least_version=version)
         return Outcome(How.STOPPED, error.detail)
 
     async def _is_outage(self, error: BaseException, since: float) -> bool:

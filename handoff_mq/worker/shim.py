@@ -115,7 +115,7 @@ class Shim:
         """
         if any(event.what in ("lease_lost", "replayed") for event in lease.record.history):
             stream = await summarize(self._load, self._payloads, lease.record.envelope.id)
-            lease.record = lease.record._replace(stream=stream)
+            lease.record = lease.record.changed(stream=stream)
 
     async def freshen(self, attempt: Attempt, state: Any) -> Any:
         """The state to run with: the verified one, or what the refresh function makes of it."""
@@ -181,7 +181,7 @@ class Shim:
                 if not (self._falls_back and has_older):
                     self._metrics.count(Count.NO_READABLE_CHECKPOINT, self._route.name)
                     raise first_damage from None
-                tried, preloaded = tried._replace(checkpoints=tried.checkpoints[:-1]), None
+                tried, preloaded = tried.changed(checkpoints=tried.checkpoints[:-1]), None
         if first_damage is None:
             return loaded, entries
 

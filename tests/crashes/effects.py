@@ -54,8 +54,8 @@ class Effects:
 
 def _row(row):
     queue = Queue.named(row.queue)
-    if queue.kind == "errand":
-        return f"errand {queue.lane}"
+    if queue.kind in ("chore", "cell"):
+        return f"{queue.kind} {queue.stage}"
     return f"{queue.channel} {queue.kind} {'cancelling' if queue.is_cancelling else queue.status}"
 
 
@@ -67,10 +67,10 @@ def _write(change):
             return "drop answer"
         return "erase pool" if change.erase else "unlist"
     first = change.puts[0].row
-    if first.kind == "process":
+    if Queue.named(first.queue).is_transient:
         return None
     if change.erase and first.id == change.erase:
-        return "erase errand" if first.kind == "errand" else "erase handoff"
+        return "erase chore" if first.kind in ("chore", "cell") else "erase handoff"
     parts = {name.partition(":")[0].rpartition("-")[2] for _, name in change.parts}
     return " + ".join(
         [_row(first), *sorted(parts & {"journal", "saved", "signal", "stop", "pin", "user"})]

@@ -28,7 +28,7 @@ from tests.crashes.waiting_life import WaitingLife
 from tests.support import inside
 
 STATE = {"plan": ("exact", 1), "padding": bytes(range(256)) * 200}
-ASKED_AND_ANSWERED = ("errand ask", "errand report", "c consumer running")
+ASKED_AND_ANSWERED = ("chore ask", "chore report", "c consumer running")
 
 
 class Life:

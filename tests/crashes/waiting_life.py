@@ -34,7 +34,7 @@ class WaitingLife:
     async def kid(self, number):
         await until_status(self.handoff, execution="suspended")
         # A join that has ended before its first nudge is looked at would put no nudge off.
-        await until(lambda: self.effects.has("errand nudge"))
+        await until(lambda: self.effects.has("chore nudge"))
         if number is None:
             self.is_stuck.set()
             await asyncio.Future()

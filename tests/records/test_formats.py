@@ -1,31 +1,31 @@
-"""What is stored stays as the first release wrote it, and `docs/formats.md` lists all of it."""
+"""What is stored changes only on purpose, and `docs/formats.md` lists all of it."""
 
 import hashlib
 import re
 
 import cbor2
-import pytest
 
+from handoff_mq.events.rules import Stream
 from handoff_mq.limits.rules.tickets import Ticket
 from handoff_mq.limits.rules.usage import Holder, Quota
 from handoff_mq.ordering.rules.lines import Departure
 from handoff_mq.payloads.pools import Sweep
 from handoff_mq.payloads.rules.signing import Signer
-from handoff_mq.records import bodies, stored
+from handoff_mq.records import stored
 from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.envelope import Envelope, PayloadRef
-from handoff_mq.records.execution import Execution, Saved
+from handoff_mq.records.execution import Cancel, Ending, Execution, Saved
 from handoff_mq.records.history import Event
 from handoff_mq.records.obituaries import Obituary
-from handoff_mq.records.queues import STATUSES, lane_for
-from handoff_mq.records.records import from_row, to_row
-from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind, Reason
+from handoff_mq.records.queues import CANCELLING, DORMANT, PHASES, STATUSES, lane_for
+from handoff_mq.records.records import from_row, put, to_row
+from handoff_mq.records.rows import SAME_BODY
+from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind, Place, Reason
 from handoff_mq.remote.rules.follow_ups import REPORTS, FollowUp
 from handoff_mq.remote.rules.receipt import Receipt
 from handoff_mq.schedules.scheduler import Position
 from handoff_mq.waits.rules.nudges import Nudge
 from tests.support.docs import ROOT
-from tests.support.tampering import maps
 
 PAGE = (ROOT / "docs/formats.md").read_text()
 SIGNER = Signer([b"k" * 32])
@@ -41,14 +41,15 @@ ENVELOPE = SIGNER.sign(
     )
 )
 DELIVERY = Delivery(
-    *(ENVELOPE, DeliveryStatus.DEAD, 7, 8, True, True, Reason.EXPIRED, "d", HISTORY),
+    *(ENVELOPE, DeliveryStatus.DEAD, 7, 8, None, True, True, Reason.EXPIRED, "d", HISTORY),
     *(1, 2, 3, 4, 5, "m", True, 6, ["a"]),
 )
 EXECUTION = Execution(
-    *(Kind.CONSUMER, ENVELOPE, ExecutionStatus.WAITING, 7, 8, Reason.TOO_OLD, "d", HISTORY),
-    *(1, 2, 3, 4, 5, 6, True, SIGNED, (Saved(1, SIGNED, 2, 3),), 7, 8, SIGNED),
+    *(Kind.CONSUMER, ENVELOPE, ExecutionStatus.WAITING, 7, 8, None, False, Reason.TOO_OLD, "d"),
+    *(HISTORY, 1, 2, 3, 4, 5, 6, True, SIGNED, (Saved(1, SIGNED, 2, 3),), 7, 8, SIGNED),
     *(["too_large", 1, 2], True, 9, True, 10),
 )
+IN_THE_ROW = {"kind", "envelope", "status", "due_at", "token", "place", "is_dormant"}
 
 
 def table(heading):
@@ -61,7 +62,7 @@ def names(cell):
     return re.findall(r"`([^`]+)`", cell)
 
 
-def test_the_bytes_are_those_of_the_first_release():
+def test_the_bytes_do_not_change():
     receipt = SIGNER.sign(Receipt.of(EXECUTION)._replace(answers=b"a"))
     written = [
         to_row(DELIVERY).body,
@@ -70,44 +71,42 @@ def test_the_bytes_are_those_of_the_first_release():
         FollowUp("h", 1, "to", {"a": 1}).put(REPORTS).row.body,
     ]
     assert [hashlib.sha256(data).hexdigest()[:16] for data in written] == [
-        "ccbfbfa37f52695c",
-        "c03acf55a42d1b5e",
+        "D1",
+        "D2",
         "4b3e8d9bb260d8d1",
         "503f9049f61d5f1a",
     ]
     assert [from_row(to_row(record)) for record in (DELIVERY, EXECUTION)] == [DELIVERY, EXECUTION]
 
 
-def test_every_field_has_a_stored_name():
-    in_the_row = {"kind", "envelope", "status", "due_at", "token", "needs", "place"}
-    for cls, first, second, others in (
-        (Delivery, stored.DELIVERY, stored.DELIVERY_TRAILER, in_the_row),
-        (Execution, stored.EXECUTION, stored.EXECUTION_TRAILER, in_the_row),
-        (Envelope, stored.ENVELOPE_REQUIRED, stored.ENVELOPE_OPTIONAL, {"unknown"}),
-        (Receipt, stored.RECEIPT_REQUIRED, stored.RECEIPT_OPTIONAL, {"unknown"}),
+def test_every_field_on_the_wire_has_a_stored_name():
+    for cls, required, optional in (
+        (Envelope, stored.ENVELOPE_REQUIRED, stored.ENVELOPE_OPTIONAL),
+        (Receipt, stored.RECEIPT_REQUIRED, stored.RECEIPT_OPTIONAL),
     ):
-        assert set(cls._fields) - others == {*first.values(), *second.values()}
-    assert (PayloadRef._fields, Event._fields, Saved._fields) == (
-        stored.CHECKPOINT,
-        stored.EVENT,
-        stored.SAVED,
-    )
+        assert set(cls._fields) - {"unknown"} == {*required.values(), *optional.values()}
+
+
+def test_a_change_of_status_alone_writes_no_body():
+    sent = Delivery(ENVELOPE, DeliveryStatus.SENT, 7, 8, attempts=1)
+    assert put(sent, sent.delivered(9)).row.body == SAME_BODY
+    assert from_row(put(sent, sent.delivered(9, "by hand")).row).history
 
 
 def test_the_page_lists_the_keys_and_positions():
-    assert [[names(cell) for cell in row[1:]] for row in table("| Record |")] == [
-        [list(stored.DELIVERY), ["reason", *stored.DELIVERY_TRAILER]],
-        [list(stored.EXECUTION), ["reason", *stored.EXECUTION_TRAILER]],
+    assert [names(row[1]) for row in table("| Record |")] == [
+        [name for name in cls.__struct_fields__ if name not in IN_THE_ROW]
+        for cls in (Delivery, Execution)
     ]
-    arrays = [stored.CHECKPOINT, stored.EVENT, stored.SAVED, FollowUp.__struct_fields__]
+    arrays = [PayloadRef._fields, Event._fields, Saved._fields, FollowUp.__struct_fields__]
     arrays += [
         Nudge.__struct_fields__,
         stored.WAIT,
-        stored.CANCEL,
-        stored.ENDING,
+        Cancel._fields,
+        Ending._fields,
         stored.SIGNAL,
         stored.PROMPT,
-        stored.STREAM,
+        Stream._fields,
         Obituary.__struct_fields__,
         Position._fields,
     ]
@@ -137,45 +136,21 @@ def test_the_page_lists_the_keys_of_an_entrys_details():
     assert listed == written | {"call", "answers", "cut_off"}  # those three are only read
 
 
-def test_the_page_lists_the_kinds_statuses_reasons_lanes_and_parts():
+def test_the_page_lists_the_kinds_stages_lanes_and_parts():
     kinds = {names(row[0])[0]: names(row[1]) for row in table("| Kind |")}
     assert list(kinds) == list(Kind)
     assert all(kinds[kind] == list(statuses) for kind, statuses in STATUSES.items())
-    assert {stored.COUNTS_BOARD, stored.MINIMUMS_BOARD} <= set(kinds["process"])
-    assert kinds["errand"] == [stored.FOLLOW_UP_STATUS, stored.MAILBOX_STATUS]
-    phases = {status: names(row[0])[0] for row in table("| Phase |") for status in names(row[1])}
-    assert phases == stored.PHASES
-    first, later = (set(names(row[1])) for row in table("| Stored in |"))
-    assert (first, later) == (stored.FIRST_REASONS, set(Reason) - stored.FIRST_REASONS)
-    listed = [name for row in table("| Lane |") for name in names(row[0])]
-    assert listed[2:] == [
-        stored.ALONE_SUFFIX,
-        stored.REMOTE_LANE,
-        *stored.FOLLOW_UP_LANES,
-        stored.MAILBOX_LANE,
-        stored.SWEEP_LANE,
-    ]
-    assert f"`{lane_for(1, 0, abilities=2)}` is schema version 1" in PAGE
+    for kind in Kind.CHORE, Kind.CELL:
+        assert kinds[kind] == [v for name, v in vars(stored).items() if name.endswith(kind.name)]
+    further = [name for row in table("| Further stage |") for name in names(row[0])]
+    assert further == [DORMANT, CANCELLING, *Place]
+    phases = {stage: names(row[0])[0] for row in table("| Phase |") for stage in names(row[1])}
+    assert phases == PHASES
+    *pieces, remote = [name for row in table("| Lane |") for name in names(row[0])]
+    assert ("".join(pieces), remote) == (lane_for("<version>", 2, True), EXECUTION.queue.lane)
     parts = {name.partition(":")[0] for row in table("| Part |") for name in names(row[0])}
     parts = {name.removeprefix("<kind>") for name in parts}
     assert {v.rstrip(":") for name, v in vars(stored).items() if name.endswith("_PART")} <= parts
-
-
-@pytest.mark.parametrize("reason", Reason)
-def test_the_first_map_holds_only_reasons_that_the_first_release_knows(reason):
-    row = to_row(EXECUTION._replace(reason=reason))
-    first, _ = maps(row.body)
-    assert first["reason"] in stored.FIRST_REASONS
-    assert from_row(row).reason is reason
-    assert from_row(row._replace(body=cbor2.dumps(first))).reason == first["reason"]
-
-
-def test_an_added_field_goes_in_the_trailer_under_its_stored_key():
-    first = {key: name for key, name in stored.EXECUTION.items() if name != "refreshes"}
-    layout = bodies.BodyLayout(first, {"renewals": "refreshes"})
-    body = layout.write(EXECUTION)
-    assert ("refreshes" in maps(body)[0], maps(body)[1]) == (False, {"renewals": 6})
-    assert layout.read(body)["refreshes"] == 6
 
 
 def test_a_receipt_may_have_more_in_it():

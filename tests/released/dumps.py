@@ -108,15 +108,21 @@ def load(url, dumped, namespace):
 
 
 def contents(kind, dumped):
-    """Of a dumped store: the names of its queues, and each part's name and bytes."""
+    """Of a dumped store of format 1: the fields of each row, and each part's name and bytes."""
     if kind == "redis":
-        values = [(key.split(":")[1], value) for key, (_, value) in dumped.items()]
-        queues = {bytes.fromhex(row["queue"]).decode() for of, row in values if of == "record"}
-        parts = [part for of, named in values if of == "parts" for part in named.items()]
+        values = [(*key.split(":", 2)[1:], value) for key, (_, value) in dumped.items()]
+        due = {m: at for of, *rest in values if of == "queue" for m, at in rest[1].items()}
+        rows = [
+            (*member.split(":"), bytes.fromhex(row["queue"]).decode(), due[member], row["body"])
+            for member, row in (rest for of, *rest in values if of == "record")
+        ]
+        parts = [part for of, *rest in values if of == "parts" for part in rest[1].items()]
     else:
-        queues = set(re.findall(r"""_records"? VALUES ?\('\w+', ?'\w+', ?'([^']+)'""", dumped))
-        parts = re.findall(r"""_parts"? VALUES ?\('\w+', ?'([^']+)', ?(?:X'|'\\x)(\w*)'""", dumped)
-    return queues, [(name, bytes.fromhex(data)) for name, data in parts]
+        data, text = r""" ?(?:X'|'\\x)(\w*)'""", " ?'([^']+)',"
+        rows = re.findall(rf"""_records"? VALUES ?\({text * 3} ?(\d+),[^,]+,[^,]+,{data}""", dumped)
+        parts = re.findall(rf"""_parts"? VALUES ?\('\w+',{text}{data}""", dumped)
+    rows = [(*row, int(due_at), None, 1, bytes.fromhex(body)) for *row, due_at, body in rows]
+    return rows, [(name, bytes.fromhex(data)) for name, data in parts]
 
 
 def _renamed(dumped, namespace):

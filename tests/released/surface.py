@@ -28,7 +28,7 @@ from tests.support.apps import App
 from tests.support.waiting import result, until
 
 _MADE_BY_THE_LIBRARY = {"Channel", "Context", "Handoff", "Sink", "SyncContext"}
-_NEVER_RETURNED = ("process", "errand")  # kinds of row that no dead letter has
+_NEVER_RETURNED = ("chore", "cell")  # kinds of row that no dead letter has
 _HOMES_OF_ENUMS = ("handoff.status()", "admin.dead_letters()[].record")  # each is listed once
 _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__call__", "__class_getitem__"}
 

@@ -1,4 +1,4 @@
-"""The samples of each store hold all that `docs/formats.md` says a store can hold."""
+"""Once migrated, the samples of each store hold all that `docs/formats.md` says a store can hold."""
 
 import re
 from functools import cache
@@ -6,6 +6,8 @@ from functools import cache
 import cbor2
 import pytest
 
+from handoff_mq.records.rows import Row
+from handoff_mq.store.migration import format_1
 from tests.released import dumps
 from tests.released.releases import RELEASES, ROOT
 
@@ -37,8 +39,8 @@ _UNRELEASED = "no release has written it yet"
 
 NOT_SAMPLED = {
     "row publisher suspended": "a publisher waits in memory, so no release writes this",
-    "row process ordered": _UNRELEASED,
-    "row process signing": _UNRELEASED,
+    "row cell ordered": _UNRELEASED,
+    "row cell signing": _UNRELEASED,
     **{f"detail {key}": _UNRELEASED for key in _NEW_DETAILS},
     **{f"part <kind>-{name}": _UNRELEASED for name in _NEW_PARTS},
     **{f"part {name}": _UNRELEASED for name in _NEW_ERASE_PARTS},
@@ -61,7 +63,7 @@ def first_column(heading):
 def pattern(name):
     """`<...>` stands for a segment, and `...` for any number of them."""
     parts = re.split(r"(<[^>]*>|\.\.\.)", name)
-    wildcards = {"...": ".*", "<version>": r"\d+", "<abilities>": r"\d+"}
+    wildcards = {"...": ".*", "<version>": r"\d+"}
     return "".join(
         wildcards.get(part, "[^/]+") if at % 2 else re.escape(part) for at, part in enumerate(parts)
     )
@@ -72,14 +74,11 @@ def listed():
     wanted = {}
     for (kind,), statuses, _ in table("Kind"):
         for status in statuses:
-            queue = f"[a-z]+/{kind}/{status}/.*|[a-z]+:{status}/{kind}/.*"
-            wanted[f"row {kind} {status}"] = f"queue ({queue})"
-    for board in re.findall("the board `([^`]+)`", PAGE):
-        wanted[f"row process {board}"] = f"queue live/process/{pattern(board)}/.*"
-    for start in first_column("Begins"):
-        wanted[f"queue {start}"] = f"queue {pattern(start)}.*"
+            wanted[f"row {kind} {status}"] = f"queue [a-z]+/{kind}/{status}/.*"
+    for stage in first_column("Further stage"):
+        wanted[f"stage {stage}"] = f"queue live/[a-z]+/{stage}/.*"
     for lane in first_column("Lane"):
-        after = "v[0-9_]+" if lane.startswith("-") else ""
+        after = "v[0-9]+" if lane.startswith("-") else ""
         wanted[f"lane {lane}"] = f"queue .*/{after}{pattern(lane)}"
     wanted |= {f"part {name}": f"part {pattern(name)}" for name in first_column("Part")}
     wanted |= {f"detail {key}": f"detail {key}" for key in first_column("Key")}
@@ -93,8 +92,10 @@ def held(store_kind):
     for release in RELEASES:
         for scene in release.scenes(store_kind).values():
             for store in scene.keys() & {"store", "receiver's store"}:
-                queues, parts = dumps.contents(store_kind, scene[store])
-                found |= {f"queue {queue}" for queue in queues}
+                rows, parts = dumps.contents(store_kind, scene[store])
+                for change in (format_1.convert(Row(*row)) for row in rows):
+                    found.add(f"queue {change.puts[0].row.queue}")
+                    parts += [(name, data) for (_, name), data in change.parts.items()]
                 for name, data in parts:
                     found.add(f"part {name}")
                     if "-details:" in name and not data.startswith(b"\xffHMQ"):  # if not encrypted
@@ -119,9 +120,9 @@ def test_the_samples_hold_each_kind_of_row_lane_and_part(store_kind):
     ("left_out", "noticed"),
     [
         ("/delivery/unknown/", "row delivery unknown"),
-        ("/process/died-", "row process died-<hash of the channel>"),
-        ("live:called/", "queue live:called/consumer/waiting"),
-        ("/vacancy", "lane vacancy"),
+        ("/obituary/", "row chore obituary"),
+        ("/called/", "stage called"),
+        ("/vacancy", "row chore vacancy"),
         ("-alone", "lane -alone"),
         ("part pin:", "part pin:<time>:<random>"),
         ("detail cut_off", "detail cut_off"),

@@ -39,7 +39,7 @@ async def envelope(mq, handoff):
 
 
 async def rewrite(mq, record, **changes):
-    assert await repository(mq).write(change(record, record._replace(**changes)))
+    assert await repository(mq).write(change(record, record.changed(**changes)))
 
 
 async def part_names(mq, handoff, saved=None):
@@ -93,6 +93,7 @@ async def store_is_free(mq):
 
 
 async def leftovers(mq):
-    """The queues of lines, tickets and other follow-ups that still have rows."""
+    """The queues of lines, tickets and other chores that still have rows."""
     heads = (await repository(mq).survey()).heads
-    return sorted(queue.name for queue in heads if queue.kind == "errand" and queue.phase == "live")
+    live = [queue for queue in heads if queue.phase == "live" and not queue.is_transient]
+    return sorted(queue.name for queue in live if queue.kind in ("chore", "cell"))

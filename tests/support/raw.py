@@ -1,5 +1,6 @@
 """Reads a store past the library, as someone with a copy of it would."""
 
+import asyncio
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -7,6 +8,8 @@ from contextlib import closing
 import asyncpg
 import redis.asyncio
 import zstandard
+
+from tests.support import servers
 
 
 async def tables(mq):
@@ -33,7 +36,7 @@ async def _hashes(settings):
     async with redis.asyncio.from_url(settings.store) as client:
         async for key in client.scan_iter(f"{{{settings.namespace}}}:*", 10_000, "hash"):
             _, what, *names = key.decode().split(":")
-            if what == "record":
+            if what == "row":
                 if body := await client.hget(key, "body"):  # or it has just been pruned
                     rows[tuple(names)] = body
             elif what == "parts":
@@ -51,9 +54,9 @@ async def size(mq):
 
 
 async def leftovers(mq):
-    """All but the notes of processes."""
-    rows, found = await tables(mq)
-    return [key for key in rows if key[1] != "process"] + list(found)
+    """All but the cells that processes keep for each other."""
+    settings = mq._engine.settings
+    return await asyncio.to_thread(servers.contents, settings.store, settings.namespace)
 
 
 async def everything(mq, *, with_keys=False):

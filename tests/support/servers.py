@@ -3,6 +3,8 @@
 import sqlite3
 from contextlib import closing
 
+from handoff_mq.records.queues import Queue
+
 
 def sql(url, statement):
     if url.startswith("sqlite"):
@@ -35,10 +37,24 @@ def names_in(url, prefix):
 
 
 def contents(url, namespace):
-    """Each record and part that a namespace holds, apart from the notes of processes."""
+    """Each row and part that a namespace holds, but for the cells that expire by themselves."""
     if url.startswith("redis"):
         keys = [key.partition(":")[2] for key in redis(url, "KEYS", f"{{{namespace}}}:*")]
-        own = ("schema", "identity", "queues")
-        return [key for key in keys if key not in own and "process" not in key]
-    records = f"SELECT id, kind FROM {namespace}_records WHERE kind <> 'process'"
-    return sql(url, f"{records} UNION ALL SELECT id, name FROM {namespace}_parts")
+        queues = [key for key in keys if key.startswith("due:")]
+        queues = [key for key in queues if not Queue.named(key[4:]).is_transient]
+        rows = [
+            key for key in keys if key.startswith("row:") and not _is_transient(url, namespace, key)
+        ]
+        return (
+            queues
+            + rows
+            + [key for key in keys if key.startswith(("parts:", "labels", "expiring"))]
+        )
+    rows = sql(url, f"SELECT id, kind, queue FROM {namespace}_records")
+    kept = [(id_, kind) for id_, kind, queue in rows if not Queue.named(queue).is_transient]
+    return kept + sql(url, f"SELECT id, name FROM {namespace}_parts")
+
+
+def _is_transient(url, namespace, key):
+    queue = redis(url, "HGET", f"{{{namespace}}}:{key}", "queue")
+    return queue is None or Queue.named(queue).is_transient

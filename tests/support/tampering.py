@@ -1,8 +1,6 @@
 """Rewrites a record's row behind the library's back."""
 
-from io import BytesIO
-
-import cbor2
+import msgspec
 
 from handoff_mq.records.names import new_token
 from handoff_mq.records.rows import Change, Put
@@ -21,16 +19,13 @@ async def rewrite(mq, handoff, kind, **changes):
     return new
 
 
-def maps(body):
-    """A record's first map and its trailer."""
-    stream = BytesIO(body)
-    first, rest = cbor2.load(stream), stream.read()
-    return first, cbor2.loads(rest) if rest else {}
+def fields(body):
+    """A record's map, with its encoded envelope under "envelope"."""
+    envelope, found = msgspec.msgpack.decode(body)
+    return found | {"envelope": envelope}
 
 
 async def amend(mq, handoff, kind, edit):
-    """`edit` changes the record's first map and its trailer in place."""
-    first, trailer = maps((await row(mq, handoff, kind)).body)
-    edit(first, trailer)
-    body = cbor2.dumps(first) + (cbor2.dumps(trailer) if trailer else b"")
-    await rewrite(mq, handoff, kind, body=body)
+    """`edit` changes the record's `fields` in place."""
+    edit(found := fields((await row(mq, handoff, kind)).body))
+    await rewrite(mq, handoff, kind, body=msgspec.msgpack.encode((found.pop("envelope"), found)))

@@ -8,7 +8,6 @@ from handoff_mq.records.chores import Chore
 from handoff_mq.records.envelope import Envelope
 from handoff_mq.records.queues import Queue
 from handoff_mq.records.rows import Put
-from handoff_mq.records.status import Kind
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 
 
@@ -26,11 +25,11 @@ def tenant_number(tenant: str) -> int:
 
 
 def queue_of(limit: str) -> Queue:
-    return chores.queue(stored.TICKET_LANE, limit)
+    return chores.queue(stored.TICKET_CHORE, limit)
 
 
 def is_ticket_queue(queue: Queue) -> bool:
-    return queue.kind is Kind.FOLLOW_UP and queue.lane == stored.TICKET_LANE
+    return queue.stage == stored.TICKET_CHORE
 
 
 def puts_for(envelope: Envelope, waits: Iterable[Awaited]) -> list[Put]:

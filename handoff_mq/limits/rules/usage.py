@@ -83,7 +83,7 @@ class Holder(NamedTuple):
 
 
 def usage_cell(limit: str) -> Cell:
-    return Cell.on(stored.LIMITS_BOARD, limit)
+    return Cell.on(stored.LIMITS_CELL, limit)
 
 
 def _span(rate: Rate) -> int:

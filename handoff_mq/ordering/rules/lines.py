@@ -127,13 +127,13 @@ class Line:
         return self.id, f"{stored.PAGE_PART}{number}"
 
 
-DEPARTURES = chores.queue(stored.DEPARTURE_LANE)
+DEPARTURES = chores.queue(stored.DEPARTURE_CHORE)
 """From the lines of order keys."""
 
 
 def vacancies(channel: str) -> Queue:
     """Departures from the lines of a channel's tenants."""
-    return chores.queue(stored.VACANCY_LANE, channel)
+    return chores.queue(stored.VACANCY_CHORE, channel)
 
 
 class Departure(Chore, frozen=True):

@@ -18,7 +18,7 @@ from handoff_mq.records.records import Record, has_ended, put
 from handoff_mq.records.rows import Change, Put
 from handoff_mq.records.status import Kind, Place, Reason
 
-LINES = Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, "", stored.LINE_LANE)
+LINES = Queue.of(Kind.CELL, stored.LINE_CELL)
 
 _FIRST_CHECK_MS, _LONGEST_CHECK_MS = 10_000, 3_600_000
 """A head whose record is found damaged leaves no departure, so lines are checked too."""
@@ -26,11 +26,11 @@ _FIRST_CHECK_MS, _LONGEST_CHECK_MS = 10_000, 3_600_000
 
 def blocked(channel: str) -> Queue:
     """The lines whose heads are dead letters."""
-    return Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, channel, stored.BLOCKED_LANE)
+    return Queue.of(Kind.CELL, stored.BLOCKED_CELL, channel)
 
 
 def holds_lines(queue: Queue) -> bool:
-    return queue.kind is Kind.FOLLOW_UP and queue.lane in (stored.LINE_LANE, stored.BLOCKED_LANE)
+    return queue.stage in (stored.LINE_CELL, stored.BLOCKED_CELL)
 
 
 def held_by(envelope: Envelope) -> tuple[str, ...]:
@@ -126,7 +126,7 @@ class Advance:
         sent_at = min(envelope.sent_at, now)
         if isinstance(record, Execution) or envelope.sender or not self.is_for_this_store:
             return [put(record, record.placed(Place.FOLLOWING, sent_at))]
-        follower = Execution.accepted(envelope, now)._replace(place=Place.FOLLOWING)
+        follower = Execution.accepted(envelope, now).changed(place=Place.FOLLOWING)
         return [put(record, record.delivered(now)), put(None, follower)]
 
     def _next_check(self) -> int:

@@ -14,7 +14,7 @@ LONGEST_LEAD_MS = 7
 
 
 def rotation(channel: str) -> Queue:
-    return Queue.of(Kind.FOLLOW_UP, stored.FOLLOW_UP_STATUS, channel, stored.TENANT_LANE)
+    return Queue.of(Kind.CELL, stored.TENANT_CELL, channel)
 
 
 def room(line: Line, cap: int | None) -> int:

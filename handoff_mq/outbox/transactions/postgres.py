@@ -1,6 +1,6 @@
 """A transaction on PostgreSQL, whichever library holds it.
 
-Checks that a caller's connection reaches the store, and finds our schema there.
+At its first use we check that the connection reaches the store, and find our schema there.
 
 Callers may hold every connection that a pooler has, and each would then wait for ever for a second
 one. So a connection that logged in just as we would is asked by itself.
@@ -19,8 +19,9 @@ from handoff_mq.errors import StoreUnavailable
 from handoff_mq.outbox.access import OwnStore
 from handoff_mq.outbox.transactions import refusals
 from handoff_mq.outbox.transactions.joined import Joined
+from handoff_mq.records import stored
 from handoff_mq.records.rows import ABSENT, Change, PartKey, Row
-from handoff_mq.store.port import check_version, require_durable
+from handoff_mq.store.port import OlderFormat, check_versions, require_durable
 from handoff_mq.store.postgres.arguments import array, write_arguments
 from handoff_mq.store.postgres.homes import chosen_schemas, durability
 from handoff_mq.store.postgres.urls import parse
@@ -59,11 +60,11 @@ async def find_home(own: OwnStore, driver: Any, fetch: Fetch) -> Home:
             async with asyncio.timeout(_OWN_CONNECTION_SECONDS):
                 await own.repository.reach()
         except (TimeoutError, StoreUnavailable):
-            return await _create(namespace, fetch)
+            return await _create(own, fetch)
     ours = [homes[name] for name in chosen or homes if name in homes]
     if len(ours) != 1:
         return await _ask_the_store(own, fetch)
-    await _check_version(namespace, ours[0].schema, fetch)
+    await _check_format(own, ours[0].schema, fetch)
     return ours[0]
 
 
@@ -88,7 +89,8 @@ async def _ask_the_store(own: OwnStore, fetch: Fetch) -> Home:
     return Home(schema, is_committed=True)
 
 
-async def _create(namespace: str, fetch: Fetch) -> Home:
+async def _create(own: OwnStore, fetch: Fetch) -> Home:
+    namespace = own.settings.namespace
     sql = named_queries("postgres", namespace)
     await fetch(sql["lock_schema"], ())
     if not await fetch(sql["homes"], ()):
@@ -96,14 +98,18 @@ async def _create(namespace: str, fetch: Fetch) -> Home:
         script = source("postgres", "schema.sql", namespace)
         await fetch(f"DO $do$ BEGIN EXECUTE $script${script}$script$; END $do$", ())
     [(schema, _, is_committed), *_] = await fetch(sql["homes"], ())
-    await _check_version(namespace, schema, fetch)
+    await _check_format(own, schema, fetch)
     return Home(schema, is_committed)
 
 
-async def _check_version(namespace: str, schema: str, fetch: Fetch) -> None:
-    query = named_queries("postgres", namespace)["version"].replace("FROM ", f"FROM {schema}.")
-    [(version,)] = await fetch(query, ())
-    check_version(version, f"the PostgreSQL namespace {namespace!r}")
+async def _check_format(own: OwnStore, schema: str, fetch: Fetch) -> None:
+    namespace = own.settings.namespace
+    query = named_queries("postgres", namespace)["versions"].replace("FROM ", f"FROM {schema}.")
+    [(versions,)] = await fetch(query, ())
+    try:
+        check_versions(versions, f"the PostgreSQL namespace {namespace!r}")
+    except OlderFormat:
+        await own.repository.reach()  # which migrates it
 
 
 _homes: WeakKeyDictionary[Any, dict[tuple[str, str], str]] = WeakKeyDictionary()
@@ -127,12 +133,8 @@ class JoinedPostgres(Joined):
         return clock.now()
 
     async def _apply(self, change: Change) -> bool:
-        if len(change.puts) == len(change.parts) == 1:
-            [(row, expect)], [((_, name), data)] = change.puts, change.parts.items()
-            if expect == ABSENT:
-                values = [row.id, str(row.kind), row.queue, row.due_at, row.expires_at, row.token]
-                values += row.body, name, data
-                return bool(await self._fetch(self._sql["write_send"], values))
+        if values := _as_plain_send(change):
+            return bool(await self._fetch(self._sql["write_send"], values))
         [(refused,)] = await self._fetch(self._sql["write"], write_arguments([change], None))
         return not refused
 
@@ -150,6 +152,20 @@ class JoinedPostgres(Joined):
         ids, names = [id_ for id_, _ in keys], [name for _, name in keys]
         rows = await self._fetch(self._sql["load"], [array(ids), array(names)])
         return [None if data is None else bytes(data) for (data,) in rows]
+
+
+def _as_plain_send(change: Change) -> list[Any] | None:
+    """The arguments of `write_send`, if the change is one new row with one part and any labels."""
+    if len(change.puts) != 1 or change.drops or change.puts[0].expect != ABSENT:
+        return None
+    row = change.puts[0].row
+    labels = [name for _, name in change.parts if name.startswith(stored.LABEL_PART)]
+    if len(change.parts) != len(labels) + 1:
+        return None
+    [(name, data)] = [
+        (name, data) for (_, name), data in change.parts.items() if name not in labels
+    ]
+    return [row.id, str(row.kind), *row[2:], name, data, array(labels)]
 
 
 async def join_postgres(own: OwnStore, driver: object, fetch: Fetch, *, dollars: bool) -> Joined:

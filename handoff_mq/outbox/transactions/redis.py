@@ -18,6 +18,7 @@ from handoff_mq.outbox.transactions import refusals
 from handoff_mq.payloads.error_text import encrypted
 from handoff_mq.payloads.packed import Role, head_name
 from handoff_mq.records.queues import Queue
+from handoff_mq.records.records import RECORD_KINDS
 from handoff_mq.records.rows import ABSENT, Change, Put, Row
 from handoff_mq.records.status import Kind
 from handoff_mq.store.redis.scripts import change_arguments, key_prefix, script
@@ -84,7 +85,7 @@ class JoinedRedis(Direct):
                 "of a handoff that it sends; execute it first"
             )
         for put, member in zip(guards, members, strict=True):
-            key, at_once = f"{self._prefix}record:{member}", pipeline.immediate_execute_command
+            key, at_once = f"{self._prefix}row:{member}", pipeline.immediate_execute_command
             await _call(self._caller, partial(at_once, "WATCH", key))
             pipeline.explicit_transaction = True
             token = await _call(self._caller, partial(at_once, "HGET", key, "token"))
@@ -113,14 +114,14 @@ class JoinedRedis(Direct):
             raise refusals.autocommits("call multi() after watch()")
 
     async def _would_hold(self, puts: Sequence[Put]) -> bool:
-        puts = [put for put in puts if put.row.kind != Kind.FOLLOW_UP]
+        puts = [put for put in puts if put.row.kind in RECORD_KINDS]
         found = await self.read([put.row.id for put in puts])
         stored = [getattr(records, put.row.kind) for put, records in zip(puts, found, strict=True)]
         return [record.token if record else ABSENT for record in stored] == [p.expect for p in puts]
 
     async def _fence(self, put: Put) -> bool:
         """From here on, a change of token fails the whole EXEC."""
-        key = f"{self._prefix}record:{put.row.id}:{put.row.kind}"
+        key = f"{self._prefix}row:{put.row.id}:{put.row.kind}"
         await _call(self._caller, lambda: self._pipeline.watch(key))
         token = await _call(self._caller, lambda: self._pipeline.hget(key, "token"))
         self._pipeline.multi()

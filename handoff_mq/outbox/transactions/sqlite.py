@@ -10,6 +10,8 @@ from handoff_mq.outbox.access import OwnStore
 from handoff_mq.outbox.transactions import refusals
 from handoff_mq.outbox.transactions.joined import Joined
 from handoff_mq.records.rows import Change, PartKey, Row
+from handoff_mq.store.migration.sqlite import migrate_in_transaction
+from handoff_mq.store.port import OlderFormat
 from handoff_mq.store.sqlite.tables import Execute, Tables, as_rows
 
 Run = Callable[[Callable[[Execute], Any]], Awaitable[Any]]
@@ -40,7 +42,10 @@ class JoinedSqlite(Joined):
                 raise
             # Our own connection could not create it while the caller holds the lock.
             self._tables.create(execute)
-        self._tables.is_current(execute)
+        try:
+            self._tables.check_format(execute)
+        except OlderFormat:  # Nor could it migrate the store.
+            migrate_in_transaction(self._tables, execute)
 
     async def rows(self, ids: Sequence[str]) -> list[Row]:
         def read(execute: Execute) -> list[Row]:

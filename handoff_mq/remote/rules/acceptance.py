@@ -2,7 +2,7 @@
 
 from handoff_mq.inbox.rules import revives, same_send
 from handoff_mq.payloads.rules.encryption import Cipher
-from handoff_mq.records import wire
+from handoff_mq.records import labels, wire
 from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.envelope import Envelope, HeaderValue
 from handoff_mq.records.execution import Execution
@@ -59,9 +59,9 @@ def accept_new(envelope: Envelope, parts: Parts, now: int, retention: int) -> Ch
     It gets a delivery here too, so that a sender in this store finds its key taken.
     """
     delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
-    delivery = delivery._replace(senders=[envelope.sender], retention=retention)
-    execution = Execution.accepted(envelope, now)._replace(reports=True).in_order()
-    parts = {**parts, **member(envelope.subject, envelope.id)}
+    delivery = delivery.changed(senders=[envelope.sender], retention=retention)
+    execution = Execution.accepted(envelope, now).changed(reports=True).in_order()
+    parts = {**parts, **member(envelope.subject, envelope.id), **labels.parts(envelope)}
     return Change([put(None, delivery), put(None, execution), report(envelope, now)], parts)
 
 
@@ -70,10 +70,10 @@ def accept_cancelled(
 ) -> Change:
     """The write for a handoff that was cancelled before it arrived. It needs no state."""
     delivery = Delivery(envelope, DeliveryStatus.DELIVERED, now, new_token())
-    delivery = delivery._replace(senders=[envelope.sender], retention=retention)
-    execution = Execution.accepted(envelope, now)._replace(reports=True).cancelled(now, reason)
+    delivery = delivery.changed(senders=[envelope.sender], retention=retention)
+    execution = Execution.accepted(envelope, now).changed(reports=True).cancelled(now, reason)
     puts = [put(records.delivery, delivery), put(None, execution), report(envelope, now)]
-    return Change(puts, member(envelope.subject, envelope.id))
+    return Change(puts, member(envelope.subject, envelope.id) | labels.parts(envelope))
 
 
 def difference(cipher: Cipher, received: Envelope, known: Envelope) -> str:
@@ -97,14 +97,14 @@ def accept_known(
     puts = [report(envelope, now)]
     if envelope.sender not in delivery.senders:
         joined = Delivery(delivery.envelope, DeliveryStatus.DELIVERED, now, new_token())
-        joined = joined._replace(
+        joined = joined.changed(
             senders=[*delivery.senders, envelope.sender],
             history=delivery.history,
             retention=max(retention, delivery.retention),
         )
         puts.append(put(delivery, joined))
     if execution is None:
-        puts.append(put(None, Execution.accepted(envelope, now)._replace(reports=True).in_order()))
+        puts.append(put(None, Execution.accepted(envelope, now).changed(reports=True).in_order()))
     elif revives(envelope, execution):
         puts.append(put(execution, execution.replayed(now, envelope)))
     return Change(puts)

@@ -7,9 +7,9 @@ from handoff_mq.records.chores import Chore
 from handoff_mq.records.queues import Queue
 from handoff_mq.records.rows import Put
 
-REPORTS = chores.queue(stored.REPORT_LANE)
-QUESTIONS = chores.queue(stored.QUESTION_LANE)
-FORWARDS = chores.queue(stored.FORWARD_LANE)
+REPORTS = chores.queue(stored.REPORT_CHORE)
+QUESTIONS = chores.queue(stored.QUESTION_CHORE)
+FORWARDS = chores.queue(stored.FORWARD_CHORE)
 """For the signals and cancels of handoffs that run in another service."""
 FIRST_QUESTION_MS = 2000
 

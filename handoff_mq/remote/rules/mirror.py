@@ -36,7 +36,7 @@ def apply(receipt: Receipt, records: Records, now: int) -> list[Put]:
         return _declined(receipt, delivery, mirror, now)
     status = receipt.execution_status
     if delivery.status in (D.DISCARDED, D.CANCELLED) and mirror is None:
-        delivery = delivery._replace(status=D.DEAD)  # it arrived, though we had given it up
+        delivery = delivery.changed(status=D.DEAD)  # it arrived, though we had given it up
     if mirror and not _is_news(receipt, mirror):
         return []
     mirrored = _mirrored(receipt, mirror, delivery.envelope, now)
@@ -96,10 +96,10 @@ def _declined(
         delay = min(backoff(100, delivery.exports + 1), _LONGEST_RESEND_MS)
         return [put(delivery, delivery.exported().returned(now, receipt.detail, delay))]
     if delivery.status in _UNDER_WAY:
-        return _ended(delivery, delivery.dead(now, reason, receipt.detail)._replace(exports=0))
+        return _ended(delivery, delivery.dead(now, reason, receipt.detail).changed(exports=0))
     if delivery.status is D.DEAD and delivery.exports:
-        settled = delivery._replace(exports=0, detail=receipt.detail, token=new_token())
-        return [put(delivery, settled._replace(reason=reason))]
+        settled = delivery.changed(exports=0, detail=receipt.detail, token=new_token())
+        return [put(delivery, settled.changed(reason=reason))]
     return []
 
 

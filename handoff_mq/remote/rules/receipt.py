@@ -52,7 +52,7 @@ class Receipt(NamedTuple):
         return cls(
             envelope.id,
             envelope.checkpoint.sha256,
-            stored.STAND_IN_STATUSES.get(status, status),
+            stored.RECEIPT_STATUSES.get(status, status),
             envelope.generation,
             # A claim leaves `revision` as it is, so `running` gets a number in between.
             2 * execution.revision + (execution.status is ExecutionStatus.RUNNING) + 1,
@@ -135,7 +135,9 @@ class Receipt(NamedTuple):
         wire.require(known["status"] in statuses, "the receipt's status is not one that we know")
         wire.require(known["status"] != REFUSED or known.get("reason"), "a refusal needs a reason")
         error = [type(part) for part in known.get("result_error", ())]
-        wire.require(error in ([], [str] * 3, [str, int, int]), "its result_error is malformed")
+        sizes = known["result_error"][1:] if error == [str, int, int] else ()
+        is_sound = error in ([], [str] * 3, [str, int, int]) and all(0 <= n < 2**53 for n in sizes)
+        wire.require(is_sound, "its result_error is malformed")
         wire.require(all(map(is_well_formed, known.get("waits", ()))), "a wait in it is malformed")
         wire.require(_are_verdicts(known.get("verdicts", {})), "a verdict is malformed")
         if "result" in known:

@@ -4,10 +4,7 @@ import re
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from handoff_mq.errors import ConfigError
 from handoff_mq.store.port import Finding
-
-_MISDIRECTED = "the store's write function would look for its tables in this role's own schema"
 
 
 def chosen_schemas(url: str) -> list[str]:
@@ -63,17 +60,6 @@ class SchemaChecks:
             "schema",
         )
 
-    async def pin_function(self, db: Any) -> None:
-        """Make sure that the write function of an older store reaches that store's tables."""
-        if not (function := await db.fetchrow(self._sql["unpinned_function"])):
-            return
-        if function["is_owner"]:
-            async with db.transaction(isolation="read_committed"):
-                await self.lock(db)
-                await db.execute(function["fix"])
-        elif function["is_misdirected"]:
-            raise ConfigError(f"{_MISDIRECTED}; as the store's owner, run {function['fix']}")
-
     async def obstacles(self, db: Any) -> list[Finding]:
         """What keeps this role from writing to the store, or from creating it."""
         role = await db.fetchrow(self._sql["role"])
@@ -82,9 +68,6 @@ class SchemaChecks:
             if grants := await db.fetch(self._sql["missing_grants"]):
                 fix = "; ".join(f"GRANT {grant} TO {name}" for (grant,) in grants)
                 found.append((f"the role {name} lacks privileges that the store needs", fix))
-            function = await db.fetchrow(self._sql["unpinned_function"])
-            if function and function["is_misdirected"] and not function["is_owner"]:
-                found.append((_MISDIRECTED, f"as the store's owner, run {function['fix']}"))
         elif not role["can_create"]:
             grant = f"GRANT USAGE, CREATE ON SCHEMA {schema or '<its schema>'} TO {name}"
             fix = f"{grant}, or run handoff-mq migrate as a role that has them"

@@ -8,7 +8,7 @@ import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -19,6 +19,7 @@ from handoff_mq.concurrency.retries import Overrun
 from handoff_mq.concurrency.tasks import cancellable
 from handoff_mq.errors import ConfigError, HandoffError, RowLocked, StoreUnavailable
 from handoff_mq.store.connections import Connections, Driver
+from handoff_mq.store.port import ReadOnly
 from handoff_mq.store.postgres.urls import INVALID, Address
 
 _LOCKED = ("55P03", "40P01", "40001")
@@ -86,8 +87,8 @@ def mistake(address: Address, what: str) -> ConfigError:
     return ConfigError(" ".join(f"PostgreSQL at {address.shown} {what}".split()))
 
 
-def read_only(address: Address) -> StoreUnavailable:
-    return StoreUnavailable(
+def read_only(address: Address) -> ReadOnly:
+    return ReadOnly(
         f"PostgreSQL at {address.shown} is unavailable: it is read-only "
         "(a standby, or default_transaction_read_only is on for the server, database or role)"
     )
@@ -153,8 +154,8 @@ class Pool:
                 raise read_only(self._address)
             return rows
 
-    def connection(self) -> AbstractAsyncContextManager[Any]:
-        return _ConnectionUse(self, self._connections)
+    def connection(self, seconds: float | None = _STATEMENT_SECONDS) -> "_ConnectionUse":
+        return _ConnectionUse(self, self._connections, seconds)
 
     async def use_spare(self, use: Callable[[Any], Awaitable[None]]) -> None:
         with self.translated():
@@ -277,14 +278,15 @@ class _ConnectionUse:
     writes its last counters while its loop closes.
     """
 
-    def __init__(self, pool: Pool, connections: Connections[Any]) -> None:
+    def __init__(self, pool: Pool, connections: Connections[Any], seconds: float | None) -> None:
         self._pool = pool
+        self._seconds = seconds
         self._connections = connections
 
     async def __aenter__(self) -> Any:
         async with AsyncExitStack() as exits:
             exits.enter_context(self._pool.translated())
-            await exits.enter_async_context(asyncio.timeout(_STATEMENT_SECONDS))
+            await exits.enter_async_context(asyncio.timeout(self._seconds))
             self._connection = await self._connections.take()
             exits.push(self._give_back)
             if path := self._pool.local_search_path:

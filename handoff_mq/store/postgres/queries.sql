@@ -1,3 +1,9 @@
+-- name: columns
+id, kind, queue, due_at, expiry, token, body
+
+-- name: claimed
+record.id, record.kind, queue, record.due_at, expiry, token, body
+
 -- name: now
 SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint
 
@@ -33,21 +39,6 @@ FROM pg_proc
 WHERE proname = '{namespace}_write' AND pg_function_is_visible(oid)
     AND NOT has_function_privilege(oid, 'EXECUTE')
 
--- name: unpinned_function
--- The first release gave the function its creator's search path, which may hold "$user".
-SELECT format('ALTER FUNCTION %I.%I SET search_path = %I', nspname, proname, nspname) AS fix,
-    pg_has_role(proowner, 'USAGE') AS is_owner,
-    nspname <> current_user AND (
-        nspname <> ALL (string_to_array(replace(split_part(setting, '=', 2), '"', ''), ', '))
-        OR EXISTS (
-            SELECT FROM pg_class JOIN pg_namespace AS own ON own.oid = relnamespace
-            WHERE relname = '{namespace}_records' AND own.nspname = current_user
-        )
-    ) AS is_misdirected
-FROM pg_proc JOIN pg_namespace ON pg_namespace.oid = pronamespace, unnest(proconfig) AS setting
-WHERE proname = '{namespace}_write' AND pg_function_is_visible(pg_proc.oid)
-    AND setting LIKE 'search_path=%$user%'
-
 -- name: has_default_session
 -- Whether a caller's connection still has the role and the search path that it would log in with.
 SELECT current_user = session_user, source NOT IN ('client', 'session')
@@ -79,8 +70,8 @@ FROM (
 ) AS held (holder, remedy, xid, since)
 WHERE xid IS NOT NULL ORDER BY transactions DESC, seconds DESC NULLS LAST LIMIT 5
 
--- name: version
-SELECT coalesce(max(version), 0) FROM "{namespace}_schema"
+-- name: versions
+SELECT ARRAY(SELECT version FROM "{namespace}_schema")
 
 -- name: lock_schema
 SELECT pg_advisory_xact_lock(hashtext('handoff_mq {namespace}'))
@@ -103,6 +94,7 @@ set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 
 
 -- name: write
 SELECT "{namespace}_write"(
+    2,
     $1::text::integer[], $2::text::text[], $3::text::text[], $4::text::text[], $5::text::bigint[],
     $6::text::bigint[], $7::text::bigint[], $8::bytea[], $9::text::bigint[], $10::text::integer[],
     $11::text::text[], $12::text::text[], $13::bytea[], $14::text::integer[], $15::text::text[],
@@ -116,15 +108,15 @@ WITH lead AS (
     SELECT *, substring($10::bytea FROM start FOR size) AS body FROM unnest(
         $1::text::text[], $2::text::bigint[], $3::text::text[], $4::text::text[],
         $5::text::bigint[], $6::text::bigint[], $7::text::bigint[], $8::text::int[], $9::text::int[]
-    ) AS lead (id, expect, kind, queue, due_at, expires_at, token, start, size)
+    ) AS lead (id, expect, kind, queue, due_at, expiry, token, start, size)
 ), inserted AS (
     INSERT INTO "{namespace}_records"
-    SELECT id, kind, queue, due_at, expires_at, token, body FROM lead WHERE expect = 0
+    SELECT id, kind, queue, due_at, expiry, token, body, 2 FROM lead WHERE expect = 0
     ON CONFLICT DO NOTHING RETURNING id
 ), updated AS (
     UPDATE "{namespace}_records" AS record
-    SET queue = lead.queue, due_at = lead.due_at, expires_at = lead.expires_at,
-        token = lead.token, body = lead.body
+    SET queue = lead.queue, due_at = lead.due_at, expiry = lead.expiry,
+        token = lead.token, body = coalesce(nullif(lead.body, ''), record.body)
     FROM lead
     WHERE lead.expect <> 0
         AND record.id = lead.id AND record.kind = lead.kind AND record.token = lead.expect
@@ -133,12 +125,12 @@ WITH lead AS (
     SELECT id FROM inserted UNION ALL SELECT id FROM updated
 ), added AS (
     INSERT INTO "{namespace}_records"
-    SELECT id, kind, queue, due_at, expires_at, token, substring($20::bytea FROM start FOR size)
+    SELECT id, kind, queue, due_at, expiry, token, substring($20::bytea FROM start FOR size), 2
     FROM unnest(
         $11::text::text[], $12::text::text[], $13::text::text[], $14::text::text[],
         $15::text::bigint[], $16::text::bigint[], $17::text::bigint[], $18::text::int[],
         $19::text::int[]
-    ) AS added (lead, id, kind, queue, due_at, expires_at, token, start, size)
+    ) AS added (lead, id, kind, queue, due_at, expiry, token, start, size)
     WHERE (lead IN (SELECT id FROM held)) IS TRUE -- IS TRUE makes the planner hash the ids.
 ), parts AS (
     INSERT INTO "{namespace}_parts"
@@ -151,13 +143,15 @@ WITH lead AS (
 SELECT coalesce(array_agg(id), '{}'), {durably} FROM held
 
 -- name: write_send
--- The commonest write in a caller's transaction: one new row, with one part.
+-- The commonest write in a caller's transaction: one new row, with its state and its labels.
 WITH inserted AS (
     INSERT INTO "{namespace}_records"
-    VALUES ($1::text, $2::text, $3::text, $4::bigint, $5::bigint, $6::bigint, $7::bytea)
+    VALUES ($1::text, $2::text, $3::text, $4::bigint, $5::bigint, $6::bigint, $7::bytea, 2)
     ON CONFLICT DO NOTHING RETURNING id
 )
-INSERT INTO "{namespace}_parts" SELECT id, $8::text, $9::bytea FROM inserted
+INSERT INTO "{namespace}_parts"
+SELECT id, $8::text, $9::bytea FROM inserted
+UNION ALL SELECT id, unnest($10::text::text[]), '' FROM inserted
 ON CONFLICT (id, name) DO UPDATE SET data = excluded.data
 RETURNING true
 
@@ -177,10 +171,10 @@ WITH clock AS MATERIALIZED (
     ) AS due
 )
 UPDATE "{namespace}_records" AS record
-SET queue = taken.target, due_at = (SELECT now FROM clock) + $5::bigint, expires_at = NULL,
+SET queue = taken.target, due_at = (SELECT now FROM clock) + $5::bigint, expiry = NULL,
     token = $4::bigint
 FROM taken WHERE record.id = taken.id AND record.kind = taken.kind
-RETURNING record.*
+RETURNING {claimed}
 
 -- name: claim_from
 -- Like claim, but starts at a bookmark in each queue. It adds each row's old queue and due time.
@@ -199,10 +193,10 @@ WITH clock AS MATERIALIZED (
     ) AS due
 )
 UPDATE "{namespace}_records" AS record
-SET queue = taken.target, due_at = (SELECT now FROM clock) + $5::bigint, expires_at = NULL,
+SET queue = taken.target, due_at = (SELECT now FROM clock) + $5::bigint, expiry = NULL,
     token = $4::bigint
 FROM taken WHERE record.id = taken.id AND record.kind = taken.kind
-RETURNING record.*, taken.source, taken.due_at
+RETURNING {claimed}, taken.source, taken.due_at
 
 -- name: renew
 WITH held AS MATERIALIZED (
@@ -222,7 +216,7 @@ LEFT JOIN "{namespace}_records" AS record USING (id, kind, token)
 ORDER BY number
 
 -- name: read
-SELECT * FROM "{namespace}_records" WHERE id = ANY ((SELECT $1::text::text[])::text[])
+SELECT {columns} FROM "{namespace}_records" WHERE id = ANY ((SELECT $1::text::text[])::text[])
 
 -- name: tokens
 SELECT ARRAY(
@@ -234,17 +228,17 @@ SELECT ARRAY(
 )
 
 -- name: scan
-SELECT * FROM "{namespace}_records"
+SELECT {columns} FROM "{namespace}_records"
 WHERE queue = $1 AND due_at BETWEEN $2 AND $4 AND (due_at > $2 OR id > $3)
 ORDER BY due_at, id LIMIT $5
 
 -- name: newest
-SELECT * FROM "{namespace}_records" WHERE queue = $1 ORDER BY due_at DESC LIMIT $2
+SELECT {columns} FROM "{namespace}_records" WHERE queue = $1 ORDER BY due_at DESC LIMIT $2
 
 -- name: overdue
-SELECT * FROM "{namespace}_records"
-WHERE expires_at <= (SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint)
-ORDER BY expires_at LIMIT $1
+SELECT {columns} FROM "{namespace}_records"
+WHERE expiry <= (SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint)
+ORDER BY expiry LIMIT $1
 
 -- name: heads
 -- Hops along the index from each queue to the next, and so reads one row of each.
@@ -260,14 +254,14 @@ WITH RECURSIVE heads AS (
     ) AS next
 )
 SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint,
-    (SELECT min(expires_at) FROM "{namespace}_records"),
+    (SELECT min(expiry) FROM "{namespace}_records"),
     array_agg(queue), array_agg(due_at)
 FROM heads
 
 -- name: heads_between
 -- Like heads, but reads only the given queues, from a bookmark in each to the end of the round.
 SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint,
-    (SELECT min(expires_at) FROM "{namespace}_records" WHERE expires_at BETWEEN $3 AND $4),
+    (SELECT min(expiry) FROM "{namespace}_records" WHERE expiry BETWEEN $3 AND $4),
     array_agg(known.queue), array_agg(head.due_at)
 FROM unnest($1::text[], $2::bigint[]) AS known (queue, start), LATERAL (
     SELECT due_at FROM "{namespace}_records"
@@ -285,6 +279,11 @@ FROM unnest($1::text[]) WITH ORDINALITY AS wanted (queue, number) ORDER BY numbe
 -- name: part_names
 SELECT name FROM "{namespace}_parts" WHERE id = $1 AND name >= $2 AND name < $2 || '~'
 
+-- name: labelled
+SELECT name, id FROM "{namespace}_parts"
+WHERE name >= $1 AND (name, id) < ($2, $3) AND name >= 'label:' AND name < 'label;'
+ORDER BY name DESC, id DESC LIMIT $4
+
 -- name: load
 SELECT (SELECT data FROM "{namespace}_parts" WHERE id = wanted.id AND name = wanted.name)
 FROM unnest($1::text::text[], $2::text::text[]) WITH ORDINALITY AS wanted (id, name, number)
@@ -299,4 +298,5 @@ SELECT current_setting('fsync')
 
 -- name: destroy
 DROP FUNCTION IF EXISTS "{namespace}_write";
-DROP TABLE IF EXISTS "{namespace}_parts", "{namespace}_records", "{namespace}_schema";
+DROP TABLE IF EXISTS
+    "{namespace}_format_1", "{namespace}_parts", "{namespace}_records", "{namespace}_schema";

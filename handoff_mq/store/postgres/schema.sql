@@ -1,4 +1,4 @@
-CREATE TABLE "{namespace}_schema" (
+CREATE TABLE IF NOT EXISTS "{namespace}_schema" (
     version integer PRIMARY KEY
 );
 
@@ -7,9 +7,11 @@ CREATE TABLE "{namespace}_records" (
     kind       text COLLATE "C" NOT NULL,
     queue      text COLLATE "C" NOT NULL,
     due_at     bigint NOT NULL,
-    expires_at bigint,
+    expiry     bigint,
     token      bigint NOT NULL,
     body       bytea NOT NULL,
+    -- Each insert names its format, so that a process of another release cannot add a row.
+    format     smallint NOT NULL CHECK (format = 2),
     PRIMARY KEY (id, kind)
 ) WITH (
     -- Each move leaves a dead entry at the head of a queue. Vacuum by their number, because a
@@ -21,15 +23,18 @@ CREATE TABLE "{namespace}_records" (
 
 CREATE INDEX "{namespace}_records_by_queue" ON "{namespace}_records" (queue, due_at);
 
-CREATE INDEX "{namespace}_records_by_expiry" ON "{namespace}_records" (expires_at)
-    WHERE expires_at IS NOT NULL;
+CREATE INDEX "{namespace}_records_by_expiry" ON "{namespace}_records" (expiry)
+    WHERE expiry IS NOT NULL;
 
-CREATE TABLE "{namespace}_parts" (
+CREATE TABLE IF NOT EXISTS "{namespace}_parts" (
     id   text COLLATE "C" NOT NULL,
     name text COLLATE "C" NOT NULL,
     data bytea NOT NULL,
     PRIMARY KEY (id, name)
 );
+
+CREATE INDEX "{namespace}_parts_by_label" ON "{namespace}_parts" (name, id)
+    WHERE name >= 'label:' AND name < 'label;';
 
 -- Whatever is large has been compressed already.
 ALTER TABLE "{namespace}_parts" ALTER data SET STORAGE EXTERNAL;
@@ -38,8 +43,9 @@ ALTER TABLE "{namespace}_parts" ALTER data SET STORAGE EXTERNAL;
 -- A refusal raises no error, so it leaves a caller's transaction usable. No two changes in a
 -- batch may name the same record or part.
 CREATE FUNCTION "{namespace}_write"(
+    put_format integer,
     put_change integer[], put_id text[], put_kind text[], put_queue text[], put_due_at bigint[],
-    put_expires_at bigint[], put_token bigint[], put_body bytea[], put_expect bigint[],
+    put_expiry bigint[], put_token bigint[], put_body bytea[], put_expect bigint[],
     part_change integer[], part_id text[], part_name text[], part_data bytea[],
     erase_change integer[], erase_id text[],
     lock_wait text
@@ -79,14 +85,14 @@ BEGIN
     IF 0 = ANY (put_expect) THEN
         WITH put AS (
             SELECT * FROM unnest(
-                put_change, put_id, put_kind, put_queue, put_due_at, put_expires_at, put_token,
+                put_change, put_id, put_kind, put_queue, put_due_at, put_expiry, put_token,
                 put_body, put_expect
             ) WITH ORDINALITY
-                AS put (change, id, kind, queue, due_at, expires_at, token, body, expect, number)
+                AS put (change, id, kind, queue, due_at, expiry, token, body, expect, number)
             WHERE expect = 0 AND change <> ALL (refused)
         ), added AS (
             INSERT INTO "{namespace}_records"
-            SELECT id, kind, queue, due_at, expires_at, token, body FROM put
+            SELECT id, kind, queue, due_at, expiry, token, body, put_format FROM put
             ORDER BY id COLLATE "C", kind COLLATE "C"
             ON CONFLICT DO NOTHING
             RETURNING id, kind
@@ -107,12 +113,12 @@ BEGIN
 
     IF 0 <> ANY (put_expect) THEN
         UPDATE "{namespace}_records" AS record
-        SET queue = put.queue, due_at = put.due_at, expires_at = put.expires_at,
-            token = put.token, body = put.body
+        SET queue = put.queue, due_at = put.due_at, expiry = put.expiry,
+            token = put.token, body = coalesce(nullif(put.body, ''), record.body)
         FROM unnest(
-            put_change, put_id, put_kind, put_queue, put_due_at, put_expires_at, put_token,
+            put_change, put_id, put_kind, put_queue, put_due_at, put_expiry, put_token,
             put_body, put_expect
-        ) AS put (change, id, kind, queue, due_at, expires_at, token, body, expect)
+        ) AS put (change, id, kind, queue, due_at, expiry, token, body, expect)
         WHERE put.expect <> 0 AND put.change <> ALL (refused)
             AND record.id = put.id AND record.kind = put.kind;
     END IF;
@@ -153,4 +159,4 @@ DO $$ BEGIN
         || quote_ident(current_schema());
 END $$;
 
-INSERT INTO "{namespace}_schema" VALUES (1);
+INSERT INTO "{namespace}_schema" VALUES (2);

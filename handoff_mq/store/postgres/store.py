@@ -7,7 +7,7 @@ from typing import Any
 from handoff_mq.errors import ConfigError, StoreUnavailable
 from handoff_mq.records.queues import Phase
 from handoff_mq.records.rows import NO_PARTS, Change, Row, rows_of
-from handoff_mq.store.port import Finding, Heads, Held, RowKey, Take, check_version
+from handoff_mq.store.port import Finding, Heads, Held, Label, RowKey, Take, check_versions
 from handoff_mq.store.postgres.arguments import (
     array,
     plain_arguments,
@@ -49,9 +49,8 @@ class PostgresStore:
                             raise ConfigError(f"{other_store.problem}; {other_store.fix}")
                         await db.execute(source("postgres", "schema.sql", self._namespace))
                         await db.execute(f"SELECT {self._sql['durably']}")
-            version = await db.fetchval(self._sql["version"])
-            check_version(version, f"the PostgreSQL namespace {self._namespace!r}")
-            await self._schema.pin_function(db)
+            found = await db.fetchval(self._sql["versions"])
+            check_versions(found, f"the PostgreSQL namespace {self._namespace!r}")
 
     async def exists(self) -> bool:
         return bool(await self._value("has_schema"))
@@ -178,6 +177,9 @@ class PostgresStore:
 
     async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
         return [name for (name,) in await self._fetch("part_names", handoff_id, prefix)]
+
+    async def labelled(self, prefix: str, before: Label, limit: int) -> list[Label]:
+        return list(map(Label._make, await self._fetch("labelled", prefix, *before, limit)))
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
         ids, names = [id_ for id_, _ in parts], [name for _, name in parts]

@@ -1,13 +1,14 @@
 -- Put in front of every script. KEYS[1] is the namespace's prefix, and all keys start with it:
---   record:<id>:<kind>   hash        queue, token, body
---   queue:<name>         sorted set  <id>:<kind> by due_at
---   expiries             sorted set  <id>:<kind> by expires_at
---   queues               set         the names of the queues that may have rows
+--   row:<id>:<kind>      hash        queue, token, body
+--   due:<name>           sorted set  the <id>:<kind> of a queue's rows, by due_at
+--   expiring             sorted set  <id>:<kind> by expires_at
+--   queue_names          set         the names of the queues that may have rows
+--   labels               sorted set  "<name> <id>" for each part that is a label
 --   parts:<id>           hash        name to bytes
 -- Renewing a lease changes only the queue. So a transaction that WATCHes a record's key fails if
 -- another worker takes the record, but not if its own worker renews the lease.
 local prefix = KEYS[1]
-local KINDS = { 'publisher', 'delivery', 'consumer', 'process', 'errand' }
+local KINDS = { 'publisher', 'delivery', 'consumer', 'chore', 'cell' }
 
 local position = 0
 local function argument()
@@ -20,10 +21,21 @@ local function now()
     return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
-local function record_key(member) return prefix .. 'record:' .. member end
-local function queue_key(name) return prefix .. 'queue:' .. name end
+local function record_key(member) return prefix .. 'row:' .. member end
+local function queue_key(name) return prefix .. 'due:' .. name end
 local function parts_key(id) return prefix .. 'parts:' .. id end
-local expiries, queues = prefix .. 'expiries', prefix .. 'queues'
+local expiries, queues, labels = prefix .. 'expiring', prefix .. 'queue_names', prefix .. 'labels'
+
+local function is_label(name) return string.sub(name, 1, 6) == 'label:' end
+
+local function put_part(id, name, data)
+    redis.call('HSET', parts_key(id), name, data)
+    if is_label(name) then redis.call('ZADD', labels, 0, name .. ' ' .. id) end
+end
+
+local function unindex(id, name)
+    if is_label(name) then redis.call('ZREM', labels, name .. ' ' .. id) end
+end
 
 -- Adds a record to a reply as member, queue, due_at, expires_at, token, body.
 local function reply_with(reply, member)
@@ -56,6 +68,7 @@ local function erase(id)
             redis.call('DEL', record_key(member))
         end
     end
+    for _, name in ipairs(redis.call('HKEYS', parts_key(id))) do unindex(id, name) end
     redis.call('UNLINK', parts_key(id))
 end
 
@@ -80,7 +93,11 @@ local function apply_change(wanted)
     for i = 1, put_count do
         local member, _, queue, due_at = argument(), argument(), argument(), argument()
         local expires_at, token, body = argument(), argument(), argument()
-        redis.call('HSET', record_key(member), 'queue', queue, 'token', token, 'body', body)
+        if body == '' then -- the stored body stays
+            redis.call('HSET', record_key(member), 'queue', queue, 'token', token)
+        else
+            redis.call('HSET', record_key(member), 'queue', queue, 'token', token, 'body', body)
+        end
         if old_queues[i] ~= queue then
             if old_queues[i] then redis.call('ZREM', queue_key(old_queues[i]), member) end
             redis.call('SADD', queues, queue)
@@ -92,8 +109,12 @@ local function apply_change(wanted)
             redis.call('ZREM', expiries, member)
         end
     end
-    for _ = 1, drop_count do redis.call('HDEL', parts_key(argument()), argument()) end
-    for _ = 1, part_count do redis.call('HSET', parts_key(argument()), argument(), argument()) end
+    for _ = 1, drop_count do
+        local id, name = argument(), argument()
+        redis.call('HDEL', parts_key(id), name)
+        unindex(id, name)
+    end
+    for _ = 1, part_count do put_part(argument(), argument(), argument()) end
     if erased ~= '' then erase(erased) end
     return true
 end

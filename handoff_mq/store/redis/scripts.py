@@ -13,10 +13,10 @@ def key_prefix(namespace: str) -> str:
     return f"{{{namespace}}}:"
 
 
-def script(name: str, *, when_full: bool = True) -> str:
+def script(name: str, *, when_full: bool = True, folder: str = "redis") -> str:
     """A script's whole text. Without `when_full`, a Redis that is out of memory refuses it."""
     shebang = "#!lua flags=allow-oom" if when_full else "#!lua"
-    return f"{shebang}\n{source('redis', 'common.lua')}\n{source('redis', f'{name}.lua')}"
+    return f"{shebang}\n{source('redis', 'common.lua')}\n{source(folder, f'{name}.lua')}"
 
 
 def change_arguments(changes: Sequence[Change]) -> list[Argument]:

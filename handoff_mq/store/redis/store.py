@@ -8,7 +8,16 @@ from typing import Any
 from handoff_mq.errors import ConfigError, RowLocked
 from handoff_mq.records.names import new_id
 from handoff_mq.records.rows import ABSENT, Change, Row
-from handoff_mq.store.port import SCHEMA_VERSION, Finding, Heads, Held, RowKey, Take, check_version
+from handoff_mq.store.port import (
+    SCHEMA_VERSION,
+    Finding,
+    Heads,
+    Held,
+    Label,
+    RowKey,
+    Take,
+    check_versions,
+)
 from handoff_mq.store.redis import health
 from handoff_mq.store.redis.client import Client
 from handoff_mq.store.redis.failures import Denied, Full
@@ -48,8 +57,10 @@ class RedisStore:
         key = f"{self._prefix}schema"
         if not await self.exists():
             await self._client.call(self._redis.set(key, SCHEMA_VERSION, nx=True))
-        version = await self._client.call(self._redis.get(key))
-        check_version(int(version or SCHEMA_VERSION), f"the Redis namespace {self._namespace!r}")
+        # A migration sets the second key as it raises the first, so read them in this order.
+        found = [await self._client.call(self._redis.get(one)) for one in (key, f"{key}_before")]
+        versions = [int(version) for version in found if version]
+        check_versions(versions, f"the Redis namespace {self._namespace!r}")
 
     async def exists(self) -> bool:
         """Whether the namespace has a store. It creates nothing.
@@ -132,12 +143,17 @@ class RedisStore:
         with self._client.translated():
             async with self._redis.pipeline(transaction=False) as pipeline:
                 for queue in queues:
-                    pipeline.zcount(f"{self._prefix}queue:{queue}", "-inf", due_by)
+                    pipeline.zcount(f"{self._prefix}due:{queue}", "-inf", due_by)
                 return list(await pipeline.execute())
 
     async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
         names = await self._client.call(self._redis.hkeys(f"{self._prefix}parts:{handoff_id}"))
         return [name.decode() for name in names if name.startswith(prefix.encode())]
+
+    async def labelled(self, prefix: str, before: Label, limit: int) -> list[Label]:
+        bounds = f"({' '.join(before)}", f"[{prefix}", "BYLEX", "REV", "LIMIT", 0, limit
+        query = self._redis.execute_command("ZRANGE", f"{self._prefix}labels", *bounds)
+        return [Label._make(one.decode().split(" ")) for one in await self._client.call(query)]
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
         return list(await self._run("load", [text for key in parts for text in key]))

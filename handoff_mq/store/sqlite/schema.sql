@@ -7,9 +7,11 @@ CREATE TABLE IF NOT EXISTS "{namespace}_records" (
     kind       TEXT NOT NULL,
     queue      TEXT NOT NULL,
     due_at     INTEGER NOT NULL,
-    expires_at INTEGER,
+    expiry     INTEGER,
     token      INTEGER NOT NULL,
     body       BLOB NOT NULL,
+    -- Each insert names its format, so that a process of another release cannot add a row.
+    format     INTEGER NOT NULL CHECK (format = 2),
     PRIMARY KEY (id, kind)
 );
 
@@ -17,7 +19,7 @@ CREATE INDEX IF NOT EXISTS "{namespace}_records_by_queue"
     ON "{namespace}_records" (queue, due_at);
 
 CREATE INDEX IF NOT EXISTS "{namespace}_records_by_expiry"
-    ON "{namespace}_records" (expires_at) WHERE expires_at IS NOT NULL;
+    ON "{namespace}_records" (expiry) WHERE expiry IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS "{namespace}_parts" (
     id   TEXT NOT NULL,
@@ -26,4 +28,7 @@ CREATE TABLE IF NOT EXISTS "{namespace}_parts" (
     PRIMARY KEY (id, name)
 );
 
-INSERT OR IGNORE INTO "{namespace}_schema" VALUES (1);
+CREATE INDEX IF NOT EXISTS "{namespace}_parts_by_label"
+    ON "{namespace}_parts" (name, id) WHERE name >= 'label:' AND name < 'label;';
+
+INSERT OR IGNORE INTO "{namespace}_schema" VALUES (2);

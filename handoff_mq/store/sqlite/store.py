@@ -10,7 +10,7 @@ from sqlite3 import Cursor, connect
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.errors import StoreBusy
 from handoff_mq.records.rows import ABSENT, Change, Row
-from handoff_mq.store.port import Finding, Heads, Held, RowKey, Take
+from handoff_mq.store.port import Finding, Heads, Held, Label, RowKey, Take
 from handoff_mq.store.sqlite.database import Database
 from handoff_mq.store.sqlite.tables import Tables, as_rows, run_script
 
@@ -33,11 +33,12 @@ class SqliteStore:
     async def exists(self) -> bool:
         if not await offload(lambda: os.path.exists(self._path)):  # Connecting would create it.
             return False
-        return await self._reader.read(lambda db: self._tables.is_current(db.execute))
+        return await self._reader.read(lambda db: self._tables.exists(db.execute))
 
     async def open(self) -> None:
-        if not await self._reader.read(lambda db: self._tables.is_current(db.execute)):
+        if not await self._reader.read(lambda db: self._tables.exists(db.execute)):
             await self._writer.write(lambda db: self._tables.create(db.execute))
+        await self._reader.read(lambda db: self._tables.check_format(db.execute))
 
     async def now(self) -> int:
         """Avoids the file, which a caller's transaction may have locked even against readers."""
@@ -140,6 +141,10 @@ class SqliteStore:
     async def part_names(self, handoff_id: str, prefix: str) -> list[str]:
         sql, arguments = self._sql["part_names"], (handoff_id, prefix)
         return await self._reader.read(lambda db: [name for (name,) in db.execute(sql, arguments)])
+
+    async def labelled(self, prefix: str, before: Label, limit: int) -> list[Label]:
+        query = self._sql["labelled"], (prefix, *before, limit)
+        return await self._reader.read(lambda db: list(map(Label._make, db.execute(*query))))
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
         return await self._reader.read(lambda db: self._tables.load(db.execute, parts))

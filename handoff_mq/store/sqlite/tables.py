@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from handoff_mq.records.rows import ABSENT, Change, Put, Row, rows_of
-from handoff_mq.store.port import SCHEMA_VERSION, check_version
+from handoff_mq.store.port import check_versions
 from handoff_mq.store.sources import named_queries, source
 
 Execute = Callable[[str, Any], Any]
@@ -19,18 +19,18 @@ class Tables:
     """
 
     def __init__(self, namespace: str) -> None:
-        self._namespace = namespace
+        self.namespace = namespace
         self.sql = named_queries("sqlite", namespace)
 
-    def is_current(self, execute: Execute) -> bool:
-        if not execute(self.sql["has_schema"], ()).fetchall():
-            return False
-        [(version,)] = execute(self.sql["version"], ()).fetchall()
-        check_version(version, f"the SQLite namespace {self._namespace!r}")
-        return bool(version == SCHEMA_VERSION)
+    def exists(self, execute: Execute) -> bool:
+        return bool(execute(self.sql["has_schema"], ()).fetchall())
+
+    def check_format(self, execute: Execute) -> None:
+        found = [version for (version,) in execute(self.sql["versions"], ()).fetchall()]
+        check_versions(found, f"the SQLite namespace {self.namespace!r}")
 
     def create(self, execute: Execute) -> None:
-        run_script(execute, source("sqlite", "schema.sql", self._namespace))
+        run_script(execute, source("sqlite", "schema.sql", self.namespace))
 
     def apply(self, execute: Execute, change: Change) -> bool:
         """Apply a change if its guards hold. The connection must already hold the write lock.

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+import msgspec
+
 from handoff_mq.records import stored
 from handoff_mq.records.durations import LAST_MOMENT
 from handoff_mq.records.names import derive_id
 from handoff_mq.records.wire import ArrayLayout
-
-_NEVER = 200_000_000_000_000
-"""Thousands of years. Added to the present, it keeps a queue in the order of suspension."""
 
 
 class WaitKind(StrEnum):
@@ -81,26 +80,24 @@ class Awaited(NamedTuple):
 WAIT = ArrayLayout(Awaited, stored.WAIT)
 
 
-def wake_time(waits: Iterable[Awaited], now: int) -> int:
-    """When a worker takes the execution up again, unless something wakes it sooner."""
+def wake_time(waits: Iterable[Awaited]) -> int | None:
+    """When the first of them times out; None if only news can end them."""
     times = [at for wait in waits for at in (wait.until, wait.wake_at or None) if at is not None]
-    return min(times, default=now + _NEVER)
-
-
-def is_never(due_at: int) -> bool:
-    return due_at >= _NEVER
+    return min(times, default=None)
 
 
 def is_well_formed(array: object) -> bool:
-    """For a wait that another service reports."""
-    if type(array) is not list or len(array) < len(stored.WAIT):
+    """For a wait that another service reports. A newer service may have added elements."""
+    if type(array) is not list:
         return False
-    wait = WAIT.read(array)
-    texts = wait.name, wait.kind, wait.problem, wait.channel, wait.prefix
-    numbers = wait.since, wait.until or 0, wait.children, wait.ended, wait.timeout
+    try:
+        wait = msgspec.convert(array[: len(stored.WAIT)], Awaited)
+    except msgspec.ValidationError:
+        return False
+    times = wait.since, wait.until or 0, wait.children, wait.ended, wait.timeout, wait.wake_at
+    others = wait.set_aside, wait.tokens, wait.rank, *wait.prompt[1:]
     return (
-        all(type(text) is str for text in texts)
-        and all(type(number) is int and 0 <= number <= LAST_MOMENT for number in numbers)
-        and type(wait.prompt) is list
-        and [*map(type, wait.prompt)] in ([], [bytes, int])
+        [*map(type, wait.prompt)] in ([], [bytes, int])
+        and all(0 <= number <= LAST_MOMENT for number in times)
+        and all(number.bit_length() < 64 for number in others)
     )

@@ -84,7 +84,7 @@ def _stopped(execution: Execution, now: int, reason: str) -> Execution | None:
     if is_running and execution.due_at > now:
         return execution.told_to_stop(reason)
     if reason == ERASED:
-        return execution._replace(undos=0, ending=None).cancelled(now, reason)
+        return execution.changed(undos=0, ending=None).cancelled(now, reason)
     if execution.entries and (is_running or not execution.is_tidy):
         return execution.woken_to_stop(now, reason)
     return execution.cancelled(now, reason)
@@ -100,7 +100,7 @@ def _cancel_records(address: Envelope, records: Records, now: int, reason: str) 
     old = delivery or Delivery(address, DeliveryStatus.PENDING, now, new_token())
     cancelled = old.cancelled(now, reason)
     if may_run_elsewhere(records):  # a receipt must be able to overrule this, so no execution
-        return [*change(delivery, cancelled._replace(exports=_publishes(old))).puts]
+        return [*change(delivery, cancelled.changed(exports=_publishes(old))).puts]
     puts = [*change(delivery, cancelled).puts]
     if delivery and not delivery.sink:
         puts += change(None, Execution.accepted(old.envelope, now).cancelled(now, reason)).puts

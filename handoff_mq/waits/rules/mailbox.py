@@ -16,7 +16,7 @@ from handoff_mq.records.queues import Queue
 from handoff_mq.records.rows import ABSENT, PartKey, Put, Row
 from handoff_mq.records.status import Kind, Reason, Refused
 
-MAILBOXES = Queue.of(Kind.FOLLOW_UP, stored.MAILBOX_STATUS, "", stored.MAILBOX_LANE)
+MAILBOXES = Queue.of(Kind.CELL, stored.MAILBOX_CELL)
 
 
 class Mailbox(NamedTuple):

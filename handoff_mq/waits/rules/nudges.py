@@ -6,7 +6,7 @@ from handoff_mq.records import chores, stored
 from handoff_mq.records.chores import Chore
 from handoff_mq.records.rows import Put
 
-NUDGES = chores.queue(stored.NUDGE_LANE)
+NUDGES = chores.queue(stored.NUDGE_CHORE)
 
 
 class Why(StrEnum):

@@ -127,7 +127,7 @@ async def test_only_what_runs_again_is_retracted(mq):
     ]
 
 
-@pytest.mark.parametrize("loss", ["a rollback", "the first release"])
+@pytest.mark.parametrize("loss", ["a rollback", "version 0.1.0"])
 async def test_the_log_goes_on_where_its_summary_is_lost(mq, loss):
     channel, runs = mq.channel("c"), []
 
@@ -143,8 +143,8 @@ async def test_the_log_goes_on_where_its_summary_is_lost(mq, loss):
     await mq.drain()
     first = await collect(handoff)
     assert first[-1].value == "dead"
-    if loss == "the first release":
-        await tampering.amend(mq, handoff, "consumer", lambda _, trailer: trailer.clear())
+    if loss == "version 0.1.0":
+        await tampering.amend(mq, handoff, "consumer", lambda fields: fields.pop("stream"))
     await mq.admin.replay(handoff.id, from_checkpoint="start" if loss == "a rollback" else None)
     await mq.drain()
     assert standing(first + await collect(handoff, first[-1].cursor)) == ["step", 2]

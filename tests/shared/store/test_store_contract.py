@@ -2,10 +2,10 @@
 
 import asyncio
 
-from handoff_mq.records.rows import ABSENT, Change, Put, Row
+from handoff_mq.records.rows import ABSENT, SAME_BODY, Change, Put, Row
 from handoff_mq.settings import Settings
 from handoff_mq.store import make_store
-from handoff_mq.store.port import Held, Take
+from handoff_mq.store.port import Held, Label, Take
 from tests.support.waiting import until
 
 LATER = 2**50
@@ -212,3 +212,31 @@ async def test_announcements_arrive_where_the_store_can_listen(store, connect):
         assert heard[0] == "hello"
         listening.cancel()
         await asyncio.wait([listening])
+
+
+@contract
+async def test_a_put_with_no_body_keeps_the_stored_one(store, connect):
+    await store.write([insert(row("a"), row("b"), row("c"))])
+    moved = [Put(row(id_, queue="live/r", token=2, body=SAME_BODY), 1) for id_ in "abc"]
+    assert await store.write([Change(moved[:1])]) == [True]
+    assert await store.write([Change(moved[1:], drops=[("b", "nothing")])]) == [True]
+    assert sorted(await store.read(["a", "b", "c"])) == [
+        row(id_, queue="live/r", token=2) for id_ in "abc"
+    ]
+
+
+@contract
+async def test_labels_are_found_by_name_until_they_are_dropped_or_erased(store, connect):
+    names = {"a": "label:k:x:1", "b": "label:k:x:2", "c": "label:k:x:2", "d": "label:k:xy:1"}
+    parts = dict.fromkeys(names.items(), b"") | {("a", "labelled"): b"1"}
+    await store.write([Change([Put(row(id_), ABSENT) for id_ in names], parts)])
+
+    async def found(prefix, before=None, limit=9):
+        labels = await store.labelled(prefix, before or Label(prefix + "\x7f", ""), limit)
+        assert all(names[id_] == name for name, id_ in labels)
+        return "".join(label.id for label in labels)
+
+    assert [await found(p) for p in ("label", "label:k:x:", "label:k:y")] == ["dcba", "cba", ""]
+    assert await found("label:k:", Label(names["c"], "c"), 1) == "b"
+    await store.write([Change([], drops=[("a", names["a"])]), Change([], erase="c")])
+    assert await found("label:") == "db"

@@ -220,7 +220,7 @@ async def test_a_result_is_kept_while_its_parent_lives(mq):
     await asyncio.sleep(0.01)
     assert await mq.admin.prune(older_than=0) == 2
     left = (await inside.repository(mq).survey()).heads
-    assert [queue.name for queue in left if queue.kind != "process"] == []
+    assert [queue.name for queue in left if not queue.is_transient] == []
 
 
 async def test_one_bad_state_sends_no_child(mq):
