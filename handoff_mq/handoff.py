@@ -128,7 +128,7 @@ class Handoff(Generic[R]):
 
     async def _until_news(self, record: Record | None, slot: Lender | None, seconds: float) -> None:
         repository = self._engine.repository()
-        clock, expires_at = repository.clock, record and record.envelope.expires_at
+        clock, expires_at = repository.clock, record.envelope.expires_at if record else None
         if record and not record.expires_at and (expires_at or 0) <= clock.now():
             expires_at = None  # it has passed, and ends nothing while the record is as it is
 

@@ -95,7 +95,7 @@ async def test_a_migration_keeps_the_schema_the_owner_and_the_grants(
     await db.execute(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {a} TO {b}")
     shared = f"{url}?schema={a}&pgbouncer=true"  # so that every write goes through the function
 
-    with pytest.raises(ConfigError, match="may not migrate it.*run handoff-mq migrate as the"):
+    with pytest.raises(ConfigError, match=r"may not migrate it.*run handoff-mq migrate as the"):
         await make_mq(store=shared).channel("c").send(1)
     assert await db.fetchval(f"SELECT array_agg(version) FROM {a}.{namespace}_schema") == [1]
     superusers = f"{store_url}?options=-csearch_path%3Dpublic,{a}"

@@ -82,7 +82,8 @@ async def test_a_claim_reads_no_finished_rows(mq, namespace):
 
     with_none = await rows_read("first")
     await store._pool.fetch(
-        f"INSERT INTO {namespace}_records SELECT md5(n::text), 'consumer', 'done/a', n, NULL, 1, '', 2"
+        f"INSERT INTO {namespace}_records SELECT md5(n::text), 'consumer', 'done/a', n,"
+        " NULL, 1, '', 2"
         " FROM generate_series(1, 50000) AS n"
     )
     assert await rows_read("second") == with_none <= 150

@@ -71,8 +71,8 @@ def test_the_bytes_do_not_change():
         FollowUp("h", 1, "to", {"a": 1}).put(REPORTS).row.body,
     ]
     assert [hashlib.sha256(data).hexdigest()[:16] for data in written] == [
-        "D1",
-        "D2",
+        "65176932711fe2ac",
+        "e032f4fb2afa76f0",
         "4b3e8d9bb260d8d1",
         "503f9049f61d5f1a",
     ]

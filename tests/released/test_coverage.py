@@ -1,4 +1,4 @@
-"""Once migrated, the samples of each store hold all that `docs/formats.md` says a store can hold."""
+"""Once migrated, the samples hold all that `docs/formats.md` says a store can hold."""
 
 import re
 from functools import cache

@@ -34,7 +34,7 @@ CREATE TABLE IF NOT EXISTS "{namespace}_parts" (
 );
 
 CREATE INDEX "{namespace}_parts_by_label" ON "{namespace}_parts" (name, id)
-    WHERE name >= 'label:' AND name < 'label;';
+    WHERE substr(name, 1, 6) = 'label:';
 
 -- Whatever is large has been compressed already.
 ALTER TABLE "{namespace}_parts" ALTER data SET STORAGE EXTERNAL;

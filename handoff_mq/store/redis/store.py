@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from handoff_mq.errors import ConfigError, RowLocked
 from handoff_mq.records.names import new_id
@@ -152,7 +152,7 @@ class RedisStore:
 
     async def labelled(self, prefix: str, before: Label, limit: int) -> list[Label]:
         bounds = f"({' '.join(before)}", f"[{prefix}", "BYLEX", "REV", "LIMIT", 0, limit
-        query = self._redis.execute_command("ZRANGE", f"{self._prefix}labels", *bounds)
+        query = cast(Any, self._redis).execute_command("ZRANGE", f"{self._prefix}labels", *bounds)
         return [Label._make(one.decode().split(" ")) for one in await self._client.call(query)]
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:

@@ -95,7 +95,7 @@ SELECT name FROM "{namespace}_parts" WHERE id = ?1 AND name >= ?2 AND name < ?2 
 
 -- name: labelled
 SELECT name, id FROM "{namespace}_parts" INDEXED BY "{namespace}_parts_by_label"
-WHERE name >= ?1 AND (name, id) < (?2, ?3) AND name >= 'label:' AND name < 'label;'
+WHERE name >= ?1 AND (name, id) < (?2, ?3) AND substr(name, 1, 6) = 'label:'
 ORDER BY name DESC, id DESC LIMIT ?4
 
 -- name: load

@@ -29,6 +29,6 @@ CREATE TABLE IF NOT EXISTS "{namespace}_parts" (
 );
 
 CREATE INDEX IF NOT EXISTS "{namespace}_parts_by_label"
-    ON "{namespace}_parts" (name, id) WHERE name >= 'label:' AND name < 'label;';
+    ON "{namespace}_parts" (name, id) WHERE substr(name, 1, 6) = 'label:';
 
 INSERT OR IGNORE INTO "{namespace}_schema" VALUES (2);

@@ -15,8 +15,8 @@ async def test_a_handoff_with_nothing_to_be_found_by_has_no_label(mq):
 
 async def test_each_label_finds_its_handoffs_newest_first(mq):
     first, second, third = (mq.channel(name) for name in ("first", "second", "third"))
-    first.consumer(lambda state, ctx: ctx.send_on_complete(second, state).id)
-    second.consumer(lambda state, ctx: ctx.send_on_complete(third, state).id)
+    first.consumer(lambda state, ctx: ctx.send_on_complete(second, state))
+    second.consumer(lambda state, ctx: ctx.send_on_complete(third, state))
     third.consumer(lambda state: None)
     root = await first.send(1, key="refund: ü/1", tenant="acme", subject="ann")
     other = await third.send(1, key="refund " + "é" * 500, tenant="acme:eu")
