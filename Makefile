@@ -78,6 +78,7 @@ bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.state
 	$(BIN)/python -m benchmarks.histories
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.migration
 
 .venv-newest/has-tools: pyproject.toml requirements-dev.txt | .venv/has-tools
 	$(CONDA) create -y -q -p ./.venv-newest --override-channels -c conda-forge "python=3.15.1=*_cp315" pip

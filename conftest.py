@@ -5,6 +5,7 @@ import os
 import subprocess
 import uuid
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
@@ -80,6 +81,20 @@ def app(tmp_path, launch, store_url, broker_url, namespace):
     settings = {"store": store_url, "broker": broker_url, "namespace": namespace}
     with App(tmp_path, launch, **settings) as application:
         yield application
+
+
+@pytest.fixture
+def old(tmp_path, store_url, namespace):
+    """Makes an `App` that runs a release's own code, by default on the test's store."""
+
+    def start(release, store=store_url):
+        (folder := tmp_path / "old").mkdir()
+        older = apps.enter_context(App(folder, store=store, broker="embedded", namespace=namespace))
+        older.environment["PYTHONPATH"] = release.unpack(folder)
+        return older
+
+    with ExitStack() as apps:
+        yield start
 
 
 @pytest.fixture

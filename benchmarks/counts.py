@@ -62,14 +62,8 @@ class Traffic:
             reply = await method(store, *arguments, **options)
             rows = len(reply) if name == "claim" else 0
             if name == "write":
-                rows = len(
-                    [
-                        1
-                        for c in arguments[0]
-                        for p in c.puts
-                        if not Queue.named(p.row.queue).is_transient
-                    ]
-                )
+                queues = [put.row.queue for change in arguments[0] for put in change.puts]
+                rows = sum(not Queue.named(queue).is_transient for queue in queues)
             is_lazy = name == "claim" and not arguments[-1] and "Postgres" in type(store).__name__
             self.counts.update(trips=1, rows=rows, syncs=bool(rows) and not is_lazy)
             return reply

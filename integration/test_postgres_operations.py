@@ -17,7 +17,6 @@ from integration import servers
 from integration.conftest import require
 from tests.released.checks import each_release
 from tests.support import inside
-from tests.support.apps import App
 from tests.support.callers import Kind
 from tests.support.servers import names_in, sql
 from tests.support.waiting import result, until
@@ -83,15 +82,13 @@ async def test_a_second_role_that_names_the_schema_writes_there(
 @each_release
 @pytest.mark.parametrize("by", ["the owner", "a superuser"])
 async def test_a_migration_keeps_the_schema_the_owner_and_the_grants(
-    release, by, app, make_mq, role, db, namespace, store_url
+    release, by, old, make_mq, role, db, namespace, store_url
 ):
     a, b = f"{namespace}a", f"{namespace}b"
     owners = await role("a", f"CREATE SCHEMA AUTHORIZATION {a}")
     url = await role("b", f"CREATE SCHEMA AUTHORIZATION {b}", f"GRANT USAGE ON SCHEMA {a} TO {b}")
-    with App(app.folder, store=owners, broker="embedded", namespace=namespace) as old:
-        old.environment["PYTHONPATH"] = release.unpack(app.folder)
-        old.write('mq.channel("c").send_sync(1, key="old")')
-        assert await old.exit_code(old.python("app.py")) == 0
+    (older := old(release, owners)).write('mq.channel("c").send_sync(1, key="old")')
+    assert await older.exit_code(older.python("app.py")) == 0
     await db.execute(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {a} TO {b}")
     shared = f"{url}?schema={a}&pgbouncer=true"  # so that every write goes through the function
 

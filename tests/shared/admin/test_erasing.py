@@ -6,7 +6,7 @@ import pytest
 
 from handoff_mq import ConfigError, HandoffFailed, Reject
 from handoff_mq.records.names import derive_id
-from handoff_mq.records.stored import SIGNING_BOARD
+from handoff_mq.records.stored import SIGNING_CELL
 from handoff_mq.store.repository import Repository
 from handoff_mq.waits import steering
 from tests.support import inside, raw
@@ -189,7 +189,7 @@ async def test_its_cost_does_not_depend_on_other_subjects(mq, monkeypatch):
         monkeypatch.setattr(Repository, scan, None)
     assert (await mq.admin.erase(str(subject))).handoffs == 1
     monkeypatch.undo()
-    assert set(touched) == {ours.id, derive_id("", "keys"), derive_id("", SIGNING_BOARD)}
+    assert set(touched) == {ours.id, derive_id("", "keys"), derive_id("", SIGNING_CELL)}
 
 
 @pytest.mark.parametrize("subject", ["", 1.5, True, ["Ada"]])

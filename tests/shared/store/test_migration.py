@@ -15,7 +15,6 @@ from tests.released.checks import each_release, open_sample
 from tests.released.releases import RELEASES
 from tests.released.shop import RETENTION
 from tests.support import inside, raw, servers
-from tests.support.apps import App
 from tests.support.waiting import failure, result, until
 
 LATEST = next(release for release in RELEASES if release.name == "a617197")
@@ -50,22 +49,6 @@ MIGRATE = """
         format_1.convert = lambda row: die() if next(converted) == 2 else convert(row)
     asyncio.run(mq.admin.migrate())
 """
-
-
-@pytest.fixture
-def old(app, tmp_path, store_url, namespace):
-    """Runs a release's own code on the test's store."""
-
-    def start(release=LATEST):
-        (folder := tmp_path / "old").mkdir()
-        started.append(App(folder, store=store_url, broker="embedded", namespace=namespace))
-        started[-1].environment["PYTHONPATH"] = release.unpack(folder)
-        return started[-1]
-
-    started = []
-    yield start
-    for one in started:
-        one.__exit__()
 
 
 async def everything(mq):
@@ -137,7 +120,7 @@ async def test_an_older_process_that_starts_on_a_migrated_store_is_refused(relea
 
 
 async def test_an_older_process_that_is_running_fails_at_each_call(old, mq):
-    (older := old()).write("""
+    (older := old(LATEST)).write("""
         c = mq.channel("c")
 
         @c.publisher(key=lambda: "published")
@@ -171,7 +154,7 @@ async def test_an_older_process_that_is_running_fails_at_each_call(old, mq):
 
 
 async def test_it_waits_for_the_older_workers_to_stop(old, make_mq):
-    await sent_by(older := old(), "1, key='before', delay='1h'")
+    await sent_by(older := old(LATEST), "1, key='before', delay='1h'")
     older.write("mq.channel('c').consumer(lambda state: state + 1)")
     worker = await older.worker()
     with pytest.raises(ConfigError, match=f"older worker .*{worker.pid}.*run handoff-mq migrate"):
@@ -184,7 +167,7 @@ async def test_it_waits_for_the_older_workers_to_stop(old, make_mq):
 
 
 async def test_a_send_in_a_transaction_may_be_the_first_use(old, mq, store_url):
-    await sent_by(old(), "1, key='before'")
+    await sent_by(old(LATEST), "1, key='before'")
     channel = mq.channel("c")
     if store_url.startswith("redis"):
         with redis.from_url(store_url) as client, client.pipeline() as tx:
@@ -202,7 +185,7 @@ async def test_a_send_in_a_transaction_may_be_the_first_use(old, mq, store_url):
 
 
 async def test_a_damaged_row_is_kept_and_holds_up_no_other(old, mq, store_url, namespace):
-    await sent_by(old(), "1, key='damaged'", "2, key='sound'")
+    await sent_by(old(LATEST), "1, key='damaged'", "2, key='sound'")
     damaged = (channel := mq.channel("c")).handoff("damaged")
     if store_url.startswith("redis"):
         key = f"{{{namespace}}}:record:{damaged.id}:delivery"
