@@ -1,6 +1,6 @@
-"""Reads lines and their pages, and builds a damaged one again from the records that are in it.
+"""Reads lines from the store, finds their heads, and builds a damaged line again from its records.
 
-Finds the new head of an order key's line, and lets it go on in the write that ends the last.
+When a head completes, the same write lets the next in its line go on.
 """
 
 import logging
@@ -44,7 +44,7 @@ async def decode(repository: Repository, rows: Sequence[Row]) -> list[Line]:
 
 
 async def fill(repository: Repository, wanted: Mapping[Line, int]) -> set[Line]:
-    """Brings so many ids to the front of each. Returns those that must be read again."""
+    """Loads pages until each line has so many ids at its front. Returns those that have changed."""
     stale: set[Line] = set()
     while keys := [
         (line, key) for line, count in wanted.items() if line not in stale
@@ -54,17 +54,17 @@ async def fill(repository: Repository, wanted: Mapping[Line, int]) -> set[Line]:
         for (line, _), data in zip(keys, pages, strict=True):
             try:
                 if line not in stale:
-                    line.turn_page(data)
+                    line.add_page(data)
             except Refused as damage:
                 stale.add(line)
                 for row in await repository.rows([line.id], ENDLESS):
-                    if row.token == line.token:  # or else another process has turned the page
+                    if row.token == line.token:  # or else another process has taken up the page
                         await _rebuilt(repository, row, damage)
     return stale
 
 
 async def _rebuilt(repository: Repository, row: Row, damage: Refused) -> Line:
-    """It reads all unfinished work, and can order a line only by the times of sending."""
+    """Builds a line again from all unfinished work. Only the times of sending can order it."""
     log.error("the line %s is damaged, and is built again: %s", row.id, damage.detail)
     queue, (now, heads, _) = Queue.named(row.queue), await repository.survey("", ENDLESS)
     members: list[Record] = []
@@ -98,7 +98,7 @@ async def learn(repository: Repository, ids: Sequence[str], known: Known) -> Non
 async def find_heads(
     repository: Repository, advances: Collection[Advance], known: Known
 ) -> set[str]:
-    """Returns the lines that have changed since they were read."""
+    """Gives each advance its line's head. Returns the lines that changed since they were read."""
     looking, stale, count = [a for a in advances if a.needs_look], set[str](), 1
     while looking := [advance for advance in looking if not advance.find_head(known)]:
         wanted = {a.line: count for a in looking if len(a.line.front) < count}
@@ -114,7 +114,8 @@ async def move_on(
 ) -> None:
     """Has each of these completions, by its index, move its line on in place of a departure.
 
-    That saves a write. If the line has changed by then, the completion is written again without.
+    That saves a write. If the line has changed by then, the completion fails, and its retry
+    leaves the departure.
     """
     ids = {order_line(execution.envelope): at for at, execution in completed.items()}
     advances = {}

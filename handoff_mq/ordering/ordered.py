@@ -1,4 +1,4 @@
-"""The store's note of which channels are ordered, so that no sender can leave `order_by` out."""
+"""The cell that lists the ordered channels, so that no sender can leave `order_by` out."""
 
 import asyncio
 
@@ -18,11 +18,11 @@ _CELL = Cell.on(stored.ORDERED_CELL)
 
 
 class OrderedChannels:
-    """One process's copy of the note, which maps a channel to whether it is still ordered."""
+    """One process's copy of the cell, which maps a channel to whether it is still ordered."""
 
     def __init__(self, repository: CurrentRepository) -> None:
         self._repository = repository
-        self._note: dict[str, bool] = {}
+        self._ordered: dict[str, bool] = {}
         self._last_look = looks.LastLook()
         self._seen_by = 0
         self._sent_to: set[str] = set()
@@ -39,7 +39,7 @@ class OrderedChannels:
             await asyncio.sleep(min(left, looks.TRUSTED_MS) / 1000)
 
     def require(self, route: Route) -> None:
-        """As `admit`, by the last look."""
+        """Raises as `admit` does, by what was last read."""
         if self._is_lacking(route):
             raise ConfigError(
                 f"{route.name} is an ordered channel, but this process declares it without "
@@ -48,7 +48,7 @@ class OrderedChannels:
             )
 
     async def declare(self, access: Access, route: Route, *, has_order_key: bool = False) -> None:
-        """Has the note say what the route does, or else what one of its handoffs shows.
+        """Stores whether the channel is ordered, as the route or one of its handoffs shows.
 
         A caller's transaction only reads it, since a write would lock it against other senders.
         """
@@ -62,23 +62,23 @@ class OrderedChannels:
             in_use = {queue.channel for queue in found.heads if queue.kind in RECORD_KINDS}
             wait = looks.TRUSTED_MS if is_ordered and route.name in in_use else -looks.TRUSTED_MS
             seen_by = max(self._seen_by, found.now + wait)
-            note = self._note | {route.name: is_ordered}
-            if await access.write(Change([_CELL.put(note, seen_by + FOR_GOOD_MS, token)])):
-                self._note, self._seen_by = note, seen_by
+            ordered = self._ordered | {route.name: is_ordered}
+            if await access.write(Change([_CELL.put(ordered, seen_by + FOR_GOOD_MS, token)])):
+                self._ordered, self._seen_by = ordered, seen_by
 
     def _news(self, route: Route, has_order_key: bool) -> bool | None:
-        noted = self._note.get(route.name)
+        known = self._ordered.get(route.name)
         if route.ends_order:
-            return None if noted is False else False
-        return True if (route.order_by and not noted) or (has_order_key and noted is None) else None
+            return None if known is False else False
+        return True if (route.order_by and not known) or (has_order_key and known is None) else None
 
     def _is_lacking(self, route: Route) -> bool:
-        return self._note.get(route.name, False) and not (route.order_by or route.ends_order)
+        return self._ordered.get(route.name, False) and not (route.order_by or route.ends_order)
 
     async def _look(self, access: Access) -> int:
-        """Returns the note's token."""
+        """Returns the cell's token."""
         began, rows = ticks(), await access.rows([_CELL.id])
-        self._note = cbor.loads(rows[0].body) if rows else {}
+        self._ordered = cbor.loads(rows[0].body) if rows else {}
         self._seen_by = rows[0].due_at - FOR_GOOD_MS if rows else 0
         self._last_look.made(began)
         return rows[0].token if rows else ABSENT

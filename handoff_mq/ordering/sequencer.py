@@ -22,7 +22,7 @@ _BATCH = 500
 _MOST_JOINERS = 2000
 """The more join at once, the more of them share a write of their line."""
 _YIELD_MS = 50
-"""After a lost race, so that the process that won goes on alone for a while."""
+"""The pause after losing a race for a line, so that the winner goes on alone for a while."""
 _UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
 _REPLACED = "a newer handoff of its order key has replaced it"
 
@@ -35,7 +35,7 @@ def _has_work(queue: Queue, is_due: bool) -> bool:
 
 
 class Sequencer:
-    """Has the duty of departures, and with them sees to new sends and to lines that are due."""
+    """Does the departures. The same round puts new sends in line, and checks lines that are due."""
 
     def __init__(self, repository: Repository, has_transit: bool) -> None:
         self.duty = Duty(_has_work, self._round)
@@ -109,7 +109,7 @@ class Sequencer:
         return {line_id for line_id, done in zip(changes, applied, strict=True) if not done}
 
     async def _replace(self, advances: Sequence[Advance]) -> None:
-        """Each cancel leaves a departure, and that brings us back for those further down."""
+        """Cancels the replaced ones at each front. Their departures bring us back for the rest."""
         marked = [a.line for a in advances if a.line.replaced and a.needs_look]
         ids = [handoff_id for line in marked for handoff_id in line.front[: line.replaced]]
         known: Known = {}

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import BEAT, ticks
 from handoff_mq.concurrency.retries import NONE
 from handoff_mq.errors import HandoffError
 from handoff_mq.settings import Settings
@@ -13,13 +13,12 @@ from handoff_mq.store.repository import CurrentRepository
 
 log = logging.getLogger("handoff_mq")
 
-_CACHE_MS = 1000
 SECOND_CONNECTION_SECONDS, _SECOND_CONNECTION_PAUSE_MS = 1, 30_000
 """Callers' open transactions may hold all of a pooler's connections, and leave us none."""
 
 
 class Audience:
-    """A look that fails is no failure of the send."""
+    """Tells a send whether its channel has a worker. A look that fails does not fail the send."""
 
     def __init__(self, settings: Settings, repository: CurrentRepository) -> None:
         self.consumed: set[str] | None = None
@@ -29,7 +28,7 @@ class Audience:
         self._repository = repository
 
     async def look(self, *, in_transaction: bool) -> None:
-        self.next_look = ticks() + _CACHE_MS
+        self.next_look = ticks() + BEAT * 1000
         may_starve = in_transaction and self._settings.store_kind == "postgres"
         try:
             async with asyncio.timeout(SECOND_CONNECTION_SECONDS if may_starve else None):

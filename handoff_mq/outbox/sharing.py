@@ -41,7 +41,7 @@ class Sending:
 
 @dataclass(eq=False)
 class Sharing:
-    """It pins the chunks that it builds on, and reads them, so that it never builds on damage."""
+    """Shares a send's chunks with its pool. It pins and reads them, so never builds on damage."""
 
     _settings: Settings
     _repository: CurrentRepository
@@ -97,7 +97,7 @@ class Sharing:
         )
 
     async def restock(self, shelf: Shelf, parent: str, budget: RetryBudget) -> None:
-        """With the chunks of a running execution's children. They stay until it has finished."""
+        """Adds the chunks of a running execution's children, which stay until it has finished."""
         repository, cipher = self._repository(), self._payloads.cipher
         names = await repository.part_names(parent, stored.CHILD_PART, budget)
         children = {name.removeprefix(stored.CHILD_PART) for name in names}

@@ -1,16 +1,19 @@
-"""What happened to a record besides the expected, and how long it waits before a retry.
+"""What has gone wrong for a record, and what follows from that: a backoff, or running apart.
 
-Finds the work that keeps killing its worker, and tells it from the work that dies beside it.
-
-A crash counts against everything that was in the worker. So the more crashes a piece of work has
-been in, the less other crashed work may run beside it. Work that has never crashed is never held
-up.
+A crash counts against everything that was in the worker. To find the work that causes them, the
+more crashes a piece of work has been in, the less other crashed work may run beside it. Work that
+has never crashed is never held up.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from handoff_mq.records.names import jitter, printable
+
+MAX_EVENTS = 20
+MAX_DETAIL = 4000
+MAX_BACKOFF_MS = 3_600_000
+BEHIND_OTHERS = "behind an earlier handoff of its order key"
 
 LAPSES_OF_A_NEW_SUSPECT = 2
 _LAPSES_OF_A_CRASH_LOOP = 5
@@ -22,6 +25,7 @@ CRASH_LOOP_DETAIL = (
 
 
 def is_suspect(lapses: int) -> bool:
+    """Whether work has been in so many crashes that it may be their cause."""
     return lapses >= LAPSES_OF_A_NEW_SUSPECT
 
 
@@ -39,12 +43,6 @@ def may_run_together(lapses: int, other_lapses: int) -> bool:
     if is_last_run(more):
         return not fewer
     return not is_suspect(fewer) or more == LAPSES_OF_A_NEW_SUSPECT
-
-
-MAX_EVENTS = 20
-MAX_DETAIL = 4000
-MAX_BACKOFF_MS = 3_600_000
-BEHIND_OTHERS = "behind an earlier handoff of its order key"
 
 
 class Event(NamedTuple):

@@ -1,7 +1,4 @@
-"""Broker messages: CBOR arrays of maps, from anywhere and so checked before they are believed.
-
-Named tuples as arrays. A newer service may add elements, which its signature covers.
-"""
+"""Broker messages: CBOR arrays of maps, from anywhere and so checked before they are believed."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
@@ -13,13 +10,18 @@ from handoff_mq.records.status import Reason, Refused
 from handoff_mq.records.stored import FORMAT_KEY
 
 A = TypeVar("A", bound=tuple[Any, ...])
+T = TypeVar("T")
+
+FORMAT = 1
+_WHOLE = range(LAST_MOMENT + 1)
 
 
 class ArrayLayout(Generic[A]):
     """Reads and writes one class by the given positions, and keeps the elements past them.
 
-    Those ride on an instance of a subclass, so the usual value carries nothing for them, and
-    they take no part in comparisons. A copy made with `_replace` is a new value, without them.
+    A newer service may add elements, and its signature covers them. They are kept on an instance of
+    a subclass, so the usual value carries nothing for them, and comparisons ignore them.
+    A copy made with `_replace` is a new value, without them.
     """
 
     def __init__(self, cls: type[A], fields: tuple[str, ...]) -> None:
@@ -44,12 +46,6 @@ class ArrayLayout(Generic[A]):
         if type(value) is self._longer:
             return [*self._values(value), *value.added]  # type: ignore[attr-defined]
         return [*self._values(value)]
-
-
-T = TypeVar("T")
-
-FORMAT = 1
-_WHOLE = range(LAST_MOMENT + 1)
 
 
 def encode_message(encoded_items: Sequence[bytes]) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.concurrency.retries import ENDLESS, RetryBudget
 from handoff_mq.payloads.pool_sweeps import sweep_pools
 from handoff_mq.payloads.pools import SWEEPS
@@ -22,7 +23,6 @@ from handoff_mq.waits.rules.nudges import NUDGES, Nudge
 _BATCH = 200
 _ANY_TIME = 2**63 - 1
 _LONGEST_PAUSE_SECONDS = 60
-_LEAST_PAUSE_SECONDS = 5
 
 
 def is_prunable(records: Records, before: int) -> bool:
@@ -136,7 +136,7 @@ def _tokens(records: Records) -> dict[str, int]:
 
 
 async def keep_pruning(repository: Repository, retention_ms: int) -> None:
-    pause = min(max(retention_ms / 10_000, _LEAST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+    pause = min(max(retention_ms / 10_000, GRACE), _LONGEST_PAUSE_SECONDS)
     while True:
         async for _ in prune(repository, retention_ms, ENDLESS):
             await asyncio.sleep(0.01)  # leave the store to live work most of the time

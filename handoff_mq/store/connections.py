@@ -16,6 +16,7 @@ from functools import cache
 from time import monotonic
 from typing import Generic, NamedTuple, TypeVar
 
+from handoff_mq.concurrency.clock import POLL
 from handoff_mq.concurrency.tasks import cancellable
 
 C = TypeVar("C")
@@ -25,7 +26,6 @@ log = logging.getLogger("handoff_mq")
 _IDLE_SECONDS, _SWEEP_SECONDS = 300, 30
 _REFUSAL_SECONDS = 2
 """How long a refusal is remembered, which is longer than any job waits before it tries again."""
-_RECHECK_SECONDS = 0.5
 _CLOSE_SECONDS = 2
 
 
@@ -136,7 +136,7 @@ class Connections(Generic[C]):
                 while (
                     monotonic() > self._server.wanted_until and failovers == self._server.failovers
                 ):
-                    if (await asyncio.wait([using], timeout=_RECHECK_SECONDS))[0]:
+                    if (await asyncio.wait([using], timeout=POLL))[0]:
                         return using.result()
             finally:
                 using.cancel()
@@ -198,7 +198,7 @@ class Connections(Generic[C]):
     async def _wait_for_change(self) -> None:
         self._changed.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_RECHECK_SECONDS):
+            async with asyncio.timeout(POLL):
                 await self._changed.wait()
 
     def _sweep(self) -> None:

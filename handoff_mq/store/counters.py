@@ -27,7 +27,8 @@ COUNTS, MINIMUMS = board(stored.COUNTS_CELL), board(stored.MINIMUMS_CELL)
 
 _ROUTINE_SECONDS, _LEAST_GAP_SECONDS = 0.6, 0.2
 """Together under a second, so that an idle process soon has nothing left to write."""
-_ENTRY_MS, _NOTE_MS = 15_000, 60_000
+_ENTRY_MS, _CELL_MS = 15_000, 60_000
+"""The time that one entry covers, and the time after which a process starts another cell."""
 _MINIMUM_KEPT_MS, _RENEW_MS = 7 * 86_400_000, 3_600_000
 _TRIES, _WRITE_SECONDS = 30, 2
 
@@ -45,12 +46,12 @@ def _pack(entry: Timed) -> list[Any]:
 
 
 async def read_counts(repository: Repository) -> list[Timed]:
-    def unpack(note: Any) -> Iterator[Timed]:
-        for at, counts, levels in note:
+    def unpack(cell: Any) -> Iterator[Timed]:
+        for at, counts, levels in cell:
             by_key = {(c, name, bucket): n for c, name, bucket, n, *_ in counts}
             yield Timed(at, Counts(by_key, {(c, name): value for c, name, value, *_ in levels}))
 
-    return [timed for note in await notes.read(repository, COUNTS) for timed in unpack(note)]
+    return [timed for cell in await notes.read(repository, COUNTS) for timed in unpack(cell)]
 
 
 async def read_minimums(repository: Repository) -> dict[str, int]:
@@ -75,7 +76,7 @@ class Counters:
         self._writes: set[Future[None]] = set()
         """Those that have been asked for, on any loop, and have not ended."""
         self._lining_up = threading.Lock()
-        self._note: tuple[str, list[Timed]] = (new_id(), [])
+        self._cell: tuple[str, list[Timed]] = (new_id(), [])
         self._untimed = Counts({}, {})
         self._minimums: dict[tuple[str, str], int] = {}
         self._declared_at: dict[tuple[str, str], int] = {}
@@ -153,20 +154,20 @@ class Counters:
         self.has_news = False
         taken, self._untimed = self._untimed, Counts({}, {})
         taken.add(self.metrics.take())
-        note_id, entries = self._note
+        cell_id, entries = self._cell
         if not entries or now - entries[-1].at > _ENTRY_MS:
             entries.append(Timed(now, Counts({}, {})))
         entries[-1].counts.add(taken)
         due = [k for k in list(self._minimums) if now - self._declared_at.get(k, 0) > _RENEW_MS]
         try:
-            counts = Note(Cell(COUNTS, note_id), list(map(_pack, entries)), KEPT_MS)
+            counts = Note(Cell(COUNTS, cell_id), list(map(_pack, entries)), KEPT_MS)
             await notes.post(repository, counts, *map(self._declaration, due))
         except BaseException:
             self.has_news = True
             raise
         self._declared_at |= dict.fromkeys(due, now)
-        if now - entries[0].at > _NOTE_MS:
-            self._note = new_id(), []
+        if now - entries[0].at > _CELL_MS:
+            self._cell = new_id(), []
 
     def _declaration(self, key: tuple[str, str]) -> Note:
         minimum = self._minimums[key]

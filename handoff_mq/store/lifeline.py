@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from handoff_mq.concurrency import bridge
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GRACE, POLL, ticks
 from handoff_mq.concurrency.retries import NONE
 from handoff_mq.concurrency.tasks import cancel, wait_for
 from handoff_mq.errors import StoreBusy, StoreUnavailable
@@ -19,10 +19,8 @@ log = logging.getLogger("handoff_mq")
 Detour = tuple[asyncio.AbstractEventLoop, Repository]
 """A worker's loop, and the repository through which that loop reaches the store."""
 
+
 _PING_SECONDS = 5
-_RETRY_SECONDS = 0.25
-_GIVE_UP_SECONDS = 10
-_DETOUR_SECONDS = 5
 
 
 class Lifeline:
@@ -62,7 +60,7 @@ class Lifeline:
     async def tend(self, slow_seconds: float, report: Callable[[str | None], None]) -> None:
         """Until cancelled, keep the connection open, and `report` what each check finds.
 
-        It pings every `_PING_SECONDS`, because servers, proxies and our own pool all end a
+        It pings every few seconds, because servers, proxies and our own pool all end a
         connection that has been idle for long.
         """
         failures = 0
@@ -79,7 +77,7 @@ class Lifeline:
                         "claimed until it has one: %s",
                         self.problem,
                     )
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(POLL)
                 if not self.problem:
                     await wait_for(self._doubted, _PING_SECONDS)
         finally:
@@ -102,7 +100,7 @@ class Lifeline:
 
     async def _ping(self) -> str | None:
         try:
-            async with asyncio.timeout(_GIVE_UP_SECONDS):
+            async with asyncio.timeout(2 * GRACE):
                 await self._own().now()
         except Exception as error:
             return str(error) or "the store does not answer"
@@ -136,7 +134,7 @@ class Lifeline:
         """
         loop, repository = detour
         try:
-            async with asyncio.timeout(_DETOUR_SECONDS):
+            async with asyncio.timeout(GRACE):
                 return await bridge.across(loop, lambda: repository.ask(call, NONE), shield=True)
         except TimeoutError:
             repository.unreachable_at = ticks()

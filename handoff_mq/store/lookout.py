@@ -78,7 +78,7 @@ class Lookout:
 
 
 def _tokens_to_watch(seen: Record | None) -> dict[Kind, int]:
-    """The record's own, and the absence of any that would outrank it."""
+    """The record's own token, and the absence of any later record that would decide instead."""
     if seen is None:
         return dict.fromkeys(RECORD_KINDS, ABSENT)
     if seen.kind is Kind.DELIVERY and seen.status is not DeliveryStatus.DELIVERED:

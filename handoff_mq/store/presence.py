@@ -118,10 +118,10 @@ def offers_for(channel: str, workers: Sequence[Worker]) -> list[Offer]:
 
 
 async def live_workers(repository: Repository, budget: RetryBudget = BRIEF) -> list[Worker]:
-    return [Worker.from_map(note) for note in await notes.read(repository, WORKERS, budget)]
+    return [Worker.from_map(one) for one in await notes.read(repository, WORKERS, budget)]
 
 
 async def record(repository: Repository, worker: Worker) -> None:
-    """Keep a worker's note for a while longer, or take it down if the worker offers nothing."""
+    """Renew a worker's heartbeat, or take it down if the worker offers nothing."""
     for_ms = PRESENCE_MS if worker.offers else 0
     await notes.post(repository, notes.Note(Cell(WORKERS, worker.id), worker.to_map(), for_ms))

@@ -16,7 +16,10 @@ Newest = Callable[[str], Awaitable[Sequence[Row]]]
 
 
 class Stamps:
-    """It remembers its last stamp, since a Redis pipeline cannot read what it has queued."""
+    """Gives each joiner its due time.
+
+    It remembers the last that it gave, since a Redis pipeline cannot read what it has queued.
+    """
 
     def __init__(self) -> None:
         self._last = 0

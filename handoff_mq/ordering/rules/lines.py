@@ -2,8 +2,6 @@
 
 It is one cell, which has the front and the back, and numbered parts for what lies between. So a
 change costs the same however long the line is. An empty line has no row.
-
-The chore of looking at those who are in line behind a handoff that has stopped.
 """
 
 from collections.abc import Sequence
@@ -80,7 +78,7 @@ class Line:
             self.end_page += 1
 
     def remove(self, handoff_id: str) -> bool:
-        """Leaves it if it is in a page. It is passed over when it comes to the front."""
+        """False if the id is in a page. It then stays, and is passed over at the front."""
         if handoff_id in self.front:
             self.replaced -= self.front.index(handoff_id) < self.replaced
             self.front.remove(handoff_id)
@@ -91,7 +89,7 @@ class Line:
         return True
 
     def pages_for(self, count: int) -> list[PartKey]:
-        """Brings `count` ids to the front, or names the pages that `turn_page` needs for that."""
+        """Brings `count` ids to the front, or names the pages that `add_page` needs for that."""
         while len(self.front) < count and self.first_page in self._new_pages:
             self.front += self._new_pages.pop(self.first_page)
             self.first_page += 1
@@ -103,7 +101,7 @@ class Line:
         numbers = range(self.first_page, self.end_page)[: -(-lacking // PAGE)]
         return [self._key(number) for number in numbers if number not in self._new_pages]
 
-    def turn_page(self, data: bytes | None) -> None:
+    def add_page(self, data: bytes | None) -> None:
         """Raises `Refused` if the page is missing or damaged."""
         if data is None or type(ids := cbor.loads(data)) is not list:
             raise Refused(Reason.CHECKPOINT_MISSING, "one of its pages is missing")
@@ -137,7 +135,10 @@ def vacancies(channel: str) -> Queue:
 
 
 class Departure(Chore, frozen=True):
-    """Whatever ends a handoff leaves one, and so never contends for the line's own row."""
+    """The chore of looking at those who are in line behind a handoff that has stopped.
+
+    The write that ends a handoff inserts one, and so never contends for the line's own row.
+    """
 
     line: str
     handoff: str

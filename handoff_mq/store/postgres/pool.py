@@ -1,6 +1,6 @@
 """Our connections to PostgreSQL, direct or through a pooler, and their errors in our terms.
 
-Sorts asyncpg's errors into outages, which are waited out, and mistakes in the settings.
+Each of asyncpg's errors is either an outage, which is waited out, or a mistake in the settings.
 """
 
 import asyncio
@@ -13,14 +13,36 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-import asyncpg
-
+from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.concurrency.retries import Overrun
 from handoff_mq.concurrency.tasks import cancellable
 from handoff_mq.errors import ConfigError, HandoffError, RowLocked, StoreUnavailable
 from handoff_mq.store.connections import Connections, Driver
 from handoff_mq.store.port import ReadOnly
-from handoff_mq.store.postgres.urls import INVALID, Address
+
+try:
+    import asyncpg
+    from asyncpg import UniqueViolationError
+
+    from handoff_mq.store.postgres import urls
+    from handoff_mq.store.postgres.urls import INVALID, Address
+except ImportError:
+    raise ConfigError("a PostgreSQL store needs asyncpg; install handoff-mq[postgres]") from None
+
+__all__ = ["LOCK_WAIT", "Pool", "UniqueViolationError"]
+
+LOCK_WAIT = "200ms"
+"""How long a statement waits for a lock. Another of our batches can commit in this time, and an
+application's open transaction cannot hold us up for longer."""
+_SIZE = 10
+_STATEMENT_SECONDS = 30
+_READ_ONLY_CHECK_SECONDS = 2
+"""How often a pooler is asked whether its server can still write."""
+_SET_SEARCH_PATH = "SELECT set_config('search_path', $1, true)"
+# A prepared statement keeps its plan, which may have been made when the tables were tiny.
+_PLANNER = dict.fromkeys(
+    ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
+) | {"plan_cache_mode": "force_generic_plan", "default_transaction_isolation": "read committed"}
 
 _LOCKED = ("55P03", "40P01", "40001")
 _TIME_LIMITS = {"57014": "statement_timeout", "25P04": "transaction_timeout"}
@@ -99,31 +121,6 @@ def _outage(address: Address, error: Exception) -> StoreUnavailable:
     return StoreUnavailable(f"PostgreSQL at {address.shown} is unavailable: {cause}")
 
 
-try:
-    import asyncpg
-    from asyncpg import UniqueViolationError
-
-    from handoff_mq.store.postgres import urls
-except ImportError:
-    raise ConfigError("a PostgreSQL store needs asyncpg; install handoff-mq[postgres]") from None
-
-__all__ = ["LOCK_WAIT", "Pool", "UniqueViolationError"]
-
-LOCK_WAIT = "200ms"
-"""How long a statement waits for a lock. Another of our batches can commit in this time, and an
-application's open transaction cannot hold us up for longer."""
-_SIZE = 10
-_CONNECT_SECONDS = 5
-_STATEMENT_SECONDS = 30
-_READ_ONLY_CHECK_SECONDS = 2
-"""How often a pooler is asked whether its server can still write."""
-_SET_SEARCH_PATH = "SELECT set_config('search_path', $1, true)"
-# A prepared statement keeps its plan, which may have been made when the tables were tiny.
-_PLANNER = dict.fromkeys(
-    ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
-) | {"plan_cache_mode": "force_generic_plan", "default_transaction_isolation": "read committed"}
-
-
 class Pool:
     """One event loop's connections to PostgreSQL, all of them to a server that can write."""
 
@@ -195,7 +192,7 @@ class Pool:
 
     async def _connect_if_writable(self, dsn: str) -> Any:
         try:
-            async with asyncio.timeout(self._address.connect_seconds or _CONNECT_SECONDS):
+            async with asyncio.timeout(self._address.connect_seconds or GRACE):
                 if not self._is_probed:
                     await self._probe(dsn)
                 connection = await asyncpg.connect(dsn, **self._tuning())

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from redis import exceptions
 from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
 
+from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.concurrency.tasks import cancellable
 from handoff_mq.errors import ConfigError, HandoffError, StoreUnavailable
 from handoff_mq.store.redis.failures import in_our_terms
@@ -16,7 +17,6 @@ from handoff_mq.store.redis.urls import Sentinels
 log = logging.getLogger("handoff_mq")
 
 _ANSWER_SECONDS = 2
-_WATCH_SECONDS = 1
 
 
 class Primary:
@@ -59,7 +59,7 @@ class Primary:
         writes are then lost.
         """
         while True:
-            await asyncio.sleep(_WATCH_SECONDS)
+            await asyncio.sleep(BEAT)
             try:
                 with cancellable():
                     await self.address()

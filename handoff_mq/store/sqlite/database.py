@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from handoff_mq.concurrency.clock import POLL
 from handoff_mq.concurrency.threads import OwnThread, at_fork
 from handoff_mq.errors import ConfigError, StoreBusy, StoreUnavailable
 
@@ -20,7 +21,6 @@ T = TypeVar("T")
 
 log = logging.getLogger("handoff_mq")
 
-_BUSY_WAIT = 0.25
 _SQLITES_OWN_WAIT = 0.05
 """SQLite pauses longer after each try, so in a long wait newer writers would keep getting ahead."""
 _CHECKPOINT_ROWS = 1500
@@ -44,7 +44,7 @@ class Database:
     """One connection to a SQLite file, whose calls run in order on a thread of its own.
 
     Each `write` is one transaction that is synced to disk. A call raises `StoreBusy` if another
-    connection holds the lock for longer than `_BUSY_WAIT`.
+    connection holds the lock for longer than `POLL` seconds.
     """
 
     def __init__(self, path: Path) -> None:
@@ -93,11 +93,11 @@ class Database:
         self._thread.release()
 
     async def _retry_while_busy(self, work: Callable[[sqlite3.Cursor], T], *, write: bool) -> T:
-        """Run `work`, and try again for up to `_BUSY_WAIT` while another connection has the lock.
+        """Run `work`, and try again for up to `POLL` seconds while another connection has the lock.
 
         SQLite's own wait is not enough: it does not apply during a switch to WAL or a recovery.
         """
-        give_up = time.monotonic() + _BUSY_WAIT
+        give_up = time.monotonic() + POLL
         while True:
             try:
                 return await self._thread.call(lambda: self._attempt(work, write))
@@ -180,7 +180,7 @@ def leave_files_whole() -> None:
                 # If this fails, the commits are safe in the log, and the next user finds them.
                 with (
                     suppress(sqlite3.Error),
-                    closing(sqlite3.connect(path, timeout=_BUSY_WAIT)) as last,
+                    closing(sqlite3.connect(path, timeout=POLL)) as last,
                 ):
                     last.execute("PRAGMA wal_checkpoint").fetchall()
 
