@@ -11,7 +11,7 @@ SOURCES = {
     str(path.relative_to(ROOT)): ast.parse(path.read_text())
     for path in sorted((ROOT / "handoff_mq").rglob("*.py"))
 }
-STANDARD = {"_replace", "_fields", "_exit"}
+STANDARD = {"_replace", "_fields", "_make", "_exit"}
 """Public in the standard library, for all their underscores."""
 
 

@@ -173,7 +173,7 @@ class Execution(Struct, frozen=True):
             lane = REMOTE_LANE
         elif self.kind is Kind.CONSUMER and self.status in OPEN:
             lane = lane_for(self.version, self.lapses, bool(self.envelope.tenant))
-            if self.is_dormant:
+            if self.is_dormant and self.status is S.SUSPENDED:
                 stage = DORMANT
             elif self.cancel and self.status is S.RUNNING:
                 stage = CANCELLING

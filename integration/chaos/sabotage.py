@@ -20,7 +20,7 @@ def fencing():
     async def whoever_holds_it(self, access, completing):
         running = completing.running
         [records] = await access.read([running.envelope.id])
-        holder = running._replace(token=getattr(records, running.kind).token)
+        holder = running.changed(token=getattr(records, running.kind).token)
         return await complete(self, access, completing._replace(running=holder))
 
     Lease.lose, Outbox.complete = lambda self: None, whoever_holds_it

@@ -33,7 +33,7 @@ class OrderedLife:
         raise RetryAfter("1s", self.limit)
 
     async def is_blocked_or_discarded(self, handoff):
-        is_blocked = any(queue.endswith("blocked") for queue in await inside.leftovers(self.mq))
+        is_blocked = any("/blocked/" in queue for queue in await inside.leftovers(self.mq))
         return is_blocked or (await handoff.status()).execution == "discarded"
 
     async def live(self):

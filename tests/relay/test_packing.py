@@ -35,7 +35,7 @@ def test_a_message_is_bounded_in_count_and_bytes():
 
 
 def test_only_what_the_queue_cannot_still_hold_counts_as_lost():
-    waiting = [delivery(key)._replace(message_id=key, due_at=at) for at, key in enumerate("abc")]
+    waiting = [delivery(key).changed(message_id=key, due_at=at) for at, key in enumerate("abc")]
 
     def found(depth, overtaken_before=0, now=10_000):
         return "".join(d.envelope.key for d in lost(waiting, depth, overtaken_before, now))

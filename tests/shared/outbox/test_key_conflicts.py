@@ -153,5 +153,5 @@ async def test_a_call_that_was_recorded_without_digests_takes_any_arguments(mq):
 
     await price(1)
     old = (await inside.repository(mq).read(channel.handoff("k").id)).publisher
-    await inside.repository(mq).write(change(old, old._replace(arguments=None)))
+    await inside.repository(mq).write(change(old, old.changed(arguments=None)))
     assert await price(2) == 1
