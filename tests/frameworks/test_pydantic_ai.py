@@ -66,7 +66,7 @@ class Engine:
     async def recover(self, run, *, after=None):
         if after is not None:
             execution, entries = await self._journal(run.id)
-            kept = execution._replace(entries=after + 1)
+            kept = execution.changed(entries=after + 1)
             lost = keys_of(execution, entries[after + 1 :])
             assert await inside.repository(self._mq).write(change(execution, kept, drops=lost))
         await self._mq.admin.replay(run.id)

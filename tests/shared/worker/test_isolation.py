@@ -20,7 +20,7 @@ async def crashed(mq, destination, state, lapses):
     if delivery.sink:
         await inside.rewrite(mq, delivery, lapses=lapses)
     else:
-        execution = Execution.accepted(delivery.envelope, delivery.due_at)._replace(lapses=lapses)
+        execution = Execution.accepted(delivery.envelope, delivery.due_at).changed(lapses=lapses)
         assert await inside.repository(mq).write(change(None, execution))
     return handoff
 
