@@ -50,7 +50,8 @@ class Channel(Destination[T, R]):
 
         def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
             key_of, rules = _of_arguments(fn, key), Rules.of(fn)
-            labels = [label and _of_arguments(fn, label) for label in (tenant, subject)]
+            getters = {"tenant": tenant, "subject": subject}
+            labels = {name: _of_arguments(fn, get) for name, get in getters.items() if get}
 
             def prepare(
                 args: tuple[Any, ...],
@@ -62,8 +63,8 @@ class Channel(Destination[T, R]):
                 call = PublisherCall(
                     self._route, engine.outbox, engine.leases, engine.observer, rules, blocked_loop
                 )
-                values = [label and label(args, kwargs) for label in labels]
-                options = Options.parse(None, None, None, None, keep_first, False, *values)
+                values = {name: get(args, kwargs) for name, get in labels.items()}
+                options = Options.parse({"keep_first": keep_first, **values}, "publisher")
                 checked = check_key(key_of(args, kwargs))
                 made = call.digest(checked, fn, args, kwargs)
                 return lambda invoke: call.run(checked, options, invoke, made)

@@ -4,9 +4,9 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Callable
-from datetime import datetime, tzinfo
+from datetime import tzinfo
 from functools import partial
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, TypeVar, Unpack, get_args
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.clock import ticks
@@ -19,7 +19,7 @@ from handoff_mq.engine import Engine
 from handoff_mq.errors import ConfigError, ReceiverNotReady, StoreBusy, StoreUnavailable
 from handoff_mq.handoff import Handoff
 from handoff_mq.outbox.access import Access, Direct
-from handoff_mq.outbox.outgoing import Headers, Options, address
+from handoff_mq.outbox.outgoing import Options, SendOptions, address
 from handoff_mq.outbox.route import Answering, Route
 from handoff_mq.outbox.sharing import Sending
 from handoff_mq.outbox.transactions import holds_locks
@@ -62,15 +62,8 @@ class Destination(Answering[T, R], Generic[T, R]):
         *,
         key: Key | None = None,
         tx: object = None,
-        ttl: Duration | None = None,
-        deadline: datetime | None = None,
-        delay: Duration | None = None,
-        headers: Headers | None = None,
         require_ready: bool | Duration = False,
-        keep_first: bool = False,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[SendOptions],
     ) -> Handoff[R]:
         """Hand `state` off. It is durable when this returns or, given `tx`, when that commits.
 
@@ -80,13 +73,11 @@ class Destination(Answering[T, R], Generic[T, R]):
         A `tenant` takes turns with the channel's others, and is inherited down the chain.
         So is a `subject`, the person whose data it is, for `admin.erase`.
         """
-        options = Options.parse(
-            ttl, deadline, delay, headers, keep_first, new_chain, tenant, subject
-        )
+        checked = Options.parse(options, "send")
         encoded = await self._engine.payloads.encode(self._route.name, self._route.state, state)
         if self._route.order_by:
-            options = options.ordered(self._route, state)
-        return await self._send(encoded, key, tx, options, require_ready, INLINE)
+            checked = checked.ordered(self._route, state)
+        return await self._send(encoded, key, tx, checked, require_ready, INLINE)
 
     def send_sync(
         self,
@@ -94,25 +85,16 @@ class Destination(Answering[T, R], Generic[T, R]):
         *,
         key: Key | None = None,
         tx: object = None,
-        ttl: Duration | None = None,
-        deadline: datetime | None = None,
-        delay: Duration | None = None,
-        headers: Headers | None = None,
         require_ready: bool | Duration = False,
-        keep_first: bool = False,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[SendOptions],
     ) -> Handoff[R]:
         """`send`, blocking."""
-        options = Options.parse(
-            ttl, deadline, delay, headers, keep_first, new_chain, tenant, subject
-        )
+        checked = Options.parse(options, "send_sync")
         encoded = self._engine.payloads.encode_here(self.name, self._route.state, state)
         if self._route.order_by:
-            options = options.ordered(self._route, state)
+            checked = checked.ordered(self._route, state)
         return bridge.blocking(
-            lambda caller: self._send(encoded, key, tx, options, require_ready, caller),
+            lambda caller: self._send(encoded, key, tx, checked, require_ready, caller),
             holds_locks=holds_locks(tx),
         )
 

@@ -138,6 +138,8 @@ class ReceiverNotReady(HandoffError):
 class Stale(HandoffError):
     """The handoff's deadline has passed, or is closer than the margin asked for."""
 
+    margin_ms = 0  # set by `require_fresh`
+
 
 class LeaseLost(HandoffError):
     """This attempt no longer owns its execution, and can record nothing more."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from handoff_mq import Channel, Sink, Status, SyncContext
 from handoff_mq.admin.api import Admin
+from handoff_mq.outbox.outgoing import AskOptions, SendOptions
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 INTEGRATIONS = ("pydantic_ai", "langgraph", "openai_agents", "sse")
@@ -24,6 +25,7 @@ that is marked † has a blocking twin, whose name ends in `_sync`. The
 [glossary](architecture.md#glossary) has the other words.
 """
 _WIDTH = 100
+_OPTIONS = {"Unpack[AskOptions]": [AskOptions], "Unpack[SendOptions]": [AskOptions, SendOptions]}
 
 
 def _tree(thing):
@@ -50,7 +52,11 @@ def _parameters(arguments):
     if arguments.vararg or arguments.kwonlyargs:
         yield _parameter(arguments.vararg, stars="*") if arguments.vararg else "*"
     yield from map(_parameter, arguments.kwonlyargs, arguments.kw_defaults)
-    if arguments.kwarg:
+    if arguments.kwarg and (options := _OPTIONS.get(_type(arguments.kwarg.annotation))):
+        for node in (node for cls in options for node in _tree(cls).body[1:]):
+            hint = _type(node.annotation)
+            yield f"{node.target.id}: {hint} = {False if hint == 'bool' else None}"
+    elif arguments.kwarg:
         yield _parameter(arguments.kwarg, stars="**")
 
 

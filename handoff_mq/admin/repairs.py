@@ -16,7 +16,7 @@ from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.durations import to_datetime
 from handoff_mq.records.envelope import NO_STATE, Envelope, PayloadRef
 from handoff_mq.records.execution import Execution
-from handoff_mq.records.freshness import missed_margin_ms, staleness, why_no_refresh
+from handoff_mq.records.freshness import staleness, why_no_refresh
 from handoff_mq.records.records import Record, Records, change
 from handoff_mq.records.rows import Change, PartKey
 from handoff_mq.records.status import DeliveryStatus, Kind, Reason, Refused
@@ -284,4 +284,6 @@ def _margin_ms(record: Record, registry: Registry) -> int:
     """The time that must be left: the channel's margin, or a longer one that the work died of."""
     route = registry.routes.get(record.envelope.channel)
     declared = route.margin_ms if route and record.kind is not Kind.PUBLISHER else 0
-    return max(declared, missed_margin_ms(record))
+    if isinstance(record, Execution) and record.reason is Reason.EXPIRED:
+        return max(declared, record.margin_ms)
+    return declared

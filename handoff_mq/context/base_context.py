@@ -11,7 +11,7 @@ from datetime import datetime
 from functools import partial
 from itertools import islice
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 from uuid import UUID
 
 from handoff_mq.concurrency.threads import Caller
@@ -19,7 +19,7 @@ from handoff_mq.context import sending
 from handoff_mq.context.attempt import Attempt, current_attempt
 from handoff_mq.context.permits import Pass
 from handoff_mq.errors import ConfigError, Stale
-from handoff_mq.outbox.outgoing import Headers, Options
+from handoff_mq.outbox.outgoing import Options, SendOptions
 from handoff_mq.outbox.route import Addressee, Route, route_of
 from handoff_mq.records import durations
 from handoff_mq.records.durations import Duration
@@ -116,7 +116,9 @@ class BaseContext:
         lease, margin_ms = self._attempt.lease, durations.to_ms(margin, "margin")
         why = staleness(lease.record.envelope, lease.clock.now(), margin_ms)
         if why and not lease.record.is_winding_up:  # a clean-up must be reached, however late
-            raise Stale(why)
+            stale = Stale(why)
+            stale.margin_ms = margin_ms
+            raise stale
 
     def emit(self, value: Any) -> None:
         """Add progress or a token to `handoff.events`. It does not wait, and works in any thread.
@@ -131,22 +133,13 @@ class BaseContext:
         state: T,
         *,
         key: Key | None = None,
-        ttl: Duration | None = None,
-        deadline: datetime | None = None,
-        delay: Duration | None = None,
-        headers: Headers | None = None,
-        keep_first: bool = False,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[SendOptions],
     ) -> None:
         """Encode `state` now, and send it if and when this execution completes."""
         route = self._route_of(channel_or_sink, "send_on_complete")
-        options = Options.parse(
-            ttl, deadline, delay, headers, keep_first, new_chain, tenant, subject
-        )
-        checked = None if key is None else check_key(key)
-        sending.stage(self._attempt, route, state, checked, options, sys._getframe(1))
+        checked = Options.parse(options, "send_on_complete")
+        key = None if key is None else check_key(key)
+        sending.stage(self._attempt, route, state, key, checked, sys._getframe(1))
 
     def _step(
         self,

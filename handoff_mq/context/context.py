@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from handoff_mq.concurrency import bridge
 from handoff_mq.concurrency.spawning import follow_tasks
@@ -12,7 +12,7 @@ from handoff_mq.context.attempt import current_attempt
 from handoff_mq.context.base_context import BaseContext
 from handoff_mq.errors import ConfigError
 from handoff_mq.function_types import async_step, sync_step
-from handoff_mq.outbox.outgoing import Headers, Options
+from handoff_mq.outbox.outgoing import AskOptions, Options
 from handoff_mq.outbox.route import Answering
 from handoff_mq.outbox.transactions import probes
 from handoff_mq.records.durations import Duration
@@ -74,18 +74,14 @@ class Context(BaseContext):
         state: T,
         *,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> R:
         """Send `state` to a channel or sink once, and wait for its result.
 
         Raises `HandoffFailed` if the child is dead or cancelled. `TimeoutError` cancels the child.
         """
-        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
-        call = self._ask(name, channel, [state], options, timeout)
+        checked = Options.parse(options, "ask", AskOptions)
+        call = self._ask(name, channel, [state], checked, timeout)
         results: list[R] = await self._attempt.waits.run(call)
         return results[0]
 
@@ -98,11 +94,7 @@ class Context(BaseContext):
         *,
         return_exceptions: Literal[False] = False,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> list[R]: ...
 
     @overload
@@ -114,11 +106,7 @@ class Context(BaseContext):
         *,
         return_exceptions: bool,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> list[R | Exception]: ...
 
     async def ask_all(
@@ -129,19 +117,15 @@ class Context(BaseContext):
         *,
         return_exceptions: bool = False,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> list[Any]:
         """`ask` for each state at once, with the results in order.
 
         The first failure raises, and the other children carry on. With `return_exceptions`, each
         failure or `TimeoutError` takes its child's place in the list.
         """
-        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
-        call = self._ask(name, channel, states, options, timeout, return_exceptions)
+        checked = Options.parse(options, "ask_all", AskOptions)
+        call = self._ask(name, channel, states, checked, timeout, return_exceptions)
         return list(await self._attempt.waits.run(call))
 
     async def sleep(self, name: str, until: Duration | datetime) -> None:
@@ -228,15 +212,11 @@ class SyncContext(BaseContext):
         state: T,
         *,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> R:
         """See `Context.ask`."""
-        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
-        call = self._ask(name, channel, [state], options, timeout)
+        checked = Options.parse(options, "ask", AskOptions)
+        call = self._ask(name, channel, [state], checked, timeout)
         results: list[R] = self._block_on(call)
         return results[0]
 
@@ -249,11 +229,7 @@ class SyncContext(BaseContext):
         *,
         return_exceptions: Literal[False] = False,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> list[R]: ...
 
     @overload
@@ -265,11 +241,7 @@ class SyncContext(BaseContext):
         *,
         return_exceptions: bool,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> list[R | Exception]: ...
 
     def ask_all(
@@ -280,15 +252,11 @@ class SyncContext(BaseContext):
         *,
         return_exceptions: bool = False,
         timeout: Duration | None = None,
-        ttl: Duration | None = None,
-        headers: Headers | None = None,
-        new_chain: bool = False,
-        tenant: Key | None = None,
-        subject: Key | None = None,
+        **options: Unpack[AskOptions],
     ) -> list[Any]:
         """See `Context.ask_all`."""
-        options = Options.parse(ttl, None, None, headers, False, new_chain, tenant, subject)
-        call = self._ask(name, channel, states, options, timeout, return_exceptions)
+        checked = Options.parse(options, "ask_all", AskOptions)
+        call = self._ask(name, channel, states, checked, timeout, return_exceptions)
         return list(self._block_on(call))
 
     def sleep(self, name: str, until: Duration | datetime) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypedDict
 
 from handoff_mq.errors import ConfigError, TooLarge
 from handoff_mq.outbox.route import Route
@@ -33,8 +33,26 @@ Headers = Mapping[str, HeaderValue]
 _SIGNATURE_FIELD_BYTES = 44
 
 
+class AskOptions(TypedDict, total=False):
+    """The options that an ask shares with a send. `Destination.send` describes them."""
+
+    ttl: Duration | None
+    headers: Headers | None
+    new_chain: bool
+    tenant: Key | None
+    subject: Key | None
+
+
+class SendOptions(AskOptions, total=False):
+    """The options of a send, as its caller gives them."""
+
+    deadline: datetime | None
+    delay: Duration | None
+    keep_first: bool
+
+
 class Options(NamedTuple):
-    """The arguments of a send, checked."""
+    """The options of a send, checked."""
 
     ttl_ms: int | None = None
     deadline: int | None = None
@@ -49,26 +67,14 @@ class Options(NamedTuple):
     """Set by `ordered`."""
 
     @staticmethod
-    def parse(
-        ttl: Duration | None,
-        deadline: datetime | None,
-        delay: Duration | None,
-        headers: Headers | None,
-        keep_first: bool,
-        new_chain: bool,
-        tenant: Key | None,
-        subject: Key | None,
-    ) -> "Options":
-        if (
-            ttl is None
-            and deadline is None
-            and delay is None
-            and headers is None
-            and tenant is None
-            and subject is None
-            and not (keep_first or new_chain)
-        ):
+    def parse(given: Mapping[str, Any], call: str, allowed: Any = SendOptions) -> "Options":
+        """Checks the keywords that were given to `call`, which takes those of `allowed`."""
+        if not given:
             return _DEFAULTS
+        if unknown := given.keys() - allowed.__optional_keys__:
+            raise TypeError(f"{call}() got an unexpected keyword argument {min(unknown)!r}")
+        ttl, deadline, delay = given.get("ttl"), given.get("deadline"), given.get("delay")
+        headers, tenant, subject = given.get("headers"), given.get("tenant"), given.get("subject")
         if ttl is not None and deadline is not None:
             raise ConfigError("pass ttl or deadline, not both")
         return Options(
@@ -76,8 +82,8 @@ class Options(NamedTuple):
             None if deadline is None else max(durations.from_datetime(deadline, "deadline"), 0),
             0 if delay is None else durations.to_ms(delay, "delay"),
             None if headers is None else _checked(headers),
-            keep_first,
-            new_chain,
+            given.get("keep_first", False),
+            given.get("new_chain", False),
             "" if tenant is None else check_key(tenant, "tenant"),
             "" if subject is None else subjects.hash_of(subject),
         )

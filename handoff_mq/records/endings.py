@@ -74,6 +74,8 @@ class Outcome(NamedTuple):
     """What a handler that suspends is waiting for."""
     delay_ms: int = 0
     """How long a `RetryAfter` or a missing key asks for."""
+    margin_ms: int = 0
+    """The margin that `require_fresh` asked for, if it found the handoff stale."""
     is_tidy: bool = False
     """The handler has left nothing that a cancel would have to clean up, or to report."""
     failed_step: str = ""
@@ -87,6 +89,7 @@ class Policy(NamedTuple):
     timeout_ms: int | None = None
     has_refresh: bool = False
     is_idempotent: bool = False
+    margin_ms: int = 0
 
 
 def decide(record: R, outcome: Outcome, policy: Policy, now: int) -> R:
@@ -128,6 +131,8 @@ def _after_cancel(
 
 
 def _after_handler(running: Execution, outcome: Outcome, policy: Policy, now: int) -> Execution:
+    if outcome.how is How.STALE or outcome.reason is Reason.EXPIRED:
+        running = running.changed(margin_ms=max(outcome.margin_ms, policy.margin_ms))
     detail, die = outcome.detail, running.dead if outcome.was_called else running.refused
     match outcome.how:
         case How.REFUSED | How.REJECTED:

@@ -82,6 +82,8 @@ class Execution(Struct, frozen=True):
     """Attempts that count toward `max_attempts`."""
     lapses: int = 0
     """Leases that ran out."""
+    margin_ms: int = 0
+    """If it was found stale: the time that had to be left. A replay must give it more."""
     refreshes: int = 0
     needs_refresh: bool = False
     refreshed: PayloadRef | None = None
@@ -101,6 +103,8 @@ class Execution(Struct, frozen=True):
     remote: bool = False
     """It runs in another store. This record only mirrors the receipts."""
     remote_generation: int = 0
+    has_remote_progress: bool = False
+    """The execution that it mirrors is dead, and has steps or checkpoints."""
     waits: tuple[Awaited, ...] = ()
     """Its open waits. The journal has them too, so the record is sound without them."""
     has_waited: bool = False
@@ -160,6 +164,11 @@ class Execution(Struct, frozen=True):
             if self.checkpoints
             else self.refreshed or self.envelope.checkpoint
         )
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether work is recorded against its state, which may then not be refreshed."""
+        return bool(self.checkpoints or self.entries or self.has_remote_progress)
 
     @property
     def version(self) -> int:
@@ -279,9 +288,9 @@ class Execution(Struct, frozen=True):
 
     def replayed(self, now: int, envelope: Envelope) -> Self:
         history = noted(self.history, now, "replayed")
-        cleared = self.changed(reason=None, detail="", failures=0, lapses=0, refreshes=0)
-        changes = {"envelope": envelope, "history": history, "postponements": 0, "least_version": 0}
-        return cleared._move(S.WAITING, now, **changes).in_order()
+        cleared = self.changed(reason=None, detail="", margin_ms=0, least_version=0)
+        cleared = cleared.changed(failures=0, lapses=0, refreshes=0, postponements=0)
+        return cleared._move(S.WAITING, now, envelope=envelope, history=history).in_order()
 
     def discarded(self, now: int) -> Self:
         """If it has died in an undo, that one is given up, and the older ones run."""

@@ -123,6 +123,8 @@ RECEIPT_OPTIONAL = {
     "answers": "answers",
     "suspended_at": "suspended_at",
     "waits": "waits",
+    "margin": "margin",
+    "has_progress": "has_progress",
     "verdicts": "verdicts",
     "signature": "signature",
 }

@@ -65,7 +65,8 @@ class HandlerRunner:
         self.route = spec.route
         self.concurrency = spec.concurrency
         self.per_tenant = spec.per_tenant
-        self.policy = spec.policy._replace(has_refresh=self.name in registry.refreshers)
+        has_refresh = self.name in registry.refreshers
+        self.policy = spec.policy._replace(has_refresh=has_refresh, margin_ms=spec.route.margin_ms)
         self.rules = Rules.of(
             spec.fn, is_strict=spec.strict_steps, backoff_ms=spec.policy.backoff_ms
         )
@@ -352,7 +353,7 @@ class HandlerCall:
 
     async def _outcome_of_error(self, error: BaseException) -> Outcome:
         if isinstance(error, Stale):
-            return Outcome(How.STALE, str(error))
+            return Outcome(How.STALE, str(error), margin_ms=error.margin_ms)
         if isinstance(error, UnknownPatch):
             return Outcome(How.OUTAGE, error.detail, delay_ms=_FOR_NEWER_CODE_MS)
         if isinstance(error, TooNew):

@@ -74,6 +74,8 @@ def _mirrored(receipt: Receipt, old: Execution | None, sent: Envelope, now: int)
         revision=receipt.revision,
         remote=True,
         remote_generation=receipt.generation,
+        has_remote_progress=receipt.has_progress,
+        margin_ms=receipt.margin,
         waits=receipt.open_waits,
         suspended_at=receipt.suspended_at,
     )

@@ -39,6 +39,9 @@ class Receipt(NamedTuple):
     suspended_at: int = 0
     """Set while it is suspended, which `status` calls waiting."""
     waits: Sequence[Sequence[Any]] = ()
+    margin: int = 0
+    has_progress: bool = False
+    """These two are set for a dead letter. They tell the sender whether a replay would be stale."""
     verdicts: Mapping[str, Any] = NOTHING
     """The answers to an envelope's `requests`. Such a receipt says nothing else."""
     signature: bytes = b""
@@ -48,6 +51,7 @@ class Receipt(NamedTuple):
     def of(cls, execution: Execution) -> Self:
         envelope, status = execution.envelope, str(execution.status)
         is_suspended = execution.status is ExecutionStatus.SUSPENDED
+        is_dead = execution.status is ExecutionStatus.DEAD
         waits = sorted(execution.waits, key=lambda wait: wait.kind != WaitKind.SIGNAL)
         return cls(
             envelope.id,
@@ -63,6 +67,8 @@ class Receipt(NamedTuple):
             execution.result_error,
             suspended_at=execution.suspended_at * is_suspended,
             waits=list(map(WAIT.write, waits[:_MOST_WAITS])) if execution.status in OPEN else (),
+            margin=execution.margin_ms * is_dead,
+            has_progress=execution.has_progress and is_dead,
         )
 
     @classmethod
@@ -150,8 +156,9 @@ _FIELDS = stored.RECEIPT_REQUIRED | stored.RECEIPT_OPTIONAL
 _TYPES: dict[str, type] = {
     **dict.fromkeys(("id", "status", "reason", "detail"), str),
     **dict.fromkeys(("sha256", "answers", "signature"), bytes),
-    **dict.fromkeys(("generation", "revision", "attempts", "suspended_at"), int),
+    **dict.fromkeys(("generation", "revision", "attempts", "suspended_at", "margin"), int),
     **dict.fromkeys(("result", "result_error", "waits"), list),
+    "has_progress": bool,
     "verdicts": dict,
 }
 

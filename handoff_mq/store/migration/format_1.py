@@ -6,6 +6,7 @@ So that the two could share a store, 0.2.0 hid what 0.1.0 did not know:
 - A lane was `v[<abilities>_]<version>[-alone]`. The lowest bit of the abilities meant "has waited".
 - A record's body was a CBOR map with the envelope in it, and newer fields followed in a second map.
 - A suspended execution with no timeout was due thousands of years after its suspension.
+- Only a dead letter's words said which margin it had missed, and that a mirror had progress.
 - Chores and cells had the kinds `errand`, named by their lanes, and `process`.
 """
 
@@ -17,14 +18,14 @@ from typing import Any
 import cbor2
 import msgspec
 
-from handoff_mq.records import cbor, labels, stored
+from handoff_mq.records import cbor, durations, labels, stored
 from handoff_mq.records.envelope import NO_STATE
 from handoff_mq.records.names import new_token
 from handoff_mq.records.obituaries import Obituary
 from handoff_mq.records.queues import DORMANT, REMOTE_LANE, Queue, lane_for
 from handoff_mq.records.records import from_row, to_row
 from handoff_mq.records.rows import ABSENT, Change, Put, Row
-from handoff_mq.records.status import Kind, Refused
+from handoff_mq.records.status import Kind, Reason, Refused
 from handoff_mq.store.port import OlderFormat
 
 BATCH = 2000
@@ -32,6 +33,7 @@ HEARTBEATS = "live/process/consuming//"
 HEARTBEAT_SECONDS = 10
 
 _LANE = re.compile(r"v(?:([0-9]+)_)?([0-9]+)(-alone)?")
+_MARGIN = re.compile(r"left, less than the margin of ([0-9]+(?:\.[0-9]+)?(?:ms|[smhd]))\b")
 _NEVER, _FENCE = 200_000_000_000_000, 10**9
 _CELLS = (stored.LINE_CELL, stored.BLOCKED_CELL, stored.TENANT_CELL, stored.MAILBOX_CELL)
 _RENAMED = {
@@ -102,4 +104,14 @@ def _body(row: Row, *, has_waited: bool) -> bytes:
     fields = {_RENAMED.get(key, key): value for key, value in fields.items()}
     if has_waited and row.kind != Kind.DELIVERY:
         fields["has_waited"] = True
+    if row.kind == Kind.CONSUMER and fields.get("reason") == Reason.EXPIRED:
+        fields |= _read_staleness(fields.get("detail", ""), is_mirror=bool(fields.get("remote")))
     return msgspec.msgpack.encode((envelope, fields))
+
+
+def _read_staleness(detail: str, *, is_mirror: bool) -> dict[str, Any]:
+    margin = _MARGIN.search(detail)
+    return {
+        "margin_ms": durations.to_ms(margin[1], "margin") if margin else 0,
+        "has_remote_progress": is_mirror and "work is already recorded" in detail,
+    }
