@@ -9,7 +9,7 @@ import aio_pika
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.brokers.port import DEAD, EVERYONE, Outcome
+from handoff_mq.brokers.port import DEAD, EVERYONE, Published
 from handoff_mq.brokers.rabbitmq import RabbitTransport
 from handoff_mq.errors import BrokerUnavailable
 from integration.conftest import require
@@ -112,7 +112,7 @@ async def test_the_documented_permissions_cover_dead_letters_and_broadcasts(mana
 async def test_a_permission_that_is_taken_away_is_a_mistake_too(managed, harness_for):
     transport = harness_for(managed.url_for("demoted")).transport
     await transport.ready()
-    assert await transport.publish([message(b"before")]) == [Outcome.CONFIRMED]
+    assert await transport.publish([message(b"before")]) == [Published.CONFIRMED]
     await asyncio.to_thread(managed.control, "set_permissions", "demoted", *["^handoff_mq"] * 3)
     await transport.close()  # The broker remembers a channel's permissions for a while.
     with pytest.raises(ConfigError, match="set_permissions") as raised:
@@ -168,7 +168,7 @@ async def test_a_queue_with_no_room_holds_up_no_other(managed, harness_for, capl
         with pytest.raises(BrokerUnavailable, match="queue limit"):
             await harness.transport.consume(B, lambda: None)
         outcomes = await harness.transport.publish([message(b"b", B), message(b"a", A)])
-        assert outcomes == [Outcome.FAILED, Outcome.CONFIRMED] and "queue limit" in caplog.text
+        assert outcomes == [Published.FAILED, Published.CONFIRMED] and "queue limit" in caplog.text
         await until(lambda: harness.received == [(A, b"a")])
 
 
@@ -246,7 +246,7 @@ async def test_doctor_finds_an_alarm_and_publishing_goes_on_after_it(
         await asyncio.to_thread(managed.control, "set_vm_memory_high_watermark", "0.6")
 
     async def publishes():
-        return await transport.publish([message(b"after")]) == [Outcome.CONFIRMED]
+        return await transport.publish([message(b"after")]) == [Published.CONFIRMED]
 
     await until(publishes)
     await transport.ready()

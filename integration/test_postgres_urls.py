@@ -9,7 +9,7 @@ import asyncpg
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.store.postgres.pool import Pool
+from handoff_mq.store.postgres.pool import PostgresPool
 from integration import servers
 from integration.conftest import require
 from integration.servers.process import free_port
@@ -39,7 +39,7 @@ def tls():
 
 
 async def ask(url, sql):
-    pool = Pool(url)
+    pool = PostgresPool(url)
     try:
         return [row[0] for row in await pool.fetch(sql)]
     finally:
@@ -164,7 +164,9 @@ async def test_prisma_s_way_of_naming_a_socket_is_understood(tls):
 
 
 async def test_settings_reach_the_server_and_the_socket(store_url):
-    pool = Pool(f"{store_url}?options=-c%20work_mem%3D7MB&application_name=me&keepalives_count=3")
+    pool = PostgresPool(
+        f"{store_url}?options=-c%20work_mem%3D7MB&application_name=me&keepalives_count=3"
+    )
     async with pool.connection() as db:
         assert await db.fetchval("SHOW work_mem") == "7MB"
         assert await db.fetchval("SHOW application_name") == "me"

@@ -6,7 +6,7 @@ import aio_pika
 import pytest
 
 from handoff_mq import ConfigError
-from handoff_mq.brokers.port import DEAD, Address, Outcome
+from handoff_mq.brokers.port import DEAD, Address, Published
 from handoff_mq.errors import BrokerUnavailable
 from tests.support.transport_contract import A, Harness, TransportContract, message
 from tests.support.waiting import until
@@ -17,7 +17,7 @@ class TestRabbitMQ(TransportContract):
         self, harness, broker_url, namespace
     ):
         sent = message(b"body", ttl_ms=60_001, headers={"idempotency-key": "k"})
-        assert await harness.transport.publish([sent]) == [Outcome.CONFIRMED]
+        assert await harness.transport.publish([sent]) == [Published.CONFIRMED]
         async with await aio_pika.connect(broker_url) as connection:
             channel = await (await connection.channel()).get_underlay_channel()
             properties = (await channel.basic_get(f"{namespace}.channel.a")).header.properties
@@ -33,9 +33,9 @@ class TestRabbitMQ(TransportContract):
     async def test_a_message_too_large_for_the_broker_fails_alone(self, harness):
         batch = [message(b"before"), message(b"x" * 1_100_000), message(b"after")]
         assert await harness.transport.publish(batch) == [
-            Outcome.CONFIRMED,
-            Outcome.TOO_LARGE,
-            Outcome.CONFIRMED,
+            Published.CONFIRMED,
+            Published.TOO_LARGE,
+            Published.CONFIRMED,
         ]
 
     async def test_a_deleted_queue_is_noticed_and_declared_again(self, harness):
@@ -45,8 +45,8 @@ class TestRabbitMQ(TransportContract):
             await harness.transport.destroy([A])
             with pytest.raises(BrokerUnavailable):
                 await consumer
-        assert await harness.transport.publish([message(b"returned")]) == [Outcome.FAILED]
-        assert await harness.transport.publish([message(b"second")]) == [Outcome.CONFIRMED]
+        assert await harness.transport.publish([message(b"returned")]) == [Published.FAILED]
+        assert await harness.transport.publish([message(b"second")]) == [Published.CONFIRMED]
 
     async def test_a_queue_that_is_being_declared_by_both_ends_takes_the_message(self, harness):
         async def publish(to, after):
@@ -58,7 +58,7 @@ class TestRabbitMQ(TransportContract):
             _, outcomes = await asyncio.gather(
                 harness.transport.depth(to), publish(to, number % 5 * 0.001)
             )
-            assert outcomes == [Outcome.CONFIRMED]
+            assert outcomes == [Published.CONFIRMED]
 
     async def test_confirmed_messages_survive_a_killed_broker(self, harness, rabbit):
         await harness.transport.publish([message(b"before")])
@@ -69,11 +69,11 @@ class TestRabbitMQ(TransportContract):
             await asyncio.to_thread(rabbit.kill)
             with pytest.raises(BrokerUnavailable):
                 await consumer
-        assert await harness.transport.publish([message(b"during")]) == [Outcome.FAILED]
+        assert await harness.transport.publish([message(b"during")]) == [Published.FAILED]
         await asyncio.to_thread(rabbit.start)
 
         async def publishes():
-            return await harness.transport.publish([message(b"after")]) == [Outcome.CONFIRMED]
+            return await harness.transport.publish([message(b"after")]) == [Published.CONFIRMED]
 
         await until(publishes)
         async with harness.consuming(A):
@@ -87,7 +87,7 @@ class TestRabbitMQ(TransportContract):
         await asyncio.to_thread(rabbit.start)
 
         async def publishes():
-            return await harness.transport.publish([message(b"after")]) == [Outcome.CONFIRMED]
+            return await harness.transport.publish([message(b"after")]) == [Published.CONFIRMED]
 
         await until(publishes)
         async with harness.consuming(A):

@@ -12,7 +12,7 @@ from redis.exceptions import RedisError, ResponseError
 
 from handoff_mq import ConfigError, HandoffMQ, StoreUnavailable
 from handoff_mq.payloads.packed import Role
-from handoff_mq.remote.transit.port import Place
+from handoff_mq.remote.transit.port import Location
 from handoff_mq.remote.transit.redis import RedisTransit
 from integration import servers
 from integration.chaos.proxy import Proxy
@@ -340,7 +340,7 @@ async def test_a_full_redis_drains_while_it_refuses_sends(app):
 
 
 async def test_a_full_transit_takes_results_and_no_new_states():
-    sent, returned = (Place.of("a", "id", role, b"sum") for role in (Role.SENT, Role.RESULT))
+    sent, returned = (Location.of("a", "id", role, b"sum") for role in (Role.SENT, Role.RESULT))
     with require(lambda: servers.Redis("--maxmemory", "1")) as server:
         async with closing(RedisTransit(server.url, "n")) as transit:
             with pytest.raises(StoreUnavailable, match="is full"):

@@ -7,7 +7,7 @@ import pytest
 
 from handoff_mq import ConfigError
 from handoff_mq.records.rows import ABSENT, Change, Put, Row
-from handoff_mq.store.postgres.pool import Pool
+from handoff_mq.store.postgres.pool import PostgresPool
 from handoff_mq.store.sources import named_queries
 from integration import servers
 from integration.conftest import require
@@ -34,13 +34,15 @@ async def test_a_wrong_password_is_a_mistake_and_not_an_outage(app, make_mq, sto
 async def test_an_idle_worker_makes_at_most_two_statements_a_second(mq, monkeypatch):
     for number in range(30):
         (channel := mq.channel(f"c{number}")).consumer(lambda state: state)
-    statements, connection = [], Pool.connection
+    statements, connection = [], PostgresPool.connection
     async with mq.running():
         await result(await channel.send(1))
         counters = mq._engine.counters
         await until(lambda: not (counters.has_news or counters.is_writing))
         await asyncio.sleep(1)
-        monkeypatch.setattr(Pool, "connection", lambda p: statements.append(1) or connection(p))
+        monkeypatch.setattr(
+            PostgresPool, "connection", lambda p: statements.append(1) or connection(p)
+        )
         began = asyncio.get_running_loop().time()
         await asyncio.sleep(5)
         assert 0 < len(statements) <= 2 * (asyncio.get_running_loop().time() - began)

@@ -19,7 +19,7 @@ from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind, Pla
 from handoff_mq.schedules import scheduler
 from handoff_mq.schedules.rules import LATE_MS
 from handoff_mq.store import counters, presence
-from handoff_mq.store.presence import Offer, Worker
+from handoff_mq.store.presence import Offer, Presence
 from handoff_mq.store.repository import Repository
 from handoff_mq.telemetry.metrics import Count, Level, Timing
 
@@ -194,7 +194,7 @@ def _failure_rate(signals: dict[str, float], put_off: int) -> float:
     return max(rates)
 
 
-def _count_slow(channel: str, workers: list[Worker], usual: Period, now: int) -> int:
+def _count_slow(channel: str, workers: list[Presence], usual: Period, now: int) -> int:
     """With nothing recent to compare it with, work that has a timeout is left to that."""
     running = [r for w in workers for r in w.running if r.channel == channel and not r.is_waiting]
     if (p95 := usual.quantile(Timing.PROCESSING, channel, 0.95)) is None:
@@ -218,7 +218,7 @@ def is_backlog(queue: Queue) -> bool:
 
 
 def _channel(
-    name: str, lines: list[_Line], workers: list[Worker], minimum: int, counted: dict[str, float]
+    name: str, lines: list[_Line], workers: list[Presence], minimum: int, counted: dict[str, float]
 ) -> ChannelStatus:
     offers = presence.offers_for(name, workers)
     stuck = [StuckWorker(w.host, w.pid, w.stuck[name]) for w in workers if name in w.stuck]

@@ -15,7 +15,7 @@ from handoff_mq.records.records import Record, has_ended
 from handoff_mq.records.status import Kind, Reason
 from handoff_mq.steps.failures import headline
 from handoff_mq.store import presence
-from handoff_mq.store.presence import Worker
+from handoff_mq.store.presence import Presence
 from handoff_mq.store.repository import Repository
 from handoff_mq.waits.rules.awaited import Awaited
 
@@ -58,7 +58,7 @@ class Summary:
 class Explainer:
     """Says why handoffs are not done, from their records and from what the workers report."""
 
-    def __init__(self, workers: Sequence[Worker], holds: Holds, now: int) -> None:
+    def __init__(self, workers: Sequence[Presence], holds: Holds, now: int) -> None:
         self.now = now
         self.holds = holds
         self._workers = workers

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from handoff_mq.brokers.port import EVERYONE, Address, Message, Outcome, Receive
+from handoff_mq.brokers.port import EVERYONE, Address, Message, Published, Receive
 
 
 class EmbeddedTransport:
@@ -15,9 +15,9 @@ class EmbeddedTransport:
     async def ready(self) -> None:
         """There is no broker to wait for."""
 
-    async def publish(self, messages: Sequence[Message]) -> list[Outcome]:
+    async def publish(self, messages: Sequence[Message]) -> list[Published]:
         await asyncio.gather(*(self._receive(message.to, message.body) for message in messages))
-        return [Outcome.RECEIVED] * len(messages)
+        return [Published.RECEIVED] * len(messages)
 
     async def broadcast(self, body: bytes) -> None:
         await self._receive(EVERYONE, body)

@@ -39,7 +39,7 @@ class Message(NamedTuple):
     headers: Mapping[str, str] | None = None
 
 
-class Outcome(Enum):
+class Published(Enum):
     """What became of one published message."""
 
     CONFIRMED = auto()
@@ -61,7 +61,7 @@ class Transport(Protocol):
     async def ready(self) -> None:
         """Return once publishing can work, or raise `BrokerUnavailable`."""
 
-    async def publish(self, messages: Sequence[Message]) -> list[Outcome]: ...
+    async def publish(self, messages: Sequence[Message]) -> list[Published]: ...
 
     async def broadcast(self, body: bytes) -> None:
         """Publish to `EVERYONE`. The message is not stored, and may be lost."""

@@ -19,7 +19,7 @@ from aiormq.exceptions import (
 from handoff_mq.brokers.amqp import Link, NoRoomForQueue, is_broken
 from handoff_mq.brokers.amqp_queues import Queues, consume_queue
 from handoff_mq.brokers.amqp_urls import parse_broker
-from handoff_mq.brokers.port import Address, Message, Outcome, Receive
+from handoff_mq.brokers.port import Address, Message, Published, Receive
 from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.errors import BrokerUnavailable
 
@@ -80,7 +80,7 @@ class RabbitTransport:
         except BrokerUnavailable as error:
             raise BrokerUnavailable("RabbitMQ is blocked by a memory or disk alarm") from error
 
-    async def publish(self, messages: Sequence[Message]) -> list[Outcome]:
+    async def publish(self, messages: Sequence[Message]) -> list[Published]:
         try:
             async with self._outgoing.briefly() as connection:
                 channel = await self._publishing_channel(connection, {m.to for m in messages})
@@ -92,7 +92,7 @@ class RabbitTransport:
             if isinstance(error, NoRoomForQueue) and len({m.to for m in messages}) > 1:
                 return await self._publish_by_queue(messages)
             log.warning("%s", error)
-            return [Outcome.FAILED] * len(messages)
+            return [Published.FAILED] * len(messages)
 
         outcomes = []
         timed_out: set[Address] = set()
@@ -100,7 +100,7 @@ class RabbitTransport:
         for message, result in zip(messages, results, strict=True):
             if result is None:
                 self._confirm_timeouts.pop(message.to, None)
-                outcomes.append(Outcome.CONFIRMED)
+                outcomes.append(Published.CONFIRMED)
             elif "PRECONDITION_FAILED" in str(result) and len(messages) > 1:
                 # One message closed the channel, and the error does not say which.
                 outcomes += await self.publish([message])
@@ -108,7 +108,7 @@ class RabbitTransport:
                 outcomes.append(self._failure(message, result))
             if isinstance(result, TimeoutError):
                 timed_out.add(message.to)
-            if outcomes[-1] is Outcome.FAILED:
+            if outcomes[-1] is Published.FAILED:
                 failures.add((message.to, type(result).__name__))
         for address, cause in failures:
             log.warning("a publish to %s failed: %s", self._queues.name(address), cause)
@@ -116,7 +116,7 @@ class RabbitTransport:
             await self._after_confirm_timeouts(timed_out)
         return outcomes
 
-    async def _publish_by_queue(self, messages: Sequence[Message]) -> list[Outcome]:
+    async def _publish_by_queue(self, messages: Sequence[Message]) -> list[Published]:
         """Keeps a queue that cannot be declared from holding up the messages for the others."""
         outcomes = {}
         for address in {message.to for message in messages}:
@@ -144,17 +144,17 @@ class RabbitTransport:
         except BrokerUnavailable as error:
             log.warning("%s", error)
 
-    def _failure(self, message: Message, error: BaseException) -> Outcome:
+    def _failure(self, message: Message, error: BaseException) -> Published:
         """The outcome of a publish that raised. A bug or a missing permission is raised again."""
         if not (is_broken(error) or isinstance(error, asyncio.CancelledError)):
             raise error
         if isinstance(error, ChannelAccessRefused):
             raise self._outgoing.translate(error)
         if "message size" in str(error):
-            return Outcome.TOO_LARGE
+            return Published.TOO_LARGE
         if isinstance(error, DeliveryError):
             self._declared.discard(message.to)  # Its queue may have been deleted.
-        return Outcome.FAILED
+        return Published.FAILED
 
     async def _publishing_channel(
         self, connection: AbstractConnection, addresses: Iterable[Address]

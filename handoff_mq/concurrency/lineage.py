@@ -35,7 +35,7 @@ class Heard(NamedTuple):
     name: str = ""
 
 
-class Join(NamedTuple):
+class BranchFailure(NamedTuple):
     """News that one task of a `gather` or the like has raised."""
 
     callback: object
@@ -112,13 +112,13 @@ class Branch:
         """
         self._claim(strangers=True)
         news, self.news = self.news, frozenset()
-        joins = [item.callback for item in news if isinstance(item, Join)]
+        joins = [item.callback for item in news if isinstance(item, BranchFailure)]
         for branch in list(self.trunk.branches if joins else self.children or ()):
             if task := branch.task:
                 is_cancelled = branch.parent is self and task.cancelling()
                 if is_cancelled or (joins and any(fn in joins for fn, _ in _awaiters(task))):
                     branch.was_left = True
-        return [item for item in news if not isinstance(item, Join)]
+        return [item for item in news if not isinstance(item, BranchFailure)]
 
     def end(self, error: BaseException | None) -> None:
         """Passes the news on to whoever awaits the task. Call it before the task is done."""
@@ -131,7 +131,7 @@ class Branch:
         for callback, awaiter in awaiters:
             if awaiter.trunk is self.trunk:
                 awaiter._inherit(self)
-                awaiter.news |= {Join(callback)} if has_raised and self.news else set()
+                awaiter.news |= {BranchFailure(callback)} if has_raised and self.news else set()
         if has_raised and not awaiters:
             self.parent._keep(self)
             return

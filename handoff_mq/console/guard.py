@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handoff_mq.console.views import ROLE, Role, explain, form, render, root
+from handoff_mq.console.views import ROLE, Clearance, explain, form, render, root
 from handoff_mq.errors import ConfigError, HandoffError
 from handoff_mq.records import stored
 from handoff_mq.records.cells import Cell, board
@@ -72,21 +72,21 @@ class Sessions:
         if token and token == read_only_token:
             raise ConfigError("the console's read-only token must differ from its token")
         self._repository = repository
-        given = {Role.OPERATOR: token, Role.READER: read_only_token}
+        given = {Clearance.OPERATOR: token, Clearance.READER: read_only_token}
         self._tokens = {role: text.encode() for role, text in given.items() if text}
 
     @property
     def are_needed(self) -> bool:
         return bool(self._tokens)
 
-    def role_of_token(self, given: bytes) -> Role | None:
+    def role_of_token(self, given: bytes) -> Clearance | None:
         matches = [r for r, token in self._tokens.items() if hmac.compare_digest(given, token)]
         return matches[0] if matches else None
 
-    def begin(self, role: Role) -> str:
+    def begin(self, role: Clearance) -> str:
         return self._signed(role, f"{new_id()}.{int(time.time()) + _SESSION_SECONDS}")
 
-    async def role_of_cookie(self, cookie: str) -> Role | None:
+    async def role_of_cookie(self, cookie: str) -> Clearance | None:
         if (role := self._signer(cookie)) is None:
             return None
         session_id, end, _ = cookie.split(".")
@@ -99,14 +99,14 @@ class Sessions:
             ended = Cell(_SIGNED_OUT, cookie.partition(".")[0])
             await notes.post(self._repository(), notes.Note(ended, None, _SESSION_SECONDS * 1000))
 
-    def _signer(self, cookie: str) -> Role | None:
+    def _signer(self, cookie: str) -> Clearance | None:
         given, content = cookie.encode(errors="replace"), cookie.rpartition(".")[0]
         for role in self._tokens if cookie.isascii() else ():
             if hmac.compare_digest(given, self._signed(role, content).encode()):
                 return role
         return None
 
-    def _signed(self, role: Role, content: str) -> str:
+    def _signed(self, role: Clearance, content: str) -> str:
         return f"{content}.{hmac.new(self._tokens[role], content.encode(), 'sha256').hexdigest()}"
 
 
@@ -161,7 +161,7 @@ class Guard:
             wanted = f"{quote(route[1])}?{request.scope['query_string'].decode('latin-1')}"
             return render(request, "sign-in", 401, next=wanted.rstrip("?") * (route[0] == "GET"))
         request.scope[ROLE] = role
-        if role is Role.READER and request.method not in ("GET", "HEAD"):
+        if role is Clearance.READER and request.method not in ("GET", "HEAD"):
             return render(request, "problem", 403, problem="This token can only look.")
         return None
 

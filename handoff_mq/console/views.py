@@ -54,7 +54,7 @@ _DEAD = (
 _WORKERS = ("handoff_stuck_workers", "handoff_workers_below_min_consumers")
 
 
-class Role(StrEnum):
+class Clearance(StrEnum):
     """What a visitor may do."""
 
     OPERATOR = "operator"
@@ -153,7 +153,7 @@ def render(request: Request, page: str, status: int = 200, **values: Any) -> HTM
         "root": root(request),
         "page": page,
         "role": role,
-        "may_act": role is not Role.READER,
+        "may_act": role is not Clearance.READER,
     }
     return HTMLResponse(template.render(values), status)
 

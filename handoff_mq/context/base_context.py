@@ -28,9 +28,9 @@ from handoff_mq.records.freshness import staleness
 from handoff_mq.records.names import Key, check_key
 from handoff_mq.settings import whole_number
 from handoff_mq.steps import patches, scopes, undoing
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.fingerprint import Call
 from handoff_mq.steps.open_steps import OpenStep, StepCall
-from handoff_mq.steps.turns import Origin
 from handoff_mq.waits.asking import Children
 from handoff_mq.waits.lending import current_slot
 from handoff_mq.waits.listening import Listening, Sleep

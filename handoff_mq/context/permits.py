@@ -16,10 +16,10 @@ from handoff_mq.limits.limiter import Done, Permit
 from handoff_mq.limits.rules.tickets import tenant_number
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.records.execution import Execution
+from handoff_mq.steps.call_queue import Tasks
 from handoff_mq.steps.failures import locate
 from handoff_mq.steps.open_steps import OpenStep, StepCall, current_step, outwards
 from handoff_mq.steps.steps import Steps
-from handoff_mq.steps.turns import Tasks
 from handoff_mq.store.leases import Lease
 from handoff_mq.waits.lending import Lender, Wait, current_slot
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
@@ -29,7 +29,7 @@ from handoff_mq.waits.waits import Waits
 log = logging.getLogger("handoff_mq")
 
 
-class Attempt(Protocol):
+class PassHolder(Protocol):
     """What a pass needs of the attempt whose step it belongs to."""
 
     lease: Lease[Execution]
@@ -46,7 +46,7 @@ class Attempt(Protocol):
 class Pass:
     """One call's way through a limit: `take`, then `settle` with its value, then `release`."""
 
-    def __init__(self, attempt: Attempt, use: Use) -> None:
+    def __init__(self, attempt: PassHolder, use: Use) -> None:
         self._attempt = attempt
         self._use = use
         self._new_permit()
@@ -63,7 +63,7 @@ class Pass:
         self._released: Done | None = None
 
     @staticmethod
-    def of(attempt: Attempt, uses: object) -> "Pass":
+    def of(attempt: PassHolder, uses: object) -> "Pass":
         use = Use.of(uses)
         if not attempt.outbox.has_settings(use.limiter.settings):
             raise ConfigError("uses needs a limit on this execution's store")

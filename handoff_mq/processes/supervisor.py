@@ -31,7 +31,7 @@ from handoff_mq.worker.heartbeat import HEARTBEAT_SECONDS
 log = logging.getLogger("handoff_mq")
 
 _IN_FLIGHT_SECONDS = 0.1  # a message that has left its queue may still be on the wire
-_SKEW_MS = 2  # a row is stamped by its writer's reading of the store's clock, which may be ahead
+_SKEW_MS = 2  # a row is dated by its writer's reading of the store's clock, which may be ahead
 
 
 class Supervisor:

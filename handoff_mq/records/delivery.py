@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from handoff_mq.records.envelope import Envelope
-from handoff_mq.records.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
+from handoff_mq.records.history import BEHIND_OTHERS, MAX_DETAIL, HistoryLine, backoff, noted
 from handoff_mq.records.names import new_token, printable
 from handoff_mq.records.queues import Queue, lane_for
 from handoff_mq.records.status import DeliveryStatus as S
@@ -40,7 +40,7 @@ class Delivery(Struct, frozen=True):
     """A dead letter that stands for no handoff, and only keeps bytes that had nowhere to go."""
     reason: Reason | None = None
     detail: str = ""
-    history: tuple[Event, ...] = ()
+    history: tuple[HistoryLine, ...] = ()
     attempts: int = 0
     """Confirmed publishes, or calls of a sink."""
     failures: int = 0

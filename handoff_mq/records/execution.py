@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from handoff_mq.events.rules import Stream
 from handoff_mq.records.envelope import Envelope, PayloadRef
-from handoff_mq.records.history import BEHIND_OTHERS, MAX_DETAIL, Event, backoff, noted
+from handoff_mq.records.history import BEHIND_OTHERS, MAX_DETAIL, HistoryLine, backoff, noted
 from handoff_mq.records.names import new_token, printable
 from handoff_mq.records.queues import CANCELLING, DORMANT, REMOTE_LANE, Queue, lane_for
 from handoff_mq.records.status import OPEN, Kind, Place, Reason
@@ -74,7 +74,7 @@ class Execution(Struct, frozen=True):
     # The fields from here on are stored in the body, under these names.
     reason: Reason | None = None
     detail: str = ""
-    history: tuple[Event, ...] = ()
+    history: tuple[HistoryLine, ...] = ()
     created_at: int = 0
     started_at: int = 0
     ended_attempts: int = 0

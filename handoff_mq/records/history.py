@@ -45,7 +45,7 @@ def may_run_together(lapses: int, other_lapses: int) -> bool:
     return not is_suspect(fewer) or more == LAPSES_OF_A_NEW_SUSPECT
 
 
-class Event(NamedTuple):
+class HistoryLine(NamedTuple):
     """One line of a record's history."""
 
     at: int
@@ -53,8 +53,10 @@ class Event(NamedTuple):
     detail: str = ""
 
 
-def noted(history: Sequence[Event], at: int, what: str, detail: str = "") -> tuple[Event, ...]:
-    return (*history[1 - MAX_EVENTS :], Event(at, what, printable(detail, MAX_DETAIL)))
+def noted(
+    history: Sequence[HistoryLine], at: int, what: str, detail: str = ""
+) -> tuple[HistoryLine, ...]:
+    return (*history[1 - MAX_EVENTS :], HistoryLine(at, what, printable(detail, MAX_DETAIL)))
 
 
 def backoff(first_ms: int, failures: int) -> int:

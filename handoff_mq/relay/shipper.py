@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from handoff_mq.brokers.port import Address, Message, Outcome, Transport
+from handoff_mq.brokers.port import Address, Message, Published, Transport
 from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.concurrency.retries import ENDLESS, NONE
 from handoff_mq.concurrency.tasks import race, uninterrupted, wait_for
@@ -221,20 +221,20 @@ class Shipper:
         with self._tracer.send([delivery.envelope for delivery in deliveries]) as failed:
             outcomes = await self._transport.publish([pack.message for pack in batch])
             for (shared, message), outcome in zip(batch, outcomes, strict=True):
-                error = NOT_CONFIRMED if outcome in (Outcome.FAILED, Outcome.TOO_LARGE) else ""
+                error = NOT_CONFIRMED if outcome in (Published.FAILED, Published.TOO_LARGE) else ""
                 self._repository.metrics.count(Count.PUBLISHED, message.to.name, len(shared), error)
                 if error:
                     failed.update(delivery.envelope.id for delivery in shared)
         moves: Moves = []
         for (shared, message), outcome in zip(batch, outcomes, strict=True):
             now = clock.now()
-            if outcome is Outcome.CONFIRMED:
+            if outcome is Published.CONFIRMED:
                 await self.confirms.add(shared, message.id)
-            elif outcome is Outcome.FAILED:
+            elif outcome is Published.FAILED:
                 moves += [(d, d.exported().postponed(now, int(1000 * BEAT))) for d in shared]
-            elif outcome is Outcome.TOO_LARGE and len(shared) > 1:
+            elif outcome is Published.TOO_LARGE and len(shared) > 1:
                 moves += await self._publish(shared, most=1)
-            elif outcome is Outcome.TOO_LARGE:
+            elif outcome is Published.TOO_LARGE:
                 detail = f"the broker refused a message of {len(message.body):,} bytes"
                 moves.append((shared[0], shared[0].dead(now, Reason.OVERSIZE, detail)))
         return moves

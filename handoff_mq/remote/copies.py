@@ -15,7 +15,7 @@ from handoff_mq.payloads.rules.encryption import OVERHEAD
 from handoff_mq.records.envelope import Envelope, PayloadRef
 from handoff_mq.records.rows import Parts
 from handoff_mq.records.status import Refused
-from handoff_mq.remote.transit.port import Place, Transit
+from handoff_mq.remote.transit.port import Location, Transit
 from handoff_mq.state.schema import Encoded
 from handoff_mq.store.repository import Repository
 from handoff_mq.telemetry.metrics import Count
@@ -26,8 +26,8 @@ Wanted = Sequence[tuple[Envelope, PayloadRef]]
 """Each envelope names the handoff and its sender."""
 
 
-def _location(envelope: Envelope, role: Role, checkpoint: PayloadRef) -> Place:
-    return Place.of(envelope.sender, envelope.id, role, checkpoint.sha256)
+def _location(envelope: Envelope, role: Role, checkpoint: PayloadRef) -> Location:
+    return Location.of(envelope.sender, envelope.id, role, checkpoint.sha256)
 
 
 class Copies:
@@ -69,7 +69,9 @@ class Copies:
         """Copy signals or prompts, which have no chunks, to the transit under their hashes."""
         if self._transit is None:
             raise ConfigError(f"a {what} must go to another service, and transit is not set")
-        copies = {Place.of(envelope.sender, envelope.id, what, one): values[one] for one in values}
+        copies = {
+            Location.of(envelope.sender, envelope.id, what, one): values[one] for one in values
+        }
         await self._transit.put(await self._encrypted(copies))
 
     async def get_bytes(
@@ -78,7 +80,7 @@ class Copies:
         """Read a signal or prompt, waiting out any outage. None if it is lost or damaged."""
         if (transit := self._transit) is None:
             return None
-        location = Place.of(envelope.sender, envelope.id, what, digest)
+        location = Location.of(envelope.sender, envelope.id, what, digest)
         [copy] = await with_retries(lambda: transit.get([(location, size + OVERHEAD)]), ENDLESS)
         if copy is None or (data := self._decrypted(envelope, location, copy)) is None:
             return None
@@ -111,13 +113,13 @@ class Copies:
             return None
         return (await self._payloads.pack_copy(Encoded(ref, data))).parts(envelope.id, role)
 
-    async def _encrypted(self, copies: dict[Place, bytes]) -> dict[Place, bytes]:
+    async def _encrypted(self, copies: dict[Location, bytes]) -> dict[Location, bytes]:
         cipher = self._payloads.cipher
         if not cipher.key_id:
             return copies
         return await offload(lambda: {at: cipher.encrypt(at, data) for at, data in copies.items()})
 
-    def _decrypted(self, envelope: Envelope, location: Place, copy: bytes) -> bytes | None:
+    def _decrypted(self, envelope: Envelope, location: Location, copy: bytes) -> bytes | None:
         """None if it cannot be decrypted. It then counts as lost, and is sent again."""
         try:
             return self._payloads.cipher.decrypt(location, copy, envelope.key_id)

@@ -13,7 +13,7 @@ from handoff_mq.concurrency.tasks import race
 from handoff_mq.payloads.rules.signing import Signer
 from handoff_mq.records import wire
 from handoff_mq.store import presence
-from handoff_mq.store.presence import Worker
+from handoff_mq.store.presence import Presence
 from handoff_mq.store.repository import Repository
 
 log = logging.getLogger("handoff_mq")
@@ -40,7 +40,7 @@ class Neighbours:
 
         await race(self._transport.consume(EVERYONE, listening.set), ask_for_reports())
 
-    async def tell(self, worker: Worker | None) -> None:
+    async def tell(self, worker: Presence | None) -> None:
         """Broadcast a worker's heartbeat. With None, ask every worker to report now."""
         content = {"service": self._service, "worker": worker and worker.to_map()}
         signature = self._signer.signature("presence", content)
@@ -58,9 +58,9 @@ class Neighbours:
             elif service != self._service:
                 await presence.record(self._repository, worker)
 
-    def _read(self, item: Any) -> tuple[object, Worker | None]:
+    def _read(self, item: Any) -> tuple[object, Presence | None]:
         wire.check_fields(item, "report", {"presence": dict, "signature": bytes}, ["presence"])
         content, signature = item["presence"], item.get("signature", b"")
         self._signer.require(signature, "presence", content)
         fields = content.get("worker")
-        return content.get("service"), None if fields is None else Worker.from_map(fields)
+        return content.get("service"), None if fields is None else Presence.from_map(fields)

@@ -7,7 +7,7 @@ from functools import partial
 
 import cbor2
 
-from handoff_mq.brokers.port import Address, Message, Outcome, Transport
+from handoff_mq.brokers.port import Address, Message, Published, Transport
 from handoff_mq.concurrency.clock import BEAT
 from handoff_mq.concurrency.retries import ENDLESS, log_failure
 from handoff_mq.errors import BrokerUnavailable, StoreUnavailable
@@ -49,7 +49,7 @@ async def publish(
         most = max(min(settings.pack, fitting), 1)
         for at in range(0, len(encoded), most):
             batch.append(Message(address, new_id(), encode_message(encoded[at : at + most])))
-    return not batch or Outcome.FAILED not in await transport.publish(batch)
+    return not batch or Published.FAILED not in await transport.publish(batch)
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ from handoff_mq.state.class_names import (
 from handoff_mq.state.faults import Mismatch
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.packages import Packages
-from handoff_mq.state.reach import Survey, survey
+from handoff_mq.state.reach import Reach, survey
 from handoff_mq.state.versions import Versions
 
 
@@ -58,7 +58,7 @@ class AllowList:
         self.customs = declarations.customs
         self.packages = declarations.packages
         self._roots = roots
-        self._survey = Survey({}, {}, ())
+        self._survey = Reach({}, {}, ())
         self._unreached: set[type] = set()
         self._found: dict[str, type] = {}
 

@@ -16,7 +16,7 @@ from handoff_mq.state.layouts.layout import Absent, Contents, Layout
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.lazy import Lazy, sealed
 from handoff_mq.state.packages import Packages
-from handoff_mq.state.versions import STAMP
+from handoff_mq.state.versions import VERSION_MARK
 
 
 def _as_tuple(content: Any, _immutable: bool) -> tuple[Any, ...]:
@@ -73,7 +73,7 @@ class Decoder:
 
     forms = BY_NAME
     migrates = True
-    """Whether an instance whose stamp is outdated goes through its channel's migrations."""
+    """Whether an instance whose mark is outdated goes through its channel's migrations."""
 
     def __init__(self, allowed: AllowList) -> None:
         self.allowed = allowed
@@ -123,8 +123,8 @@ class Decoder:
             _, name, values, at_default, unset = node[:5]
             if not (type(name) is str and type(at_default) is type(unset) is int):
                 raise TypeError("wrong arguments")
-            allowed, is_stamped = self.allowed, len(node) > 7 and self.migrates
-            if is_stamped and (outdated := allowed.declarations.versions.outdated(node[7])):
+            allowed, is_marked = self.allowed, len(node) > 7 and self.migrates
+            if is_marked and (outdated := allowed.declarations.versions.outdated(node[7])):
                 return outdated[0].migrate(node, outdated[1], allowed)
             layout = self.layout_named(name)
             if layout and allowed.packages.has(layout.cls):
@@ -143,15 +143,15 @@ class Decoder:
                 return _COLLECTIONS[name](self.from_tree(items, depth))
             case ("enum", str(name), str() | None as member, *value):
                 return self.enum_member(name, member, self.from_tree(value, depth))
-            case ("custom", str(name), encoded, *stamp):
+            case ("custom", str(name), encoded, *mark):
                 versions = self.allowed.declarations.versions
-                if stamp and self.migrates and (outdated := versions.outdated(stamp[0])):
+                if mark and self.migrates and (outdated := versions.outdated(mark[0])):
                     return outdated[0].migrate(node, outdated[1], self.allowed)
                 return self.custom_value(name, self.from_tree(encoded, depth + 1))
             case ("str", bytes(text)):
                 return text.decode(errors="surrogatepass")
             case ("lazy", bytes(encoded)) if encoded:
-                if STAMP.encode() in encoded:  # or its stamps could pass on into a state
+                if VERSION_MARK.encode() in encoded:  # or its marks could pass on into a state
                     return Lazy(self.from_tree(parse(encoded), depth + 1))
                 return sealed(encoded, self.decode)
         form = self.forms[node[0]]

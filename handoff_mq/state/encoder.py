@@ -247,7 +247,7 @@ class Encoder:
         name, is_listed = allowed.name_of(layout.cls), allowed.packages.has(layout.cls)
         values, unset, attributes = layout.take(instance)
         absent = layout.absent(instance, values) if is_listed else None
-        stamp = self._home and allowed.declarations.versions.stamp(layout.cls, self._home)
+        mark = self._home and allowed.declarations.versions.mark(layout.cls, self._home)
         outer_sdk_class = self._sdk_class
         if is_listed:
             self._allowed, self._sdk_class = allowed.opened, outer_sdk_class or layout.cls
@@ -256,14 +256,14 @@ class Encoder:
             at_default = [n for n, d in defaults if n in values and is_same(d, values[n])]
             tree = self._dict(values, depth, fields=True)
             arguments = [name, tree, _mask(values, at_default), _mask(values, unset)]
-            if attributes or absent or stamp:
+            if attributes or absent or mark:
                 arguments.append(self._dict(attributes or {}, depth, fields=True))
         finally:
             self._allowed, self._sdk_class = allowed, outer_sdk_class
-        if absent or stamp:
+        if absent or mark:
             arguments.append(absent or {})
-        if stamp:
-            arguments.append(stamp)
+        if mark:
+            arguments.append(mark)
         return self.tag("object", *arguments)
 
     def _enum(self, member: Enum, depth: int) -> Any:
@@ -276,9 +276,9 @@ class Encoder:
             encoded = self._allowed.customs[cls].encode(value)
         except Exception as error:
             raise Fault(f"its registered encoder raised {type(error).__name__}") from error
-        stamp = self._home and self._allowed.declarations.versions.stamp(type(value), self._home)
+        mark = self._home and self._allowed.declarations.versions.mark(type(value), self._home)
         arguments = [self._allowed.name_of(cls), self.to_tree(encoded, depth)]
-        return self.tag("custom", *arguments, *([stamp] if stamp else []))
+        return self.tag("custom", *arguments, *([mark] if mark else []))
 
     def tag(self, *content: Any) -> cbor2.CBORTag:
         self.is_plain = False

@@ -52,7 +52,7 @@ TRIES = (
 class RecordWriter:
     """Writes the record of one exception, and of those that it holds.
 
-    Given `versions` and `home`, it stamps the instances of channels' classes, as `Encoder` does.
+    Given `versions` and `home`, it marks the instances of channels' classes, as `Encoder` does.
     """
 
     def __init__(

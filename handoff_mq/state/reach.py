@@ -11,7 +11,7 @@ from handoff_mq.state.layouts.layout import Layout
 from handoff_mq.state.layouts.models import layout_of
 
 
-class Survey(NamedTuple):
+class Reach(NamedTuple):
     """The classes that some annotations reach, by stored name, and the name of each.
 
     A class is stored under its bare name where that is unambiguous. It can then move between
@@ -24,7 +24,7 @@ class Survey(NamedTuple):
     """Those that the annotations name, as against their subclasses that happen to be loaded."""
 
 
-def survey(roots: Iterable[Any], registered: Collection[type]) -> Survey:
+def survey(roots: Iterable[Any], registered: Collection[type]) -> Reach:
     """Finds and names the classes that the annotations in `roots` reach.
 
     If it meets a kind of class that the first release could not store, it walks again without those
@@ -44,7 +44,7 @@ def survey(roots: Iterable[Any], registered: Collection[type]) -> Survey:
         cls: cls.__name__ if classes.get(cls.__name__) is cls else qualified(cls)
         for cls in classes.values()
     }
-    return Survey(classes, names, all_declared)
+    return Reach(classes, names, all_declared)
 
 
 def _by_name(group: Iterable[type]) -> dict[str, type]:

@@ -1,7 +1,7 @@
 """Lets a channel's migrations reach its class wherever that is stored.
 
 A state has its version beside it. In any other value, such as a step's value, a signal or a result,
-each instance of a channel's class has a **stamp**: the versions that its writer had declared.
+each instance of a channel's class has a **version mark**: the versions that its writer declared.
 """
 
 import sys
@@ -15,8 +15,8 @@ from handoff_mq.state import hints
 from handoff_mq.state.faults import Fault, Mismatch
 from handoff_mq.state.layouts.models import layout_of
 
-STAMP = "$versions"
-"""Begins a stamp, so that encoded bytes can be searched for one."""
+VERSION_MARK = "$versions"
+"""Begins a mark, so that encoded bytes can be searched for one."""
 
 
 class Newer(Mismatch):
@@ -51,22 +51,22 @@ class Versions:
         for cls in _classes(state.hint):
             self._by_class[cls][channel] = state.version
 
-    def stamp(self, cls: type, home: str) -> list[Any] | None:
-        """The stamp for an instance in a handoff to `home`, or None if no channel has its class."""
+    def mark(self, cls: type, home: str) -> list[Any] | None:
+        """The mark for an instance in a handoff to `home`, or None if no channel has its class."""
         versions: dict[str, int] = {}
         for base in cls.__mro__:
             for channel, version in self._by_class.get(base, {}).items():
-                if _is_stamped(cls, base, self._states[channel].customs):
+                if _is_marked(cls, base, self._states[channel].customs):
                     versions[channel] = version
-        return [STAMP, versions, home if home in versions else None] if versions else None
+        return [VERSION_MARK, versions, home if home in versions else None] if versions else None
 
-    def outdated(self, stamp: Any) -> tuple[Versioned, int] | None:
+    def outdated(self, mark: Any) -> tuple[Versioned, int] | None:
         """The schema that must migrate an instance, and from which version. Raises `Newer`.
 
         If several channels have its class, the handoff's own decides, or else the first whose
         version has changed.
         """
-        match stamp:
+        match mark:
             case [_, dict(versions), home, *_] if all(type(v) is int for v in versions.values()):
                 for channel in [home] if home else versions:
                     version, state = versions[channel], self._states.get(channel)
@@ -87,8 +87,8 @@ def _classes(hint: Any) -> list[type]:
     return [cls for one in _members(hint) if isinstance(cls := get_origin(one) or one, type)]
 
 
-def _is_stamped(cls: type, declared: type, customs: Container[type]) -> bool:
-    """Whether a channel of `declared` stamps `cls`. One of `str`, `dict` or `object` does not."""
+def _is_marked(cls: type, declared: type, customs: Container[type]) -> bool:
+    """Whether a channel of `declared` marks `cls`. One of `str`, `dict` or `object` does not."""
     is_standard = declared.__module__.partition(".")[0] in sys.stdlib_module_names
     if is_standard and not (declared in customs or layout_of(declared)):
         return False
@@ -125,7 +125,7 @@ def _has_fields(cls: type) -> bool:
 
 def _is_own(state: Versioned, cls: type) -> bool:
     return any(
-        own is cls or (own in cls.__mro__ and _is_stamped(cls, own, ()))
+        own is cls or (own in cls.__mro__ and _is_marked(cls, own, ()))
         for own in _classes(state.hint)
     )
 

@@ -17,7 +17,7 @@ from handoff_mq.steps.fingerprint import Call, Member
 _REFILLED = (set, deque, bytearray)
 
 
-class Change(NamedTuple):
+class Mutation(NamedTuple):
     """One member of a call that its step has left otherwise than it found it."""
 
     member: str
@@ -57,7 +57,7 @@ def require_restorable(name: str, member: Member) -> None:
         raise SerializationError(f"a {cls.__name__} cannot be changed again in place", name)
 
 
-def restore(call: Call, change: Change, value: Any) -> None:
+def restore(call: Call, change: Mutation, value: Any) -> None:
     """Makes a recorded change again, in the call's own arguments.
 
     An attribute of `self` that is no part of the fingerprint is left alone if anything else has

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.causes import causes
 from handoff_mq.steps.journal import Entry, unknown_steps
 from handoff_mq.steps.open_steps import OpenStep
 from handoff_mq.steps.steps import Steps
-from handoff_mq.steps.turns import Origin
 
 _TIMED_OUT_SECONDS = 10
 """How much longer a failed attempt waits for a thread that the handler itself has timed out."""

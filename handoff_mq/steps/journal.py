@@ -22,7 +22,7 @@ from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import derive_id
 from handoff_mq.records.rows import PartKey
 from handoff_mq.records.status import Reason, Refused
-from handoff_mq.steps.changes import Change
+from handoff_mq.steps.changes import Mutation
 from handoff_mq.steps.fingerprint import Fingerprint
 from handoff_mq.store.repository import Repository
 from handoff_mq.waits.rules.awaited import WAIT, Awaited
@@ -56,7 +56,7 @@ class Entry(NamedTuple):
     """The wait as it began. Its end is recorded as the value or error of a step of its name."""
     took_ms: int = 0
     """How long before `at` the step began."""
-    changes: Sequence[Change] = ()
+    changes: Sequence[Mutation] = ()
     aliases: Sequence[Sequence[Any]] = ()
     """Where its value held the very objects that it had been given. See `changes.py`."""
     code_version: int = 0
@@ -221,7 +221,7 @@ def _decode(main: list[Any], details: dict[str, Any], cipher: Cipher) -> Entry:
 
 def _with_changes(entry: Entry) -> Entry:
     value, changes = cbor.loads(entry.value or b"")
-    return entry._replace(value=value, changes=[Change(*change) for change in changes])
+    return entry._replace(value=value, changes=[Mutation(*change) for change in changes])
 
 
 def _from_format_1(entries: list[Entry], details: list[dict[str, Any]]) -> list[Entry]:

@@ -6,12 +6,12 @@ from datetime import datetime
 from typing import NoReturn
 
 from handoff_mq.records.status import Reason, Refused
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.fingerprint import Call, Fingerprint, label_of
 from handoff_mq.steps.journal import UNDO_PREFIX, Entry
 from handoff_mq.steps.open_steps import OpenStep, StepCall
 from handoff_mq.steps.progress import Progress
 from handoff_mq.steps.replay import Replay
-from handoff_mq.steps.turns import Origin
 
 _FRESH = (
     "If that is a time, an id or something that is read anew each time, take it from ctx.now(), "

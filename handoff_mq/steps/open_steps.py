@@ -14,11 +14,11 @@ from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.concurrency.threads import INLINE, Caller, call_soon, close_broken_soon, offload
 from handoff_mq.state.schema import Schema
-from handoff_mq.steps.changes import Change
+from handoff_mq.steps.call_queue import Origin, QueuedCall
+from handoff_mq.steps.changes import Mutation
 from handoff_mq.steps.fingerprint import Call, label_of
 from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.replay import Replay
-from handoff_mq.steps.turns import Origin, Turn
 
 
 class Gate(Protocol):
@@ -135,11 +135,11 @@ class OpenStep:
     is_clean_up: bool = False
     """It runs after a cancel, or undoes a step."""
     is_loose: bool = False
-    changes: Sequence[tuple[Change, Any]] = ()
+    changes: Sequence[tuple[Mutation, Any]] = ()
     """What it had changed when it was cut off, which a replay changes again at that moment."""
     entry: Entry | None = None
     """The record that its caller is about to get."""
-    queued: Turn | None = None
+    queued: QueuedCall | None = None
     """Its item in the replay's queue, while it waits to be given a new record."""
     cut_off: Entry | None = None
     """The record of its cut-off, while it waits to be cancelled again."""

@@ -3,9 +3,9 @@
 import cbor2
 
 from handoff_mq.records import cbor
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.fingerprint import Fingerprint
 from handoff_mq.steps.steps import Steps
-from handoff_mq.steps.turns import Origin
 from handoff_mq.store.leases import outliving
 
 _CALL = Fingerprint("ctx.patched")

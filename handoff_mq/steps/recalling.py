@@ -11,7 +11,7 @@ from handoff_mq.state.exceptions import restore_exception
 from handoff_mq.state.schema import Schema
 from handoff_mq.steps import changes, mismatches
 from handoff_mq.steps import replay as replays
-from handoff_mq.steps.changes import Change
+from handoff_mq.steps.changes import Mutation
 from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.mismatches import Mismatches, label
 from handoff_mq.steps.open_steps import OpenStep, Result, StepCall
@@ -103,7 +103,7 @@ class Recall:
             result = Result(changes.restore_aliases(call.made, entry.aliases, result.value))
         return result
 
-    async def _changes_in(self, entry: Entry, call: StepCall) -> list[tuple[Change, Any]]:
+    async def _changes_in(self, entry: Entry, call: StepCall) -> list[tuple[Mutation, Any]]:
         """Decodes the record's changes, apart from those that the checkpoint has already."""
         saved = self._checks.in_checkpoint(entry, call.made) if entry.changes else ()
         return [

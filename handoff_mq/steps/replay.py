@@ -19,8 +19,8 @@ from handoff_mq.concurrency.clock import GLANCE, ticks
 from handoff_mq.concurrency.lineage import Branch, Trunk
 from handoff_mq.concurrency.settling import settle
 from handoff_mq.concurrency.tasks import poll_pauses
+from handoff_mq.steps.call_queue import CallQueue, Origin, QueuedCall
 from handoff_mq.steps.journal import Entry
-from handoff_mq.steps.turns import CallQueue, Origin, Turn
 
 PATIENCE_MS = 5000
 """How long a busy branch has to reach a record, beyond twice what it took the first time."""
@@ -53,7 +53,7 @@ class Replay:
         self._expected = self.unreached.copy()
         """The records that are neither reached nor passed over, the oldest first."""
         self._fire = fire
-        self._asking: set[Turn] = set()
+        self._asking: set[QueuedCall] = set()
         """The calls that are in `has_records_ahead`. No record is passed over meanwhile."""
         self._patience_ms = PATIENCE_MS
         self._moved_at = ticks()
@@ -66,7 +66,7 @@ class Replay:
                 self._moved_at = ticks()
                 self.reached_position = max(self.reached_position, entry.position)
 
-    async def take(self, queued: Turn) -> None:
+    async def take(self, queued: QueuedCall) -> None:
         """Waits until a call in `queue` may have its record, and takes it out of the queue."""
         try:
             await self._until_due(queued)
@@ -107,7 +107,7 @@ class Replay:
                 self._asking.discard(queued)
         return bool(self._expected)
 
-    async def until_first_to_end(self, queued: Turn) -> None:
+    async def until_first_to_end(self, queued: QueuedCall) -> None:
         """Waits until a call is the first of `endings`.
 
         It lets the function's tasks run first, so that all the waits that were started together are
@@ -126,14 +126,14 @@ class Replay:
         return bool(origin.tasks and not first_busy(origin.tasks(), waiting | {origin.task}))
 
     @contextmanager
-    def _queued(self, rank: float, origin: Origin) -> Iterator[Turn]:
+    def _queued(self, rank: float, origin: Origin) -> Iterator[QueuedCall]:
         queued = self.queue.join(rank, origin)
         try:
             yield queued
         finally:
             self.queue.leave(queued)
 
-    async def _until_due(self, queued: Turn) -> None:
+    async def _until_due(self, queued: QueuedCall) -> None:
         """Waits until the call is the first, and no earlier record can still be reached."""
         queued.is_waiting, pauses = True, poll_pauses(GLANCE)
         while True:
@@ -162,7 +162,7 @@ class Replay:
             else:
                 return
 
-    def _expected_before(self, queued: Turn) -> Entry | None:
+    def _expected_before(self, queued: QueuedCall) -> Entry | None:
         due = next(iter(self._expected.values()), None)
         return due if due and due.position < queued.order[0] else None
 
@@ -176,7 +176,7 @@ class Replay:
             self._patience_ms = 0
         return is_overdue
 
-    async def _settle(self, queued: Turn) -> None:
+    async def _settle(self, queued: QueuedCall) -> None:
         """Lets the function do all that it can with the record that it was given last."""
         trunk, origin = self.trunk, queued.origin
         if origin.task is None or origin.tasks is None:

@@ -22,7 +22,7 @@ from handoff_mq.records.history import backoff
 from handoff_mq.state.exceptions import restore_exception, store_exception
 from handoff_mq.steps import changes
 from handoff_mq.steps.causes import comes_of
-from handoff_mq.steps.changes import Change
+from handoff_mq.steps.changes import Mutation
 from handoff_mq.steps.joined import JoinedSteps
 from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.keys import Keys
@@ -201,7 +201,7 @@ class StepRunner:
         # If the attempt ends meanwhile, the step's own error is the one worth raising.
         with suppress(LeaseLost):
             if step.pause_ms is None and not (progress.completing or progress.fatal):
-                made: list[Change] = []
+                made: list[Mutation] = []
                 with suppress(SerializationError, TooLarge):
                     made = await self._changes(step)
                 entry = self.entry(step, error=_stored(error, progress.route), changes=made)
@@ -222,7 +222,7 @@ class StepRunner:
             return None
         return max(backoff(self._progress.backoff_ms, step.tries), round(1000 * asked))
 
-    async def _changes(self, step: OpenStep) -> list[Change]:
+    async def _changes(self, step: OpenStep) -> list[Mutation]:
         """Returns what the step has changed in its arguments.
 
         Other branches may change them too. So they are read when those have acted on every earlier
@@ -239,18 +239,18 @@ class StepRunner:
         It keeps what the step has changed so far, such as a buffer, since the caller may go on with
         that.
         """
-        made: list[Change] = []
+        made: list[Mutation] = []
         with suppress(SerializationError, TooLarge, RuntimeError):  # its thread may be at work
             made = self._changes_now(step.call) if step.has_begun and not step.entry else []
         return self.entry(step, is_cut_off=True, changes=made)
 
-    def _changes_now(self, call: StepCall) -> list[Change]:
+    def _changes_now(self, call: StepCall) -> list[Mutation]:
         progress = self._progress
-        found: dict[str, Change] = {}
+        found: dict[str, Mutation] = {}
         for name, was, now in changes.changed(call.made):
             value, argument = now.value, name.partition(".")[0]
-            is_stamped = call.schema.versions.stamp(type(now.owner), progress.route.name)
-            if is_stamped or self._version_of(now.owner):  # whole, so that it can be migrated
+            is_marked = call.schema.versions.mark(type(now.owner), progress.route.name)
+            if is_marked or self._version_of(now.owner):  # whole, so that it can be migrated
                 name, value = argument, now.owner
             try:
                 changes.require_restorable(name, now)
@@ -264,7 +264,7 @@ class StepRunner:
                 raise SerializationError(f"{problem}: {why}. {advice}", name) from error
             is_state = self._version_of(value) or value is progress.state
             version = progress.route.state.version if is_state else 0
-            found[name] = Change(name, was.digest, now.digest, data, version)
+            found[name] = Mutation(name, was.digest, now.digest, data, version)
         return list(found.values())
 
     def _version_of(self, value: Any) -> int:

@@ -21,6 +21,7 @@ from typing import Any
 from handoff_mq.concurrency.lineage import Heard, Trunk
 from handoff_mq.errors import ConfigError, LeaseLost
 from handoff_mq.steps import changes, mismatches
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.digests import Digester
 from handoff_mq.steps.joined import JoinedSteps
 from handoff_mq.steps.journal import Entry
@@ -39,7 +40,6 @@ from handoff_mq.steps.replay import Replay
 from handoff_mq.steps.setbacks import Setbacks
 from handoff_mq.steps.step_runner import StepRunner
 from handoff_mq.steps.timing_out import Timeouts
-from handoff_mq.steps.turns import Origin
 
 names_used: ContextVar[Sequence[list[str]]] = ContextVar("handoff_mq_names_used", default=())
 """Lists that hear of each step and wait, for a framework that may start the calling code again."""

@@ -14,11 +14,11 @@ from handoff_mq.concurrency.lineage import Heard, aside, current_branch
 from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.concurrency.timeouts import Timeout
 from handoff_mq.errors import HandoffError
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.progress import Progress
 from handoff_mq.steps.replay import Replay
 from handoff_mq.steps.setbacks import Setbacks
-from handoff_mq.steps.turns import Origin
 from handoff_mq.store.leases import outliving
 
 _STRAIGHT_AFTER_MS = 1000

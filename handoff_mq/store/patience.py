@@ -36,10 +36,10 @@ class Writer(Protocol):
     """A repository. One that borrows another's takes on its pulse at the first call."""
 
     pulse: Pulse
-    waiting: "Waiting"
+    waiting: "PatientCalls"
 
 
-class Waiting:
+class PatientCalls:
     """The calls on one repository that have patience. One timer serves them all."""
 
     def __init__(self) -> None:

@@ -37,7 +37,7 @@ class Running(NamedTuple):
     """It has an open wait, and is kept in memory."""
 
 
-class Worker(NamedTuple):
+class Presence(NamedTuple):
     """What a worker says about itself."""
 
     id: str
@@ -113,15 +113,15 @@ def readiness(offers: Sequence[Offer], version: int) -> Readiness:
     return Readiness(state, len(able), free, tuple(sorted({offer.version for offer in offers})))
 
 
-def offers_for(channel: str, workers: Sequence[Worker]) -> list[Offer]:
+def offers_for(channel: str, workers: Sequence[Presence]) -> list[Offer]:
     return [worker.offers[channel] for worker in workers if channel in worker.offers]
 
 
-async def live_workers(repository: Repository, budget: RetryBudget = BRIEF) -> list[Worker]:
-    return [Worker.from_map(one) for one in await notes.read(repository, WORKERS, budget)]
+async def live_workers(repository: Repository, budget: RetryBudget = BRIEF) -> list[Presence]:
+    return [Presence.from_map(one) for one in await notes.read(repository, WORKERS, budget)]
 
 
-async def record(repository: Repository, worker: Worker) -> None:
+async def record(repository: Repository, worker: Presence) -> None:
     """Renew a worker's heartbeat, or take it down if the worker offers nothing."""
     for_ms = PRESENCE_MS if worker.offers else 0
     await notes.post(repository, notes.Note(Cell(WORKERS, worker.id), worker.to_map(), for_ms))

@@ -27,10 +27,10 @@ from handoff_mq.records.records import (
 )
 from handoff_mq.records.rows import NO_PARTS, Change, PartKey, Parts, Put, Row
 from handoff_mq.records.status import Kind, Place, Refused
+from handoff_mq.store.commit_order import CommitOrder
 from handoff_mq.store.lookout import Lookout, Watch
-from handoff_mq.store.patience import Pulse, Waiting
+from handoff_mq.store.patience import PatientCalls, Pulse
 from handoff_mq.store.port import Label, Store, Take
-from handoff_mq.store.stamps import Stamps
 from handoff_mq.store.wakeups import Wakeups
 from handoff_mq.telemetry.metrics import Metrics
 
@@ -86,14 +86,14 @@ class Repository:
         self.clock = clock
         self.metrics = metrics
         self.wakeups = Wakeups(store, clock)
-        self.stamps = Stamps()
+        self.commit_order = CommitOrder()
         self.moving_lines = asyncio.Lock()
         """Keeps this loop's writers of order keys' lines from failing each other's guards."""
         self.troubled_at = -math.inf
         """When the store last failed us, in `ticks`."""
         self.unreachable_at = -math.inf
         """The same, leaving out waits for a lock."""
-        self.pulse, self.waiting = Pulse(), Waiting()
+        self.pulse, self.waiting = Pulse(), PatientCalls()
         self._on_open = on_open
         self._is_open = False
         self._opening = asyncio.Lock()
@@ -351,7 +351,7 @@ class Repository:
         """Adds what only some writes need, and what none of their callers may forget."""
         if dying := [put for put in rare if put.row.queue.startswith(Phase.DEAD)]:
             changes = await self._with_obituaries(changes, dying, self._once)
-        return await self.stamps.stamped(
+        return await self.commit_order.applied(
             changes, lambda queue: self._once(lambda store: store.newest(queue, 1))
         )
 

@@ -12,7 +12,7 @@ from sqlite3 import Cursor
 from typing import Any, cast
 
 from handoff_mq.brokers.embedded import EmbeddedTransport
-from handoff_mq.brokers.port import Message, Outcome, Receive
+from handoff_mq.brokers.port import Message, Published, Receive
 from handoff_mq.errors import RowLocked
 from handoff_mq.records.durations import LAST_MOMENT
 from handoff_mq.records.queues import Phase
@@ -110,7 +110,7 @@ class EchoingTransport(EmbeddedTransport):
         super().__init__(receive)
         self._controls = controls
 
-    async def publish(self, messages: Sequence[Message]) -> list[Outcome]:
+    async def publish(self, messages: Sequence[Message]) -> list[Published]:
         if self._controls.duplicates:
             self._controls.echoes += messages
             await super().publish(messages)

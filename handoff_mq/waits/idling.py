@@ -34,7 +34,7 @@ _STORED_AFTER_MS = 400
 """How long a handler is idle before its record says so. One that can be suspended is by then."""
 
 
-class Waiting(NamedTuple):
+class WaitReport(NamedTuple):
     """What one wait in memory reports at each look."""
 
     task: asyncio.Task[Any] | None
@@ -59,7 +59,7 @@ class Idleness:
         self._host = host
         self._cap = cap
         self._lock = threading.Lock()
-        self._waits: dict[object, Waiting] = {}
+        self._waits: dict[object, WaitReport] = {}
         self._looked_in = self._rested_at = 0.0
         self._since: float | None = None
         self._is_stored = False
@@ -67,7 +67,7 @@ class Idleness:
         self._waking: concurrent.futures.Future[None] | None = None
         steps.wake = self._wake_for_a_step
 
-    def notice(self, wait: object, waiting: Waiting) -> None:
+    def notice(self, wait: object, waiting: WaitReport) -> None:
         """Looks whether the handler has become idle or busy. Each wait calls it every `POLL`."""
         with self._lock, suppress(LeaseLost):
             self._waits[wait], now = waiting, ticks()

@@ -26,7 +26,7 @@ from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import LeaseLost
 from handoff_mq.records.records import Record
 from handoff_mq.steps.open_steps import OpenStep, current_step, outwards
-from handoff_mq.waits.idling import Idleness, Waiting
+from handoff_mq.waits.idling import Idleness, WaitReport
 
 _OVERTIME_SECONDS = 3
 """How long code that has given up its wait still waits for a slot, before it goes on without."""
@@ -149,7 +149,7 @@ class Wait:
         if self._slot and (make := self._slot.idleness):
             self._idleness = make()
             kinds = self._is_for_a_permit, self._is_for_a_handoff
-            self._idleness.notice(self, Waiting(task, *kinds, is_overdue, self._result_of))
+            self._idleness.notice(self, WaitReport(task, *kinds, is_overdue, self._result_of))
 
     def _only_waits(self, step: OpenStep, is_overdue: bool) -> bool:
         """Whether no task of the step is busy. A blocking wait cannot see its other threads."""

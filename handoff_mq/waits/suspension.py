@@ -15,9 +15,9 @@ from handoff_mq.concurrency import branches, timeouts
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.settling import settle
+from handoff_mq.steps.call_queue import Tasks
 from handoff_mq.steps.open_steps import OpenStep, OpenSteps
 from handoff_mq.steps.progress import Interruption, Progress
-from handoff_mq.steps.turns import Tasks
 from handoff_mq.waits.rules.awaited import Awaited
 
 log = logging.getLogger("handoff_mq")

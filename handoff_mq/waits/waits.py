@@ -16,12 +16,12 @@ from handoff_mq.outbox.access import Direct, Insert
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.records.records import Record
 from handoff_mq.records.rows import NO_PARTS, Parts
+from handoff_mq.steps.call_queue import Origin, QueuedCall
 from handoff_mq.steps.fingerprint import Call
 from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.mismatches import label
 from handoff_mq.steps.open_steps import OpenStep, Result, StepCall, current_step
 from handoff_mq.steps.steps import Steps
-from handoff_mq.steps.turns import Origin, Turn
 from handoff_mq.waits.cancels import cancel_each
 from handoff_mq.waits.lending import Lender, Wait
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
@@ -98,7 +98,7 @@ class Waits:
 
         Waits that are over return in the order in which they ended, however late we look.
         """
-        replay, turns = self._steps.replay_here(), list[Turn]()
+        replay, turns = self._steps.replay_here(), list[QueuedCall]()
 
         async def wait() -> Any:
             step = current_step.get()
@@ -151,7 +151,7 @@ class Waits:
                 lease.repository(), entry.wait.child_ids(), reason, HANDLER, chain=False
             )
 
-    async def _wait(self, call: WaitCall, step: OpenStep, unseen: Turn) -> Look:
+    async def _wait(self, call: WaitCall, step: OpenStep, unseen: QueuedCall) -> Look:
         if call.name not in self._begun:
             if self._steps.joined.pending:
                 await self._let_commit(call, step, unseen)
@@ -167,7 +167,7 @@ class Waits:
                 if not self._progress.lease.is_open:
                     loan.leave_at_once()
 
-    async def _let_commit(self, call: WaitCall, step: OpenStep, unseen: Turn) -> None:
+    async def _let_commit(self, call: WaitCall, step: OpenStep, unseen: QueuedCall) -> None:
         """Has the handler's resources commit the steps that are still open in their transaction.
 
         No wait may begin on top of steps that could yet be rolled back. So the handler is suspended
@@ -218,7 +218,7 @@ class Waits:
         await self._outbox.count_sent(Direct(repository, HANDLER), deliveries)
 
     async def _until_over(
-        self, subject: Subject, waiter: Waiter, loan: Wait, step: OpenStep, unseen: Turn
+        self, subject: Subject, waiter: Waiter, loan: Wait, step: OpenStep, unseen: QueuedCall
     ) -> Look:
         lease, pauses, idle_from = self._progress.lease, poll_pauses(), ticks() + subject.brief_ms
         await lease.settled()

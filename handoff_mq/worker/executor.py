@@ -29,7 +29,7 @@ from handoff_mq.telemetry.metrics import Count, Timing
 from handoff_mq.waits.cancels import stopped
 from handoff_mq.waits.lending import current_slot
 from handoff_mq.worker.admission import Admitted
-from handoff_mq.worker.runner import Call, Runner
+from handoff_mq.worker.runner import ClaimedCall, Runner
 from handoff_mq.worker.slots import Slot, Slots
 from handoff_mq.worker.work import Exit, Stop
 
@@ -58,7 +58,7 @@ class _Run:
     """One record that is in the worker."""
 
     slot: Slot
-    call: Call
+    call: ClaimedCall
     began: float
     context: contextvars.Context
     """The worker's own or, for traced work, one that has its span."""

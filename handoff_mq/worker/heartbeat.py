@@ -11,7 +11,7 @@ from handoff_mq.concurrency.tasks import uninterrupted, wait_for
 from handoff_mq.errors import HandoffError
 from handoff_mq.records.names import new_id
 from handoff_mq.store import presence
-from handoff_mq.store.presence import PRESENCE_MS, Offer, Running, Worker
+from handoff_mq.store.presence import PRESENCE_MS, Offer, Presence, Running
 from handoff_mq.store.repository import CurrentRepository
 
 log = logging.getLogger("handoff_mq")
@@ -32,7 +32,7 @@ class Heartbeat:
 
     def __post_init__(self) -> None:
         self.reported: Mapping[str, Offer] = {}
-        self.tell_others: Callable[[Worker], Awaitable[None]] | None = None
+        self.tell_others: Callable[[Presence], Awaitable[None]] | None = None
         self._is_withdrawn = False
         self._id = new_id()
         self._changed = asyncio.Event()
@@ -71,8 +71,8 @@ class Heartbeat:
         if self.tell_others:
             await self.tell_others(worker)
 
-    async def _record(self, offers: Mapping[str, Offer]) -> Worker:
-        worker = Worker(self._id, socket.gethostname(), os.getpid(), offers, self._stuck())
+    async def _record(self, offers: Mapping[str, Offer]) -> Presence:
+        worker = Presence(self._id, socket.gethostname(), os.getpid(), offers, self._stuck())
         at_home = worker._replace(running=self._running(), paused=self._paused())
         await presence.record(self._repository(), at_home)
         self.reported = offers

@@ -11,7 +11,7 @@ from handoff_mq.worker.shim import Shim
 from handoff_mq.worker.work import Exit, Work
 
 
-class Call(Protocol):
+class ClaimedCall(Protocol):
     """One claimed record, from its checks to its next resting state. It holds the lease."""
 
     lease: Lease[Any]
@@ -47,5 +47,5 @@ class Runner(Protocol):
     def holds(self, queue: Queue) -> bool:
         """Whether the queue holds the leases of workers like this one."""
 
-    def begin(self, record: Any, work: Work, now: int) -> Call:
+    def begin(self, record: Any, work: Work, now: int) -> ClaimedCall:
         """Take hold of a claimed record's lease."""

@@ -18,9 +18,9 @@ from handoff_mq.context.attempt import Attempt
 from handoff_mq.records.endings import How, Outcome
 from handoff_mq.records.status import ERASED, Reason
 from handoff_mq.steps import finishing, mismatches, replay, undoing
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.failures import describe
 from handoff_mq.steps.progress import Interruption
-from handoff_mq.steps.turns import Origin
 from handoff_mq.store.repository import Repository
 from handoff_mq.store.watcher import Watcher
 from handoff_mq.worker.work import Exit, Stop, Work

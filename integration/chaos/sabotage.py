@@ -2,7 +2,7 @@
 
 import os
 
-from handoff_mq.brokers.port import Outcome
+from handoff_mq.brokers.port import Published
 from handoff_mq.brokers.rabbitmq import RabbitTransport
 from handoff_mq.inbox import rules as acceptance
 from handoff_mq.ordering.rules.order import Advance
@@ -42,7 +42,7 @@ def confirms():
     publish = RabbitTransport.publish
 
     async def and_forget(self, messages):
-        return [Outcome.CONFIRMED for _ in await publish(self, messages)]
+        return [Published.CONFIRMED for _ in await publish(self, messages)]
 
     RabbitTransport.publish, lost_messages.lost = and_forget, lambda *_: []
 

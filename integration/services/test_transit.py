@@ -7,7 +7,7 @@ import pytest
 
 from handoff_mq import ConfigError, HandoffMQ, Status
 from handoff_mq.remote.transit.objects import FolderTransit
-from handoff_mq.remote.transit.port import Place
+from handoff_mq.remote.transit.port import Location
 from integration.services.helpers import (
     copies,
     echoing,
@@ -92,7 +92,7 @@ async def test_copies_that_do_not_survive_are_made_again(service, impatient, how
             names = await transit.names("a")
             await transit.delete("a", names)
             if how == "damaged":
-                await transit.put({Place("a", name): b"junk" for name in names})
+                await transit.put({Location("a", name): b"junk" for name in names})
         return sorted(name.split(".")[1] for name in names)
 
     handoff = await sender.channel("c").send("state")

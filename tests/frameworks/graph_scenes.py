@@ -15,7 +15,7 @@ from langgraph.types import Command
 from handoff_mq.concurrency import bridge
 from handoff_mq.integrations import langgraph
 from handoff_mq.integrations.langgraph.callbacks import following
-from handoff_mq.integrations.langgraph.log import Kind, Log
+from handoff_mq.integrations.langgraph.log import EntryKind, Log
 from tests.frameworks.comparison import Scene
 from tests.frameworks.provider import World
 
@@ -124,7 +124,7 @@ def crash_after_every_log_record(monkeypatch):
             following.get(),
             log._run.attempt,
         )
-        key = log._run.name, record._replace(task="") if record.kind == Kind.MARK else record
+        key = log._run.name, record._replace(task="") if record.kind == EntryKind.MARK else record
 
         async def then_crash():
             await asyncio.wrap_future(written)

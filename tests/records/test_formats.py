@@ -15,7 +15,7 @@ from handoff_mq.records import stored
 from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.envelope import Envelope, PayloadRef
 from handoff_mq.records.execution import Cancel, Ending, Execution, Saved
-from handoff_mq.records.history import Event
+from handoff_mq.records.history import HistoryLine
 from handoff_mq.records.obituaries import Obituary
 from handoff_mq.records.queues import CANCELLING, DORMANT, PHASES, STATUSES, lane_for
 from handoff_mq.records.records import from_row, put, to_row
@@ -31,7 +31,7 @@ PAGE = (ROOT / "docs/formats.md").read_text()
 SIGNER = Signer([b"k" * 32])
 STATE = PayloadRef(b"s" * 32, 9, 2)
 SIGNED = SIGNER.sign_ref("0" * 32, "saved", STATE)
-HISTORY = (Event(1, "failed", "x"), Event(2, "dead"))
+HISTORY = (HistoryLine(1, "failed", "x"), HistoryLine(2, "dead"))
 
 # Each has every field set.
 ENVELOPE = SIGNER.sign(
@@ -98,7 +98,7 @@ def test_the_page_lists_the_keys_and_positions():
         [name for name in cls.__struct_fields__ if name not in IN_THE_ROW]
         for cls in (Delivery, Execution)
     ]
-    arrays = [PayloadRef._fields, Event._fields, Saved._fields, FollowUp.__struct_fields__]
+    arrays = [PayloadRef._fields, HistoryLine._fields, Saved._fields, FollowUp.__struct_fields__]
     arrays += [
         Nudge.__struct_fields__,
         stored.WAIT,

@@ -15,7 +15,7 @@ from handoff_mq.payloads.rules.signing import Signer, digest, signed_bytes
 from handoff_mq.records import wire
 from handoff_mq.records.envelope import Envelope, PayloadRef
 from handoff_mq.remote.rules.receipt import Receipt
-from handoff_mq.remote.transit.port import Place
+from handoff_mq.remote.transit.port import Location
 from handoff_mq.state.forms import BY_NAME
 from tests.support.docs import ROOT
 
@@ -60,7 +60,7 @@ def test_ids_digests_and_places():
     envelope, result = read("envelope", Envelope), bytes.fromhex(VECTORS["checkpoint"]["cbor"])
     assert HandoffMQ().channel(envelope.channel).handoff(envelope.key).id == envelope.id
     assert digest(envelope) == read("refusal", Receipt).answers
-    place = Place.of("pricing", envelope.id, "sent", envelope.checkpoint.sha256)
+    place = Location.of("pricing", envelope.id, "sent", envelope.checkpoint.sha256)
     assert place.name == VECTORS["transit_name"]
     checkpoint = PayloadRef(hashlib.sha256(result).digest(), len(result), 1)
     signed = SIGNER.sign_ref(envelope.id, "result", checkpoint)

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 import pytest
 
 from handoff_mq.brokers import make_transport
-from handoff_mq.brokers.port import Address, Message, Outcome
+from handoff_mq.brokers.port import Address, Message, Published
 from handoff_mq.concurrency.tasks import cancel, race
 from handoff_mq.records.names import new_id
 from handoff_mq.settings import Settings
 from tests.support.waiting import until
 
 A, B = Address.channel("a"), Address.channel("b")
-ARRIVED = {Outcome.CONFIRMED, Outcome.RECEIVED}
+ARRIVED = {Published.CONFIRMED, Published.RECEIVED}
 
 
 def message(body, to=A, **more):

@@ -28,7 +28,7 @@ from handoff_mq.integrations.langgraph.executors import (
     if_abandoned,
     submit_from_a_node,
 )
-from handoff_mq.integrations.langgraph.nodes import Call, Node, is_pause
+from handoff_mq.integrations.langgraph.nodes import Node, NodeCall, is_pause
 from handoff_mq.integrations.langgraph.requests import without_clock
 from handoff_mq.integrations.runs import setting
 from handoff_mq.store.leases import outliving
@@ -44,49 +44,51 @@ _END = object()
 class _Kind(NamedTuple):
     """How one method's calls are recognised and stored."""
 
-    call: Callable[..., Call]
+    call: Callable[..., NodeCall]
     dump: Callable[[Any], Any] = lambda value: value
     load: Callable[[Any], Any] = lambda value: value
 
 
-def _tool_call(node: Node, tool: Any, tool_input: Any, *_: Any, **options: Any) -> Call:
+def _tool_call(node: Node, tool: Any, tool_input: Any, *_: Any, **options: Any) -> NodeCall:
     call_id, is_dict = options.get("tool_call_id"), isinstance(tool_input, dict)
     arguments = tool._filter_injected_args(tool_input) if is_dict else tool_input
     kind, label = (tool.name, call_id), f"the tool {tool.name}"
-    call = Call(node, *kind, arguments, label=label, kind=kind, has_id=bool(call_id))
+    call = NodeCall(node, *kind, arguments, label=label, kind=kind, has_id=bool(call_id))
     call.config, call.is_tool = {"callbacks": options.get("callbacks")}, True
     call.watch(arguments if is_dict else {})
     return call
 
 
-def _request(node: Node, callee: Any, request: Any, options: dict[str, Any]) -> Call:
+def _request(node: Node, callee: Any, request: Any, options: dict[str, Any]) -> NodeCall:
     settings = {k: v for k, v in options.items() if k not in _FOR_TRACING}
     identity = dict(getattr(callee, "_identifying_params", {}))
     label, parts = type(callee).__name__, (type(callee), identity, request, settings)
     if isinstance(callee, BaseRetriever):
-        call = Call(node, *parts, label=label, kind=label)
+        call = NodeCall(node, *parts, label=label, kind=label)
     else:
         shape = (*parts[:2], without_clock(request), settings)
-        call = Call(node, *parts, label=label, kind=("model", "chunks" in options), shape=shape)
+        call = NodeCall(node, *parts, label=label, kind=("model", "chunks" in options), shape=shape)
     call.config = options.get("config") or {"callbacks": options.get("callbacks")}
     return call
 
 
-def _model_call(node: Node, model: Any, messages: Any, *_: Any, **options: Any) -> Call:
+def _model_call(node: Node, model: Any, messages: Any, *_: Any, **options: Any) -> NodeCall:
     node.nodes.models.require_room(len(messages))
     prompts = [[(m.type, m.content, getattr(m, "tool_calls", 0)) for m in one] for one in messages]
     return _request(node, model, prompts, options)
 
 
-def _completion_call(node: Node, model: Any, prompts: Any, *_: Any, **options: Any) -> Call:
+def _completion_call(node: Node, model: Any, prompts: Any, *_: Any, **options: Any) -> NodeCall:
     return _request(node, model, prompts, options | {"callbacks": None})
 
 
-def _search_call(node: Node, retriever: Any, input: Any, *_: Any, **options: Any) -> Call:
+def _search_call(node: Node, retriever: Any, input: Any, *_: Any, **options: Any) -> NodeCall:
     return _request(node, retriever, input, options)
 
 
-def _stream_call(node: Node, model: Any, input: Any, config: Any = None, **options: Any) -> Call:
+def _stream_call(
+    node: Node, model: Any, input: Any, config: Any = None, **options: Any
+) -> NodeCall:
     messages = [model._convert_input(input).to_messages()]
     call = _model_call(node, model, messages, **options, config=config, chunks=1)
     call.chunks = []
@@ -211,7 +213,7 @@ def under_way(node: Node, key: str) -> Iterator[Future[None] | None]:
 
 
 @contextmanager
-def _making(call: Call) -> Iterator[None]:
+def _making(call: NodeCall) -> Iterator[None]:
     context = call.node.nodes.context
     if call.is_tool:
         context.tools_at_work.add(call)
@@ -256,7 +258,7 @@ def _awaited(method: Method, kind: _Kind) -> Method:
     return recorded
 
 
-def _until_abandoned(call: Call) -> NoReturn:
+def _until_abandoned(call: NodeCall) -> NoReturn:
     if item := current_item():
         item.abandoned.wait()
         raise CancelledError
@@ -287,7 +289,7 @@ def _blocking(method: Method, kind: _Kind) -> Method:
 
 
 @contextmanager
-def _giving(call: Call, chunk: Any) -> Iterator[None]:
+def _giving(call: NodeCall, chunk: Any) -> Iterator[None]:
     """Keeps a copy of a chunk, which the node may change, and notices if it reads no further."""
     assert call.chunks is not None
     call.chunks.append(copy.copy(chunk))

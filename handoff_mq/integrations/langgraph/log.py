@@ -23,7 +23,7 @@ from handoff_mq.steps.staging import OUTSIDE
 from handoff_mq.store.leases import outliving
 
 
-class Kind(IntEnum):
+class EntryKind(IntEnum):
     """What a record holds. The numbers are stored."""
 
     CHECKPOINT = 0
@@ -85,7 +85,7 @@ class Codec:
 
     def _follow(self, record: Record) -> None:
         graph = record.thread, record.namespace
-        if record.kind in (Kind.WRITES, Kind.VALUE):
+        if record.kind in (EntryKind.WRITES, EntryKind.VALUE):
             self._tails[graph] = self._tails.get(graph, b"") + record.data
             return
         self._tails = {key: tail for key, tail in self._tails.items() if not is_inside(key, graph)}
@@ -131,7 +131,9 @@ class Log:
     def changes(self) -> Iterator[Record]:
         """Reads every change to the checkpointer from the start of the log."""
         records = map(Codec().read, self._stored.copy())
-        return (record for record in records if record.kind not in (Kind.VALUE, Kind.MARK))
+        return (
+            record for record in records if record.kind not in (EntryKind.VALUE, EntryKind.MARK)
+        )
 
     def saved(self, topic: str) -> dict[str, bytes]:
         with self.lock:
@@ -139,7 +141,7 @@ class Log:
 
     def save(self, topic: str, key: str, data: bytes, namespace: str = "") -> Future[None]:
         """Saves a value, which is compressed against the records of the graph at `namespace`."""
-        record = Record(Kind.VALUE, self._thread, namespace, f"{topic} {key}", data)
+        record = Record(EntryKind.VALUE, self._thread, namespace, f"{topic} {key}", data)
         return self.append("note", record)
 
     def append(self, what: str, record: Record, sends: Sequence[Outgoing] = ()) -> Future[None]:
@@ -165,7 +167,7 @@ class Log:
     def save_sends(self) -> None:
         """Saves the sends that the graph has staged, since a replay may not run that code again."""
         if sends := [s for s in self._unsaved_sends() if s.envelope.id not in self._staged_before]:
-            self.append("sends", Record(Kind.VALUE, self._thread, "", "", b""), sends)
+            self.append("sends", Record(EntryKind.VALUE, self._thread, "", "", b""), sends)
 
     def _unsaved_sends(self) -> list[Outgoing]:
         steps = self._run.attempt.steps
@@ -177,9 +179,9 @@ class Log:
 
     def _take(self, record: Record) -> None:
         topic, _, key = record.task.partition(" ")
-        if record.kind == Kind.MARK:
+        if record.kind == EntryKind.MARK:
             self.marks[record.task] = record.data.decode()
-        elif record.kind != Kind.VALUE:
+        elif record.kind != EntryKind.VALUE:
             self._apply(record)
         elif record.data:
             self._values[topic][key] = record.data

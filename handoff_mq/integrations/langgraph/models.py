@@ -27,7 +27,7 @@ from handoff_mq.records import cbor
 _TOPIC = "usage"
 
 
-class Usage(BaseCallbackHandler):
+class UsageReporter(BaseCallbackHandler):
     """Tells LangChain's usage counters about the replies that a replay does not ask for again.
 
     A counter around the run hears of them all at the start, and one in a node call by call.

@@ -32,7 +32,7 @@ from handoff_mq.errors import HandoffError
 from handoff_mq.integrations.langgraph.context import NodeContext, RunContext, Watched
 from handoff_mq.integrations.langgraph.executors import is_abandoned
 from handoff_mq.integrations.langgraph.log import task_name
-from handoff_mq.integrations.langgraph.models import ModelCalls, Usage
+from handoff_mq.integrations.langgraph.models import ModelCalls, UsageReporter
 from handoff_mq.integrations.langgraph.requests import Likeness, Request, Requests
 from handoff_mq.integrations.langgraph.thread import Thread
 from handoff_mq.integrations.runs import Run, setting
@@ -43,7 +43,7 @@ from handoff_mq.steps.causes import causes
 _COUNTERS = ("interrupt_counter", "subgraph_counter", "call_counter")
 """LangGraph knows a node's interrupts, subgraphs and tasks by the numbers that these give."""
 
-current_call: ContextVar["Call | None"] = ContextVar("handoff_mq_graph_call", default=None)
+current_call: ContextVar["NodeCall | None"] = ContextVar("handoff_mq_graph_call", default=None)
 
 
 def is_pause(error: BaseException) -> bool:
@@ -59,7 +59,7 @@ class Nodes:
     thread: Thread
     context: RunContext
     models: ModelCalls
-    usage: Usage
+    usage: UsageReporter
     tries: dict[str, "Node"] = field(default_factory=dict)
     """By namespace, the last try at each node that has not finished."""
     under_way: dict[tuple[str, str], Future[None]] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class _Said(NamedTuple):
     """An event, and the call that it has come from."""
 
     stream: str
-    call: "Call | None"
+    call: "NodeCall | None"
     value: Any
 
 
@@ -128,10 +128,10 @@ class Node:
         self.names: list[str] = _Names(self.go_on)
         """The names of the steps and waits that it has come to."""
         self.counts: Counter[str] = Counter()
-        self.calls: list[Call] = []
+        self.calls: list[NodeCall] = []
         """The calls that have ended, in the order of their ending."""
         self.clock = itertools.count(1)
-        self.left: dict[Call, int] = {}
+        self.left: dict[NodeCall, int] = {}
         """The calls that it has left and that are not recorded yet, each with its tick."""
         self.results: dict[str, Any] = {}
         """The results of its `repeat=False` tool calls."""
@@ -144,13 +144,13 @@ class Node:
         """LangGraph's list of the answers to its interrupts, once it has made a call."""
         self.writes: Any = []
         """LangGraph's list of what the node has written to the state before returning."""
-        self.writers: dict[int, Call] = {}
+        self.writers: dict[int, NodeCall] = {}
         """The call that has recorded each of those writes."""
 
     def lineage(self) -> list["Node"]:
         return [self, *(self.outer.lineage() if self.outer else ())]
 
-    def current_call(self) -> "Call | None":
+    def current_call(self) -> "NodeCall | None":
         return call if (call := current_call.get()) and call.node.name == self.name else None
 
     def go_on(self, at: float = float("inf")) -> None:
@@ -176,7 +176,7 @@ class Node:
         self.nodes.thread.speakers.add(self.name)
         self.nodes.run.emit(value, stream)
 
-    def unsay(self, call: "Call") -> None:
+    def unsay(self, call: "NodeCall") -> None:
         """Retracts one call's events. A stream is retracted whole, so the rest is emitted again."""
         streams = {said.stream for said in self.said if said.call is call}
         self.said = [said for said in self.said if said.call is not call]
@@ -227,7 +227,7 @@ class Node:
             self.save(key, b"")
 
 
-class Call(Request):
+class NodeCall(Request):
     """One call of a model or a tool. It is known by its request, and by how often that has come."""
 
     def __init__(
@@ -295,7 +295,7 @@ class Call(Request):
         """Yields the seconds that the caller must sleep before it makes the call."""
         return self.node.requests.pauses(self) if self.kind else iter(())
 
-    def lineage(self) -> list["Call"]:
+    def lineage(self) -> list["NodeCall"]:
         return [self, *(self.outer.lineage() if self.outer else ())]
 
     def entered(self) -> AbstractContextManager[None]:

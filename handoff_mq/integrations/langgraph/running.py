@@ -28,7 +28,7 @@ from handoff_mq.concurrency.tasks import poll_pauses
 from handoff_mq.errors import ConfigError, HandoffError
 from handoff_mq.integrations.langgraph.callbacks import NodeCallbacks, following
 from handoff_mq.integrations.langgraph.context import RunContext
-from handoff_mq.integrations.langgraph.models import ModelCalls, Usage
+from handoff_mq.integrations.langgraph.models import ModelCalls, UsageReporter
 from handoff_mq.integrations.langgraph.nodes import Nodes
 from handoff_mq.integrations.langgraph.thread import Graph, Thread
 from handoff_mq.integrations.runs import Run
@@ -61,7 +61,10 @@ class GraphRun:
         self._thread = Thread(run, graph, thread_id)
         self._graph, self._log = self._thread.graph, self._thread.log
         context = _coerce_context(graph.context_schema, options.get("context"))
-        self._models, self._usage = ModelCalls(run), Usage(self._thread, graph.config, config)
+        self._models, self._usage = (
+            ModelCalls(run),
+            UsageReporter(self._thread, graph.config, config),
+        )
         watched = RunContext(context, self._thread, run)
         self._nodes = Nodes(run, self._thread, watched, self._models, self._usage)
         callbacks = NodeCallbacks(self._nodes)

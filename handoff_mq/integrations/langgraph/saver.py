@@ -22,7 +22,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from handoff_mq.integrations.langgraph.log import Kind, Log, Record, is_inside, task_name
+from handoff_mq.integrations.langgraph.log import EntryKind, Log, Record, is_inside, task_name
 from handoff_mq.integrations.langgraph.values import Values
 from handoff_mq.integrations.runs import Run
 from handoff_mq.records import cbor
@@ -48,13 +48,13 @@ class _Index:
 
     def apply(self, record: Record) -> None:
         kind, thread, namespace, task, data = record
-        if kind == Kind.DELETION:
+        if kind == EntryKind.DELETION:
             return self._drop(
                 [key for key in (*self.checkpoints, *self.writes) if key[0] == thread]
             )
         checkpoint_id, *content = cbor.loads(data)
         key = thread, namespace, checkpoint_id
-        if kind == Kind.WRITES:
+        if kind == EntryKind.WRITES:
             path, writes = content
             for index, channel, value in writes:
                 if index < 0 or (task, index) not in self.writes[key]:
@@ -151,7 +151,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
             self._values.pack(get_checkpoint_metadata(config, metadata), "the graph's metadata"),
         )
         data = cbor2.dumps([checkpoint["id"], parent, *dumped])
-        written = self.log.append("state", Record(Kind.CHECKPOINT, *graph, "", data))
+        written = self.log.append("state", Record(EntryKind.CHECKPOINT, *graph, "", data))
         return _config(*graph, checkpoint["id"]), written
 
     def _put_writes(
@@ -165,7 +165,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         # After an error or an interrupt the task runs again, so what it emitted is not settled.
         has_ended = any(channel not in WRITES_IDX_MAP for channel, _ in writes)
         name = task_name(task_id) if has_ended else "pause"
-        return self.log.append(name, Record(Kind.WRITES, *_graph_of(config), task_id, data))
+        return self.log.append(name, Record(EntryKind.WRITES, *_graph_of(config), task_id, data))
 
     def _written(self, channel: str, value: Any) -> Sequence[Any]:
         if channel == ERROR:  # LangGraph keeps only its text
@@ -173,7 +173,7 @@ class JournalSaver(BaseCheckpointSaver[Any]):
         return self._values.pack(value, f"what the graph has written to {channel!r}")
 
     def _delete_thread(self, thread_id: str) -> Future[None]:
-        record = Record(Kind.DELETION, str(thread_id), "", "", b"")
+        record = Record(EntryKind.DELETION, str(thread_id), "", "", b"")
         return self.log.append("deletion", record)
 
     def put(

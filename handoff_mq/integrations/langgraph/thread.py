@@ -20,7 +20,7 @@ from langgraph.pregel._loop import put_writes_accepts_task_path  # type: ignore[
 from langgraph.types import Command, StateSnapshot
 
 from handoff_mq.errors import ConfigError
-from handoff_mq.integrations.langgraph.log import Kind, Log, Record, task_name
+from handoff_mq.integrations.langgraph.log import EntryKind, Log, Record, task_name
 from handoff_mq.integrations.langgraph.saver import JournalSaver
 from handoff_mq.integrations.langgraph.values import Values
 from handoff_mq.integrations.runs import Run
@@ -33,7 +33,7 @@ _TOPIC = "counts"
 _ONE_AT_A_TIME = "give the channel an order_by, so that the handoffs of one thread take turns"
 
 
-class Counts:
+class UntrackedCounts:
     """Keeps the counts in the outermost graph's `UntrackedValue` channels through a replay.
 
     LangChain's limits on a run's calls count there. LangGraph stores no such value, and outside a
@@ -89,7 +89,7 @@ class Thread:
         self.is_own = theirs is not None and thread_id is not None and not is_copied
         self.config: RunnableConfig = {"configurable": {"thread_id": self.id, "checkpoint_ns": ""}}
         self.log = self._journal.log
-        self.counts = Counts(self.log, graph.channels)
+        self.counts = UntrackedCounts(self.log, graph.channels)
         self.namespaces: set[str] = set()
         """The namespaces of the graphs that have used the checkpointer."""
         self.speakers: set[str] = set()
@@ -140,7 +140,7 @@ class Thread:
 
     async def _mark(self, checkpoint_id: str, parent: Any) -> None:
         parent_id = parent["configurable"].get("checkpoint_id") or ""
-        mark = Record(Kind.MARK, self.id, "", checkpoint_id, parent_id.encode())
+        mark = Record(EntryKind.MARK, self.id, "", checkpoint_id, parent_id.encode())
         await outliving(self.log.append("state", mark))
 
     async def _put_writes(
@@ -153,7 +153,7 @@ class Thread:
         await self._saver.aput_writes(config, writes := _if_finished(writes), task_id, *path)
         name, has_ended = task_name(task_id), any(w[0] not in WRITES_IDX_MAP for w in writes)
         if self.is_own and has_ended and name in self.speakers:
-            await outliving(self.log.append(name, Record(Kind.VALUE, self.id, "", name, b"")))
+            await outliving(self.log.append(name, Record(EntryKind.VALUE, self.id, "", name, b"")))
 
     def _put_writes_sync(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
         path = [task_path] * put_writes_accepts_task_path(self._saver.put_writes)

@@ -9,7 +9,7 @@ from langchain_core.tools import BaseTool
 from handoff_mq.concurrency import bridge
 from handoff_mq.integrations.langgraph.callbacks import current_node
 from handoff_mq.integrations.langgraph.calls import under_way
-from handoff_mq.integrations.langgraph.nodes import Call, Node, is_pause
+from handoff_mq.integrations.langgraph.nodes import Node, NodeCall, is_pause
 from handoff_mq.integrations.runs import Run
 from handoff_mq.store.leases import outliving
 
@@ -38,7 +38,7 @@ def tool(wrapped: ToolT, *, repeat: bool = True) -> ToolT:
     return copy
 
 
-class _ToolStep(Call):
+class _ToolStep(NodeCall):
     """Stands for a step around a tool, so that the calls inside it are still recorded."""
 
     tool: BaseTool

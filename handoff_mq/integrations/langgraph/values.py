@@ -64,7 +64,7 @@ class Values:
         else:
             is_kept = type(value) is type(copy) and mine.keys() == theirs.keys()
             is_kept = is_kept and (not isinstance(value, set | frozenset) or value == copy)
-        if not is_kept or self._schema.versions.stamp(type(value), self._channel):
+        if not is_kept or self._schema.versions.mark(type(value), self._channel):
             yield path, value
             return
         for at, member in mine.items():

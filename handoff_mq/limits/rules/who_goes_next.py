@@ -22,7 +22,7 @@ _LONGER_MS = 250
 _MOST_TURNS = 1000
 
 
-class Request(Protocol):
+class Candidate(Protocol):
     """A step that waits in memory. `Permit` describes the fields."""
 
     tokens: int
@@ -33,7 +33,7 @@ class Request(Protocol):
     since: int
 
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=Candidate)
 
 
 class Ranks:
@@ -46,7 +46,7 @@ class Ranks:
         """For each tenant, the number of its latest permit. The oldest is first."""
         self._permits = 0
 
-    def assign(self, request: Request, served: int, suspended: Collection[int]) -> int:
+    def assign(self, request: Candidate, served: int, suspended: Collection[int]) -> int:
         """Returns the rank for a step that has just asked.
 
         `served` is the round under way, and `suspended` has the tenants of the first tickets.
@@ -107,18 +107,18 @@ def choose(
     return chosen, now
 
 
-def count(request: Request, usage: Usage, now: int) -> None:
+def count(request: Candidate, usage: Usage, now: int) -> None:
     """Counts a step that starts in the rates, unless it only takes back a permit that it lent."""
     if not request.is_return:
         usage.take(request.tokens, now)
         usage.served = max(usage.served, request.rank)
 
 
-def rank_after_long_wait(request: Request, served: int) -> int:
+def rank_after_long_wait(request: Candidate, served: int) -> int:
     """Moves a handler that has begun to the next round, or its tickets would always be first."""
     return served + 1 if request.handlers_rank else request.rank
 
 
-def _goes_first(other: Holder, request: Request) -> bool:
+def _goes_first(other: Holder, request: Candidate) -> bool:
     """Whether the next step of another process goes before this one."""
     return other.tenant != request.tenant and 0 < other.since < request.since - _LONGER_MS

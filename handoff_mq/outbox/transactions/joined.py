@@ -41,7 +41,7 @@ class Joined(ABC):
         whole = await self._repository.with_obituary(whole)
         for insert in inserts:
             if insert.delivery.place:
-                [whole] = await self._repository.stamps.stamped([whole], self._newest)
+                [whole] = await self._repository.commit_order.applied([whole], self._newest)
                 break
         if applied := await self._apply(whole):
             self._repository.wakeups.written([put.row for put in whole.puts], committed=False)

@@ -50,7 +50,7 @@ class JoinedRedis(Direct):
         for send, delivery, new in inserts:
             new = await self._repository.with_obituary(new)
             if delivery.place:
-                [new] = await self._repository.stamps.stamped([new], self._newest)
+                [new] = await self._repository.commit_order.applied([new], self._newest)
             # What the script does if the key turns out to be taken: nothing if the state,
             # tenant and subject are the same, and otherwise it keeps a dead letter.
             envelope = delivery.envelope

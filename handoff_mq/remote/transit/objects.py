@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from handoff_mq.concurrency.threads import offload
 from handoff_mq.errors import ConfigError, StoreUnavailable
-from handoff_mq.remote.transit.port import Place
+from handoff_mq.remote.transit.port import Location
 from handoff_mq.settings import redact, unwrapped
 
 try:
@@ -81,8 +81,8 @@ class ObjectTransit:
             if not isinstance(error, FileNotFoundError):
                 raise StoreUnavailable(f"{self._where} is unavailable: {_brief(error)}") from None
 
-    async def put(self, copies: Mapping[Place, bytes]) -> None:
-        async def put(location: Place) -> None:
+    async def put(self, copies: Mapping[Location, bytes]) -> None:
+        async def put(location: Location) -> None:
             async with self._request():
                 # A multipart upload that is cut off would leave pieces that no listing shows.
                 await self._store.put_async(
@@ -93,8 +93,8 @@ class ObjectTransit:
 
         await asyncio.gather(*map(put, copies))
 
-    async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
-        async def get(location: Place, most: int) -> bytes | None:
+    async def get(self, wanted: Sequence[tuple[Location, int]]) -> list[bytes | None]:
+        async def get(location: Location, most: int) -> bytes | None:
             async with self._request():
                 found = await self._store.get_async(self._path(*location))
                 if found.meta["size"] <= most:

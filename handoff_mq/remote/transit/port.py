@@ -11,7 +11,7 @@ T = TypeVar("T")
 _BATCH_BYTES = 8 << 20
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a copy is kept in the transit store.
 
     It is made only of checked names and hex digits, so no message can point outside the transit.
@@ -22,7 +22,7 @@ class Place(NamedTuple):
     name: str
 
     @classmethod
-    def of(cls, service: str, handoff_id: str, role: str, sha256: bytes) -> "Place":
+    def of(cls, service: str, handoff_id: str, role: str, sha256: bytes) -> "Location":
         return cls(service, f"{handoff_id}.{role}.{sha256.hex()}")
 
 
@@ -32,9 +32,9 @@ class Transit(Protocol):
     Any method may raise `StoreUnavailable`, or `ConfigError` where waiting cannot help.
     """
 
-    async def put(self, copies: Mapping[Place, bytes]) -> None: ...
+    async def put(self, copies: Mapping[Location, bytes]) -> None: ...
 
-    async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
+    async def get(self, wanted: Sequence[tuple[Location, int]]) -> list[bytes | None]:
         """Read copies, each given with the most bytes that it may have.
 
         The answer is None for a copy that is missing or larger than that.

@@ -6,7 +6,7 @@ from typing import Any
 from redis.exceptions import NoPermissionError
 
 from handoff_mq.records.stored import RESULT_PART
-from handoff_mq.remote.transit.port import Place
+from handoff_mq.remote.transit.port import Location
 from handoff_mq.store.redis.client import Client
 from handoff_mq.store.redis.failures import Full
 from handoff_mq.store.redis.scripts import key_prefix
@@ -49,7 +49,7 @@ class RedisTransit:
                     raise reply
         return list(replies)
 
-    async def put(self, copies: Mapping[Place, bytes]) -> None:
+    async def put(self, copies: Mapping[Location, bytes]) -> None:
         """Write copies. Even a full Redis is given results, which let a sender finish handoffs."""
         try:
             await self._run([("HSET", *location, data) for location, data in copies.items()])
@@ -60,7 +60,7 @@ class RedisTransit:
                 for (service, name), data in copies.items():
                     await self._put_when_full([self._prefix + service], [name, data])
 
-    async def get(self, wanted: Sequence[tuple[Place, int]]) -> list[bytes | None]:
+    async def get(self, wanted: Sequence[tuple[Location, int]]) -> list[bytes | None]:
         sizes = await self._run([("HSTRLEN", *location) for location, _ in wanted])
         fitting = [p for (p, most), size in zip(wanted, sizes, strict=True) if 0 < size <= most]
         found = dict(zip(fitting, await self._run([("HGET", *p) for p in fitting]), strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 from handoff_mq.records.rows import Row, rows_of
 from handoff_mq.store.migration import format_1
 from handoff_mq.store.postgres.arguments import write_arguments
-from handoff_mq.store.postgres.pool import LOCK_WAIT, Pool
+from handoff_mq.store.postgres.pool import LOCK_WAIT, PostgresPool
 from handoff_mq.store.sources import named_queries, source
 
 
@@ -16,7 +16,7 @@ class PostgresMigration:
 
     def __init__(self, url: str, namespace: str) -> None:
         self._namespace = namespace
-        self._pool = Pool(url)
+        self._pool = PostgresPool(url)
         self._sql = named_queries("postgres", namespace)
         self._steps = named_queries("migration", namespace, "postgres.sql")
         self._moved_to = "", ""

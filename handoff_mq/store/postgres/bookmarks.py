@@ -17,7 +17,7 @@ START = -(2**63)
 ROUND_MS = 1000
 """How long bookmarks last, and so how long they can hide a row that was committed behind them."""
 
-# A sender stamps a row and commits it a moment later, so a bookmark stays this far in the past.
+# A sender dates a row and commits it a moment later, so a bookmark stays this far in the past.
 _LAG_MS = 250
 # A snapshot matters once it has lasted this long and this many transactions have gone by.
 _OLD_SECONDS, _OLD_TRANSACTIONS = 2, 10

@@ -25,11 +25,11 @@ try:
     from asyncpg import UniqueViolationError
 
     from handoff_mq.store.postgres import urls
-    from handoff_mq.store.postgres.urls import INVALID, Address
+    from handoff_mq.store.postgres.urls import INVALID, PostgresUrl
 except ImportError:
     raise ConfigError("a PostgreSQL store needs asyncpg; install handoff-mq[postgres]") from None
 
-__all__ = ["LOCK_WAIT", "Pool", "UniqueViolationError"]
+__all__ = ["LOCK_WAIT", "PostgresPool", "UniqueViolationError"]
 
 LOCK_WAIT = "200ms"
 """How long a statement waits for a lock. Another of our batches can commit in this time, and an
@@ -59,7 +59,7 @@ _BROKEN = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 _TLS_CUT_SHORT = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 
 
-def of_statement(error: Exception, address: Address) -> HandoffError | None:
+def of_statement(error: Exception, address: PostgresUrl) -> HandoffError | None:
     """Our error for a failed statement, or None if it is no lock, outage or mistaken setting."""
     if isinstance(error, asyncpg.PostgresError):
         state = error.sqlstate or ""
@@ -77,7 +77,7 @@ def of_statement(error: Exception, address: Address) -> HandoffError | None:
     return _outage(address, error) if isinstance(error, _BROKEN) else None
 
 
-def of_connecting(error: Exception, address: Address) -> HandoffError:
+def of_connecting(error: Exception, address: PostgresUrl) -> HandoffError:
     """Our error for a failed connection. Whatever is not a known mistake counts as an outage."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return mistake(
@@ -105,23 +105,23 @@ def of_connecting(error: Exception, address: Address) -> HandoffError:
     return of_statement(error, address) or _outage(address, error)
 
 
-def mistake(address: Address, what: str) -> ConfigError:
+def mistake(address: PostgresUrl, what: str) -> ConfigError:
     return ConfigError(" ".join(f"PostgreSQL at {address.shown} {what}".split()))
 
 
-def read_only(address: Address) -> ReadOnly:
+def read_only(address: PostgresUrl) -> ReadOnly:
     return ReadOnly(
         f"PostgreSQL at {address.shown} is unavailable: it is read-only "
         "(a standby, or default_transaction_read_only is on for the server, database or role)"
     )
 
 
-def _outage(address: Address, error: Exception) -> StoreUnavailable:
+def _outage(address: PostgresUrl, error: Exception) -> StoreUnavailable:
     cause = " ".join(str(error).split()) or type(error).__name__
     return StoreUnavailable(f"PostgreSQL at {address.shown} is unavailable: {cause}")
 
 
-class Pool:
+class PostgresPool:
     """One event loop's connections to PostgreSQL, all of them to a server that can write."""
 
     def __init__(self, url: str) -> None:
@@ -275,7 +275,9 @@ class _ConnectionUse:
     writes its last counters while its loop closes.
     """
 
-    def __init__(self, pool: Pool, connections: Connections[Any], seconds: float | None) -> None:
+    def __init__(
+        self, pool: PostgresPool, connections: Connections[Any], seconds: float | None
+    ) -> None:
         self._pool = pool
         self._seconds = seconds
         self._connections = connections

@@ -17,7 +17,7 @@ from handoff_mq.store.postgres.arguments import (
 )
 from handoff_mq.store.postgres.bookmarks import START, Bookmarks, SnapshotWatch, old_snapshots
 from handoff_mq.store.postgres.homes import SchemaChecks, durability
-from handoff_mq.store.postgres.pool import LOCK_WAIT, Pool, UniqueViolationError
+from handoff_mq.store.postgres.pool import LOCK_WAIT, PostgresPool, UniqueViolationError
 from handoff_mq.store.sources import named_queries, source
 
 _LARGE_BYTES = 8 << 20
@@ -30,7 +30,7 @@ class PostgresStore:
 
     def __init__(self, url: str, namespace: str) -> None:
         self._namespace = namespace
-        self._pool = Pool(url)
+        self._pool = PostgresPool(url)
         self._sql = named_queries("postgres", namespace)
         self._schema = SchemaChecks(url, namespace, self._sql)
         self._snapshots = SnapshotWatch()

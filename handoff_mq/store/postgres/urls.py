@@ -34,7 +34,7 @@ _YES, _NO = ("true", "1", "on", "yes"), ("false", "0", "off", "no")
 
 
 @dataclass(frozen=True, repr=False)
-class Address:
+class PostgresUrl:
     """What a URL asks for."""
 
     shown: str
@@ -51,7 +51,7 @@ class Address:
     """The certificates and keys, by the parameter that names each."""
 
 
-def parse(url: str) -> Address:
+def parse(url: str) -> PostgresUrl:
     """Raises `ConfigError` for a parameter that we cannot honour."""
     parts, pairs = _split(url)
     query = {name: value for name, value in pairs if name not in _IGNORED}
@@ -63,7 +63,7 @@ def parse(url: str) -> Address:
     cache_size = _number(query, "prepared_statement_cache_size")
     if fallback_name := query.pop("fallback_application_name", None):
         query.setdefault("application_name", fallback_name)
-    return Address(
+    return PostgresUrl(
         shown=redact(f"{parts.scheme}://{parts.netloc}{parts.path}"),
         search_path=search_path,
         is_pooled=_choice(query, "pgbouncer", *_YES, *_NO) in _YES,

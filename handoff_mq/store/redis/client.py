@@ -15,7 +15,7 @@ from handoff_mq.errors import ConfigError
 from handoff_mq.store.connections import Connections, Driver
 from handoff_mq.store.redis.failures import in_our_terms
 from handoff_mq.store.redis.sentinel import Primary
-from handoff_mq.store.redis.urls import Target, read_url
+from handoff_mq.store.redis.urls import RedisUrl, read_url
 
 _SIZE = 16
 _WAIT_SECONDS = 30
@@ -72,14 +72,14 @@ class _Pooled(AbstractConnection):
             self._close()  # type: ignore[no-untyped-call]
 
 
-class Pool(ConnectionPool):
+class ClientPool(ConnectionPool):
     """Has redis-py take its connections from our pool, which copes with a full server."""
 
     connections: Connections[Any]
     tried_tls: bool | None
     """Whether the URL asks for TLS, until a connection shows that the server agrees."""
 
-    def manage(self, url: str, target: Target) -> None:
+    def manage(self, url: str, target: RedisUrl) -> None:
         self._primary = target.sentinels and Primary(target.sentinels, target.shown, self.cut)
         is_socket = "path" in target.options
         self.tried_tls = None if is_socket else issubclass(self.connection_class, SSLConnection)
@@ -134,7 +134,7 @@ class Client:
         target = read_url(url)
         self.name = f"{name} at {target.shown}"
         try:
-            self.pool = Pool(**_DEFAULTS | target.options)
+            self.pool = ClientPool(**_DEFAULTS | target.options)
             trial = self.pool.make_connection()  # type: ignore[no-untyped-call]
             if isinstance(trial, SSLConnection):
                 trial.ssl_context.get()

@@ -81,7 +81,7 @@ class Sentinels(NamedTuple):
     options: dict[str, Any]
 
 
-class Target(NamedTuple):
+class RedisUrl(NamedTuple):
     """What a URL names."""
 
     shown: str
@@ -91,7 +91,7 @@ class Target(NamedTuple):
     sentinels: Sentinels | None
 
 
-def read_url(url: str) -> Target:
+def read_url(url: str) -> RedisUrl:
     try:
         parts = urlsplit(url)
         names = "".join(pair.partition("=")[0] for pair in parts.query.split("&"))
@@ -105,7 +105,7 @@ def read_url(url: str) -> Target:
         raise ConfigError(f"{redact(url)} is not a valid Redis URL; {fix}") from None
 
 
-def _read(parts: SplitResult, shown: str) -> Target:
+def _read(parts: SplitResult, shown: str) -> RedisUrl:
     scheme, *variants = parts.scheme.split("+")
     if "cluster" in variants:
         raise ConfigError(f"{shown}: {NO_CLUSTER}")
@@ -138,11 +138,11 @@ def _read(parts: SplitResult, shown: str) -> Target:
     if is_tls:
         options["connection_class"] = SSLConnection
     if not service:
-        return Target(shown, options, None)
+        return RedisUrl(shown, options, None)
     tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
     login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     sentinels = Sentinels(addresses, unquote(service), tls | login | {"ssl": is_tls})
-    return Target(shown, options, sentinels)
+    return RedisUrl(shown, options, sentinels)
 
 
 def _sentinel_address(host: str) -> tuple[str, int]:

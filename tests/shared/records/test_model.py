@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from handoff_mq import HandoffMQ, KeyConflict, Reject
-from handoff_mq.brokers.port import DEAD, Outcome
+from handoff_mq.brokers.port import DEAD, Published
 from handoff_mq.ordering.sequencer import Sequencer
 from handoff_mq.processes.worker import _make_runner
 from handoff_mq.records.envelope import Envelope
@@ -87,7 +87,7 @@ class Run:
 
     async def publish(self, batch):
         self.published = [e for m in batch for e in decode_message(m.body, Envelope.from_wire)[0]]
-        return [Outcome.CONFIRMED] * len(batch)
+        return [Published.CONFIRMED] * len(batch)
 
     async def queues(self, kind, *statuses, channel=None):
         heads, channel = (await self.repository.survey("live")).heads, channel or self.channel.name

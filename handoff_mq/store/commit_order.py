@@ -15,7 +15,7 @@ Newest = Callable[[str], Awaitable[Sequence[Row]]]
 """Reads the row with the latest due time of a queue, if it has any."""
 
 
-class Stamps:
+class CommitOrder:
     """Gives each joiner its due time.
 
     It remembers the last that it gave, since a Redis pipeline cannot read what it has queued.
@@ -24,14 +24,14 @@ class Stamps:
     def __init__(self) -> None:
         self._last = 0
 
-    async def stamped(self, changes: Sequence[Change], newest: Newest) -> list[Change]:
+    async def applied(self, changes: Sequence[Change], newest: Newest) -> list[Change]:
         if not (queues := {p.row.queue for one in changes for p in one.puts if _is_new_joiner(p)}):
             return list(changes)
         latest = [row.due_at for queue in queues for row in await newest(queue)]
         self._last = max([self._last, *latest])
-        return [one._replace(puts=tuple(map(self._stamp, one.puts))) for one in changes]
+        return [one._replace(puts=tuple(map(self._timed, one.puts))) for one in changes]
 
-    def _stamp(self, put: Put) -> Put:
+    def _timed(self, put: Put) -> Put:
         if not _is_new_joiner(put):
             return put
         self._last = due_at = max(self._last + 1, put.row.due_at)

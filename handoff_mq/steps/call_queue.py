@@ -47,7 +47,7 @@ class Origin(NamedTuple):
         return cls(branch, task, tasks, int(ticks() - branch.heard_at), is_cleaning_up)
 
 
-class Turn:
+class QueuedCall:
     """One call in a `CallQueue`."""
 
     def __init__(self, rank: float, origin: Origin) -> None:
@@ -57,7 +57,7 @@ class Turn:
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
 
-    def __lt__(self, other: "Turn") -> bool:
+    def __lt__(self, other: "QueuedCall") -> bool:
         return self.order < other.order
 
     def wake(self) -> None:
@@ -75,31 +75,31 @@ class CallQueue:
     """Keeps calls in order: the lowest rank first, and of equal ranks the one that joined first."""
 
     def __init__(self) -> None:
-        self.calls: list[Turn] = []
+        self.calls: list[QueuedCall] = []
         self._lock = threading.Lock()
 
-    def join(self, rank: float, origin: Origin) -> Turn:
-        call = Turn(rank, origin)
+    def join(self, rank: float, origin: Origin) -> QueuedCall:
+        call = QueuedCall(rank, origin)
         with self._lock:
             bisect.insort(self.calls, call)
         return call
 
-    def move(self, call: Turn, rank: float) -> None:
+    def move(self, call: QueuedCall, rank: float) -> None:
         with self._lock:
             if self._remove(call):
                 call.order = rank, call.order[1]
                 bisect.insort(self.calls, call)
                 self.calls[0].wake()
 
-    def leave(self, call: Turn) -> None:
+    def leave(self, call: QueuedCall) -> None:
         with self._lock:
             if self._remove(call) and self.calls:
                 self.calls[0].wake()
 
-    def is_first(self, call: Turn) -> bool:
+    def is_first(self, call: QueuedCall) -> bool:
         return self.calls[:1] == [call]
 
-    def _remove(self, call: Turn) -> bool:
+    def _remove(self, call: QueuedCall) -> bool:
         at = bisect.bisect_left(self.calls, call)
         if is_there := self.calls[at : at + 1] == [call]:
             del self.calls[at]
