@@ -16,6 +16,7 @@ from handoff_mq.store.postgres import bookmarks
 from integration import servers
 from integration.conftest import require
 from tests.released.checks import each_release
+from tests.released.releases import RELEASES
 from tests.support import inside
 from tests.support.callers import Kind
 from tests.support.servers import names_in, sql
@@ -104,6 +105,33 @@ async def test_a_migration_keeps_the_schema_the_owner_and_the_grants(
             assert await result(await channel.send(1, key=key)) == 2
     homes = f"SELECT schemaname, tableowner FROM pg_tables WHERE tablename LIKE '{namespace}%'"
     assert list(map(tuple, await db.fetch(homes))) == [(a, a)] * 3
+
+
+async def test_a_migration_grants_nothing_new_and_drops_nothing_in_silence(
+    old, make_mq, role, db, namespace
+):
+    a, b = f"{namespace}a", f"{namespace}b"
+    owners = await role("a", f"CREATE SCHEMA AUTHORIZATION {a}")
+    await role("b")
+    (older := old(RELEASES[-1], owners)).write('mq.channel("c").send_sync(1)')
+    assert await older.exit_code(older.python("app.py")) == 0
+    table, function = f"{a}.{namespace}_records", f"{a}.{namespace}_write"
+    await db.execute(
+        f"REVOKE ALL ON FUNCTION {function} FROM PUBLIC; GRANT SELECT (queue) ON {table} TO {b};"
+        f"ALTER DEFAULT PRIVILEGES FOR ROLE {a} GRANT SELECT ON TABLES TO {b};"
+        f"CREATE PUBLICATION {a} FOR TABLE {table}; ALTER TABLE {table} ENABLE ROW LEVEL SECURITY"
+    )
+    with pytest.raises(ConfigError, match=f"publication {a}, row security, .* column queue; drop"):
+        await make_mq(store=owners).admin.migrate()
+    await db.execute(
+        f"DROP PUBLICATION {a}; REVOKE SELECT (queue) ON {table} FROM {b};"
+        f"ALTER TABLE {table} DISABLE ROW LEVEL SECURITY"
+    )
+    await make_mq(store=owners).channel("c").send(2)
+    assert not await db.fetchval(
+        f"SELECT has_table_privilege('{b}', '{table}', 'SELECT')"
+        f" OR has_function_privilege('{b}', '{function}'::regproc, 'EXECUTE')"
+    )
 
 
 async def test_doctor_names_the_grants_that_make_a_role_work(mq, make_mq, role, db, namespace):

@@ -55,6 +55,16 @@ def in_use(problem: str, heartbeat: Row) -> OlderFormat:
     )
 
 
+def require_nothing_attached(problem: str, attached: list[str]) -> None:
+    """The table of rows is replaced, and what a user built on it would be lost with it."""
+    if attached:
+        raise OlderFormat(
+            f"{problem}, and the migration would lose what is attached to its records table: "
+            + ", ".join(attached),
+            "drop these, run handoff-mq migrate, and make them again",
+        )
+
+
 def convert(row: Row) -> Change:
     """A damaged body stays as it is, so that its first reader makes the usual dead letter of it."""
     phase, kind, status, channel, lane = [*row.queue.split("/", 4), *[""] * 4][:5]

@@ -44,6 +44,9 @@ class PostgresMigration:
             if versions == [1]:
                 home = await db.fetchval(self._sql["home"])
                 await db.execute("SELECT set_config('search_path', $1, true)", home)
+                attached = [name for (name,) in await db.fetch(self._steps["attached"])]
+                problem = f"the PostgreSQL namespace {self._namespace!r} is still in format 1"
+                format_1.require_nothing_attached(problem, attached)
                 await db.execute(self._steps["set_aside"])
                 await db.execute(source("postgres", "schema.sql", self._namespace))
                 await db.execute(self._steps["hand_over"])

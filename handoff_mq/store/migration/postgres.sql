@@ -5,6 +5,25 @@ SET LOCAL statement_timeout = 0;
 -- name: heartbeats
 SELECT * FROM "{namespace}_records" WHERE queue = $1 AND due_at > $2
 
+-- name: attached
+-- Views, triggers, policies, publications and the like. Ours are the key and the two indexes.
+SELECT pg_describe_object(classid, objid, 0) FROM pg_depend
+WHERE deptype <> 'i' AND (refclassid, refobjid) IN (
+    ('pg_class'::regclass, '"{namespace}_records"'::regclass::oid),
+    ('pg_proc'::regclass, '"{namespace}_write"'::regproc::oid)
+) AND (classid, objid) NOT IN (
+    SELECT tableoid, oid FROM pg_constraint WHERE contype IN ('p', 'n')
+    UNION ALL
+    SELECT tableoid, oid FROM pg_class
+    WHERE relname IN ('{namespace}_records_by_queue', '{namespace}_records_by_expiry')
+)
+UNION
+SELECT 'the grants on the column ' || attname FROM pg_attribute
+WHERE attrelid = '"{namespace}_records"'::regclass AND cardinality(attacl) > 0
+UNION
+SELECT 'row security' FROM pg_class WHERE oid = '"{namespace}_records"'::regclass AND relrowsecurity
+ORDER BY 1
+
 -- name: set_aside
 -- The new table takes this one's name. It has other columns, so older statements fail on it.
 ALTER TABLE "{namespace}_records" RENAME TO "{namespace}_format_1";
@@ -21,23 +40,33 @@ END $$;
 DROP INDEX "{namespace}_records_by_queue", "{namespace}_records_by_expiry";
 
 -- name: hand_over
--- Gives the new table and function the owners and grants of the old.
+-- Gives the new table and function the owners and grants of the old, in place of the defaults.
 DO $$
 DECLARE
-    old record;
+    object record;
     given record;
 BEGIN
-    FOR old IN
-        SELECT 'TABLE "{namespace}_records"' AS new, relowner AS owner, relacl AS acl
-        FROM pg_class WHERE oid = '"{namespace}_format_1"'::regclass
+    FOR object IN
+        SELECT 'TABLE "{namespace}_records"' AS name, old.relowner AS owner,
+            coalesce(old.relacl, acldefault('r', old.relowner)) AS acl, new.relacl AS defaults
+        FROM pg_class AS old, pg_class AS new
+        WHERE old.oid = '"{namespace}_format_1"'::regclass
+            AND new.oid = '"{namespace}_records"'::regclass
         UNION ALL
-        SELECT 'FUNCTION "{namespace}_write"', proowner, coalesce(proacl, acldefault('f', proowner))
-        FROM pg_proc WHERE oid = '"{namespace}_format_1"'::regproc
+        SELECT 'FUNCTION "{namespace}_write"', old.proowner,
+            coalesce(old.proacl, acldefault('f', old.proowner)), new.proacl
+        FROM pg_proc AS old, pg_proc AS new
+        WHERE old.oid = '"{namespace}_format_1"'::regproc
+            AND new.oid = '"{namespace}_write"'::regproc
     LOOP
-        EXECUTE format('ALTER %s OWNER TO %s', old.new, old.owner::regrole);
-        FOR given IN SELECT * FROM aclexplode(old.acl) LOOP
+        EXECUTE format('ALTER %s OWNER TO %s', object.name, object.owner::regrole);
+        EXECUTE format('REVOKE ALL ON %s FROM PUBLIC', object.name);
+        FOR given IN SELECT * FROM aclexplode(object.defaults) WHERE grantee <> 0 LOOP
+            EXECUTE format('REVOKE ALL ON %s FROM %s', object.name, given.grantee::regrole);
+        END LOOP;
+        FOR given IN SELECT * FROM aclexplode(object.acl) LOOP
             EXECUTE format(
-                'GRANT %s ON %s TO %s %s', given.privilege_type, old.new,
+                'GRANT %s ON %s TO %s %s', given.privilege_type, object.name,
                 CASE WHEN given.grantee = 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END,
                 CASE WHEN given.is_grantable THEN 'WITH GRANT OPTION' END
             );

@@ -6,6 +6,7 @@ local schema, schema_before = prefix .. 'schema', prefix .. 'schema_before'
 local unmoved = prefix .. 'format_1'
 local function old_record(member) return prefix .. 'record:' .. member end
 local function old_queue(name) return prefix .. 'queue:' .. name end
+local WEEK = 7 * 24 * 3600
 local function is_untouched() return redis.call('GET', schema) == '1' end
 
 -- Adds to a reply the rows of a ZRANGE with scores. It removes a member whose record is gone.
@@ -82,14 +83,16 @@ function steps.first()
 end
 
 -- Arguments: for each row, its old member and the change that inserts the new row. A row that
--- another process has moved meanwhile is passed over.
+-- another process has moved meanwhile is passed over. A string takes the old hash's place for a
+-- week, so that an older process that reads the row gets WRONGTYPE, and not "no such handoff".
 function steps.move()
     while position < #ARGV do
         local member = argument()
-        local queue = redis.call('HGET', old_record(member), 'queue')
-        apply_change(queue)
-        if queue then
-            redis.call('DEL', old_record(member))
+        local queue = redis.pcall('HGET', old_record(member), 'queue')
+        local is_unmoved = type(queue) == 'string'
+        apply_change(is_unmoved)
+        if is_unmoved then
+            redis.call('SET', old_record(member), 2, 'EX', WEEK)
             redis.call('ZREM', old_queue(queue), member)
             redis.call('ZREM', old_queue('aside'), member)
         end

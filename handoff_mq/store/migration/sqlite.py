@@ -20,6 +20,7 @@ class _Steps:
         self._tables = tables
         self._execute = execute
         self._sql = named_queries("migration", tables.namespace, "sqlite.sql")
+        self.problem = f"the SQLite namespace {tables.namespace!r} is still in format 1"
         self._is_fenced = bool(execute(self._sql["is_fenced"], ()).fetchall())
         self._is_untouched = not self._is_fenced and execute(self._sql["is_old"], ()).fetchall()
 
@@ -31,6 +32,8 @@ class _Steps:
 
     def fence(self) -> int:
         if self._is_untouched:
+            attached = [name for (name,) in self._execute(self._sql["attached"], ()).fetchall()]
+            format_1.require_nothing_attached(self.problem, attached)
             run_script(self._execute, self._sql["set_aside"])
             self._tables.create(self._execute)
         elif not self._is_fenced:
@@ -80,10 +83,10 @@ def migrate_in_transaction(tables: Tables, execute: Execute) -> None:
 
     That lock also keeps a worker from renewing its heartbeat, so any heartbeat counts as live.
     """
-    if heartbeats := _Steps(tables, execute).heartbeats():
-        problem = f"the SQLite namespace {tables.namespace!r} is still in format 1"
-        raise format_1.in_use(problem, heartbeats[0])
-    _Steps(tables, execute).fence()
+    untouched = _Steps(tables, execute)
+    if heartbeats := untouched.heartbeats():
+        raise format_1.in_use(untouched.problem, heartbeats[0])
+    untouched.fence()
     fenced = _Steps(tables, execute)
     while fenced.move():
         pass

@@ -7,6 +7,14 @@ SELECT 1 FROM sqlite_master WHERE name = '{namespace}_format_1'
 -- name: heartbeats
 SELECT * FROM "{namespace}_records" WHERE queue = ? AND due_at > ?
 
+-- name: attached
+-- Each view, trigger, index and table whose definition names the table, but for our own.
+SELECT type || ' ' || name FROM sqlite_master
+WHERE lower(sql) || ' ' GLOB '*[^a-z0-9_-]{namespace}_records[^a-z0-9_-]*' AND name NOT IN (
+    '{namespace}_records', '{namespace}_records_by_queue', '{namespace}_records_by_expiry'
+)
+ORDER BY 1
+
 -- name: set_aside
 -- The new table takes this one's name. It has other columns, so older statements fail on it.
 DROP INDEX "{namespace}_records_by_queue";

@@ -134,7 +134,8 @@ async def test_an_older_process_that_is_running_fails_at_each_call(old, mq):
             for call in (
                 publish, lambda: c.send(2, key="after"), lambda: c.send(2, key="after"),
                 lambda: c.send(3, key="before"), before.cancel, lambda: before.signal("s", 1),
-                mq.admin.status, lambda: mq.admin.prune(older_than=0),
+                mq.admin.status, lambda: mq.admin.prune(older_than=0), before.status,
+                before.result, before.waits, lambda: anext(aiter(before.events())),
             ):
                 try:
                     note(repr(await asyncio.wait_for(call(), 30)))
@@ -149,7 +150,7 @@ async def test_an_older_process_that_is_running_fails_at_each_call(old, mq):
     before = await everything(mq)
     older.touch("migrated")
     await older.exit_code(process)
-    assert older.notes() == ["ready", *["failed"] * 8]
+    assert older.notes() == ["ready", *["failed"] * 12]
     assert await everything(mq) == before
 
 
@@ -182,6 +183,28 @@ async def test_a_send_in_a_transaction_may_be_the_first_use(old, mq, store_url):
     channel.consumer(lambda state: state * 10)
     await mq.drain()
     assert [await result(channel.handoff(key)) for key in ("before", "after")] == [10, 20]
+
+
+@pytest.mark.stores("sqlite", "postgres")
+@pytest.mark.parametrize(
+    ("kind", "definition"),
+    [
+        ("VIEW", "AS SELECT id FROM {0}_RECORDS"),
+        ("INDEX", "ON {0}_records (token)"),
+        ("TABLE", '(id text, kind text, FOREIGN KEY (id, kind) REFERENCES "{0}_records")'),
+    ],
+)
+async def test_what_a_user_attached_to_the_rows_is_named_before_any_write(
+    old, make_mq, store_url, namespace, kind, definition
+):
+    await sent_by(older := old(LATEST), "1, key='before'")
+    servers.sql(store_url, f"CREATE TABLE my{namespace}_records (id text)")
+    servers.sql(store_url, f"CREATE {kind} {namespace}report {definition.format(namespace)}")
+    with pytest.raises(ConfigError, match=f"table: [^,]*{namespace}report; drop these"):
+        await make_mq().admin.migrate()
+    await sent_by(older, "2, key='still usable'")
+    servers.sql(store_url, f"DROP {kind} {namespace}report")
+    assert await make_mq().admin.migrate() == 2
 
 
 async def test_a_damaged_row_is_kept_and_holds_up_no_other(old, mq, store_url, namespace):
