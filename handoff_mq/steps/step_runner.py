@@ -86,6 +86,7 @@ class StepRunner:
             return await asyncio.shield(self._detach(step, self._run_to_the_end(step)))
         try:
             await self._observe(step, "before")
+            self._progress.require_active()  # the attempt may have ended while the step waited
             result = await self._call(step, step.call.invoke)
         except BaseException:
             step.is_cancelled = True

@@ -71,7 +71,7 @@ async def compare(mq, scenario):
     expected = await bare(scenario)
     found, calls = await durable(mq, scenario, streams=expected.text is not None)
     assert found.output == expected.output
-    assert found.world == expected.world
+    assert found.world == expected.world, (found.world, expected.world)
     assert found.text == expected.text
     assert calls > 2, "nothing was recorded, so nothing was replayed"
     return found
