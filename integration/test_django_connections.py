@@ -51,7 +51,7 @@ async def test_the_attempt_after_a_dropped_connection_has_a_new_one(app, store_u
             [def_handler, async_handler, def_step, async_step, caught, async_step]
         ):
             channel = mq.channel(f"c{name}")
-            channel.consumer(backoff="10ms")(handler)
+            channel.consumer(backoff=0)(handler)
             handoff = channel.send_sync(0)
             mq.drain_sync()
             note([handoff.result_sync(timeout=0), handoff.status_sync().attempts])

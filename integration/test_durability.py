@@ -133,7 +133,7 @@ async def test_our_commits_wait_for_the_disk_and_keep_a_stronger_setting(
     async with mq.running():
         assert await result(await channel.send(1)) == 1
     # The claim of a nudge does not wait for the disk, since losing it only repeats the nudge.
-    settings = f"SELECT DISTINCT setting FROM {namespace}_seen WHERE queue NOT LIKE '%nudge'"
+    settings = f"SELECT DISTINCT setting FROM {namespace}_seen WHERE queue NOT LIKE '%/nudge/%'"
     assert sql(url, settings) == [(used,)]
     assert {sql(url, "SHOW synchronous_commit")[0] for _ in range(6)} == {(setting,)}
     assert all(check.ok for check in await mq.admin.doctor() if check.subject == "durability")

@@ -155,11 +155,11 @@ async def test_a_message_that_the_broker_did_not_confirm_has_its_error_type(app,
         return {s.labels.get("error_type", ""): s.value for s in scrape(port) if s.name == name}
 
     app.write("""
-        from handoff_mq.brokers.port import Outcome
+        from handoff_mq.brokers.port import Published
         from handoff_mq.brokers.rabbitmq import RabbitTransport
 
         async def fail_once(self, messages, publish=RabbitTransport.publish):
-            return [Outcome.FAILED] if first_time() else await publish(self, messages)
+            return [Published.FAILED] if first_time() else await publish(self, messages)
 
         RabbitTransport.publish = fail_once
         mq.channel("c").consumer(lambda state: None)

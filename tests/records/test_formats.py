@@ -46,8 +46,8 @@ DELIVERY = Delivery(
 )
 EXECUTION = Execution(
     *(Kind.CONSUMER, ENVELOPE, ExecutionStatus.WAITING, 7, 8, None, False, Reason.TOO_OLD, "d"),
-    *(HISTORY, 1, 2, 3, 4, 5, 6, True, SIGNED, (Saved(1, SIGNED, 2, 3),), 7, 8, SIGNED),
-    *(["too_large", 1, 2], True, 9, True, 10),
+    *(HISTORY, 1, 2, 3, 4, 5, 11, 6, True, SIGNED, (Saved(1, SIGNED, 2, 3),), 7, 8, SIGNED),
+    *(["too_large", 1, 2], True, 9, True, 10, True),
 )
 IN_THE_ROW = {"kind", "envelope", "status", "due_at", "token", "place", "is_dormant"}
 
@@ -72,7 +72,7 @@ def test_the_bytes_do_not_change():
     ]
     assert [hashlib.sha256(data).hexdigest()[:16] for data in written] == [
         "65176932711fe2ac",
-        "e032f4fb2afa76f0",
+        "b1a6c1ae00085b74",
         "4b3e8d9bb260d8d1",
         "503f9049f61d5f1a",
     ]

@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from enum import Enum
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Unpack, get_args, get_origin
 from unittest import mock
 
 import httpx
@@ -39,7 +40,20 @@ def signature(fn):
         [one.name, one.kind.name.lower(), None if one.default is one.empty else _shown(one.default)]
         for one in inspect.signature(fn).parameters.values()
     ]
+    if parameters and parameters[-1][1] == "var_keyword":
+        parameters[-1:-1] = _unpacked(
+            inspect.signature(fn).parameters[parameters[-1][0]].annotation
+        )
     return {"awaited": inspect.iscoroutinefunction(fn), "parameters": parameters}
+
+
+def _unpacked(hint):
+    """The keywords that `**options: Unpack[...]` stands for. One that is left out is off."""
+    options = get_args(hint)[0].__annotations__ if get_origin(hint) is Unpack else {}
+    return [
+        [name, "keyword_only", repr(False if kind is bool else None)]
+        for name, kind in options.items()
+    ]
 
 
 def _shown(default):

@@ -9,6 +9,7 @@ import pytest
 from handoff_mq import ConfigError, Reject
 from handoff_mq.admin.letters import Filters
 from handoff_mq.cli.repairing import Selection
+from handoff_mq.remote.rules.receipt import Receipt
 from tests.support import inside
 from tests.support.time_machine import TimeMachine
 from tests.support.waiting import failure, result, until
@@ -345,7 +346,7 @@ async def test_a_replay_does_not_count_on_a_refresh_function_that_is_missing(mq)
     assert "--extend" in (await mq.admin.replay(handoff.id)).detail
 
 
-async def test_a_mirror_learns_from_its_detail_that_the_receiver_cannot_refresh(make_mq):
+async def test_a_mirror_learns_from_its_receipt_that_the_receiver_cannot_refresh(make_mq):
     mq = make_mq()
     channel = mq.channel("c", ttl="1h", refreshable=True)
     channel.refresh(lambda state: state)
@@ -357,7 +358,9 @@ async def test_a_mirror_learns_from_its_detail_that_the_receiver_cannot_refresh(
 
     handoff = await channel.send(0)
     await mq.drain()
-    await inside.rewrite(mq, (await inside.records(mq, handoff)).consumer, remote=True, entries=0)
+    dead = (await inside.records(mq, handoff)).consumer
+    told = Receipt.from_wire(Receipt.of(dead).to_map())
+    await inside.rewrite(mq, dead, remote=True, entries=0, has_remote_progress=told.has_progress)
     assert "--extend" in (await make_mq().admin.replay(handoff.id)).detail
 
 
