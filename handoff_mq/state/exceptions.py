@@ -107,7 +107,7 @@ def _parse(data: bytes) -> _Record:
             list(stored["classes"]),
             stored["message"].decode(errors="surrogatepass"),
             {(kind, key): value for kind, key, value in stored.get("values", ())},
-            {(kind, key): None for kind, key in stored.get("lost", ())},
+            dict.fromkeys((kind, key) for kind, key in stored.get("lost", ())),
             stored.get("title", b"").decode(errors="surrogatepass"),
             list(stored.get("members", ())),
         )
