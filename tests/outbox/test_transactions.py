@@ -3,7 +3,7 @@
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from sqlalchemy import create_engine
@@ -11,7 +11,9 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 from handoff_mq import TransactionError
+from handoff_mq.outbox.transactions.sqlite import JoinedSqlite
 from tests.support.callers import SQLITE_KINDS, Kind, django_connection
+from tests.support.histories import history
 from tests.support.transaction_contract import SqlTransactionContract
 from tests.support.waiting import failure, result, until
 
@@ -116,3 +118,24 @@ print(*sys.modules)
         "aio_pika",
         "pydantic",
     }
+
+
+async def test_a_write_between_a_sends_read_and_its_write_fails_no_transaction(
+    mq, store_url, monkeypatch
+):
+    path, now, tries = store_url.removeprefix("sqlite:///"), JoinedSqlite.now, []
+
+    async def write_meanwhile(self):
+        with closing(sqlite3.connect(path, timeout=0)) as other, suppress(sqlite3.OperationalError):
+            tries.append(None)
+            other.execute("CREATE TABLE meanwhile (n)")
+        return await now(self)
+
+    channel = mq.channel("c", order_by=lambda said: "one key")
+    await channel.send(history(8))
+    monkeypatch.setattr(JoinedSqlite, "now", write_meanwhile)
+    with closing(sqlite3.connect(path, check_same_thread=False)) as tx:
+        tx.execute("BEGIN DEFERRED")
+        handoff = await channel.send(history(9), tx=tx)
+        tx.commit()
+    assert tries and (await handoff.status()).delivery == "pending"

@@ -27,11 +27,14 @@ class JoinedSqlite(Joined):
         self._run = run
 
     async def _apply(self, change: Change) -> bool:
-        def apply(execute: Execute) -> bool:
-            self._lock(execute)
-            return self._tables.apply(execute, change)
+        return bool(await self._locked(lambda execute: self._tables.apply(execute, change)))
 
-        return bool(await self._run(apply))
+    def _locked(self, work: Callable[[Execute], Any]) -> Awaitable[Any]:
+        def run(execute: Execute) -> Any:
+            self._lock(execute)
+            return work(execute)
+
+        return self._run(run)
 
     def _lock(self, execute: Execute) -> None:
         """Write before reading: a transaction that has read cannot wait for the write lock."""
@@ -48,21 +51,14 @@ class JoinedSqlite(Joined):
             migrate_in_transaction(self._tables, execute)
 
     async def rows(self, ids: Sequence[str]) -> list[Row]:
-        def read(execute: Execute) -> list[Row]:
-            self._lock(execute)  # what is read here is written next
-            return self._tables.read(execute, ids)
-
-        return list(await self._run(read))
+        return list(await self._locked(lambda execute: self._tables.read(execute, ids)))
 
     async def _newest(self, queue: str) -> list[Row]:
-        def read(execute: Execute) -> list[Row]:
-            self._lock(execute)
-            return as_rows(execute(self._tables.sql["newest"], (queue, 1)))
-
-        return list(await self._run(read))
+        newest = self._tables.sql["newest"]
+        return list(await self._locked(lambda execute: as_rows(execute(newest, (queue, 1)))))
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]:
-        return list(await self._run(lambda execute: self._tables.load(execute, keys)))
+        return list(await self._locked(lambda execute: self._tables.load(execute, keys)))
 
 
 async def join_sqlite(own: OwnStore, driver: Any, run: Run) -> Joined:
