@@ -128,7 +128,7 @@ async def test_a_write_between_a_sends_read_and_its_write_fails_no_transaction(
     async def write_meanwhile(self):
         with closing(sqlite3.connect(path, timeout=0)) as other, suppress(sqlite3.OperationalError):
             tries.append(None)
-            other.execute("CREATE TABLE meanwhile (n)")
+            other.execute(f"CREATE TABLE meanwhile_{len(tries)} (n)")
         return await now(self)
 
     channel = mq.channel("c", order_by=lambda said: "one key")
