@@ -134,6 +134,25 @@ async def test_a_migration_grants_nothing_new_and_drops_nothing_in_silence(
     )
 
 
+async def test_a_migration_does_not_wait_out_an_autovacuum(old, make_mq, namespace):
+    with require(lambda: servers.Postgres("autovacuum_naptime=1")) as server:
+        (older := old(RELEASES[-1], server.url)).write('mq.channel("c").send_sync(1, key="old")')
+        assert await older.exit_code(older.python("app.py")) == 0
+        table = f"{namespace}_records"
+        sql(
+            server.url,
+            f"ALTER TABLE {table} SET (autovacuum_vacuum_cost_delay = 100,"
+            f" autovacuum_vacuum_cost_limit = 1); INSERT INTO {table}"
+            " SELECT n, 'dead', '', 0, 0, 1, '' FROM generate_series(1, 100000) AS n;"
+            f"DELETE FROM {table} WHERE kind = 'dead'",
+        )
+        vacuums = f"SELECT 1 FROM pg_stat_progress_vacuum WHERE relid = '{table}'::regclass"
+        await until(lambda: sql(server.url, vacuums))
+        mq = make_mq(store=server.url)
+        assert (await mq.channel("c").handoff("old").status()).delivery == "pending"
+        await mq.close()
+
+
 async def test_doctor_names_the_grants_that_make_a_role_work(mq, make_mq, role, db, namespace):
     await mq.admin.migrate()
     limited = make_mq(store=await role("r"))

@@ -7,7 +7,7 @@ from typing import Any
 from handoff_mq.records.rows import Row, rows_of
 from handoff_mq.store.migration import format_1
 from handoff_mq.store.postgres.arguments import write_arguments
-from handoff_mq.store.postgres.pool import LOCK_WAIT, PostgresPool
+from handoff_mq.store.postgres.pool import PostgresPool
 from handoff_mq.store.sources import named_queries, source
 
 
@@ -28,8 +28,7 @@ class PostgresMigration:
         async with self._pool.connection(None) as db, db.transaction(isolation="read_committed"):
             await db.execute(self._steps["without_limits"])
             await db.execute(f"{self._sql['lock_schema']}, {self._sql['durably']}")
-            # A long wait for a table's lock would hold up every query behind it.
-            await db.execute(f"SET LOCAL lock_timeout = '{LOCK_WAIT}'")
+            await db.execute(self._steps["limit_lock_waits"])
             yield db, await db.fetchval(self._sql["versions"])
 
     async def heartbeats(self) -> list[Row]:

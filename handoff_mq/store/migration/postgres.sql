@@ -2,6 +2,12 @@
 SET LOCAL lock_timeout = 0;
 SET LOCAL statement_timeout = 0;
 
+-- name: limit_lock_waits
+-- A long wait for a table's lock would hold up every query behind it. But autovacuum gives way only
+-- to one that has lasted for deadlock_timeout.
+SELECT set_config('lock_timeout', (2 * setting::int)::text, true)
+FROM pg_settings WHERE name = 'deadlock_timeout'
+
 -- name: heartbeats
 SELECT * FROM "{namespace}_records" WHERE queue = $1 AND due_at > $2
 
