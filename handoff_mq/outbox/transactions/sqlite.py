@@ -47,8 +47,8 @@ class JoinedSqlite(Joined):
             self._tables.create(execute)
         try:
             self._tables.check_format(execute)
-        except OlderFormat:  # Nor could it migrate the store.
-            migrate_in_transaction(self._tables, execute)
+        except OlderFormat as older:  # Nor could it migrate the store.
+            migrate_in_transaction(self._tables, execute, older)
 
     async def rows(self, ids: Sequence[str]) -> list[Row]:
         return list(await self._locked(lambda execute: self._tables.read(execute, ids)))

@@ -33,8 +33,8 @@ class Migration(Protocol):
     async def heartbeats(self) -> list[Row]:
         """The unexpired rows of `format_1.HEARTBEATS`; none once the store is fenced."""
 
-    async def fence(self) -> int:
-        """Returns how many rows are left to move."""
+    async def fence(self, older: OlderFormat) -> int:
+        """Returns how many rows are left to move. A refusal starts with the problem of `older`."""
 
     async def move(self) -> int:
         """Converts up to `format_1.BATCH` rows. Returns how many, or 0 when none is left."""
@@ -48,7 +48,7 @@ async def migrate(settings: Settings, older: OlderFormat, on_progress: Callable[
     migration = _make(settings)
     try:
         await _until_unused(migration, older, on_progress)
-        total, moved, shown_at = await migration.fence(), 0, time.monotonic()
+        total, moved, shown_at = await migration.fence(older), 0, time.monotonic()
         log.warning("%s, and is being migrated: %s rows", older.problem, f"{total:,}")
         while count := await migration.move():
             moved += count
@@ -77,7 +77,7 @@ async def _until_unused(
         on_progress()
         found = await migration.heartbeats()
         if renewed := set(found).difference(first):
-            raise format_1.in_use(older.problem, renewed.pop())
+            raise format_1.in_use(older, renewed.pop())
 
 
 def _make(settings: Settings) -> Migration:

@@ -47,20 +47,21 @@ _DAMAGE = (Refused, cbor2.CBORError, msgspec.MsgspecError, AttributeError, Looku
 _DAMAGE_OF_A_VALUE = (OverflowError, TypeError, ValueError)
 
 
-def in_use(problem: str, heartbeat: Row) -> OlderFormat:
+def in_use(older: OlderFormat, heartbeat: Row) -> OlderFormat:
     worker = cbor.loads(heartbeat.body)
     return OlderFormat(
-        f"{problem}, and an older worker is using it (process {worker['pid']} on {worker['host']})",
+        f"{older.problem}, and an older worker is using it "
+        f"(process {worker['pid']} on {worker['host']})",
         "stop the older workers, and then run handoff-mq migrate",
     )
 
 
-def require_nothing_attached(problem: str, attached: list[str]) -> None:
+def require_nothing_attached(older: OlderFormat, attached: list[str]) -> None:
     """The table of rows is replaced, and what a user built on it would be lost with it."""
     if attached:
         raise OlderFormat(
-            f"{problem}, and the migration would lose what is attached to its records table: "
-            + ", ".join(attached),
+            f"{older.problem}, and the migration would lose what is attached to its records "
+            f"table: {', '.join(attached)}",
             "drop these, run handoff-mq migrate, and make them again",
         )
 

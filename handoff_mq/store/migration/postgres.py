@@ -6,6 +6,7 @@ from typing import Any
 
 from handoff_mq.records.rows import Row, rows_of
 from handoff_mq.store.migration import format_1
+from handoff_mq.store.port import OlderFormat
 from handoff_mq.store.postgres.arguments import write_arguments
 from handoff_mq.store.postgres.pool import PostgresPool
 from handoff_mq.store.sources import named_queries, source
@@ -38,14 +39,13 @@ class PostgresMigration:
             now = await db.fetchval(self._sql["now"])
             return rows_of(await db.fetch(self._steps["heartbeats"], format_1.HEARTBEATS, now))
 
-    async def fence(self) -> int:
+    async def fence(self, older: OlderFormat) -> int:
         async with self._locked() as (db, versions):
             if versions == [1]:
                 home = await db.fetchval(self._sql["home"])
                 await db.execute("SELECT set_config('search_path', $1, true)", home)
                 attached = [name for (name,) in await db.fetch(self._steps["attached"])]
-                problem = f"the PostgreSQL namespace {self._namespace!r} is still in format 1"
-                format_1.require_nothing_attached(problem, attached)
+                format_1.require_nothing_attached(older, attached)
                 await db.execute(self._steps["set_aside"])
                 await db.execute(source("postgres", "schema.sql", self._namespace))
                 await db.execute(self._steps["hand_over"])

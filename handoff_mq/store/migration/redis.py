@@ -4,6 +4,7 @@ from typing import Any
 
 from handoff_mq.records.rows import Row
 from handoff_mq.store.migration import format_1
+from handoff_mq.store.port import OlderFormat
 from handoff_mq.store.redis.client import Client
 from handoff_mq.store.redis.scripts import Argument, as_rows, change_arguments, key_prefix, script
 
@@ -22,7 +23,7 @@ class RedisMigration:
     async def heartbeats(self) -> list[Row]:
         return as_rows(await self._run("heartbeats", format_1.HEARTBEATS))
 
-    async def fence(self) -> int:
+    async def fence(self, older: OlderFormat) -> int:
         return int(await self._run("fence"))
 
     async def move(self) -> int:

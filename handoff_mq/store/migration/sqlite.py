@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from handoff_mq.records.rows import Row
 from handoff_mq.store.migration import format_1
+from handoff_mq.store.port import OlderFormat
 from handoff_mq.store.sources import named_queries
 from handoff_mq.store.sqlite.database import Database
 from handoff_mq.store.sqlite.tables import Execute, Tables, as_rows, run_script
@@ -20,7 +21,6 @@ class _Steps:
         self._tables = tables
         self._execute = execute
         self._sql = named_queries("migration", tables.namespace, "sqlite.sql")
-        self.problem = f"the SQLite namespace {tables.namespace!r} is still in format 1"
         self._is_fenced = bool(execute(self._sql["is_fenced"], ()).fetchall())
         self._is_untouched = not self._is_fenced and execute(self._sql["is_old"], ()).fetchall()
 
@@ -30,10 +30,10 @@ class _Steps:
         [(now,)] = self._execute(self._tables.sql["now"], ()).fetchall()
         return as_rows(self._execute(self._sql["heartbeats"], (format_1.HEARTBEATS, now)))
 
-    def fence(self) -> int:
+    def fence(self, older: OlderFormat) -> int:
         if self._is_untouched:
             attached = [name for (name,) in self._execute(self._sql["attached"], ()).fetchall()]
-            format_1.require_nothing_attached(self.problem, attached)
+            format_1.require_nothing_attached(older, attached)
             run_script(self._execute, self._sql["set_aside"])
             self._tables.create(self._execute)
         elif not self._is_fenced:
@@ -65,8 +65,8 @@ class SqliteMigration:
     async def heartbeats(self) -> list[Row]:
         return await self._run(_Steps.heartbeats)
 
-    async def fence(self) -> int:
-        return await self._run(_Steps.fence)
+    async def fence(self, older: OlderFormat) -> int:
+        return await self._run(lambda steps: steps.fence(older))
 
     async def move(self) -> int:
         return await self._run(_Steps.move)
@@ -78,15 +78,15 @@ class SqliteMigration:
         await self._database.close()
 
 
-def migrate_in_transaction(tables: Tables, execute: Execute) -> None:
+def migrate_in_transaction(tables: Tables, execute: Execute, older: OlderFormat) -> None:
     """All of it in an application's transaction, whose lock keeps our own connections out.
 
     That lock also keeps a worker from renewing its heartbeat, so any heartbeat counts as live.
     """
     untouched = _Steps(tables, execute)
     if heartbeats := untouched.heartbeats():
-        raise format_1.in_use(untouched.problem, heartbeats[0])
-    untouched.fence()
+        raise format_1.in_use(older, heartbeats[0])
+    untouched.fence(older)
     fenced = _Steps(tables, execute)
     while fenced.move():
         pass

@@ -28,8 +28,8 @@ MIGRATE = """
     make, convert, converted = migration._make, format_1.convert, itertools.count(1)
 
     def dying(step, only_if):
-        async def run():
-            value = await step()
+        async def run(*arguments):
+            value = await step(*arguments)
             if only_if(value):
                 note(step.__name__)
                 die()
