@@ -89,6 +89,7 @@ function steps.move()
     while position < #ARGV do
         local member = argument()
         local queue = redis.pcall('HGET', old_record(member), 'queue')
+        if type(queue) == 'table' and not string.find(queue.err, 'WRONGTYPE') then return queue end
         local is_unmoved = type(queue) == 'string'
         apply_change(is_unmoved)
         if is_unmoved then
