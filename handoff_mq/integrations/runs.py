@@ -118,10 +118,6 @@ class Run:
         self._counts[what] += 1
         return name
 
-    def start_again(self, what: str) -> None:
-        """The next `what` gets the name of the first, and so its record."""
-        del self._counts[what]
-
     def next_name(self, what: str) -> str:
         """The name that `name_for` will give next, without taking it."""
         again = f"#{count + 1}" if (count := self._counts[what]) else ""
