@@ -143,9 +143,11 @@ class Wait:
         is_overdue = self._is_for_a_handoff and ticks() - self._since > _PATIENCE_MS
         for step in self._around:
             step.waiting[self], gate = task, step.call.gate
-            may_lend = gate and gate.has_place and (gate.exclusive or "") > self._wanted
-            if gate and may_lend and not is_brief and self._only_waits(step, is_overdue):
-                gate.lend()
+            # A step that is not yet running may just have got the permit that it is to start with.
+            if gate and gate.has_place and step.is_running and not is_brief:
+                is_wanted = (gate.exclusive or "") <= self._wanted
+                if not is_wanted and self._only_waits(step, is_overdue):
+                    gate.lend()
         if self._slot and (make := self._slot.idleness):
             self._idleness = make()
             kinds = self._is_for_a_permit, self._is_for_a_handoff

@@ -75,6 +75,27 @@ async def test_concurrency_holds_across_workers_and_comes_back_after_errors_and_
     assert (results, counts["most"]) == ([0, 0, 1] * 10, 3)
 
 
+async def test_a_permit_that_comes_while_the_loop_is_held_up_stays_with_its_step(mq):
+    channel, limit, counts = mq.channel("c"), mq.limit("gpu", concurrency=1), Counter()
+    loop = asyncio.get_running_loop()
+
+    async def call():
+        counts["now"] += 1
+        counts["most"] = max(counts["most"], counts["now"])
+        await asyncio.sleep(0.2)
+        counts["now"] -= 1
+        loop.call_soon(loop.call_soon, time.sleep, 0.4)  # just after the permit is given back
+
+    @channel.consumer
+    async def handle(number, ctx):
+        await ctx.step("call", call, uses=limit)
+
+    sent = [await channel.send(number) for number in range(3)]
+    async with mq.running():
+        await asyncio.gather(*map(result, sent))
+    assert counts["most"] == 1
+
+
 async def test_a_long_wait_suspends_says_why_and_keeps_its_place(mq, store_url):
     limit = mq.limit("api", rate="2/h")
     channel, called = calling(mq, lambda state: limit if state >= 0 else None, concurrency=1)
