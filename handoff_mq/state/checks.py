@@ -4,8 +4,9 @@ import re
 import sys
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import repeat
 from typing import Annotated, Any, Literal, NotRequired, Required, get_args, get_origin
 
@@ -31,8 +32,9 @@ def anything(_value: Any) -> None:
     """The check for `Any`."""
 
 
-def check_for(hint: Any, packages: Packages) -> Check:
-    return _Compiler(packages, enum_values=False).compile(hint)
+def check_for(hint: Any, packages: Packages, *, validators: bool = False) -> Check:
+    """With `validators`, each `AfterValidator` outside a class runs too, and may only refuse."""
+    return _Compiler(packages, enum_values=False, validators=validators).compile(hint)
 
 
 @lru_cache(maxsize=4096)
@@ -68,8 +70,9 @@ class _Compiler:
     An instance of a class is checked by `isinstance` alone, because decoding checked its fields.
     """
 
-    def __init__(self, packages: Packages, *, enum_values: bool) -> None:
+    def __init__(self, packages: Packages, *, enum_values: bool, validators: bool = False) -> None:
         self._packages = packages
+        self._validators = validators
         self._enum_values = enum_values
         self._recursive: dict[Any, Check] = {}
 
@@ -106,7 +109,12 @@ class _Compiler:
         if any(type(item).__name__ == "SkipValidation" for item in metadata):
             return anything
         check, constraint = self.compile(inner), constraint_check(metadata)
-        return _both(check, constraint) if constraint else check
+        check = _both(check, constraint or anything)
+        after = [item for item in metadata if type(item).__name__ == "AfterValidator"]
+        if after and self._validators:
+            validate = validation_check(Annotated[(Any, *after)])
+            check = _both(check, lambda value: validate(deepcopy(value)))
+        return check
 
     def _instance(self, cls: type, arguments: tuple[Any, ...]) -> Check:
         if issubclass(cls, Enum) and self._enum_values:
@@ -311,11 +319,17 @@ def constraint_check(metadata: Iterable[Any]) -> Check | None:
     Floats get a validator of their own, because only pydantic's float validator allows for rounding
     in `multiple_of`.
     """
-    limits = list(_limits(metadata))
-    if not limits:
+    if not (found := list(limits_in(metadata))):
         return None
-    checks = {t: validation_check(Annotated[(t, *limits)], skip_none=True) for t in (Any, float)}
-    return lambda value: checks[float if type(value) is float else Any](value)
+    from pydantic import Field
+
+    limits = [Field(**one) if isinstance(one, dict) else one for one in found]
+
+    @cache  # made at first use, since a float's validator refuses a bound such as a date
+    def check_as(cls: Any) -> Check:
+        return validation_check(Annotated[(cls, *limits)], skip_none=True)
+
+    return lambda value: check_as(float if type(value) is float else Any)(value)
 
 
 def validation_check(hint: Any, *, skip_none: bool = False) -> Check:
@@ -337,17 +351,16 @@ def validation_check(hint: Any, *, skip_none: bool = False) -> Check:
     return check
 
 
-def _limits(metadata: Iterable[Any]) -> Iterator[Any]:
+def limits_in(metadata: Iterable[Any]) -> Iterator[Any]:
+    """Each constraint in an `Annotated`: a predicate, or a dict of `Field`'s arguments."""
     for item in metadata:
         package = type(item).__module__.partition(".")[0]
         if package not in ("pydantic", "annotated_types"):
             continue
-        from pydantic import Field
-
         # Pydantic matches a pattern before it changes the case, so the result need not match.
         recases = getattr(item, "to_upper", None) or getattr(item, "to_lower", None)
         if type(item).__name__ == "FieldInfo":
-            yield from _limits(item.metadata)
+            yield from limits_in(item.metadata)
         elif type(item).__name__ in ("Predicate", "Not"):
             yield item
         elif found := {
@@ -355,4 +368,4 @@ def _limits(metadata: Iterable[Any]) -> Iterator[Any]:
             for name in _LIMITS + _NUMBER_FORMATS
             if getattr(item, name, None) is not None and not (name == "pattern" and recases)
         }:
-            yield Field(**found)
+            yield found

@@ -6,6 +6,8 @@ import operator
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from enum import Enum
 from functools import cached_property, reduce
 from types import NoneType, UnionType
@@ -15,6 +17,7 @@ from handoff_mq.errors import SerializationError, TooLarge
 from handoff_mq.records.names import printable
 from handoff_mq.records.status import Reason, Refused, TooNew
 from handoff_mq.state.allowlist import AllowList
+from handoff_mq.state.checks import check_for, limits_in
 from handoff_mq.state.class_names import in_module, name_of
 from handoff_mq.state.decoder import parse
 from handoff_mq.state.faults import Fault
@@ -25,7 +28,8 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 _ANY_SIZE = 2**31
-_UNION, _LITERAL, _ELLIPSIS = "union", "literal", "..."
+_UNION, _LITERAL, _LIMITED, _ELLIPSIS = "union", "literal", "limited", "..."
+_BOUNDS = (bool, int, float, str, Decimal, date, datetime, time, timedelta)
 
 Upgrade = Callable[[Any, Any], Any]
 """Takes an annotation, and JSON data that older code would have read as that."""
@@ -84,10 +88,14 @@ class SignalType:
 
     def _from_code(self, data: bytes) -> Any:
         try:
-            return self.schema.decode(data, self.schema.version)
+            value = self.schema.decode(data, self.schema.version)
         except Refused:
             if not is_json_shaped(value := tree_of(data)):
                 raise
+        else:
+            # A class's validators ran when the instance was made. Nobody has run the wait's own.
+            check_for(self.schema.hint, self._allowed.packages, validators=True)(value)
+            return value
         # The schema is stricter than pydantic, which would take "no" for False.
         if problem := violation(self.json_schema, value):
             raise Refused(Reason.SCHEMA_MISMATCH, problem)
@@ -118,17 +126,42 @@ class SignalType:
 
 
 def _path_of(hint: Any) -> Any:
-    """Describes a type without its constraints, so the result may be wider but never narrower."""
+    """Describes a type without its functions, so the result may be wider but never narrower."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is None:
         return name_of(hint) if isinstance(hint, type) else _ELLIPSIS if hint is ... else ""
     if origin is Annotated:
-        may_convert = any(hasattr(note, "__get_pydantic_core_schema__") for note in arguments[1:])
-        return "" if may_convert else _path_of(arguments[0])
+        return _path_of_annotated(*arguments)
     if origin is Literal:
         return [_LITERAL, *map(_path_of_choice, arguments)]
     head = _UNION if origin in (Union, UnionType) else _path_of(origin)
     return [head, *map(_path_of, arguments)]
+
+
+def _path_of_annotated(inner: Any, *notes: Any) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    if any(hasattr(note, "__get_pydantic_core_schema__") for note in notes):
+        return ""  # it may convert a value of another type
+    found = [pair for one in limits_in(notes) if isinstance(one, dict) for pair in one.items()]
+    limits = [
+        [name, name_of(type(bound)), to_jsonable_python(bound)]
+        for name, bound in found
+        if type(bound) in _BOUNDS
+    ]
+    return [_LIMITED, _path_of(inner), *limits] if limits else _path_of(inner)
+
+
+def _find_limited(inner: Any, *limits: Any) -> Any:
+    from pydantic import Field, TypeAdapter
+
+    fields = [
+        Field(**{name: TypeAdapter(cls).validate_python(bound)})
+        for name, path, bound in limits
+        if (cls := find_type(path)) in _BOUNDS
+    ]
+    hint = find_type(inner)
+    return Annotated[(hint, *fields)] if hint and fields else hint
 
 
 def _path_of_choice(choice: Any) -> list[Any]:
@@ -152,6 +185,8 @@ def find_type(path: Any) -> Any:
         modules, _, qualname = path.partition(":")
         return next(filter(None, (in_module(one, qualname) for one in modules.split("|"))), None)
     head, *rest = path
+    if head == _LIMITED:
+        return _find_limited(*rest)
     if head == _LITERAL:
         try:
             return Literal[tuple(_find_choice(*choice) for choice in rest)]

@@ -5,14 +5,15 @@ import sys
 import textwrap
 import types
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from datetime import date, timedelta
+from typing import Annotated, Any, Literal, TypedDict
 
 import attrs
 import msgspec
 import numpy as np
 import pandas as pd
 import pytest
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, Field, create_model
 
 from handoff_mq import SchemaError, SerializationError, TooLarge
 from handoff_mq.records.status import Refused
@@ -361,3 +362,11 @@ def test_a_large_shared_value_arrives_as_copies_and_still_counts_its_depth():
         deep = [deep]
     with pytest.raises(SerializationError, match="100 levels"):
         encode([shared, deep])
+
+
+@pytest.mark.parametrize("bound", [date(2030, 1, 2), timedelta(days=1)])
+def test_a_limit_may_be_a_date_or_a_duration(bound):
+    hint = Annotated[type(bound), Field(ge=bound)]
+    assert cross(bound, hint) == bound
+    with pytest.raises(SchemaError, match="greater than or equal"):
+        encode(bound - timedelta(days=1), hint)

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt
 
 from handoff_mq import ConfigError, SchemaError
 from tests.shared.console.test_console_truth import visit, waiting_for
@@ -47,6 +47,10 @@ def tomorrow(value):
         (Annotated[tuple[int, ...], Field(min_length=1)], ("a",), (1,)),
         (Annotated[date, "due"], "soon", "2030-01-02"),
         (Annotated[date, BeforeValidator(tomorrow)], 5, "tomorrow"),
+        (Annotated[Decimal, Field(gt=0, le=Decimal("9.5"))], Decimal("9.51"), Decimal("9.5")),
+        (Annotated[Decimal, Field(multiple_of=Decimal("0.01"))], Decimal("0.071"), Decimal("0.07")),
+        (Annotated[tuple[int, ...], Field(min_length=2)] | None, (1,), (1, 2)),
+        (list[Annotated[date, Field(ge=date(2030, 1, 2))]], [date(2030, 1, 1)], [date(2030, 1, 2)]),
     ],
 )
 async def test_a_misfit_for_a_literal_or_annotated_wait_raises(mq, hint, misfit, fit):
@@ -56,6 +60,29 @@ async def test_a_misfit_for_a_literal_or_annotated_wait_raises(mq, hint, misfit,
     assert await handoff.signal("approval", fit)
     await mq.drain()
     assert (await handoff.status()).execution == "completed"
+
+
+def even(number):
+    if number % 2:
+        raise ValueError("it is odd")
+    return number
+
+
+@pytest.mark.parametrize(
+    ("hint", "misfit", "fit"),
+    [
+        (Annotated[int, AfterValidator(even)], 3, 4),
+        (tuple[Annotated[Decimal, AfterValidator(even)], ...], (Decimal(3),), (Decimal(4),)),
+    ],
+)
+async def test_a_waits_own_validator_sets_aside_a_value_from_code(mq, hint, misfit, fit):
+    handoff = await waiting_for(mq, hint)
+    await handoff.signal("approval", misfit)
+    await mq.drain()
+    assert "it is odd" in str(await mq.admin.show(handoff.id))
+    assert await handoff.signal("approval", fit)
+    await mq.drain()
+    assert await result(handoff) == repr(fit)
 
 
 @pytest.mark.parametrize("is_typed_in", [False, True])
