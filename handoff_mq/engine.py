@@ -36,7 +36,7 @@ from handoff_mq.store.counters import Counters
 from handoff_mq.store.leases import LeaseKeeper
 from handoff_mq.store.lifeline import Detour, Lifeline
 from handoff_mq.store.patience import Pulse
-from handoff_mq.store.port import OlderFormat, Store, require_durable
+from handoff_mq.store.port import OlderFormat, Store
 from handoff_mq.store.repository import Repository
 from handoff_mq.store.sqlite.database import leave_files_whole
 from handoff_mq.telemetry.tracing import Tracer
@@ -59,7 +59,7 @@ class Engine:
         self.registry = Registry()
         self.clock = Clock()
         self.inspected = False
-        """Whether the store's own settings have been found sound."""
+        """Whether this process has looked at the store's schema and keys."""
         self.creates_store = True
         """False in a command that only inspects or steers, for which no store is a mistake."""
         self.make_transport: Callable[[Settings, Receive], Transport] = make_transport
@@ -159,7 +159,6 @@ class Engine:
             if not (self.creates_store or await store.exists()):
                 raise _no_store(settings)
             findings = [] if self.inspected else await store.inspect()
-            require_durable(findings, allow_data_loss=settings.allow_data_loss)
             try:
                 await store.open()
             except OlderFormat as older:

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 from redis import from_url
 
-from handoff_mq import ConfigError
+from handoff_mq import ConfigError, StoreUnavailable
 from integration import servers
 from integration.conftest import require
 from integration.servers.process import Server
@@ -66,6 +66,38 @@ async def test_a_redis_that_is_loading_its_file_is_waited_for(make_mq):
         mq = make_mq(store=server.url)
         assert (await (await mq.channel("c").send(1)).status()).delivery == "pending"
         await starting
+        await mq.close()
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgres"])
+async def test_a_server_that_comes_back_lossy_is_an_outage_until_it_is_mended(make_mq, kind):
+    def come_back(is_sound):
+        if kind == "redis":
+            redis(server.url, "CONFIG", "SET", "appendfsync", "always" if is_sound else "no")
+            return redis(server.url, "CLIENT", "KILL", "TYPE", "normal")
+        sql(server.url, f"ALTER SYSTEM SET fsync = {is_sound}")
+        server.kill()
+        return server.start()
+
+    with require(servers.Redis if kind == "redis" else servers.Postgres) as server:
+        mq, begun, go_on = make_mq(store=server.url), asyncio.Event(), asyncio.Event()
+        channel = mq.channel("c")
+
+        @channel.consumer(max_attempts=1)
+        async def handle(state, ctx):
+            begun.set()
+            await go_on.wait()
+            return await ctx.step("double", lambda: 2 * state)
+
+        async with mq.running():
+            handoff = await channel.send(1)
+            await begun.wait()
+            await asyncio.to_thread(come_back, False)
+            go_on.set()
+            with pytest.raises(StoreUnavailable, match=r"power cut.*allow_data_loss=True"):
+                await channel.send(2)
+            await asyncio.to_thread(come_back, True)
+            assert await result(handoff) == 2
         await mq.close()
 
 

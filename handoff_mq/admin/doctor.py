@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
@@ -85,7 +85,7 @@ class _Doctor:
             problem = f"there is no file {settings.sqlite_path} yet, and this user {can} create it"
             return [Check("store", False, problem, "correct --store, or run handoff-mq migrate")]
         # Not by the repository, whose first call creates or migrates the store.
-        store = make_store(settings)
+        store = make_store(replace(settings, allow_data_loss=True))
         try:
             is_there = await store.exists()
             other_format = await _guarded("store", partial(_open, store)) if is_there else []

@@ -16,7 +16,6 @@ from handoff_mq.cli.dlq import Channel, print_letters
 from handoff_mq.cli.options import GROUP, Json, Target, with_groups
 from handoff_mq.cli.output import note, out, print_json, table, text
 from handoff_mq.concurrency.clock import BEAT
-from handoff_mq.mq import engine_of
 from handoff_mq.records.durations import describe
 
 app = typer.Typer()
@@ -153,7 +152,6 @@ def unknown(channel: Channel = None, as_json: Json = False, target: Target = GRO
 def doctor(as_json: Json = False, target: Target = GROUP) -> None:
     """Check the store, the broker and the transit, and say how to fix what is wrong."""
     mq = target.mq()
-    engine_of(mq).inspected = True  # a fault is reported below, and must not end the checks
     checks = options.run(mq, mq.admin.doctor)
     if as_json:
         print_json(checks)

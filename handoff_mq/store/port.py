@@ -155,7 +155,7 @@ class Store(Protocol):
         """Pass on announcements until cancelled. Returns at once where there can be none."""
 
     async def inspect(self) -> list[Finding]:
-        """What is wrong with the server's settings. Each process looks before it writes."""
+        """What is wrong with the server's settings."""
 
     async def examine(self) -> list[Finding]:
         """What else `doctor` should say. It creates nothing."""
@@ -177,14 +177,23 @@ def _risks(findings: Sequence[Finding]) -> list[Finding]:
     return [one for one in findings if one.is_fault and one.subject == "durability"]
 
 
-def require_durable(findings: Sequence[Finding], *, allow_data_loss: bool) -> None:
-    """Refuse a server that is known to lose acknowledged writes."""
-    if is_refused(findings, allow_data_loss=allow_data_loss):
-        risks = ". ".join(f"{fault.problem}; {fault.fix}" for fault in _risks(findings))
-        raise ConfigError(
-            f"{risks}. To accept the loss instead, pass allow_data_loss=True "
-            "or set HANDOFF_MQ_ALLOW_DATA_LOSS=true"
-        )
+class Durability:
+    """Judges the server behind each new connection, since a restart or failover can change it."""
+
+    def __init__(self) -> None:
+        self._was_sound = False
+
+    def require(self, findings: Sequence[Finding]) -> None:
+        """Refuses a server that is known to lose acknowledged writes.
+
+        If an earlier one was sound, this is an outage, so that running work waits and is not lost.
+        """
+        if risks := ". ".join(f"{fault.problem}; {fault.fix}" for fault in _risks(findings)):
+            raise (StoreUnavailable if self._was_sound else ConfigError)(
+                f"{risks}. To accept the loss instead, pass allow_data_loss=True "
+                "or set HANDOFF_MQ_ALLOW_DATA_LOSS=true"
+            )
+        self._was_sound = True
 
 
 def check_versions(found: Collection[int], where: str) -> None:

@@ -21,9 +21,9 @@ from handoff_mq.outbox.transactions import refusals
 from handoff_mq.outbox.transactions.joined import Joined
 from handoff_mq.records import stored
 from handoff_mq.records.rows import ABSENT, Change, PartKey, Row
-from handoff_mq.store.port import OlderFormat, check_versions, require_durable
+from handoff_mq.store.port import Durability, OlderFormat, check_versions
 from handoff_mq.store.postgres.arguments import array, write_arguments
-from handoff_mq.store.postgres.homes import chosen_schemas, durability
+from handoff_mq.store.postgres.homes import FSYNC, chosen_schemas, durability
 from handoff_mq.store.postgres.urls import parse
 from handoff_mq.store.sources import named_queries, source
 
@@ -48,8 +48,9 @@ async def find_home(own: OwnStore, driver: Any, fetch: Fetch) -> Home:
     [(has_our_role, has_our_path)] = await fetch(sql["has_default_session"], ())
     if not has_our_role:
         return await _ask_the_store(own, fetch)
-    [(fsync,)] = await fetch(sql["fsync"], ())
-    require_durable(durability(fsync), allow_data_loss=own.settings.allow_data_loss)
+    if not own.settings.allow_data_loss:
+        [(fsync,)] = await fetch(FSYNC, ())
+        Durability().require(durability(fsync))
 
     homes = {bare: Home(quoted, done) for quoted, bare, done in await fetch(sql["homes"], ())}
     chosen = chosen_schemas(url)

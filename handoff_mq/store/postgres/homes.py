@@ -6,6 +6,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from handoff_mq.store.port import Finding
 
+FSYNC = "SELECT current_setting('fsync')"
+
 
 def chosen_schemas(url: str) -> list[str]:
     """The schemas that the URL itself names, leaving out the role's own search path."""

@@ -18,7 +18,8 @@ from handoff_mq.concurrency.retries import Overrun
 from handoff_mq.concurrency.tasks import cancellable
 from handoff_mq.errors import ConfigError, HandoffError, RowLocked, StoreUnavailable
 from handoff_mq.store.connections import Connections, Driver
-from handoff_mq.store.port import ReadOnly
+from handoff_mq.store.port import Durability, ReadOnly
+from handoff_mq.store.postgres.homes import FSYNC, durability
 
 try:
     import asyncpg
@@ -124,7 +125,8 @@ def _outage(address: PostgresUrl, error: Exception) -> StoreUnavailable:
 class PostgresPool:
     """One event loop's connections to PostgreSQL, all of them to a server that can write."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, judge: Durability | None = None) -> None:
+        self._durability = judge
         self._address = urls.parse(url)
         self.is_pooled = self._address.is_pooled
         """Whether the URL leads to a pooler, where nothing outlasts a transaction."""
@@ -201,6 +203,8 @@ class PostgresPool:
                     self._set_socket_options(connection)
                     if await self._is_read_only(connection):
                         raise read_only(self._address)
+                    if self._durability:
+                        self._durability.require(durability(await connection.fetchval(FSYNC)))
                     on_failure.pop_all()
                 return connection
         except HandoffError:

@@ -293,8 +293,6 @@ ORDER BY number
 -- A notifying commit holds a lock that the whole server shares, so it must not wait for the disk.
 SELECT set_config('synchronous_commit', 'off', true), pg_notify('{namespace}_wake', $1)
 
--- name: fsync
-SELECT current_setting('fsync')
 
 -- name: destroy
 DROP FUNCTION IF EXISTS "{namespace}_write";

@@ -7,7 +7,16 @@ from typing import Any
 from handoff_mq.errors import ConfigError, StoreUnavailable
 from handoff_mq.records.queues import Phase
 from handoff_mq.records.rows import NO_PARTS, Change, Row, rows_of
-from handoff_mq.store.port import Finding, Heads, Held, Label, RowKey, Take, check_versions
+from handoff_mq.store.port import (
+    Durability,
+    Finding,
+    Heads,
+    Held,
+    Label,
+    RowKey,
+    Take,
+    check_versions,
+)
 from handoff_mq.store.postgres.arguments import (
     array,
     plain_arguments,
@@ -16,7 +25,7 @@ from handoff_mq.store.postgres.arguments import (
     write_arguments,
 )
 from handoff_mq.store.postgres.bookmarks import START, Bookmarks, SnapshotWatch, old_snapshots
-from handoff_mq.store.postgres.homes import SchemaChecks, durability
+from handoff_mq.store.postgres.homes import FSYNC, SchemaChecks, durability
 from handoff_mq.store.postgres.pool import LOCK_WAIT, PostgresPool, UniqueViolationError
 from handoff_mq.store.sources import named_queries, source
 
@@ -28,9 +37,9 @@ class PostgresStore:
 
     idle_poll = 1.0
 
-    def __init__(self, url: str, namespace: str) -> None:
+    def __init__(self, url: str, namespace: str, judge: Durability | None = None) -> None:
         self._namespace = namespace
-        self._pool = PostgresPool(url)
+        self._pool = PostgresPool(url, judge)
         self._sql = named_queries("postgres", namespace)
         self._schema = SchemaChecks(url, namespace, self._sql)
         self._snapshots = SnapshotWatch()
@@ -205,8 +214,8 @@ class PostgresStore:
         await self._pool.use_spare(listen_on)
 
     async def inspect(self) -> list[Finding]:
-        findings = durability(await self._value("fsync"))
         async with self._pool.connection() as db:
+            findings = durability(await db.fetchval(FSYNC))
             other_store = await self._schema.find_other_store(db)
         return [other_store, *findings] if other_store else findings
 

@@ -1,7 +1,7 @@
 """A Redis client that never repeats a command by itself, and its errors in our terms."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, cast
@@ -30,6 +30,9 @@ _MOST_ARGUMENTS = 12_000
 _SLICE = 300
 _BINARY = frozenset({bytes, bytearray, memoryview})
 
+Vet = Callable[[Redis], Awaitable[None]]
+"""Is given a client of each new connection alone, and may refuse it by raising."""
+
 
 class _ScriptWrites(AbstractConnection):
     """Frames a script's many arguments at once, where redis-py would copy its buffer for each.
@@ -56,6 +59,8 @@ class _Pooled(AbstractConnection):
     """Adds the ways in which our pool checks and ends a connection without awaiting anything."""
 
     _should_reconnect = False  # redis-py has its own from version 7
+    vetted: object = None
+    """The stream that was open when its server was last found fit."""
 
     def is_usable(self) -> bool:
         return not (self._reader is None or self._reader.at_eof() or self._should_reconnect)
@@ -79,7 +84,8 @@ class ClientPool(ConnectionPool):
     tried_tls: bool | None
     """Whether the URL asks for TLS, until a connection shows that the server agrees."""
 
-    def manage(self, url: str, target: RedisUrl) -> None:
+    def manage(self, url: str, target: RedisUrl, vet: Vet | None) -> None:
+        self._vet = vet
         self._primary = target.sentinels and Primary(target.sentinels, target.shown, self.cut)
         is_socket = "path" in target.options
         self.tried_tls = None if is_socket else issubclass(self.connection_class, SSLConnection)
@@ -98,7 +104,15 @@ class ClientPool(ConnectionPool):
         async with asyncio.timeout(_WAIT_SECONDS):
             connection = await self.connections.take()
         try:
-            await self.ensure_connection(connection)
+            await self.ensure_connection(connection)  # which may connect it anew
+            if self._vet and connection.vetted is not connection._reader:
+                alone = Redis(connection_pool=self)
+                alone.connection = connection
+                try:
+                    await self._vet(alone)
+                finally:
+                    alone.connection = None
+                connection.vetted = connection._reader
         except BaseException:
             connection.abort()
             self.connections.give_back(connection)
@@ -130,7 +144,7 @@ class ClientPool(ConnectionPool):
 class Client:
     """One event loop's client of a Redis. Use `redis` only through `call` or in `translated`."""
 
-    def __init__(self, url: str, name: str = "Redis") -> None:
+    def __init__(self, url: str, name: str = "Redis", vet: Vet | None = None) -> None:
         target = read_url(url)
         self.name = f"{name} at {target.shown}"
         try:
@@ -143,7 +157,7 @@ class Client:
         except (OSError, ValueError) as error:
             given = ", ".join(name for name in target.options if name.startswith("ssl_"))
             raise ConfigError(f"{target.shown}: cannot set up TLS from {given}: {error}") from None
-        self.pool.manage(url, target)
+        self.pool.manage(url, target, vet)
         self.redis = Redis.from_pool(self.pool)
 
     async def call(self, command: Awaitable[Any]) -> Any:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from redis.asyncio import Redis
+
 from handoff_mq.errors import HandoffError, StoreUnavailable
 from handoff_mq.store.port import Finding
 from handoff_mq.store.redis.client import Client
@@ -17,9 +19,9 @@ _NEARLY_FULL = 0.9
 _MAKE_ROOM = "raise maxmemory, run more workers, or prune finished work"
 
 
-async def durability(client: Client) -> list[Finding]:
+async def durability(client: Client, redis: Redis) -> list[Finding]:
     """What INFO or CONFIG shows. A setting that both hide is no fault."""
-    info, config = await _info(client) or {}, await _config(client)
+    info, config = await _info(client, redis) or {}, await _config(client, redis)
     if info.get("loading"):  # until it has read its append-only file, it says that it has none
         raise StoreUnavailable("Redis is still loading its data")
     has_log = {1: "yes", 0: "no"}.get(info.get("aof_enabled", -1), config.get("appendonly"))
@@ -56,7 +58,7 @@ async def memory(client: Client) -> list[Finding]:
     except Full:
         problem = "Redis is full: it has reached maxmemory, and refuses new sends"
         return [Finding(problem, _MAKE_ROOM, "memory")]
-    if (info := await _info(client)) is None:
+    if (info := await _info(client, client.redis)) is None:
         problem = "Redis is not full; cannot tell how much room is left, because INFO is denied"
         return [Finding(problem, "", "memory", is_fault=False)]
     if (most := info.get("maxmemory")) and (share := info["used_memory"] / most) >= _NEARLY_FULL:
@@ -65,16 +67,16 @@ async def memory(client: Client) -> list[Finding]:
     return []
 
 
-async def _info(client: Client) -> dict[str, Any] | None:
+async def _info(client: Client, redis: Redis) -> dict[str, Any] | None:
     try:
-        return dict(await client.call(client.redis.info()))
+        return dict(await client.call(redis.info()))
     except Denied:
         return None
 
 
-async def _config(client: Client) -> dict[str, Any]:
+async def _config(client: Client, redis: Redis) -> dict[str, Any]:
     try:
-        return dict(await client.call(client.redis.config_get(*_DURABILITY_SETTINGS)))
+        return dict(await client.call(redis.config_get(*_DURABILITY_SETTINGS)))
     except StoreUnavailable:
         raise
     except HandoffError:

@@ -5,11 +5,14 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from redis.asyncio import Redis
+
 from handoff_mq.errors import ConfigError, RowLocked
 from handoff_mq.records.names import new_id
 from handoff_mq.records.rows import ABSENT, Change, Row
 from handoff_mq.store.port import (
     SCHEMA_VERSION,
+    Durability,
     Finding,
     Heads,
     Held,
@@ -41,10 +44,14 @@ class RedisStore:
 
     idle_poll, busy_poll = 1.0, 0.1
 
-    def __init__(self, url: str, namespace: str) -> None:
+    def __init__(self, url: str, namespace: str, durability: Durability | None = None) -> None:
+        async def vet(alone: Redis) -> None:
+            if durability:
+                durability.require(await health.durability(self._client, alone))
+
         self._namespace = namespace
         self._prefix = key_prefix(namespace)
-        self._client = Client(url)
+        self._client = Client(url, vet=vet)
         self._redis = self._client.redis
         self._may_announce = True
         self._scripts = {name: self._redis.register_script(script(name)) for name in _SCRIPTS}
@@ -183,7 +190,7 @@ class RedisStore:
             await asyncio.Event().wait()
 
     async def inspect(self) -> list[Finding]:
-        return await health.durability(self._client)
+        return await health.durability(self._client, self._redis)
 
     async def examine(self) -> list[Finding]:
         return await health.memory(self._client)
