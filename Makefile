@@ -70,6 +70,8 @@ bench: .venv/has-tools .venv-peers/has-peers
 	$(BIN)/python -m benchmarks.compare --chart docs/performance.svg
 	$(BIN)/python -m benchmarks.counts
 	$(BIN)/python -m benchmarks.chains
+	$(BIN)/python -m benchmarks.agents
+	$(BIN)/python -m benchmarks.long_runs
 	$(BIN)/python -m benchmarks.waiters
 	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.turns
