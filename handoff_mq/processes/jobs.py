@@ -78,6 +78,7 @@ class Jobs:
         yield Rescuer(self._engine.leases, leased, lambda name: worker.runners[name].policy).run
         yield worker.announce
         yield worker.heed_pauses
+        yield worker.lingerers.run
         yield from (intake.run for intake in worker.intakes.values())
         yield from (scheduler.run for scheduler in self.schedulers)
 

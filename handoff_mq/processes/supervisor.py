@@ -83,6 +83,7 @@ class Supervisor:
 
         The relay goes on through the grace period, for what the last handlers send.
         """
+        self.worker.lingerers.close()
         try:
             await cancel(self._taking)
             await self._heartbeat.withdraw()
@@ -150,6 +151,7 @@ class Supervisor:
     async def until_drained(self) -> Survey:
         """Waits until nothing is left to do, and returns the queues as they stood then."""
         looks: list[Survey] = []
+        self.worker.lingerers.close()
 
         async def drained() -> None:
             pauses = poll_pauses(GLANCE)

@@ -19,6 +19,7 @@ from handoff_mq.remote.transit.port import Transit
 from handoff_mq.schedules.scheduler import Scheduler
 from handoff_mq.store.presence import Offer, Running
 from handoff_mq.store.watcher import Watcher
+from handoff_mq.waits.lingering import Lingerers
 from handoff_mq.worker.admission import Admission
 from handoff_mq.worker.dispatcher import Dispatcher
 from handoff_mq.worker.executor import Executor
@@ -52,14 +53,15 @@ def make_schedulers(engine: Engine) -> list[Scheduler]:
     return [Scheduler(spec, specs, engine.outbox, engine.leases, engine.observer) for spec in specs]
 
 
-def _make_runner(engine: Engine, spec: ConsumerSpec | SinkSpec) -> Runner:
+def _make_runner(engine: Engine, spec: ConsumerSpec | SinkSpec, lingerers: Lingerers) -> Runner:
     registry, limit = engine.registry, engine.settings.max_message_bytes
     shim = partial(Shim, spec.route, engine.repository(), engine.payloads, limit)
     if isinstance(spec, SinkSpec):
         return SinkRunner(spec, registry, shim(), engine.leases)
     checks = shim(registry.refreshers.get(spec.route.name), spec.falls_back)
     return HandlerRunner(
-        spec, registry, checks, engine.outbox, engine.leases, engine.observer, engine.unreachable_at
+        *(spec, registry, checks, engine.outbox, engine.leases, engine.observer),
+        *(engine.unreachable_at, lingerers),
     )
 
 
@@ -80,7 +82,8 @@ class Worker:
         specs = handlers | engine.registry.sinks
         self._engine = engine
         self._watcher = watcher
-        self.runners = {name: _make_runner(engine, spec) for name, spec in specs.items()}
+        self.lingerers = Lingerers(repository, watcher, self._has_room_to_linger)
+        self.runners = {n: _make_runner(engine, spec, self.lingerers) for n, spec in specs.items()}
         self.heartbeat = Heartbeat(
             engine.repository, self._offers, self._hindrances, self._longest_running, self._paused
         )
@@ -131,6 +134,9 @@ class Worker:
         while True:
             await pauses.changed(since=list(pauses.heads))
             self.reconsider()
+
+    def _has_room_to_linger(self, channel: str) -> bool:
+        return not (self.admission.is_paused(channel) or self.admission.slots.memory.line)
 
     def _paused(self) -> list[str]:
         return [queue.channel for queue in self.admission.pauses.heads.copy()]

@@ -8,17 +8,19 @@ approval answers. So in doubt the handler stays in memory, and only lends its sl
 import asyncio
 import logging
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from handoff_mq.concurrency import branches, timeouts
 from handoff_mq.concurrency.clock import ticks
 from handoff_mq.concurrency.lineage import Trunk
 from handoff_mq.concurrency.settling import settle
+from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.steps.call_queue import Tasks
 from handoff_mq.steps.open_steps import OpenStep, OpenSteps
 from handoff_mq.steps.progress import Interruption, Progress
-from handoff_mq.waits.rules.awaited import Awaited
+from handoff_mq.waits.lingering import Lingerers, worth_ms
+from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 
 log = logging.getLogger("handoff_mq")
 
@@ -28,6 +30,9 @@ _WARN_AFTER_MS = 60_000
 class Host(Protocol):
     """The worker's side of a running handler."""
 
+    lingerers: Lingerers | None
+    """None if the handler must not linger."""
+
     def suspend(self) -> None:
         """From any thread: stop the handler, and record it as suspended."""
 
@@ -35,6 +40,9 @@ class Host(Protocol):
         """From any thread: have its `timeout` stand still."""
 
     def resume_timer(self) -> None: ...
+
+    def renew_timer(self) -> None:
+        """From any thread: give it its whole `timeout` again, as a wake would."""
 
 
 @dataclass(eq=False)
@@ -47,6 +55,8 @@ class Waiter:
     """None where the handler's other branches cannot be seen, as in an application's thread."""
     is_idle: bool = False
     """It has looked, found nothing, and stayed in memory for as long as is worth it."""
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    """Cuts short its pause between two looks."""
 
 
 class Suspension:
@@ -64,6 +74,7 @@ class Suspension:
         self._waiters: tuple[Waiter, ...] = ()
         self._lock = threading.Lock()
         self._stuck_since: float | None = None
+        self._lingers_since: float | None = None
 
     @property
     def count(self) -> int:
@@ -77,7 +88,9 @@ class Suspension:
         with self._lock:
             at = self._waiters.index(waiter)
             self._waiters = self._waiters[:at] + self._waiters[at + 1 :]
-        self._stuck_since = None
+        if self._lingers_since and self._host and self._host.lingerers:
+            self._host.lingerers.leave(self._progress.lease.record)
+        self._stuck_since = self._lingers_since = None
 
     async def consider(self, waiter: Waiter) -> bool:
         """Suspends the handler if it can, and returns whether it did.
@@ -95,6 +108,8 @@ class Suspension:
             return False
         if any(timeout.deadline is None or timeout.is_due for timeout in around):
             return False  # only one that is recorded with a wait outlasts a suspension
+        if self._lingers(self._host):
+            return False
 
         def has_only_these(steps: set[OpenStep]) -> bool:
             return len(steps) == len(waiters) and waiters == self._waiters
@@ -106,6 +121,22 @@ class Suspension:
         self._progress.interruption = Interruption.SUSPENDED
         self._host.suspend()
         return True
+
+    def _lingers(self, host: Host) -> bool:
+        """Whether the handler, which could be suspended now, stays for a signal instead."""
+        execution = self._progress.lease.record
+        if not host.lingerers or any(w.awaited.kind != WaitKind.SIGNAL for w in self._waiters):
+            return False
+        self._lingers_since = since = self._lingers_since or ticks()
+        worth = worth_ms(execution, execution.position - self._progress.checkpoint_position)
+        if lingers := ticks() - since < worth and host.lingerers.admit(execution, self._wake):
+            host.renew_timer()
+        return lingers
+
+    def _wake(self) -> None:
+        for waiter in self._waiters:
+            if waiter.task:
+                call_soon(waiter.task.get_loop(), waiter.news.set)
 
     def _is_still(self, visible: Tasks) -> bool:
         waiters = self._waiters

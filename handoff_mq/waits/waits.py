@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from handoff_mq.concurrency.clock import GRACE, ticks
 from handoff_mq.concurrency.retries import HANDLER
-from handoff_mq.concurrency.tasks import poll_pauses
+from handoff_mq.concurrency.tasks import poll_pauses, wait_for
 from handoff_mq.outbox.access import Direct, Insert
 from handoff_mq.outbox.writer import Outbox
 from handoff_mq.records.records import Record
@@ -233,7 +233,7 @@ class Waits:
             if self._is_all_that_runs():
                 loan.lend(look.wanted)
             loan.notice()
-            await asyncio.sleep(self._pause(look.awaited, next(pauses), idle_from))
+            await wait_for(waiter.news, self._pause(look.awaited, next(pauses), idle_from))
         return look
 
     def _pause(self, awaited: Awaited, longest: float, idle_from: float) -> float:

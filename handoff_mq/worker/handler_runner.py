@@ -33,6 +33,7 @@ from handoff_mq.store.leases import Lease, LeaseKeeper
 from handoff_mq.telemetry import tracing
 from handoff_mq.telemetry.metrics import Count, Timing
 from handoff_mq.waits.lending import current_slot
+from handoff_mq.waits.lingering import Lingerers
 from handoff_mq.worker import outcomes
 from handoff_mq.worker.functions import Function
 from handoff_mq.worker.shim import Shim
@@ -59,6 +60,7 @@ class HandlerRunner:
         leases: LeaseKeeper,
         observer: Observer,
         unreachable_at: Callable[[], float],
+        lingerers: Lingerers,
     ) -> None:
         """`unreachable_at` says when the store last failed to answer on any loop, in `ticks`."""
         self.name = spec.route.name
@@ -78,6 +80,8 @@ class HandlerRunner:
         self.access = Direct(self.repository, ENDLESS)
         self.observer = observer
         self.unreachable_at = unreachable_at
+        # A suspension closes resources, which may commit a session or free a connection.
+        self.lingerers = None if self.function.has_resources else lingerers
 
     def claims(self, queue: Queue) -> Queue | None:
         # A version newer than ours is left waiting for a worker that can read it.
@@ -109,7 +113,7 @@ class HandlerCall:
         """Made for a batch, which may have been written even if it reported a failure."""
         self._wind_up: WindUp | None = None
         self._is_rehearsal = False
-        lease.on_cancel = self._cancel
+        lease.on_cancel, work.lingerers = self._cancel, runner.lingerers
 
     def _cancel(self) -> None:
         """Acts on a cancel, on the background loop. A replay first goes on to where it had got."""

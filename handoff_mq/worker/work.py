@@ -12,6 +12,7 @@ from handoff_mq.records.endings import How
 from handoff_mq.steps.causes import ungrouped
 from handoff_mq.store.leases import Lease, LeaseKeeper, R
 from handoff_mq.telemetry import tracing
+from handoff_mq.waits.lingering import Lingerers
 
 _CLEAN_UP_SECONDS = 1
 
@@ -58,6 +59,7 @@ class Work:
         self._loop = loop
         self._on_exit: Callable[[], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._timeout_ms = 0
         self._deadline: float | None = None
         self._left_ms: float | None = None
         """What is left of its timeout, while that stands still."""
@@ -69,6 +71,7 @@ class Work:
         self.late_error: BaseException | None = None
         """What it raised after it was stopped."""
         self.lease: Lease[Any] | None = None
+        self.lingerers: Lingerers | None = None
         self.held_at = 0.0
         """When it took its lease, in `ticks`."""
         self.is_abandoned = False
@@ -128,7 +131,7 @@ class Work:
 
     def start_timer(self, timeout_ms: int | None) -> None:
         if timeout_ms is not None:
-            self._deadline = ticks() + timeout_ms
+            self._timeout_ms, self._deadline = timeout_ms, ticks() + timeout_ms
             self._timer = self._loop.call_later(timeout_ms / 1000, self._look_at_timer)
 
     def _look_at_timer(self) -> None:
@@ -150,6 +153,13 @@ class Work:
         if (left_ms := self._left_ms) is not None:
             self._deadline, self._left_ms = ticks() + left_ms, None
             self.call_soon(self._look_at_timer)
+
+    def renew_timer(self) -> None:
+        """Gives the work its whole timeout again. Any thread may call it."""
+        if self._left_ms is not None:
+            self._left_ms = self._timeout_ms
+        elif self._deadline is not None:
+            self._deadline = ticks() + self._timeout_ms
 
     def stop_timer(self) -> None:
         self._deadline = self._left_ms = None
