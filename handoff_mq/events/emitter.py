@@ -19,8 +19,7 @@ from handoff_mq.events.rules import CUT, OWN_CODE, Emitted, Stream
 from handoff_mq.outbox.access import Direct
 from handoff_mq.payloads.payloads import Payloads
 from handoff_mq.records.execution import Execution
-from handoff_mq.records.records import change
-from handoff_mq.records.rows import Change, PartKey, Parts
+from handoff_mq.records.rows import NO_CHANGE, Change, PartKey, Parts
 from handoff_mq.store.leases import Lease
 from handoff_mq.store.repository import Repository
 
@@ -153,5 +152,4 @@ class Emitter:
         """Makes a write that only carries events. `old` has had them added by `_ride`."""
         if self.is_held or old is self._lease.record:
             raise _NothingToWrite
-        new = old.progressed(lease_end)
-        return new, change(old, new)
+        return old.progressed(lease_end), NO_CHANGE

@@ -59,6 +59,14 @@ class Change(NamedTuple):
     def size(self) -> int:
         return sum(map(len, self.parts.values())) if self.parts else 0
 
-    def plus(self, other: "Change") -> "Change":
-        puts, parts = (*self.puts, *other.puts), {**self.parts, **other.parts}
-        return Change(puts, parts, (*self.drops, *other.drops), self.erase or other.erase)
+    def plus(self, *others: "Change") -> "Change":
+        puts, parts, drops, erase = [*self.puts], {**self.parts}, [*self.drops], self.erase
+        for other in others:
+            puts += other.puts
+            parts.update(other.parts)
+            drops += other.drops
+            erase = erase or other.erase
+        return Change(tuple(puts), parts, tuple(drops), erase)
+
+
+NO_CHANGE = Change(())

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from handoff_mq.concurrency.retries import HANDLER
@@ -20,8 +21,7 @@ from handoff_mq.records import subjects
 from handoff_mq.records.envelope import PayloadRef
 from handoff_mq.records.execution import KEPT_CHECKPOINTS, Execution, Saved
 from handoff_mq.records.history import noted
-from handoff_mq.records.records import change
-from handoff_mq.records.rows import Change, PartKey, Parts
+from handoff_mq.records.rows import NO_CHANGE, Change, PartKey, Parts
 from handoff_mq.state.schema import Encoded
 from handoff_mq.steps.journal import Entry, counted, keys_of, value_key
 from handoff_mq.steps.staging import Staging
@@ -69,7 +69,7 @@ class Recorder:
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             nonlocal entry
-            value = None
+            value = NO_CHANGE
             if entry and len(entry.payload or b"") >= CHUNKED_FROM:
                 entry, value = await self._pooled(entry, old, repository.clock.now())
             gone = [one for one in removed if one.position in self._records]
@@ -82,15 +82,15 @@ class Recorder:
             if entry and entry.step is not None and not (entry.is_open or entry.timeout):
                 new = self._after_outcome(new, entry, gone)
             parts = entry.parts(old, self._payloads) if entry else {}
-            own = change(old, new, {**parts, **held}, keys_of(old, gone))
-            return new, own.plus(value) if value else own
+            return new, Change((), {**parts, **held}, keys_of(old, gone)).plus(value)
 
         def then() -> None:
             self._records.apply([entry] if entry else [], removed)
             if self._shelf and entry and entry.stored_as:
                 self._shelf.keep(entry.listing)
 
-        return self._lease.begin(build, then=then)
+        # Only its own step removes a start. Another entry may be the matter of an earlier write.
+        return self._lease.begin(build, then=then, may_join=all(one.is_open for one in removed))
 
     def _new_holdings(self) -> Parts:
         """Returns the parts that list this handoff under the subjects of its newly staged sends.
@@ -128,8 +128,7 @@ class Recorder:
         """Begins to store that a step whose transaction was rolled back will be made again."""
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
-            new = old.progressed(lease_end, reruns=(*old.reruns, joined.step))
-            return new, change(old, new)
+            return old.progressed(lease_end, reruns=(*old.reruns, joined.step)), NO_CHANGE
 
         return self._lease.begin(build, then=lambda: self._records.apply([], [joined]))
 
@@ -141,15 +140,14 @@ class Recorder:
             found = filter(None, map(self._records.get, positions))
             entries[:] = [entry._replace(stands=to) for entry in found]
             parts = {k: v for e in entries for k, v in e.parts(old, self._payloads).items()}
-            new = old.progressed(lease_end)
-            return new, change(old, new, parts)
+            return old.progressed(lease_end), Change((), parts)
 
         return self._lease.begin(build, then=lambda: self._records.apply(entries))
 
-    async def _pooled(self, entry: Entry, old: Execution, now: int) -> tuple[Entry, Change | None]:
+    async def _pooled(self, entry: Entry, old: Execution, now: int) -> tuple[Entry, Change]:
         """Returns the entry with its large value moved to the pool, and the write of that value."""
         if not self._shelf:
-            return entry, None
+            return entry, NO_CHANGE
         data = entry.payload or b""
         ref = PayloadRef(await offload(lambda: hashlib.sha256(data).digest()), len(data), 0)
         packed = await self._payloads.pack(Encoded(ref, data), self._shelf.adding)
@@ -177,10 +175,11 @@ class Recorder:
                 waits=_with(old.waits, entry.wait),
                 has_waited=True,
             )
-            own = change(old, new, {**parts, **entry.parts(old, self._payloads)})
+            own = Change((), {**parts, **entry.parts(old, self._payloads)})
             return new, merged(own, children)
 
-        await outliving(self._lease.begin(build, then=lambda: self._records.apply([entry])))
+        then = partial(self._records.apply, [entry])
+        await outliving(self._lease.begin(build, then=then, may_join=True))
 
     async def note(self, what: str, detail: str, wait: Awaited | None = None) -> None:
         """Adds a line to the history, and brings the wait that it is about up to date."""
@@ -188,7 +187,7 @@ class Recorder:
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
             history = noted(old.history, repository.clock.now(), what, detail)
             new = old.progressed(lease_end, history=history, waits=_with(old.waits, wait))
-            return new, change(old, new)
+            return new, NO_CHANGE
 
         await self._lease.advance(build)
 
@@ -198,10 +197,9 @@ class Recorder:
 
         async def build(_: Repository, old: Execution, lease_end: int) -> _Write:
             others = tuple(one for one in old.waits if one.name != name)
-            new = old.progressed(lease_end, waits=_with(others, wait))
-            return new, change(old, new, held)
+            return old.progressed(lease_end, waits=_with(others, wait)), Change((), held)
 
-        await self._lease.advance(build)
+        await outliving(self._lease.begin(build, may_join=True))
 
     async def checkpoint(
         self, encoded: Encoded, sends: Sequence[Outgoing], reached: int | None
@@ -231,7 +229,7 @@ class Recorder:
             )
             if packed.checkpoint.sha256 != old.latest.sha256:  # or else it has got no further
                 new = new.recovered()
-            return new, change(old, new, parts, await self._unneeded(repository, old, new))
+            return new, Change((), parts, await self._unneeded(repository, old, new))
 
         await outliving(self._lease.begin(build, then=lambda: self._records.apply(staged)))
 
@@ -247,7 +245,7 @@ class Recorder:
                 history=noted(old.history, now, "refreshed", why),
             )
             parts = packed.parts(old.envelope.id, Role.SAVED)
-            return new, change(old, new, parts, await self._unneeded(repository, old, new))
+            return new, Change((), parts, await self._unneeded(repository, old, new))
 
         await self._lease.advance(build)
 
@@ -258,8 +256,7 @@ class Recorder:
                 "entries": old.entries - len(dropped),
                 "history": noted(old.history, repository.clock.now(), "fell_back", why),
             }
-            new = old.progressed(lease_end, **changes)
-            return new, change(old, new, drops=keys_of(old, dropped))
+            return old.progressed(lease_end, **changes), Change((), drops=keys_of(old, dropped))
 
         await self._lease.advance(build)
 

@@ -5,9 +5,12 @@ import concurrent.futures
 import contextvars
 import threading
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from handoff_mq.concurrency import bridge
+from handoff_mq.concurrency.batcher import MAX_BYTES, MAX_ITEMS
 from handoff_mq.concurrency.clock import Clock, ticks
 from handoff_mq.concurrency.lineage import aside
 from handoff_mq.concurrency.retries import HANDLER, RetryBudget, log_failure
@@ -16,6 +19,7 @@ from handoff_mq.concurrency.threads import call_soon
 from handoff_mq.errors import LeaseLost, StoreUnavailable
 from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.execution import Execution
+from handoff_mq.records.records import change
 from handoff_mq.records.rows import NO_PARTS, Change, Parts
 from handoff_mq.store.lifeline import Lifeline
 from handoff_mq.store.port import Held
@@ -26,7 +30,18 @@ R = TypeVar("R", Delivery, Execution)
 _UNCHECKED = "the thread that renews leases has not connected yet"
 
 Advance = Callable[[Repository, R, int], Awaitable[tuple[R, Change]]]
-"""From the record and the new end of its lease, makes the next record and its write."""
+"""From the record and the new end of its lease, makes the next record, and what else to write."""
+
+
+@dataclass(eq=False)
+class _Write(Generic[R]):
+    """One write under a lease, from when it is begun."""
+
+    build: Advance[R]
+    budget: RetryBudget
+    then: Callable[[], None] | None
+    may_join: bool
+    has_applied: bool = False
 
 
 async def outliving(work: concurrent.futures.Future[None]) -> None:
@@ -65,7 +80,9 @@ class Lease(Generic[R]):
         self._keeper = keeper
         self._on_lost: Callable[[], None] | None = on_lost
         self._closed = False
-        self._writing: set[concurrent.futures.Future[None]] = set()
+        self._writing: dict[concurrent.futures.Future[None], None] = {}
+        self._queued: dict[_Write[R], None] = {}
+        """Ordered sets of the writes that have not ended: for any thread, and for their loop."""
         self._turn: asyncio.Lock | None = None
 
     @property
@@ -87,37 +104,66 @@ class Lease(Generic[R]):
         build: Advance[R],
         budget: RetryBudget = HANDLER,
         then: Callable[[], None] | None = None,
+        *,
+        may_join: bool = False,
     ) -> concurrent.futures.Future[None]:
-        """Writes are made in the order in which they begin. `then` follows one that applied."""
+        """Writes are made in the order in which they begin. `then` follows one that applied.
+
+        One that `may_join` becomes part of the write before it, if that is still waiting for its
+        turn. So its `build` must not depend on the `then` of a write that may be under way.
+        """
         with self._keeper.mutex:
             self.require_open()
-            future = aside().run(bridge.submit, self._advance(build, budget, then))
-            self._writing.add(future)
-        future.add_done_callback(self._writing.discard)
+            future = aside().run(
+                bridge.submit, self._advance(_Write(build, budget, then, may_join))
+            )
+            self._writing[future] = None
+        future.add_done_callback(self._writing.pop)
         return future
 
-    async def _advance(
-        self, build: Advance[R], budget: RetryBudget, then: Callable[[], None] | None
-    ) -> None:
+    async def _advance(self, write: _Write[R]) -> None:
         self._turn = self._turn or asyncio.Lock()
-        async with self._turn:
-            repository = self.repository()
-            lease_end = await repository.now(HANDLER) + self._keeper.lease_ms
-            while True:
-                old, parts = self.rider(self.record) if self.rider else (self.record, NO_PARTS)
-                record, change = await build(repository, old, lease_end)
-                if parts:
-                    change = change._replace(parts={**change.parts, **parts})
-                self.expects_change = True
-                try:
-                    if await repository.write(change, budget):
-                        self.record = record
-                        return then() if then else None
-                    if not await self._adopt_cancel():
-                        self.lose()
-                        self.require_open()
-                finally:
-                    self.expects_change = False
+        self._queued[write] = None
+        try:
+            async with self._turn:
+                while not write.has_applied:
+                    await self._try_first()
+        finally:
+            del self._queued[write]
+
+    async def _try_first(self) -> None:
+        """Tries the first of the queued writes once, with those that may join it."""
+        repository, batch = self.repository(), list[_Write[R]]()
+        lease_end = await repository.now(HANDLER) + self._keeper.lease_ms
+        record, parts = self.rider(self.record) if self.rider else (self.record, NO_PARTS)
+        changes, size = [Change((), parts)], 0
+        try:
+            for write in list(islice(self._queued, MAX_ITEMS)):
+                if batch and not (write.may_join and write.budget == batch[0].budget):
+                    break
+                batch.append(write)
+                record, rest = await write.build(repository, record, lease_end)
+                changes.append(rest)
+                if (size := size + rest.size) > MAX_BYTES:
+                    break
+            self.expects_change = True
+            whole = change(self.record, record).plus(*changes)
+            if await repository.write(whole, batch[0].budget):
+                self.record = record
+                for write in batch:
+                    write.has_applied = True
+                    if write.then:
+                        write.then()
+            elif not await self._adopt_cancel():
+                self.lose()
+                self.require_open()
+        except Exception:
+            if len(batch) == 1:
+                raise
+            for write in batch:  # one of them may be to blame, so each now goes alone
+                write.may_join = False
+        finally:
+            self.expects_change = False
 
     async def is_cancelled(self) -> bool:
         """Asks the store. A cancel changes the token, but leaves the lease with its holder."""
@@ -155,10 +201,10 @@ class Lease(Generic[R]):
 
     async def settled(self) -> R:
         """The record, once the writes under way have ended."""
-        if self._writing:
-            writes = [asyncio.wrap_future(future) for future in self._writing.copy()]
+        if self._writing and (writes := list(self._writing)):
+            last = asyncio.wrap_future(writes[-1])
             # A failed write raises in the code that asked for it, so it is not raised again here.
-            await asyncio.shield(asyncio.gather(*writes, return_exceptions=True))
+            await asyncio.shield(asyncio.gather(last, return_exceptions=True))
         return self.record
 
     def lose(self) -> None:

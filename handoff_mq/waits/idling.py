@@ -21,8 +21,7 @@ from handoff_mq.errors import LeaseLost
 from handoff_mq.ordering import tenant_places
 from handoff_mq.ordering.rules.order import held_by
 from handoff_mq.records.execution import Execution
-from handoff_mq.records.records import change
-from handoff_mq.records.rows import Change
+from handoff_mq.records.rows import NO_CHANGE, Change
 from handoff_mq.steps.open_steps import OpenStep, OpenSteps
 from handoff_mq.steps.progress import Progress
 from handoff_mq.store.leases import outliving
@@ -170,8 +169,6 @@ async def _marked(
     is_idle: bool, awaited: Sequence[str], repository: Repository, old: Execution, lease_end: int
 ) -> tuple[Execution, Change]:
     new = old.progressed(lease_end, is_idle=is_idle, awaited=awaited)
-    write = change(old, new)
     if is_idle and held_by(old.envelope):  # the nudge looks for a deadlock, now and later
-        nudge = Nudge(old.envelope.id, repository.clock.now(), Why.IDLE)
-        write = write.plus(Change([nudge.put()]))
-    return new, write
+        return new, Change([Nudge(old.envelope.id, repository.clock.now(), Why.IDLE).put()])
+    return new, NO_CHANGE

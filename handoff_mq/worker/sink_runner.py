@@ -18,8 +18,7 @@ from handoff_mq.records.endings import How, Outcome
 from handoff_mq.records.envelope import HeaderValue
 from handoff_mq.records.freshness import staleness
 from handoff_mq.records.queues import Queue
-from handoff_mq.records.records import change
-from handoff_mq.records.rows import Change
+from handoff_mq.records.rows import NO_CHANGE, Change
 from handoff_mq.records.status import DeliveryStatus, Kind, Reason, Refused
 from handoff_mq.steps.failures import locate, outcome_of
 from handoff_mq.store.leases import Lease, LeaseKeeper
@@ -137,8 +136,7 @@ class SinkCall:
                 raise Refused(Reason.EXPIRED, why)
 
         async def mark(_: Repository, old: Delivery, lease_end: int) -> tuple[Delivery, Change]:
-            new = old.call_begun(lease_end)
-            return new, change(old, new)
+            return old.call_begun(lease_end), NO_CHANGE
 
         async def begin() -> None:
             # Durable before the call, so that a crash up to here is known to have sent nothing.
