@@ -4,7 +4,8 @@ import re
 import sys
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator
-from copy import deepcopy
+from datetime import datetime
+from decimal import Decimal
 from enum import Enum
 from functools import cache, lru_cache
 from itertools import repeat
@@ -32,9 +33,8 @@ def anything(_value: Any) -> None:
     """The check for `Any`."""
 
 
-def check_for(hint: Any, packages: Packages, *, validators: bool = False) -> Check:
-    """With `validators`, each `AfterValidator` outside a class runs too, and may only refuse."""
-    return _Compiler(packages, enum_values=False, validators=validators).compile(hint)
+def check_for(hint: Any, packages: Packages) -> Check:
+    return _Compiler(packages, enum_values=False).compile(hint)
 
 
 @lru_cache(maxsize=4096)
@@ -70,9 +70,8 @@ class _Compiler:
     An instance of a class is checked by `isinstance` alone, because decoding checked its fields.
     """
 
-    def __init__(self, packages: Packages, *, enum_values: bool, validators: bool = False) -> None:
+    def __init__(self, packages: Packages, *, enum_values: bool) -> None:
         self._packages = packages
-        self._validators = validators
         self._enum_values = enum_values
         self._recursive: dict[Any, Check] = {}
 
@@ -109,12 +108,7 @@ class _Compiler:
         if any(type(item).__name__ == "SkipValidation" for item in metadata):
             return anything
         check, constraint = self.compile(inner), constraint_check(metadata)
-        check = _both(check, constraint or anything)
-        after = [item for item in metadata if type(item).__name__ == "AfterValidator"]
-        if after and self._validators:
-            validate = validation_check(Annotated[(Any, *after)])
-            check = _both(check, lambda value: validate(deepcopy(value)))
-        return check
+        return _both(check, constraint) if constraint else check
 
     def _instance(self, cls: type, arguments: tuple[Any, ...]) -> Check:
         if issubclass(cls, Enum) and self._enum_values:
@@ -316,20 +310,28 @@ def constraint_check(metadata: Iterable[Any]) -> Check | None:
     """The check for the constraints in an `Annotated`, or None if it has none.
 
     A constraint, such as `Field(ge=0)`, is checked without any validator that transforms.
-    Floats get a validator of their own, because only pydantic's float validator allows for rounding
-    in `multiple_of`.
+    Some classes get their own validator, as they do in a model. Only those allow for rounding,
+    for a float as the bound of a `Decimal`, or for a naive time as that of an aware one.
     """
     if not (found := list(limits_in(metadata))):
         return None
     from pydantic import Field
 
-    limits = [Field(**one) if isinstance(one, dict) else one for one in found]
+    names = {name for one in found if type(one) is dict for name in one}
+    own: dict[type, Any] = {c: c for c in (float, Decimal, datetime, *[str] * ("pattern" in names))}
 
     @cache  # made at first use, since a float's validator refuses a bound such as a date
     def check_as(cls: Any) -> Check:
-        return validation_check(Annotated[(cls, *limits)], skip_none=True)
+        left_out = () if cls in (float, Decimal) else _NUMBER_FORMATS
+        limits = [
+            Field(**{n: one[n] for n in one if n not in left_out}) if type(one) is dict else one
+            for one in found
+        ]
+        may_be_infinite = cls is Decimal and names.isdisjoint(_NUMBER_FORMATS)
+        infinity = [Field(allow_inf_nan=True)] * may_be_infinite
+        return validation_check(Annotated[(cls, *infinity, *limits)], skip_none=True)
 
-    return lambda value: check_as(float if type(value) is float else Any)(value)
+    return lambda value: check_as(own.get(type(value), Any))(value)
 
 
 def validation_check(hint: Any, *, skip_none: bool = False) -> Check:
@@ -351,11 +353,15 @@ def validation_check(hint: Any, *, skip_none: bool = False) -> Check:
     return check
 
 
+def is_pydantic_note(item: object) -> bool:
+    """Whether an argument of `Annotated` is one of pydantic's constraints or validators."""
+    return type(item).__module__.partition(".")[0] in ("pydantic", "annotated_types")
+
+
 def limits_in(metadata: Iterable[Any]) -> Iterator[Any]:
     """Each constraint in an `Annotated`: a predicate, or a dict of `Field`'s arguments."""
     for item in metadata:
-        package = type(item).__module__.partition(".")[0]
-        if package not in ("pydantic", "annotated_types"):
+        if not is_pydantic_note(item):
             continue
         # Pydantic matches a pattern before it changes the case, so the result need not match.
         recases = getattr(item, "to_upper", None) or getattr(item, "to_lower", None)

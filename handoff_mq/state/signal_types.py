@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 from handoff_mq.errors import SerializationError, TooLarge
 from handoff_mq.records.names import printable
 from handoff_mq.records.status import Reason, Refused, TooNew
+from handoff_mq.state import hints
 from handoff_mq.state.allowlist import AllowList
-from handoff_mq.state.checks import check_for, limits_in
+from handoff_mq.state.checks import is_pydantic_note, limits_in
 from handoff_mq.state.class_names import in_module, name_of
 from handoff_mq.state.decoder import parse
 from handoff_mq.state.faults import Fault
@@ -94,7 +95,8 @@ class SignalType:
                 raise
         else:
             # A class's validators ran when the instance was made. Nobody has run the wait's own.
-            check_for(self.schema.hint, self._allowed.packages, validators=True)(value)
+            if _has_notes(self.schema.hint, set()) and (adapter := self._adapter):
+                return self._checked(_validated(lambda: adapter.validate_python(value)))
             return value
         # The schema is stricter than pydantic, which would take "no" for False.
         if problem := violation(self.json_schema, value):
@@ -102,27 +104,53 @@ class SignalType:
         return self._from_json(json.dumps(value).encode())
 
     def _from_json(self, data: bytes) -> Any:
-        encoded = self.schema.encode(self._build(data), _ANY_SIZE)
-        return self.schema.decode(encoded.data, self.schema.version)
+        if (adapter := self._adapter) is None:
+            rebuilder = Rebuilder(self._allowed, Counter())
+            return self._checked(rebuilder.rebuild(json.loads(data), self.schema.hint))
+        return self._checked(_validated(lambda: _read_json(adapter, data)))
 
-    def _build(self, data: bytes) -> Any:
-        from pydantic import ValidationError
+    def _checked(self, value: Any) -> Any:
+        return self.schema.decode(self.schema.encode(value, _ANY_SIZE).data, self.schema.version)
 
-        if self._adapter is None:
-            return Rebuilder(self._allowed, Counter()).rebuild(json.loads(data), self.schema.hint)
-        try:
-            try:
-                return self._adapter.validate_json(data)
-            except ValidationError as error:
-                if error.errors()[0]["type"] != "json_invalid" or error.errors()[0]["loc"]:
-                    raise
-            # Pydantic's parser refuses half an emoji, which JSON allows.
-            return self._adapter.validate_python(json.loads(data), strict=False)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise SerializationError(
-                first["msg"], ".".join(["state", *map(str, first["loc"])])
-            ) from None
+
+def _read_json(adapter: "TypeAdapter[Any]", data: bytes) -> Any:
+    from pydantic import ValidationError
+
+    try:
+        return adapter.validate_json(data)
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "json_invalid" or error.errors()[0]["loc"]:
+            raise
+    # Pydantic's parser refuses half an emoji, which JSON allows.
+    return adapter.validate_python(json.loads(data), strict=False)
+
+
+def _validated(validate: Callable[[], Any]) -> Any:
+    """Whatever a validator raises refuses the value, so that no answer can fail the handler."""
+    from pydantic import ValidationError
+
+    try:
+        return validate()
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem, path = first["msg"], ".".join(["state", *map(str, first["loc"])])
+    except Exception as error:
+        problem, path = f"its validator raised {error!r}", "state"
+    raise SerializationError(problem, path)
+
+
+def _has_notes(hint: Any, seen: set[int]) -> bool:
+    """Whether an annotation has constraints or validators that no instance has been through."""
+    origin = get_origin(hint) or hint
+    if origin is Annotated and any(map(is_pydantic_note, get_args(hint)[1:])):
+        return True
+    inside = [*get_args(hint)]
+    if (hints.is_typed_dict(hint) or hints.is_alias(origin)) and id(origin) not in seen:
+        seen.add(id(origin))
+        inside += (
+            [hints.peel(hint)] if hints.is_alias(origin) else hints.class_hints(origin).values()
+        )
+    return any(_has_notes(one, seen) for one in inside)
 
 
 def _path_of(hint: Any) -> Any:
@@ -147,7 +175,7 @@ def _path_of_annotated(inner: Any, *notes: Any) -> Any:
     limits = [
         [name, name_of(type(bound)), to_jsonable_python(bound)]
         for name, bound in found
-        if type(bound) in _BOUNDS
+        if type(bound) in _BOUNDS and bound not in (math.inf, -math.inf)
     ]
     return [_LIMITED, _path_of(inner), *limits] if limits else _path_of(inner)
 

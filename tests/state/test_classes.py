@@ -1,11 +1,13 @@
 """Which classes a state or a step's value may hold, and how a fresh process finds them."""
 
+import re
 import subprocess
 import sys
 import textwrap
 import types
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from typing import Annotated, Any, Literal, TypedDict
 
 import attrs
@@ -370,3 +372,20 @@ def test_a_limit_may_be_a_date_or_a_duration(bound):
     assert cross(bound, hint) == bound
     with pytest.raises(SchemaError, match="greater than or equal"):
         encode(bound - timedelta(days=1), hint)
+
+
+@pytest.mark.parametrize(
+    ("cls", "limits", "value"),
+    [
+        (Decimal, {"le": 99.99}, Decimal("99.99")),
+        (Decimal, {"multiple_of": 0.01}, Decimal("5.00")),
+        (Decimal, {"allow_inf_nan": True}, Decimal("Infinity")),
+        (Decimal, {"max_digits": 4, "decimal_places": 2}, Decimal("10.50")),
+        (float, {"allow_inf_nan": True}, 3),
+        (datetime, {"ge": datetime(2020, 1, 1)}, datetime(2030, 1, 1, tzinfo=UTC)),
+        (str, {"pattern": re.compile("^abc$", re.IGNORECASE)}, "ABC"),
+        (str, {"max_length": 3}, "a\ud83d"),
+    ],
+)
+def test_a_limit_takes_what_pydantic_takes(cls, limits, value):
+    assert cross(value, Annotated[cls, Field(**limits)]) == value

@@ -8,7 +8,15 @@ from enum import Enum
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    StringConstraints,
+)
+from typing_extensions import TypedDict
 
 from handoff_mq import ConfigError, SchemaError
 from tests.shared.console.test_console_truth import visit, waiting_for
@@ -68,10 +76,37 @@ def even(number):
     return number
 
 
+def after_start(end, info):
+    return even(end - info.data["start"]) and end
+
+
+class Span(TypedDict):
+    start: int
+    end: Annotated[int, AfterValidator(after_start)]
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "taken"),
+    [
+        (Annotated[str, StringConstraints(to_lower=True, strip_whitespace=True)], " Ab ", "ab"),
+        (Annotated[float, AfterValidator(lambda x: x.is_integer() * x)], 3, 3.0),
+        (Annotated[Decimal, Field(le=Decimal("Infinity"))], Decimal(1), Decimal(1)),
+        (float, 3, 3),
+    ],
+)
+async def test_a_value_from_code_is_converted_only_as_its_wait_asks(mq, hint, value, taken):
+    handoff = await waiting_for(mq, hint)
+    assert await handoff.signal("approval", value)
+    await mq.drain()
+    assert await result(handoff) == repr(taken)
+
+
 @pytest.mark.parametrize(
     ("hint", "misfit", "fit"),
     [
         (Annotated[int, AfterValidator(even)], 3, 4),
+        (Annotated[str, AfterValidator(lambda key: {"a": "a"}[key])], "it is odd", "a"),
+        (Annotated[Span, AfterValidator(dict)], {"start": 1, "end": 2}, {"start": 1, "end": 3}),
         (tuple[Annotated[Decimal, AfterValidator(even)], ...], (Decimal(3),), (Decimal(4),)),
     ],
 )
