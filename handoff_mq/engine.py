@@ -158,7 +158,10 @@ class Engine:
         async def open_store(pulse: Pulse) -> None:
             if not (self.creates_store or await store.exists()):
                 raise _no_store(settings)
-            findings = [] if self.inspected else await store.inspect()
+            findings = []
+            if not self.inspected:
+                findings = await store.inspect()
+                pulse.beat()  # A distant store answers all along, and still takes seconds to open.
             try:
                 await store.open()
             except OlderFormat as older:
@@ -166,8 +169,10 @@ class Engine:
 
                 await migrate(settings, older, pulse.beat)
                 await store.open()
+            pulse.beat()
             if not self.inspected:
                 await keyring.register(store, self.payloads)
+                pulse.beat()
             self.inspected = True
             for finding in findings:
                 if finding.subject == "schema":  # A second store may be meant, as for staging.

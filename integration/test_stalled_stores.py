@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import re
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -94,16 +95,15 @@ async def test_a_send_gives_up_on_a_store_that_answers_only_reads(mq, store_url)
     assert (await first.status()).delivery == "pending"
 
 
-async def test_commands_give_up_on_a_frozen_store_before_the_driver_does(mq, app, store_server):
+async def test_commands_give_up_on_a_frozen_store_as_they_connect(mq, app, store_server):
     handoff = await mq.channel("c").send(1)
     app.write("")
-    commands = ("list",), ("show", handoff.id), ("dlq", "list"), ("prune", "--older-than", "1d")
+    commands = ("list",), ("show", handoff.id), ("dlq", "list"), ("migrate",)
     with frozen(store_server):
         ended = await asyncio.gather(*(app.command(*words) for words in commands))
     for done in ended:
         assert done.returncode == 1
-        assert "has not answered for 5 s" in done.stderr or "is unavailable" in done.stderr
-        assert "Timeout reading" not in done.stderr
+        assert re.search("unavailable: (TimeoutError|it did not answer a new)", done.stderr)
 
 
 async def test_a_handle_and_an_operator_give_up_on_a_frozen_store(mq, store_server):

@@ -17,7 +17,6 @@ from handoff_mq.errors import ConfigError, HandoffError
 from handoff_mq.mq import HandoffMQ, engine_of
 from handoff_mq.records.durations import age_to_ms
 from handoff_mq.records.names import check_id, check_key, check_name, derive_id
-from handoff_mq.store.patience import Patience
 
 T = TypeVar("T")
 
@@ -79,10 +78,6 @@ def run(mq: HandoffMQ, work: Callable[[], Awaitable[T]]) -> T:
 
     async def then_close() -> T:
         try:
-            if not (engine := engine_of(mq)).creates_store:
-                # A frozen server reports no error, and a command's later calls may well be slow.
-                async with Patience(engine.repository(), reads=True):
-                    await engine.repository().reach()
             return await work()
         finally:
             await mq.close()

@@ -40,7 +40,7 @@ def in_our_terms(error: Exception, server: str, tried_tls: bool | None = None) -
     `tried_tls` is whether the URL asks for TLS, or None if TLS cannot be the mistake.
     """
     # Redis quotes the arguments of a command that it does not know, and they may be secret.
-    text = str(error).partition(", with args")[0]
+    text = str(error).partition(", with args")[0] or type(error).__name__
     if isinstance(error, exceptions.AuthenticationError):
         return ConfigError(f"{server} refused the user name or password: {text}")
     if isinstance(cause := error.__context__, ssl.SSLCertVerificationError):
