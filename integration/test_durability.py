@@ -101,6 +101,22 @@ async def test_a_server_that_comes_back_lossy_is_an_outage_until_it_is_mended(ma
         await mq.close()
 
 
+async def test_a_setting_that_changes_under_open_connections_is_noticed(make_mq):
+    async def is_refused():
+        try:
+            return not await channel.send(1)
+        except StoreUnavailable as error:
+            return "fsync off" in str(error)
+
+    with require(servers.Postgres) as server:
+        channel = (mq := make_mq(store=server.url)).channel("c")
+        await channel.send(1)
+        sql(server.url, "ALTER SYSTEM SET fsync = off")
+        sql(server.url, "SELECT pg_reload_conf()")
+        await until(is_refused)
+        await mq.close()
+
+
 async def test_workers_commands_and_pipelines_refuse_such_a_redis_too(app, make_mq):
     app.write('mq.channel("c").consumer(lambda state: state)')
     with require(lambda: servers.Redis("--appendonly", "no")) as server:

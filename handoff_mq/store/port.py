@@ -5,11 +5,13 @@ Times are integer milliseconds on the store's own clock.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from time import monotonic
 from typing import NamedTuple, Protocol
 
 from handoff_mq.errors import ConfigError, StoreUnavailable
 from handoff_mq.records.rows import Change, Row
 
+_SOUND_SECONDS = 2
 SCHEMA_VERSION = 2
 
 RowKey = tuple[str, str]
@@ -178,10 +180,15 @@ def _risks(findings: Sequence[Finding]) -> list[Finding]:
 
 
 class Durability:
-    """Judges the server behind each new connection, since a restart or failover can change it."""
+    """Judges the server at each new connection and every few seconds, since it can change."""
 
     def __init__(self) -> None:
         self._was_sound = False
+        self._sound_until = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return monotonic() > self._sound_until
 
     def require(self, findings: Sequence[Finding]) -> None:
         """Refuses a server that is known to lose acknowledged writes.
@@ -189,11 +196,12 @@ class Durability:
         If an earlier one was sound, this is an outage, so that running work waits and is not lost.
         """
         if risks := ". ".join(f"{fault.problem}; {fault.fix}" for fault in _risks(findings)):
+            self._sound_until = 0.0
             raise (StoreUnavailable if self._was_sound else ConfigError)(
                 f"{risks}. To accept the loss instead, pass allow_data_loss=True "
                 "or set HANDOFF_MQ_ALLOW_DATA_LOSS=true"
             )
-        self._was_sound = True
+        self._was_sound, self._sound_until = True, monotonic() + _SOUND_SECONDS
 
 
 def check_versions(found: Collection[int], where: str) -> None:

@@ -65,7 +65,7 @@ def of_statement(error: Exception, address: PostgresUrl) -> HandoffError | None:
     if isinstance(error, asyncpg.PostgresError):
         state = error.sqlstate or ""
         if state in _LOCKED:
-            return RowLocked("another transaction holds a lock on this handoff")
+            return RowLocked("another transaction holds a lock on our rows or tables")
         if state in _TIME_LIMITS and "user request" not in str(error):
             return Overrun(
                 f"PostgreSQL at {address.shown} cancelled a statement that ran past "
@@ -126,7 +126,7 @@ class PostgresPool:
     """One event loop's connections to PostgreSQL, all of them to a server that can write."""
 
     def __init__(self, url: str, judge: Durability | None = None) -> None:
-        self._durability = judge
+        self.judge = judge
         self._address = urls.parse(url)
         self.is_pooled = self._address.is_pooled
         """Whether the URL leads to a pooler, where nothing outlasts a transaction."""
@@ -159,6 +159,10 @@ class PostgresPool:
     async def use_spare(self, use: Callable[[Any], Awaitable[None]]) -> None:
         with self.translated():
             await self._connections.use_spare(use)
+
+    async def require_durable(self, connection: Any) -> None:
+        if self.judge:
+            self.judge.require(durability(await connection.fetchval(FSYNC)))
 
     async def _is_read_only(self, connection: Any) -> bool:
         """Whether the server is a standby, or otherwise refuses writes.
@@ -203,8 +207,7 @@ class PostgresPool:
                     self._set_socket_options(connection)
                     if await self._is_read_only(connection):
                         raise read_only(self._address)
-                    if self._durability:
-                        self._durability.require(durability(await connection.fetchval(FSYNC)))
+                    await self.require_durable(connection)
                     on_failure.pop_all()
                 return connection
         except HandoffError:
@@ -292,6 +295,8 @@ class _ConnectionUse:
             await exits.enter_async_context(asyncio.timeout(self._seconds))
             self._connection = await self._connections.take()
             exits.push(self._give_back)
+            if self._pool.judge and self._pool.judge.is_due:
+                await self._pool.require_durable(self._connection)
             if path := self._pool.local_search_path:
                 transaction = self._connection.transaction(isolation="read_committed")
                 await transaction.start()

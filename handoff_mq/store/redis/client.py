@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
@@ -13,6 +13,7 @@ from redis.asyncio.connection import AbstractConnection, SSLConnection
 from handoff_mq.concurrency.tasks import cancellable
 from handoff_mq.errors import ConfigError
 from handoff_mq.store.connections import Connections, Driver
+from handoff_mq.store.port import Durability, Finding
 from handoff_mq.store.redis.failures import in_our_terms
 from handoff_mq.store.redis.sentinel import Primary
 from handoff_mq.store.redis.urls import RedisUrl, read_url
@@ -30,8 +31,13 @@ _MOST_ARGUMENTS = 12_000
 _SLICE = 300
 _BINARY = frozenset({bytes, bytearray, memoryview})
 
-Vet = Callable[[Redis], Awaitable[None]]
-"""Is given a client of each new connection alone, and may refuse it by raising."""
+
+class Vet(NamedTuple):
+    """How the server behind a connection is judged."""
+
+    judge: Durability
+    findings: Callable[[Redis], Awaitable[list[Finding]]]
+    """Is given a client of that connection alone."""
 
 
 class _ScriptWrites(AbstractConnection):
@@ -105,11 +111,13 @@ class ClientPool(ConnectionPool):
             connection = await self.connections.take()
         try:
             await self.ensure_connection(connection)  # which may connect it anew
-            if self._vet and connection.vetted is not connection._reader:
+            if (vet := self._vet) and (
+                vet.judge.is_due or connection.vetted is not connection._reader
+            ):
                 alone = Redis(connection_pool=self)
                 alone.connection = connection
                 try:
-                    await self._vet(alone)
+                    vet.judge.require(await vet.findings(alone))
                 finally:
                     alone.connection = None
                 connection.vetted = connection._reader
@@ -131,7 +139,13 @@ class ClientPool(ConnectionPool):
         connection = self.make_connection()  # type: ignore[no-untyped-call]
         if self._primary:
             connection.host, connection.port = await self._primary.address()
-        await connection.connect()
+        try:
+            # A frozen server still lets us connect, and only its greeting shows that it is there.
+            async with asyncio.timeout(connection.socket_connect_timeout):
+                await connection.connect()
+        except TimeoutError:
+            connection.abort()
+            raise exceptions.TimeoutError("it did not answer a new connection") from None
         self.tried_tls = None
         self._in_use_connections.add(connection)  # redis-py applies maintenance notices to these.
         return connection

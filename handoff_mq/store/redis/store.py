@@ -5,8 +5,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from redis.asyncio import Redis
-
 from handoff_mq.errors import ConfigError, RowLocked
 from handoff_mq.records.names import new_id
 from handoff_mq.records.rows import ABSENT, Change, Row
@@ -22,7 +20,7 @@ from handoff_mq.store.port import (
     check_versions,
 )
 from handoff_mq.store.redis import health
-from handoff_mq.store.redis.client import Client
+from handoff_mq.store.redis.client import Client, Vet
 from handoff_mq.store.redis.failures import Denied, Full
 from handoff_mq.store.redis.scripts import Argument, as_rows, change_arguments, key_prefix, script
 
@@ -44,14 +42,11 @@ class RedisStore:
 
     idle_poll, busy_poll = 1.0, 0.1
 
-    def __init__(self, url: str, namespace: str, durability: Durability | None = None) -> None:
-        async def vet(alone: Redis) -> None:
-            if durability:
-                durability.require(await health.durability(self._client, alone))
-
+    def __init__(self, url: str, namespace: str, judge: Durability | None = None) -> None:
+        vet = Vet(judge, lambda alone: health.durability(self._client, alone)) if judge else None
         self._namespace = namespace
         self._prefix = key_prefix(namespace)
-        self._client = Client(url, vet=vet)
+        self._client: Client = Client(url, vet=vet)
         self._redis = self._client.redis
         self._may_announce = True
         self._scripts = {name: self._redis.register_script(script(name)) for name in _SCRIPTS}
