@@ -1,6 +1,6 @@
 """`python -m benchmarks.long_runs [--rounds N] [NAME]...`: long agent runs, against the framework.
 
-The bare run stores nothing and asks nobody. Ours is on PostgreSQL, with the worker and whoever
+The bare run asks nobody, and writes to no disk. Ours is on PostgreSQL, with the worker and whoever
 approves in this process, whose CPU time is what is compared. Models and tools take no time.
 """
 
@@ -9,11 +9,13 @@ import asyncio
 import os
 import time
 import uuid
+from functools import partial
 
 from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.checkpoint.memory import InMemorySaver
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
@@ -65,11 +67,13 @@ class ScriptedModel(BaseChatModel):
         return self._generate(messages)
 
 
-def with_langgraph(turns, is_durable):
-    graph = create_agent(ScriptedModel(turns=turns), [look_up])
+def with_langgraph(turns, is_durable, saver=lambda: None):
+    checkpointer = None if is_durable else saver()
+    graph = create_agent(ScriptedModel(turns=turns), [look_up], checkpointer=checkpointer)
+    config = checkpointer and {"configurable": {"thread_id": "bare"}}
 
     async def run(question: str) -> str:  # outside a handler, this is `graph.ainvoke`
-        state = await langgraph.run(graph, {"messages": [question]})
+        state = await langgraph.run(graph, {"messages": [question]}, config)
         return state["messages"][-1].content
 
     return run
@@ -78,6 +82,11 @@ def with_langgraph(turns, is_durable):
 ROWS = {
     "pydantic-ai": ("pydantic-ai, 150 turns with 15 approvals", with_pydantic_ai, 150),
     "langgraph": ("LangGraph, 300 turns", with_langgraph, 300),
+    "saver": (
+        "The same, where the bare run has an `InMemorySaver`",
+        partial(with_langgraph, saver=InMemorySaver),
+        300,
+    ),
 }
 
 

@@ -5,13 +5,12 @@ from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
 
 from handoff_mq.context.attempt import current_attempt
 from handoff_mq.errors import HandoffError
 from handoff_mq.integrations.langgraph.log import task_name
-from handoff_mq.integrations.langgraph.models import spent_on
+from handoff_mq.integrations.langgraph.models import InlineHandler, spent_on
 from handoff_mq.integrations.langgraph.nodes import Node, Nodes, current_call, is_pause
 from handoff_mq.steps.steps import names_used
 
@@ -30,10 +29,8 @@ def current_node() -> Node | None:
     return next((n for n in lineage if nodes.tries.get(n.namespace) is n and not n.has_ended), None)
 
 
-class NodeCallbacks(BaseCallbackHandler):
+class NodeCallbacks(InlineHandler):
     """Hears of each node's start and end, in the node's own context."""
-
-    run_inline = raise_error = True
 
     def __init__(self, nodes: Nodes) -> None:
         self._nodes = nodes

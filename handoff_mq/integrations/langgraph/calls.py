@@ -66,7 +66,7 @@ def _request(node: Node, callee: Any, request: Any, options: dict[str, Any]) -> 
     if isinstance(callee, BaseRetriever):
         call = NodeCall(node, *parts, label=label, kind=label)
     else:
-        shape = (*parts[:2], without_clock(request), settings)
+        shape = (*parts[:2], without_clock(request, node.nodes.timeless), settings)
         call = NodeCall(node, *parts, label=label, kind=("model", "chunks" in options), shape=shape)
     call.config = options.get("config") or {"callbacks": options.get("callbacks")}
     return call

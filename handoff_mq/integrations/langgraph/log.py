@@ -22,6 +22,9 @@ from handoff_mq.records import cbor
 from handoff_mq.steps.staging import OUTSIDE
 from handoff_mq.store.leases import outliving
 
+_NEARBY_BYTES = 32 << 10
+"""How much of the end of a checkpoint a small record is compressed against."""
+
 
 class EntryKind(IntEnum):
     """What a record holds. The numbers are stored."""
@@ -53,13 +56,18 @@ class Codec:
     def __init__(self) -> None:
         self._tails: dict[tuple[str, str], bytes] = {}
         """For each graph and running subgraph, its last checkpoint and the writes since."""
+        self._checkpoint_bytes: dict[tuple[str, str], int] = {}
 
     def write(self, record: Record) -> bytes:
-        known = self._dictionary(record)
+        # Indexing the dictionary takes most of the time, so a small record leaves out the start of
+        # a long checkpoint. A reader need not know, since offsets count from the dictionary's end.
+        whole = self._checkpoint_bytes.get((record.thread, record.namespace), 0)
+        known = self._dictionary(record, max(whole - _NEARBY_BYTES - 2 * len(record.data), 0))
         # The window and the table must cover the dictionary, or its beginning is not found.
         bits = min(max((len(known) + len(record.data)).bit_length(), 10), 30)
+        table = min(max(bits - 2, 14), 26)
         parameters = zstandard.ZstdCompressionParameters.from_level(
-            3, window_log=bits, hash_log=min(bits, 26), chain_log=min(bits, 26)
+            3, window_log=bits, hash_log=table, chain_log=table
         )
         frame = zstandard.ZstdCompressor(dict_data=known, compression_params=parameters)
         self._follow(record)
@@ -72,7 +80,7 @@ class Codec:
         self._follow(record)
         return record
 
-    def _dictionary(self, record: Record) -> zstandard.ZstdCompressionDict:
+    def _dictionary(self, record: Record, start: int = 0) -> zstandard.ZstdCompressionDict:
         """Gathers the bytes that a record is likely to repeat.
 
         A new subgraph has its parent's state, and a task's writes repeat its subgraph's.
@@ -80,7 +88,7 @@ class Codec:
         _, thread, namespace, task, _ = record
         parent = self._tails.get((thread, namespace.rpartition("|")[0]), b"")
         inner = [tail for (_, name), tail in self._tails.items() if task and name.endswith(task)]
-        content = b"".join([self._tails.get((thread, namespace), parent), *inner])
+        content = b"".join([self._tails.get((thread, namespace), parent)[start:], *inner])
         return zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
 
     def _follow(self, record: Record) -> None:
@@ -89,7 +97,10 @@ class Codec:
             self._tails[graph] = self._tails.get(graph, b"") + record.data
             return
         self._tails = {key: tail for key, tail in self._tails.items() if not is_inside(key, graph)}
-        self._tails[graph] = record.data
+        self._tails[graph], self._checkpoint_bytes[graph] = record.data, len(record.data)
+        self._checkpoint_bytes = {
+            k: n for k, n in self._checkpoint_bytes.items() if k in self._tails
+        }
 
 
 def is_inside(graph: tuple[str, str], outer: tuple[str, str]) -> bool:

@@ -27,13 +27,20 @@ from handoff_mq.records import cbor
 _TOPIC = "usage"
 
 
-class UsageReporter(BaseCallbackHandler):
+class InlineHandler(BaseCallbackHandler):
+    """A handler that is called in the code that it hears of, and whose errors are not swallowed."""
+
+    run_inline = raise_error = True
+
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        """Without this, LangChain would print the whole conversation for `on_llm_start`."""
+
+
+class UsageReporter(InlineHandler):
     """Tells LangChain's usage counters about the replies that a replay does not ask for again.
 
     A counter around the run hears of them all at the start, and one in a node call by call.
     """
-
-    run_inline = raise_error = True
 
     def __init__(self, thread: Thread, *configs: RunnableConfig | None) -> None:
         self._thread = thread

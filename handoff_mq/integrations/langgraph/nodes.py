@@ -64,6 +64,8 @@ class Nodes:
     """By namespace, the last try at each node that has not finished."""
     under_way: dict[tuple[str, str], Future[None]] = field(default_factory=dict)
     """The calls that are being made. One may outlast its try, when its neighbour fails."""
+    timeless: dict[int, bytes] = field(default_factory=dict)
+    """What `without_clock` knows of the run's messages."""
 
 
 class _CallRecord(NamedTuple):

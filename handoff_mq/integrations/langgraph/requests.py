@@ -4,11 +4,12 @@ A call with no record is new, unless a record of its kind has not been reached. 
 that differs from that record only in dates and times takes it. Any other is a `step_mismatch`.
 """
 
+import hashlib
 import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from handoff_mq.concurrency.clock import GRACE
 from handoff_mq.concurrency.tasks import poll_pauses
@@ -23,8 +24,21 @@ _CLOCK = re.compile(
 )
 
 
-def without_clock(request: object) -> str:
-    return _CLOCK.sub("", repr(request).replace(r"\n", " "))
+def without_clock(prompts: Any, known: dict[int, bytes]) -> bytes:
+    """Sums up a model's prompts without their dates and times.
+
+    The search is slow, and each request repeats the conversation. So `known` keeps the sum of each
+    message, by the hash of its text.
+    """
+    sums = []
+    for prompt in prompts:
+        for text in map(repr, prompt if type(prompt) is list else [prompt]):
+            if (key := hash(text)) not in known:
+                timeless = _CLOCK.sub("", text.replace(r"\n", " "))
+                known[key] = hashlib.sha256(timeless.encode(errors="replace")).digest()
+            sums.append(known[key])
+        sums.append(b"\n")
+    return b"".join(sums)
 
 
 @dataclass(eq=False)

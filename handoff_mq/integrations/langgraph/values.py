@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 from langchain_core.messages import BaseMessage
@@ -46,8 +47,9 @@ class Values:
     def _pack(self, value: Any) -> list[Any]:
         losses: list[tuple[Path, Any]] = [((), value)]
         with suppress(TypeError, ValueError):
-            packed = [*self._serde.dumps_typed(value), *_tuples_in(value, ())]
-            losses = [] if _is_plain(value) else list(self._losses(value, self.unpack(packed), ()))
+            packed = [*self._serde.dumps_typed(value)]
+            is_plain = _survey(value, (), packed)
+            losses = [] if is_plain else list(self._losses(value, self.unpack(packed), ()))
         if all(path for path, _ in losses):
             return packed + [{"at": path, "is": self._pack(part)} for path, part in losses]
         data = self._schema.encode(value, 2**31, self._channel).data
@@ -59,7 +61,7 @@ class Values:
         if _is_scalar(value):
             is_kept = _is_scalar(copy) and (value == copy or value != value)
         elif isinstance(value, dict):
-            is_kept = type(copy) is (dict if _is_the_frameworks(value) else type(value))
+            is_kept = type(copy) is (dict if _is_the_frameworks(type(value)) else type(value))
             is_kept = is_kept and list(value) == list(copy)
         else:
             is_kept = type(value) is type(copy) and mine.keys() == theirs.keys()
@@ -88,18 +90,35 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, _SCALARS) and not isinstance(value, Enum)
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether it needs no reading back, as most checkpoints do not."""
-    if type(value) is dict and not all(map(_is_scalar, value)):
-        return False
-    is_message = isinstance(value, BaseMessage) and _is_the_frameworks(value)
-    if is_message or type(value) in (dict, list, tuple, Send):
-        return all(_is_plain(member) for _, member in _members(value))
-    return _is_scalar(value)
+def _survey(value: Any, path: Path, tuples: list[Any]) -> bool:
+    """Returns whether a value is so plain that it needs no reading back, as most checkpoints are.
+
+    It adds the path of each tuple in the value to `tuples`, with the inner ones first.
+    """
+    cls = type(value)
+    is_plain = cls in (list, tuple, Send) or _is_a_stock_message(cls) or _is_scalar(value)
+    is_plain = is_plain or (cls is dict and all(map(_is_scalar, value)))
+    for at, member in _members(value):
+        kind = type(member)  # a conversation has hundreds of members, which are passed over here
+        if not (kind in _SCALARS or (_is_a_stock_message(kind) and _artifact(member) is None)):
+            is_plain &= _survey(member, (*path, at), tuples)
+    if cls is tuple:
+        tuples.append(path)
+    return is_plain
 
 
-def _is_the_frameworks(value: Any) -> bool:
-    return type(value).__module__.startswith(("langchain_core.", "langgraph."))
+@lru_cache(maxsize=1024)
+def _is_a_stock_message(cls: type) -> bool:
+    return issubclass(cls, BaseMessage) and _is_the_frameworks(cls)
+
+
+def _is_the_frameworks(cls: type) -> bool:
+    return cls.__module__.startswith(("langchain_core.", "langgraph."))
+
+
+def _artifact(message: BaseMessage) -> Any:
+    """Reads it without `getattr`, which is slow for a model that lacks the attribute."""
+    return (message.__pydantic_extra__ or {}).get("artifact", message.__dict__.get("artifact"))
 
 
 def _members(value: Any) -> Iterable[tuple[int | str, Any]]:
@@ -108,7 +127,7 @@ def _members(value: Any) -> Iterable[tuple[int | str, Any]]:
     if isinstance(value, list | tuple):
         return enumerate(value)
     if isinstance(value, BaseMessage):  # the rest of it is JSON, and there are many of them
-        return [("artifact", getattr(value, "artifact", None))]
+        return [("artifact", _artifact(value))]
     if isinstance(value, BaseModel):
         return vars(value).items()
     if isinstance(value, Send):
@@ -116,15 +135,6 @@ def _members(value: Any) -> Iterable[tuple[int | str, Any]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return ()
-
-
-def _tuples_in(value: Any, path: Path) -> Iterator[Path]:
-    """Yields the path of each tuple in a value, with the inner ones first."""
-    for at, member in _members(value):
-        if not isinstance(member, str | int | float | None):
-            yield from _tuples_in(member, (*path, at))
-    if type(value) is tuple:
-        yield path
 
 
 def _changed_at(value: Any, path: Path, change: Callable[..., Any]) -> Any:
