@@ -95,11 +95,11 @@ def _survey(value: Any, path: Path, tuples: list[Any]) -> bool:
 
     It adds the path of each tuple in the value to `tuples`, with the inner ones first.
     """
-    cls = type(value)
+    cls: type = type(value)
     is_plain = cls in (list, tuple, Send) or _is_a_stock_message(cls) or _is_scalar(value)
     is_plain = is_plain or (cls is dict and all(map(_is_scalar, value)))
     for at, member in _members(value):
-        kind = type(member)  # a conversation has hundreds of members, which are passed over here
+        kind: type = type(member)  # a conversation's many messages are passed over here
         if not (kind in _SCALARS or (_is_a_stock_message(kind) and _artifact(member) is None)):
             is_plain &= _survey(member, (*path, at), tuples)
     if cls is tuple:
