@@ -209,7 +209,7 @@ class Handoff(Generic[R]):
         route = self._route
 
         async def vet(records: Records) -> None:
-            if not (records.decisive or early or self._is_about_to_be_sent(steering)):
+            if not (records.decisive or early):
                 raise UnknownHandoff(route.name, self.key)
             with suppress(Refused):  # a damaged prompt leaves the check to the worker
                 if (prompt := await steering.prompt(records, name)).type_name:
@@ -217,6 +217,7 @@ class Handoff(Generic[R]):
 
         async with self._patience(tx, len(data)):
             steering = await self._steering(tx, caller)
+            early = early or self._is_about_to_be_sent(steering)
             return (await steering.signal(self.id, name, data, vet=vet)).has_won
 
     async def _cancel(

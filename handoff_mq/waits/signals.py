@@ -1,13 +1,17 @@
 """Stores and reads signals. The first value for a name wins, unless its timeout comes first.
 
 Every write of a signal or a timeout also writes the handoff's mailbox, so only one of two that race
-applies (`waits/rules/mailbox.py`).
+applies (`waits/rules/mailbox.py`). Those that one event loop makes for one handoff do not race:
+they take turns, and whoever has the turn writes for all that are waiting.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
+from handoff_mq.concurrency.batcher import cuts
 from handoff_mq.errors import HandoffFailed
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.payloads import keyring
@@ -61,6 +65,28 @@ class Verdict(NamedTuple):
 
 
 @dataclass(eq=False)
+class _Offer:
+    """A value, or the mark of a timeout, on its way into the store."""
+
+    signal: Signal
+    judge: Callable[[Records, Signal | None, int], Awaitable[Verdict | None]]
+    """Sees the records, the signal that has the name, and the time. None has it stored."""
+    first: Signal | None = None
+    outcome: Verdict | Exception | None = None
+
+
+@dataclass(eq=False)
+class _Turns:
+    """The offers that one event loop is making to one handoff."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    offers: dict[_Offer, None] = field(default_factory=dict)
+
+
+_turns: WeakValueDictionary[object, _Turns] = WeakValueDictionary()
+
+
+@dataclass(eq=False)
 class Signals:
     """The signals of one store, by our own connections or in a caller's transaction."""
 
@@ -86,46 +112,76 @@ class Signals:
     async def give(self, handoff_id: str, signal: Signal, vet: Vet | None = None) -> Verdict:
         cipher, key = self._payloads.cipher, signal_key(handoff_id, signal.name)
         signal = signal._replace(data=cipher.encrypt(key, signal.data or b""))
-        while True:
-            standing, first = await self._look(handoff_id, signal.name)
-            now = await self._access.now()
-            if verdict := _verdict(standing.records, signal.name, signal.token, first, now):
+
+        async def judge(records: Records, first: Signal | None, now: int) -> Verdict | None:
+            if verdict := _verdict(records, signal.name, signal.token, first, now):
                 return verdict
-            wait = open_wait(standing.records, signal.name)
-            if signal.answers not in ("", wait and wait.stamp):
-                return Verdict(False, "the wait that it answers is over")
-            record = standing.records.decisive
-            key_id = record.envelope.key_id if record else b""
+            if signal.answers:
+                wait = open_wait(records, signal.name)
+                if not (wait and wait.stamp == signal.answers):
+                    return Verdict(False, "the wait that it answers is over")
+            key_id = records.decisive.envelope.key_id if records.decisive else b""
             await keyring.require(self._access.rows, self._payloads, key_id)
             if vet:
-                await vet(standing.records)
-            write = self._write(handoff_id, standing, signal._replace(at=now), first)
-            if await self._access.amend(write):
-                return Verdict(True, is_forwarded=_is_remote(standing.records))
+                await vet(records)
+            return None
+
+        return await self._offer(handoff_id, _Offer(signal, judge))
 
     async def judge(self, handoff_id: str, name: str, token: int) -> Verdict | None:
         """What `give` would say of this signal without a write; None if it would be stored."""
-        standing, first = await self._look(handoff_id, name)
-        return _verdict(standing.records, name, token, first, await self._access.now())
-
-    async def _look(self, handoff_id: str, name: str) -> tuple[Standing, Signal | None]:
-        """Reads how the handoff stands, and then the signal that has the name, if any.
-
-        In that order, a signal that arrives in between makes our guarded write of the mailbox fail.
-        """
-        [standing] = await read_standing(self._access, [handoff_id])
-        return standing, await self.read(handoff_id, name) if standing.mailbox.token else None
+        [(records, mailbox)] = await read_standing(self._access, [handoff_id])
+        first = await self.read(handoff_id, name) if mailbox.token else None
+        return _verdict(records, name, token, first, await self._access.now())
 
     async def time_out(self, handoff_id: str, awaited: Awaited) -> Signal:
         """Marks the name as timed out, unless a value has it. Returns whichever won."""
-        while True:
-            (_, mailbox), first = await self._look(handoff_id, awaited.name)
-            if first and first.token != awaited.set_aside:
-                return first
-            mark = timeouts.mark(awaited, await self._access.now())
-            parts = self._parts(handoff_id, mark, first)
-            if await self._access.amend(Change([mailbox.put(handoff_id, mark.at)], parts)):
-                return mark
+
+        async def judge(_: Records, first: Signal | None, _now: int) -> Verdict | None:
+            return Verdict(False) if first and first.token != awaited.set_aside else None
+
+        offer = _Offer(timeouts.mark(awaited, await self._access.now()), judge)
+        verdict = await self._offer(handoff_id, offer)
+        return offer.first if offer.first and not verdict.has_won else offer.signal
+
+    async def _offer(self, handoff_id: str, offer: _Offer) -> Verdict:
+        # A caller's transaction writes only for itself.
+        way = self._payloads if type(self._access) is Direct else self._access
+        turns = _turns.setdefault((id(way), asyncio.get_running_loop(), handoff_id), _Turns())
+        turns.offers[offer] = None
+        try:
+            async with turns.lock:
+                while offer.outcome is None:
+                    waiting = [one for one in turns.offers if one.outcome is None]
+                    sizes = [_USUAL_BYTES + len(one.signal.data or b"") for one in waiting]
+                    await self._try(handoff_id, waiting[next(cuts(sizes))])
+        finally:
+            del turns.offers[offer]
+        if isinstance(offer.outcome, Exception):
+            raise offer.outcome
+        return offer.outcome
+
+    async def _try(self, handoff_id: str, offers: Sequence[_Offer]) -> None:
+        """Judges each offer, and stores the first of each name that passes, in one write.
+
+        It reads the mailbox before the signals, so one that arrives in between fails that write.
+        """
+        [standing] = await read_standing(self._access, [handoff_id])
+        (records, mailbox), now = standing, await self._access.now()
+
+        async def judge(offer: _Offer) -> None:
+            try:
+                name = offer.signal.name
+                offer.first = await self.read(handoff_id, name) if mailbox.token else None
+                offer.outcome = await offer.judge(records, offer.first, now)
+            except Exception as error:
+                offer.outcome = error
+
+        await asyncio.gather(*map(judge, offers))
+        passed = [*{o.signal.name: o for o in reversed(offers) if o.outcome is None}.values()]
+        if passed and await self._access.amend(self._write(handoff_id, standing, passed, now)):
+            for offer in passed:
+                offer.outcome = Verdict(True, is_forwarded=_is_remote(records))
 
     async def reopen(self, handoff_id: str, name: str) -> None:
         """Removes the mark of a timeout, for a wait that an operator has had run again."""
@@ -135,23 +191,23 @@ class Signals:
             await self._access.amend(Change([put], drops=[signal_key(handoff_id, name)]))
 
     def _write(
-        self, handoff_id: str, standing: Standing, signal: Signal, replaced: Signal | None
+        self, handoff_id: str, standing: Standing, offers: Sequence[_Offer], now: int
     ) -> Change:
-        (records, mailbox), now = standing, signal.at
-        execution, puts = records.consumer, []
-        if self._may_be_elsewhere(records):
-            unanswered = {**mailbox.unanswered, signal.name: signal.token}
-            mailbox = mailbox._replace(unanswered=unanswered)
+        (records, mailbox), puts = standing, []
+        execution = records.consumer
+        values = {o.signal.name: o.signal.token for o in offers if o.signal.data is not None}
+        if values and self._may_be_elsewhere(records):
+            mailbox = mailbox._replace(unanswered={**mailbox.unanswered, **values})
             puts.append(FollowUp(handoff_id, now).put(FORWARDS))
         # A caller's transaction leaves the execution alone, or it would hold up the worker.
         is_ours = type(self._access) is Direct and execution and not execution.remote
         is_asleep = is_ours and execution and execution.status is ExecutionStatus.SUSPENDED
-        if execution and is_asleep and open_wait(records, signal.name):
+        if execution and is_asleep and any(open_wait(records, name) for name in values):
             puts += change(execution, execution.woken(now)).puts
-        else:
+        elif values:
             puts.append(Nudge(handoff_id, now, Why.NEWS).put())
-        parts = self._parts(handoff_id, signal, replaced)
-        return Change([mailbox.put(handoff_id, now), *puts], parts)
+        parts = (self._parts(handoff_id, o.signal._replace(at=now), o.first) for o in offers)
+        return Change([mailbox.put(handoff_id, now), *puts]).plus(*(Change((), p) for p in parts))
 
     def _may_be_elsewhere(self, records: Records) -> bool:
         if records.consumer:

@@ -62,9 +62,14 @@ class Steering:
     ) -> Verdict:
         signal = Signal(check_key(name, "signal name"), new_token(), 0, data, is_json, answers)
         signals = Signals(self._access, self._payloads, bool(self._settings.transit))
+
+        async def check(records: Records) -> None:
+            await self._check_text(records, signal.name, data, is_json)
+            if vet:
+                await vet(records)
+
         try:
-            await self._check_text(handoff_id, signal.name, data, is_json)
-            verdict = await signals.give(handoff_id, signal, vet)
+            verdict = await signals.give(handoff_id, signal, check)
             if not (verdict.is_forwarded and self._is_committed):
                 return verdict
             await self._answer(handoff_id, lambda mailbox: signal.name not in mailbox.unanswered)
@@ -75,7 +80,7 @@ class Steering:
             return verdict
         return Verdict(False, "at its receiver, another signal or the end of the wait came first")
 
-    async def _check_text(self, handoff_id: str, name: str, data: bytes, is_json: bool) -> None:
+    async def _check_text(self, records: Records, name: str, data: bytes, is_json: bool) -> None:
         """Refuses an answer to an approval that would be misread.
 
         Any text refuses an approval, even "yes", and `{}` would approve by its class's defaults.
@@ -84,12 +89,15 @@ class Steering:
             return
         value = json.loads(data) if is_json else outline(data)
         is_doubtful = value == {} or approvals.may_be_consent(value)
-        if is_doubtful and await self.question(handoff_id, name) is Question.APPROVAL:
+        if is_doubtful and await self._question(records, name) is Question.APPROVAL:
             raise approvals.misread(name, value)
 
     async def question(self, handoff_id: str, name: str) -> Question | None:
         """What kind of wait this is, as far as can be told. Raises `Refused`."""
         [(records, _)] = await read_standing(self._access, [handoff_id])
+        return await self._question(records, name)
+
+    async def _question(self, records: Records, name: str) -> Question | None:
         schema = (await self.prompt(records, name)).json_schema
         return approvals.question_of(name, json.loads(schema or "null"))
 
