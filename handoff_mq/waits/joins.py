@@ -16,11 +16,11 @@ async def look(
 ) -> Join:
     """Returns how the wait stands, and cancels the children that have run out of time.
 
-    Unless `at_all`, it reads only as far as the first child that has not ended, and so can miss a
-    later child's failure.
+    It reads only as far as the first child that has not ended. With `at_all` it reads on, if a
+    later child's failure would end the wait.
     """
     now = await repository.now(budget)
-    size = _FIRST_READ
+    size, at_all = _FIRST_READ, at_all and awaited.fails_fast
     while not (at_all or awaited.is_due(now)) and (ids := awaited.child_ids(awaited.ended, size)):
         for child in await repository.read_all(ids, budget):
             if child.decisive and not has_ended(child.decisive):
