@@ -54,6 +54,7 @@ class QueuedCall:
         self.order = rank, next(_numbers)
         self.origin = origin
         self.is_waiting = False
+        self.may_go_along = self.has_gone_along = False
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
 
@@ -95,6 +96,16 @@ class CallQueue:
         with self._lock:
             if self._remove(call) and self.calls:
                 self.calls[0].wake()
+
+    def let_first_go(self, most: int) -> None:
+        """Takes the first calls out and wakes them in order, up to one that may not go along."""
+        with self._lock:
+            going = list(itertools.takewhile(lambda call: call.may_go_along, self.calls[:most]))
+            del self.calls[: len(going)]
+            for call in going:
+                call.has_gone_along = True
+            for call in going + self.calls[:1]:
+                call.wake()
 
     def is_first(self, call: QueuedCall) -> bool:
         return self.calls[:1] == [call]

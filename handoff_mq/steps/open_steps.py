@@ -318,9 +318,12 @@ class OpenSteps:
 
     def must_go_on(self, step: OpenStep | None) -> bool:
         """Whether it runs even after a cancel: as a clean-up, or inside a step that must finish."""
-        around = step.inside if step else ()
-        is_inside = any(one.call.name in around and one.call.must_finish for one in self.all())
-        return is_inside or (step is not None and step.is_clean_up)
+        if step is None:
+            return False
+        around = (
+            one for one in (self.all() if step.inside else ()) if one.call.name in step.inside
+        )
+        return step.is_clean_up or any(one.call.must_finish for one in around)
 
     def has_traced_one_running(self) -> bool:
         """Whether a step is running whose caller's other tasks we can see."""

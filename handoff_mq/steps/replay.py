@@ -26,6 +26,8 @@ PATIENCE_MS = 5000
 """How long a busy branch has to reach a record, beyond twice what it took the first time."""
 _THREAD_MS = 5
 """How long a thread has to act on a record, since we cannot see when it has."""
+_ONE_BY_ONE = 16
+"""How many of the waits that are over at once are recorded one by one, after the others."""
 _NEW = float(1 << 53)
 """The rank of a call that has no record. Any other call's rank is its record's position."""
 
@@ -111,13 +113,18 @@ class Replay:
         """Waits until a call is the first of `endings`.
 
         It lets the function's tasks run first, so that all the waits that were started together are
-        in that queue.
+        in that queue. A wait keeps its turn until it has returned, so that one which the function
+        then begins, and finds over, can come before the next. But each write has all the open waits
+        in it. So a crowd of them goes together, and shares a write.
         """
-        while True:
-            while not self.endings.is_first(queued):
+        while not queued.has_gone_along:
+            if not self.endings.is_first(queued):
                 await queued.rest()
+                continue
             await self._settle(queued)
             if self.endings.is_first(queued):
+                if (crowd := len(self.endings.calls) - _ONE_BY_ONE) > 0:
+                    self.endings.let_first_go(crowd)
                 return
 
     def is_still(self, origin: Origin) -> bool:

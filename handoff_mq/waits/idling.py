@@ -31,6 +31,8 @@ from handoff_mq.waits.suspension import Host
 
 _STORED_AFTER_MS = 400
 """How long a handler is idle before its record says so. One that can be suspended is by then."""
+MS_PER_WAIT = 1
+"""Many waits look less often: at most once in this long for each wait that their handler has."""
 
 
 class WaitReport(NamedTuple):
@@ -59,21 +61,25 @@ class Idleness:
         self._cap = cap
         self._lock = threading.Lock()
         self._waits: dict[object, WaitReport] = {}
-        self._looked_in = self._rested_at = 0.0
+        self._next_look = self._rested_at = 0.0
         self._since: float | None = None
         self._is_stored = False
         self._awaited: Sequence[str] = ()
         self._waking: concurrent.futures.Future[None] | None = None
         steps.wake = self._wake_for_a_step
 
+    @property
+    def pause(self) -> float:
+        """The seconds between two looks of one wait. All of them together have a bounded rate."""
+        return max(POLL, len(self._waits) * MS_PER_WAIT / 1000)
+
     def notice(self, wait: object, waiting: WaitReport) -> None:
-        """Looks whether the handler has become idle or busy. Each wait calls it every `POLL`."""
+        """Looks whether the handler has become idle or busy. Each wait calls it at each look."""
         with self._lock, suppress(LeaseLost):
             self._waits[wait], now = waiting, ticks()
-            period = now // (1000 * POLL)
-            if self._waking or period == self._looked_in:  # hundreds of waits may call in one
+            if self._waking or now < self._next_look:  # hundreds of waits may call at once
                 return
-            self._looked_in, waits = period, self._waits.values()
+            self._next_look, waits = now + 900 * self.pause, self._waits.values()
             found = self._doings()
             if found is None or (Doing.WORKING in found and not any(w.is_overdue for w in waits)):
                 # Brief work beside a wait, such as a heartbeat's, is not worth two writes.
@@ -130,7 +136,7 @@ class Idleness:
         """
         with self._lock:
             self._waits.pop(wait, None)
-            self._looked_in = self._looked_in if self._waits else 0
+            self._next_look = self._next_look if self._waits else 0
             self._wake()
             return self._waking
 

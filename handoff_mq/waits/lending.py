@@ -139,7 +139,8 @@ class Wait:
             await self._take_permits_back()
 
     def _look(self, task: asyncio.Task[Any] | None, is_brief: bool = False) -> None:
-        self._looking = asyncio.get_running_loop().call_later(POLL, self._look, task)
+        pause = self._idleness.pause if self._idleness else POLL
+        self._looking = asyncio.get_running_loop().call_later(pause, self._look, task)
         is_overdue = self._is_for_a_handoff and ticks() - self._since > _PATIENCE_MS
         for step in self._around:
             step.waiting[self], gate = task, step.call.gate

@@ -23,12 +23,15 @@ from handoff_mq.steps.mismatches import label
 from handoff_mq.steps.open_steps import OpenStep, Result, StepCall, current_step
 from handoff_mq.steps.steps import Steps
 from handoff_mq.waits.cancels import cancel_each
+from handoff_mq.waits.idling import MS_PER_WAIT
 from handoff_mq.waits.lending import Lender, Wait
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 from handoff_mq.waits.suspension import Host, Suspension, Waiter
 
 _UNSEEN = -1
 """The ending time of a wait that nobody has looked at, as it may have ended before any other."""
+_MOST_WANTED = 32
+"""How many of a handler's asks name a child to start first. The worker goes through them often."""
 
 
 class Beginning(NamedTuple):
@@ -92,6 +95,9 @@ class Waits:
         self._outbox = outbox
         self._begun = {e.wait.name: e for e in self._progress.records.all() if e.wait}
         self._known = {wait.name: wait for wait in self._progress.lease.record.waits}
+        self._next_looks = self._last_ending = self._next_check = 0.0
+        self._only_waits = False
+        self._wanting: set[Waiter] = set()
 
     async def run(self, call: WaitCall) -> Any:
         """Runs one wait as a step.
@@ -106,6 +112,7 @@ class Waits:
             turns.append(replay.endings.join(_UNSEEN, call.origin))
             look = await self._wait(call, step, turns[0])
             turns.append(replay.endings.join(look.at, call.origin))
+            turns[1].may_go_along = True
             replay.endings.leave(turns[0])
             await replay.until_first_to_end(turns[1])
             if isinstance(look.ending, Exception):
@@ -164,6 +171,7 @@ class Waits:
                 return await self._until_over(call.subject, waiter, loan, step, unseen)
             finally:
                 self.suspension.remove(waiter)
+                self._wanting.discard(waiter)
                 if not self._progress.lease.is_open:
                     loan.leave_at_once()
 
@@ -220,31 +228,48 @@ class Waits:
     async def _until_over(
         self, subject: Subject, waiter: Waiter, loan: Wait, step: OpenStep, unseen: QueuedCall
     ) -> Look:
-        lease, pauses, idle_from = self._progress.lease, poll_pauses(), ticks() + subject.brief_ms
+        lease, pauses, began = self._progress.lease, poll_pauses(), ticks()
         await lease.settled()
         while (look := await subject.look(waiter.awaited)).ending is None:
             step.replay.endings.leave(unseen)
             self._progress.require_active()
+            # While its other waits keep ending, a suspension would only lead to another replay.
+            brief_ms = subject.brief_ms and subject.brief_ms + 2 * self._spacing_ms
+            idle_from = max(began, self._last_ending) + brief_ms
             waiter.awaited, waiter.is_idle = look.awaited, ticks() >= idle_from
             if waiter.is_idle and step.replay.trunk.timeouts:
                 self._steps.timeouts.adopt(step.call.origin)
             if await self.suspension.consider(waiter):
                 await asyncio.Future()  # until the worker cancels it, as it does every branch
+            if look.wanted and len(self._wanting) < _MOST_WANTED:
+                self._wanting.add(waiter)
             if self._is_all_that_runs():
-                loan.lend(look.wanted)
+                loan.lend(look.wanted if waiter in self._wanting else None)
             loan.notice()
             await wait_for(waiter.news, self._pause(look.awaited, next(pauses), idle_from))
+        self._last_ending = ticks()
         return look
 
-    def _pause(self, awaited: Awaited, longest: float, idle_from: float) -> float:
-        coming = [idle_from - ticks()]
+    @property
+    def _spacing_ms(self) -> int:
+        return MS_PER_WAIT * self.suspension.count
+
+    def _pause(self, awaited: Awaited, usual: float, idle_from: float) -> float:
+        """Returns the seconds until the next look. Many waits look together, and share a read."""
+        if self._next_looks <= (now := ticks()):
+            self._next_looks = now + self._spacing_ms
+        longest = usual if self._spacing_ms < 1000 * usual else (self._next_looks - now) / 1000
+        coming = [idle_from - now]
         if awaited.until is not None:
             coming.append(awaited.until - self._progress.lease.clock.now())
         return min([longest, *(ms / 1000 + 0.001 for ms in coming if ms > 0)])
 
     def _is_all_that_runs(self) -> bool:
         """Whether only waits are open. While another branch is in a step, the slot is not lent."""
-        if len(steps := self._steps.open.all()) == self.suspension.count:
-            return True
-        around = {name for step in steps if step.call.is_wait for name in step.inside}
-        return all(s.call.is_wait or s.call.name in around or not s.has_begun for s in steps)
+        if ticks() >= self._next_check:  # many waits ask at once
+            self._next_check = ticks() + self._spacing_ms / 10
+            steps = self._steps.open.all()
+            around = {name for step in steps if step.call.is_wait for name in step.inside}
+            busy = (s for s in steps if s.has_begun and not s.call.is_wait)
+            self._only_waits = all(step.call.name in around for step in busy)
+        return self._only_waits
