@@ -2,7 +2,7 @@
 
 A queue is ordered by due time. For what has ended or is in line, that is its age, so a page reads
 only a page. Anything else is due in the future, when its lease, delay or wait ends. Its age counts
-from its send, so all of it is read.
+from its send. Suspended handoffs have labels in that order, and of the others all are read.
 """
 
 import asyncio
@@ -15,11 +15,13 @@ from typing import NamedTuple
 from handoff_mq.admin.letters import Age, to_moment
 from handoff_mq.concurrency.retries import BRIEF
 from handoff_mq.errors import ConfigError
+from handoff_mq.records import labels
 from handoff_mq.records.durations import LAST_MOMENT
 from handoff_mq.records.names import HANDOFF_ID, shown
 from handoff_mq.records.queues import Phase, Queue
 from handoff_mq.records.records import RECORD_KINDS, Record
 from handoff_mq.records.status import DeliveryStatus, ExecutionStatus, Kind
+from handoff_mq.store.port import Label
 from handoff_mq.store.repository import Repository
 
 UNFINISHED = ("pending", "sending", "sent", "waiting", "running", "suspended", "unknown")
@@ -29,6 +31,7 @@ STATUSES = (
 )
 
 _IN_LINE = ("pending", "sent", "waiting")
+_SUSPENDED = ExecutionStatus.SUSPENDED
 _BATCH = 2000
 _ANY_TIME = 2**53
 _CURSOR = re.compile(rf"([0-9]{{1,15}})-({HANDOFF_ID.pattern})")
@@ -81,9 +84,12 @@ async def page(
     age = query.older_than
     until = LAST_MOMENT if age is None else to_moment(age, now, "older_than")
     queues = [queue for queue in heads if _is_wanted(queue, query)]
+    asleep = {queue.channel for queue in queues if queue.is_local(_SUSPENDED)}
+    queues = [queue for queue in queues if not queue.is_local(_SUSPENDED)]
     found: list[tuple[Place, Record]] = []
     while len(found) < limit:
-        reads = (_first(repository, queue, query, after, until, now, limit) for queue in queues)
+        reads = [_first(repository, queue, query, after, until, now, limit) for queue in queues]
+        reads += [_suspended(repository, one, query, after, until, limit) for one in asleep]
         merged = heapq.merge(*await asyncio.gather(*reads), key=itemgetter(0))
         if not (some := [one for one, _ in zip(merged, range(limit), strict=False)]):
             break
@@ -114,6 +120,24 @@ def _last_by_due_time(queue: Queue, now: int) -> int:
     if queue.phase in (Phase.DONE, Phase.DEAD):
         return LAST_MOMENT
     return now if queue.status in _IN_LINE else -1
+
+
+async def _suspended(
+    repository: Repository, channel: str, query: Query, after: Place, until: int, most: int
+) -> list[tuple[Place, Record]]:
+    """A label outlasts the suspension if a timeout ends that, so the record decides."""
+    found: list[tuple[Place, Record]] = []
+    prefix = labels.suspended_on(channel)
+    past = None if after == _START else Label(labels.while_suspended(channel, *after)[1], "")
+    while len(found) < most and (some := await repository.labelled(prefix, most, before=past)):
+        for records in await repository.read_all([label.id for label in some]):
+            if (record := records.consumer) and record.queue.is_local(_SUSPENDED):
+                if record.envelope.sent_at > until:
+                    return found
+                if query.keep(record):
+                    found.append(((record.envelope.sent_at, record.envelope.id), record))
+        past = some[-1]
+    return found
 
 
 async def _first(

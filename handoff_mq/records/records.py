@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from handoff_mq.limits.rules import tickets
 from handoff_mq.ordering.rules.lines import Departure, order_line, tenant_line, vacancies
-from handoff_mq.records import bodies, stored
+from handoff_mq.records import bodies, labels, stored
 from handoff_mq.records.delivery import Delivery
 from handoff_mq.records.envelope import NO_STATE, Envelope
 from handoff_mq.records.execution import Execution
@@ -91,6 +91,12 @@ def change(
     has_waited = isinstance(new, Execution) and new.has_waited
     if has_waited or envelope.is_asked or envelope.order or envelope.tenant:
         puts += nudges(old, new)
+    if has_waited and old and old.status != new.status:
+        label = labels.while_suspended(envelope.channel, envelope.sent_at, envelope.id)
+        if new.status is ExecutionStatus.SUSPENDED:
+            parts = {**parts, label: b""}
+        else:
+            drops = (*drops, label)
     return Change(puts, parts, drops)
 
 

@@ -193,21 +193,22 @@ class Signals:
     def _write(
         self, handoff_id: str, standing: Standing, offers: Sequence[_Offer], now: int
     ) -> Change:
-        (records, mailbox), puts = standing, []
+        (records, mailbox), more = standing, []
         execution = records.consumer
         values = {o.signal.name: o.signal.token for o in offers if o.signal.data is not None}
         if values and self._may_be_elsewhere(records):
             mailbox = mailbox._replace(unanswered={**mailbox.unanswered, **values})
-            puts.append(FollowUp(handoff_id, now).put(FORWARDS))
+            more.append(Change([FollowUp(handoff_id, now).put(FORWARDS)]))
         # A caller's transaction leaves the execution alone, or it would hold up the worker.
         is_ours = type(self._access) is Direct and execution and not execution.remote
         is_asleep = is_ours and execution and execution.status is ExecutionStatus.SUSPENDED
         if execution and is_asleep and any(open_wait(records, name) for name in values):
-            puts += change(execution, execution.woken(now)).puts
+            more.append(change(execution, execution.woken(now)))
         elif values:
-            puts.append(Nudge(handoff_id, now, Why.NEWS).put())
-        parts = (self._parts(handoff_id, o.signal._replace(at=now), o.first) for o in offers)
-        return Change([mailbox.put(handoff_id, now), *puts]).plus(*(Change((), p) for p in parts))
+            more.append(Change([Nudge(handoff_id, now, Why.NEWS).put()]))
+        for one in offers:
+            more.append(Change((), self._parts(handoff_id, one.signal._replace(at=now), one.first)))
+        return Change([mailbox.put(handoff_id, now)]).plus(*more)
 
     def _may_be_elsewhere(self, records: Records) -> bool:
         if records.consumer:

@@ -25,7 +25,7 @@ from handoff_mq.records.obituaries import Obituary
 from handoff_mq.records.queues import DORMANT, REMOTE_LANE, Queue, lane_for
 from handoff_mq.records.records import from_row, to_row
 from handoff_mq.records.rows import ABSENT, Change, Put, Row
-from handoff_mq.records.status import Kind, Reason, Refused
+from handoff_mq.records.status import ExecutionStatus, Kind, Reason, Refused
 from handoff_mq.store.port import OlderFormat
 
 BATCH = 2000
@@ -80,8 +80,12 @@ def convert(row: Row) -> Change:
     row = row._replace(queue=queue.name, due_at=due_at, token=new_token())
     with suppress(*_DAMAGE, *_DAMAGE_OF_A_VALUE):
         record = from_row(row._replace(body=_body(row, has_waited=bool(abilities & 1))))
-        is_send = row.kind == Kind.DELIVERY and record.envelope.checkpoint != NO_STATE
-        return _inserted(to_row(record), labels.parts(record.envelope) if is_send else {})
+        envelope = record.envelope
+        is_send = row.kind == Kind.DELIVERY and envelope.checkpoint != NO_STATE
+        parts = labels.parts(envelope) if is_send else {}
+        if record.queue.is_local(ExecutionStatus.SUSPENDED):
+            parts[labels.while_suspended(envelope.channel, envelope.sent_at, envelope.id)] = b""
+        return _inserted(to_row(record), parts)
     return _inserted(row)
 
 

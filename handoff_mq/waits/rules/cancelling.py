@@ -7,7 +7,7 @@ from handoff_mq.records.envelope import NO_STATE, Envelope
 from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import new_token
 from handoff_mq.records.records import Records, change, has_ended
-from handoff_mq.records.rows import Change, Put
+from handoff_mq.records.rows import NO_CHANGE, Change
 from handoff_mq.records.status import ERASED, DeliveryStatus, ExecutionStatus
 from handoff_mq.remote.rules.follow_ups import FORWARDS, FollowUp
 from handoff_mq.waits.rules.mailbox import Mailbox, stop_key
@@ -27,7 +27,8 @@ def cancel(
     address: Envelope, records: Records, mailbox: Mailbox, now: int, reason: str, *, chain: bool
 ) -> Cancelling:
     """Decides a cancel. `address` names the handoff, in case it has yet to be sent."""
-    puts, parts = _cancel_records(address, records, now, reason), {}
+    own = _cancel_records(address, records, now, reason)
+    puts, parts = [*own.puts], {}
     changes: dict[str, object] = {}
     record = records.decisive
     is_open = record is not None and not has_ended(record)
@@ -41,7 +42,7 @@ def cancel(
     if changes:
         puts.insert(0, mailbox.put(address.id, now, **changes))
     return Cancelling(
-        _can_stop(records, reason), Change(puts, parts) if puts else None, is_forwarded
+        _can_stop(records, reason), Change(puts, parts, own.drops) if puts else None, is_forwarded
     )
 
 
@@ -90,18 +91,20 @@ def _stopped(execution: Execution, now: int, reason: str) -> Execution | None:
     return execution.cancelled(now, reason)
 
 
-def _cancel_records(address: Envelope, records: Records, now: int, reason: str) -> list[Put]:
+def _cancel_records(address: Envelope, records: Records, now: int, reason: str) -> Change:
     delivery, execution = records.delivery, records.consumer
     if not _can_stop(records, reason) or (execution and execution.remote):
-        return []
+        return NO_CHANGE
     if execution:
         stopped = _stopped(execution, now, reason)
-        return [*change(execution, stopped).puts] if stopped else []
+        return change(execution, stopped) if stopped else NO_CHANGE
     old = delivery or Delivery(address, DeliveryStatus.PENDING, now, new_token())
     cancelled = old.cancelled(now, reason)
     if may_run_elsewhere(records):  # a receipt must be able to overrule this, so no execution
-        return [*change(delivery, cancelled.changed(exports=_publishes(old))).puts]
-    puts = [*change(delivery, cancelled).puts]
+        return change(delivery, cancelled.changed(exports=_publishes(old)))
+    write = change(delivery, cancelled)
     if delivery and not delivery.sink:
-        puts += change(None, Execution.accepted(old.envelope, now).cancelled(now, reason)).puts
-    return puts
+        return write.plus(
+            change(None, Execution.accepted(old.envelope, now).cancelled(now, reason))
+        )
+    return write

@@ -7,6 +7,7 @@ from handoff_mq.admin import family
 from handoff_mq.admin.timeline import time_spent
 from handoff_mq.store.repository import Repository
 from handoff_mq.testing import Sandbox
+from tests.support import raw, traffic
 from tests.support.waiting import result, until, until_status
 
 
@@ -75,6 +76,26 @@ async def test_a_page_reads_no_more_for_what_has_finished_or_is_in_line(mq, monk
     first = await mq.admin.handoffs(limit=200)
     rest = await mq.admin.handoffs(after=first[-1].cursor, limit=200)
     assert len({one.id for one in first + rest}) == len(first + rest) == 300
+
+
+async def test_a_page_of_suspended_handoffs_reads_only_a_page(mq, monkeypatch):
+    @(channel := mq.channel("c")).consumer
+    async def wait(n, ctx):
+        await ctx.wait("approval", timeout=10_000 - n if n % 2 else None)
+
+    handoffs = await asyncio.gather(*map(channel.send, range(200)))
+    await mq.drain()
+    seen, paged = traffic.watch(mq, monkeypatch), []
+    while page := await mq.admin.handoffs(
+        status="suspended", limit=10, after=(paged or [None])[-1]
+    ):
+        assert seen.items_read < 100
+        paged += page
+        seen.reset()
+    assert len(paged) == 200 and [one.cursor for one in paged] == sorted({o.cursor for o in paged})
+    await asyncio.gather(*(one.signal("approval") for one in handoffs[:100]))
+    await asyncio.gather(*(one.cancel() for one in handoffs[100:]))
+    assert await raw.parts(mq, "label:suspended:") == {}
 
 
 async def test_a_hung_handler_names_its_worker_and_raises_an_alert(make_mq, store_url):

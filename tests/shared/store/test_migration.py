@@ -227,7 +227,8 @@ async def test_migrated_handoffs_have_the_labels_of_new_ones(make_mq, store_url,
     dumps.load(store_url, LATEST.scenes(dumps.kind_of(store_url))["agency"]["store"], namespace)
     mq = make_mq(retention=RETENTION)
     found = await inside.repository(mq).labelled("label:", 10_000)
-    assert {label.name.split(":")[1] for label in found} == {"key", "tenant", "subject", "root"}
+    fields = {label.name.split(":")[1] for label in found}
+    assert fields == {"key", "tenant", "subject", "root", "suspended"}
     for one in await mq.admin.handoffs(status="unfinished", limit=1000):
         delivery = (await inside.records(mq, one)).delivery
         own = {(id_, name) for name, id_ in found if id_ == one.id}
