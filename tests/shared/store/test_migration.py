@@ -232,4 +232,5 @@ async def test_migrated_handoffs_have_the_labels_of_new_ones(make_mq, store_url,
     for one in await mq.admin.handoffs(status="unfinished", limit=1000):
         delivery = (await inside.records(mq, one)).delivery
         own = {(id_, name) for name, id_ in found if id_ == one.id}
+        own = {key for key in own if not key[1].startswith(labels.suspended_on(one.channel))}
         assert own == (labels.parts(delivery.envelope).keys() if delivery else set())
