@@ -9,6 +9,7 @@ from handoff_mq.records import cbor
 from handoff_mq.records.execution import Execution, Saved
 from handoff_mq.records.rows import PartKey
 from handoff_mq.records.status import Reason
+from handoff_mq.steps.archive import page_keys
 from handoff_mq.steps.journal import (
     Entry,
     counted,
@@ -79,6 +80,7 @@ async def rewind(
     # A wait that is given up asks anew, so its old answer and its old prompt go with it.
     given_up = _wait_names(dropped)
     drops |= {signal_key(execution.envelope.id, name) for name in given_up}
+    drops.update(page_keys(execution, execution.position) if execution.checkpoints else ())
     return execution.changed(
         checkpoints=checkpoints,
         waits=tuple(wait for wait in execution.waits if wait.name not in given_up),

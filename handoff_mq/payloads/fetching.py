@@ -1,9 +1,10 @@
 """Puts a stored payload together again from its parts, and checks it."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from io import BytesIO
+from itertools import chain
 from typing import NamedTuple
 
 from handoff_mq.concurrency.threads import offload
@@ -18,6 +19,8 @@ from handoff_mq.records.status import Reason, Refused
 
 _CHUNKS_PER_READ = 256
 _CHUNKS_AT_ONCE = 3 * _CHUNKS_PER_READ
+_PARTS_READ_AHEAD = 2000
+"""In one round trip."""
 
 
 class Loaded(NamedTuple):
@@ -25,6 +28,32 @@ class Loaded(NamedTuple):
 
     data: bytes
     listing: Listing = NO_LISTING
+
+
+class ReadAhead(dict[PartKey, bytes]):
+    """Parts that were read together, to save the round trips of reading them one after another."""
+
+    async def add(self, load: Load, keys: Iterable[PartKey]) -> None:
+        wanted = list({key for key in keys if key not in self})
+        for at in range(0, len(wanted), _PARTS_READ_AHEAD):
+            some = wanted[at : at + _PARTS_READ_AHEAD]
+            found = zip(some, await load(some, len(some) << 10), strict=True)
+            self.update({key: part for key, part in found if part is not None})
+
+    async def add_payloads(self, load: Load, heads: Mapping[PartKey, PayloadRef]) -> None:
+        await self.add(load, heads)
+        large = ((key, ref) for key, ref in heads.items() if ref.size >= chunks.CHUNKED_FROM)
+        listed = (Listing.remains(self.get(key), ref.size).keys(key[0]) for key, ref in large)
+        await self.add(load, chain.from_iterable(listed))
+
+    def before(self, load: Load) -> Load:
+        """Returns a `Load` that asks `load` only if some part has not been read ahead."""
+
+        async def load_here(keys: Sequence[PartKey], size: int) -> list[bytes | None]:
+            found = list(map(self.get, keys))
+            return await load(keys, size) if None in found else found
+
+        return load_here
 
 
 class Fetcher(NamedTuple):

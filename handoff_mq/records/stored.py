@@ -31,7 +31,8 @@ EVENTS_PART = "events:"
 PAGE_PART = "page:"
 JOURNAL_PART, DETAILS_PART, VALUE_PART = "-journal:", "-details:", "-value:"
 JOINED_MARK, JOINED_PART, JOINED_DETAILS_PART = "-joined", "-joined:", "-joined-details:"
-"""These six follow the execution's kind."""
+ARCHIVE_PART = "-archive:"
+"""These seven follow the execution's kind."""
 
 # The keys of a journal entry's details.
 

@@ -21,6 +21,7 @@ from handoff_mq.steps.digests import FUNCTIONS, Digester, counts, is_immutable, 
 
 RUN = "agent run"
 """Stands for the function of an agent's run."""
+PATCHED = "ctx.patched"
 
 _KINDS = {"ctx.wait": "wait", "ctx.ask": "ask", "ctx.sleep": "sleep", RUN: RUN}
 _LARGEST_CAPTURE = 10_000

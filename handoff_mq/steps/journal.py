@@ -3,6 +3,7 @@
 An entry is two parts: an array, and a map of details. `docs/formats.md` describes both.
 """
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ from handoff_mq.concurrency.retries import BRIEF, RetryBudget
 from handoff_mq.outbox.access import Direct
 from handoff_mq.outbox.outgoing import Outgoing
 from handoff_mq.payloads.chunks import NO_LISTING, Listing
-from handoff_mq.payloads.fetching import Fetcher
+from handoff_mq.payloads.fetching import Fetcher, ReadAhead
 from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.payloads.pools import Load
 from handoff_mq.payloads.rules.encryption import Cipher
 from handoff_mq.records import cbor, stored, subjects
 from handoff_mq.records.envelope import REFERENCE, PayloadRef
@@ -22,6 +24,7 @@ from handoff_mq.records.execution import Execution
 from handoff_mq.records.names import derive_id
 from handoff_mq.records.rows import PartKey
 from handoff_mq.records.status import Reason, Refused
+from handoff_mq.steps.archive import Archive
 from handoff_mq.steps.changes import Mutation
 from handoff_mq.steps.fingerprint import Fingerprint
 from handoff_mq.store.repository import Repository
@@ -29,7 +32,7 @@ from handoff_mq.waits.rules.awaited import WAIT, Awaited
 
 UNDO_PREFIX = "undo: "
 """Begins the name of the step that undoes another."""
-_ENTRIES_PER_READ = 200
+_ENTRIES_PER_READ = 1000
 _MISSING = "a recorded step is not in the store"
 _ELSEWHERE = b"\xff"
 """Stands for a large value, which is a payload of its own."""
@@ -135,6 +138,12 @@ class Entry(NamedTuple):
         return {key: value for key, value in details.items() if value}
 
 
+class Journal(list[Entry]):
+    """The entries that an attempt has read, in order, and the index of those that it has not."""
+
+    archive = Archive()
+
+
 def unknown_steps(entries: Iterable[Entry]) -> list[Entry]:
     """Returns the starts of the `repeat=False` steps that may or may not have taken effect."""
     entries = list(entries)
@@ -196,7 +205,11 @@ async def _all_joined_keys(
 
 def possible_keys(execution: Execution) -> list[PartKey]:
     """Returns every key that the journal may have a part under."""
-    return [key for n in range(execution.position) for key in _keys(execution, n + 1)]
+    return _keys_at(execution, range(1, execution.position + 1))
+
+
+def _keys_at(execution: Execution, positions: Iterable[int]) -> list[PartKey]:
+    return [key for position in positions for key in _keys(execution, position)]
 
 
 def _decode(main: list[Any], details: dict[str, Any], cipher: Cipher) -> Entry:
@@ -252,11 +265,33 @@ def _from_format_1(entries: list[Entry], details: list[dict[str, Any]]) -> list[
 
 async def read_journal(
     repository: Repository, execution: Execution, payloads: Payloads, budget: RetryBudget
-) -> list[Entry]:
-    """Reads all the entries. Raises `Refused` rather than let a lost or damaged step run again."""
-    entries, damage = await salvage_journal(repository, execution, payloads, budget)
+) -> Journal:
+    """Reads the entries that are not archived, or all of them for a clean-up or for undos.
+
+    Raises `Refused` rather than let a lost or damaged step run again.
+    """
+    archive, load = Archive(), Direct(repository, budget).load
+    if not execution.is_winding_up:
+        archive = await Archive.read(load, execution, payloads)
+    entries, damage = await salvage_journal(repository, execution, payloads, budget, archive)
+    # Whether an error of format 1 stands depends on later entries.
+    if archive.end and (damage or any(e.is_setback and not e.code_version for e in entries)):
+        archive = Archive()
+        entries, damage = await salvage_journal(repository, execution, payloads, budget)
     if damage:
         raise damage
+    journal = Journal(entries)
+    journal.archive = archive
+    return journal
+
+
+async def read_archived(
+    load: Load, execution: Execution, payloads: Payloads, positions: Sequence[int]
+) -> list[Entry]:
+    """Raises `Refused` if one of them is lost or damaged."""
+    entries, _, damage = await _read(load, execution, payloads, _keys_at(execution, positions))
+    if len(entries) < len(positions):
+        raise damage or Refused(Reason.CHECKPOINT_MISSING, _MISSING)
     return entries
 
 
@@ -265,36 +300,57 @@ async def salvage_journal(
     execution: Execution,
     payloads: Payloads,
     budget: RetryBudget = BRIEF,
+    left_out: Archive = Journal.archive,
     *,
     trusting: bool = False,
 ) -> tuple[list[Entry], Refused | None]:
     """Returns the entries that can be read, and what is wrong if that is not all of them."""
-    load = Direct(repository, budget).load
-    keys = possible_keys(execution) if execution.entries else []
-    keys += await _all_joined_keys(repository, execution, budget)
-    entries, all_details, damage, key_id = [], [], None, execution.envelope.key_id
-    unseal = partial(payloads.unseal, trusting=trusting, is_encrypted=key_id)
-    fetcher = Fetcher(load, payloads.cipher, bool(key_id), expanded={})
-    for at in range(0, len(keys), 2 * _ENTRIES_PER_READ):
-        some = keys[at : at + 2 * _ENTRIES_PER_READ]
-        found = list(zip(some, await load(some, 1 << 20), strict=True))
-        for (key, main), (details_key, details) in zip(found[::2], found[1::2], strict=True):
-            if main is None:
-                continue
-            try:
-                added = {} if details is None else unseal(details_key, details)
-                entry = _decode(unseal(key, main), added, payloads.cipher)
-                if entry.stored_as:
-                    loaded = await fetcher.fetch(
-                        value_key(execution, entry.position), entry.stored_as
-                    )
-                    entry = entry._replace(value=loaded.data, listing=loaded.listing)
-                entries.append(_with_changes(entry) if stored.CHANGES_KEY in added else entry)
-                all_details.append(added)
-            except Refused as refusal:
-                damage = refusal
-    if damage is None and counted(entries) != execution.entries:
+    read = partial(_read, Direct(repository, budget).load, execution, payloads, trusting=trusting)
+    keys = _keys_at(execution, left_out.kept(execution.position) if execution.entries else ())
+    (entries, details, damage), joined_keys = await asyncio.gather(
+        read(keys), _all_joined_keys(repository, execution, budget)
+    )
+    joined, their_details, their_damage = await read(joined_keys)
+    entries, details, damage = entries + joined, details + their_details, damage or their_damage
+    if damage is None and counted(entries) + len(left_out) != execution.entries:
         damage = Refused(Reason.CHECKPOINT_MISSING, _MISSING)
     if not all(entry.code_version for entry in entries):
-        entries = _from_format_1(entries, all_details)
+        entries = _from_format_1(entries, details)
     return sorted(entries, key=lambda entry: entry.position), damage
+
+
+async def _read(
+    load: Load,
+    execution: Execution,
+    payloads: Payloads,
+    keys: Sequence[PartKey],
+    *,
+    trusting: bool = False,
+) -> tuple[list[Entry], list[dict[str, Any]], Refused | None]:
+    """Returns the sound entries under these pairs of keys, their details, and any damage."""
+    decoded, damage, key_id = [], None, execution.envelope.key_id
+    unseal = partial(payloads.unseal, trusting=trusting, is_encrypted=key_id)
+    for at in range(0, len(keys), 2 * _ENTRIES_PER_READ):
+        some = keys[at : at + 2 * _ENTRIES_PER_READ]
+        found = list(zip(some, await load(some, min(len(some) << 12, 1 << 20)), strict=True))
+        for (key, main), (details_key, details) in zip(found[::2], found[1::2], strict=True):
+            try:
+                if main is not None:
+                    added = {} if details is None else unseal(details_key, details)
+                    decoded.append((_decode(unseal(key, main), added, payloads.cipher), added))
+            except Refused as refusal:
+                damage = refusal
+    large = {value_key(execution, e.position): e.stored_as for e, _ in decoded if e.stored_as}
+    await (ahead := ReadAhead()).add_payloads(load, large)
+    fetcher = Fetcher(ahead.before(load), payloads.cipher, bool(key_id), expanded={})
+    entries, all_details = [], []
+    for entry, added in decoded:
+        try:
+            if entry.stored_as:
+                loaded = await fetcher.fetch(value_key(execution, entry.position), entry.stored_as)
+                entry = entry._replace(value=loaded.data, listing=loaded.listing)
+            entries.append(_with_changes(entry) if stored.CHANGES_KEY in added else entry)
+            all_details.append(added)
+        except Refused as refusal:
+            damage = refusal
+    return entries, all_details, damage

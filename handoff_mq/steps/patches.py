@@ -4,11 +4,11 @@ import cbor2
 
 from handoff_mq.records import cbor
 from handoff_mq.steps.call_queue import Origin
-from handoff_mq.steps.fingerprint import Fingerprint
+from handoff_mq.steps.fingerprint import PATCHED, Fingerprint
 from handoff_mq.steps.steps import Steps
 from handoff_mq.store.leases import outliving
 
-_CALL = Fingerprint("ctx.patched")
+_CALL = Fingerprint(PATCHED)
 
 
 async def is_patched(steps: Steps, name: str, origin: Origin) -> bool:
@@ -24,6 +24,8 @@ async def is_patched(steps: Steps, name: str, origin: Origin) -> bool:
         replay.reach([entry])
         return bool(cbor.loads(entry.value))
     progress.require_active()
+    if not steps.is_live:
+        await steps.recall.read_archived(replay, origin)
     answer = not (await replay.has_records_ahead(origin) or _may_be_behind_checkpoint(steps))
     with steps.patching:
         if step not in steps.patches:

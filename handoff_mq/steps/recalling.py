@@ -1,21 +1,28 @@
 """Answers a call from its record. `step_runner.py` is for a call that has none."""
 
 import asyncio
+import threading
+from itertools import islice
 from typing import Any
 
 from handoff_mq.concurrency.clock import GLANCE, ticks
+from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.tasks import poll_pauses
+from handoff_mq.outbox.access import Direct
 from handoff_mq.payloads.payloads import decode
 from handoff_mq.records.status import Refused
 from handoff_mq.state.exceptions import restore_exception
 from handoff_mq.state.schema import Schema
 from handoff_mq.steps import changes, mismatches
 from handoff_mq.steps import replay as replays
+from handoff_mq.steps.call_queue import Origin
 from handoff_mq.steps.changes import Mutation
-from handoff_mq.steps.journal import Entry
+from handoff_mq.steps.fingerprint import RUN
+from handoff_mq.steps.journal import Entry, read_archived
 from handoff_mq.steps.mismatches import Mismatches, label
 from handoff_mq.steps.open_steps import OpenStep, Result, StepCall
 from handoff_mq.steps.progress import Progress
+from handoff_mq.steps.replay import Replay
 from handoff_mq.steps.timing_out import Timeouts
 
 
@@ -26,10 +33,47 @@ class Recall:
         self._progress = progress
         self._checks = checks
         self._timeouts = timeouts
+        self._read: set[int] = set()
+        """The positions that have been read from the archive."""
+        self._lock = threading.Lock()
+
+    async def read_archived(self, replay: Replay, origin: Origin, name: str | None = None) -> None:
+        """Reads the archived records of one name, or else all of them.
+
+        It also reads some of those that follow, three for each that it has read before. So a
+        handler that calls all the names again needs only a few reads.
+        """
+        progress, journal = self._progress, self._progress.records.journal
+        wanted = journal.archive.starting_at(1) if name is None else journal.archive.named(name)
+        if not (unread := set(wanted) - self._read):
+            return
+        following = (at for at in journal.archive.starting_at(min(unread)) if at not in self._read)
+        unread.update(islice(following, 3 * len(self._read)))
+        load = Direct(progress.lease.repository(), HANDLER).load
+        first = replay.queue.join(0, origin)  # no later record is given out meanwhile
+        try:
+            found = await read_archived(load, progress.lease.record, progress.payloads, [*unread])
+        except Refused as damage:
+            progress.doom(damage)
+        finally:
+            replay.queue.leave(first)
+        with self._lock:
+            found = [entry for entry in found if entry.position not in self._read]
+            progress.records.apply(found)
+            journal[:] = sorted(journal + found, key=lambda entry: entry.position)
+            self._read |= unread
+        for entry in found:
+            if entry.stored_as:
+                progress.shelf.keep(entry.listing)
 
     async def find(self, step: OpenStep) -> Entry | None:
         """Returns the record of the step's error or value, or None if its function must run."""
         call, records = step.call, self._progress.records
+        if records.journal.archive.end:
+            # A framework looks through the records of a run that it repeats, without calling them.
+            start = records.next_for(call.name) if call.made.function == RUN else None
+            is_old_run = start is not None and start.position <= records.journal.archive.end
+            await self.read_archived(step.replay, call.origin, None if is_old_run else call.name)
         while True:
             own = [entry for entry in records.named(call.name) if not entry.timeout]
             step.replay.called.add(call.name)

@@ -23,6 +23,7 @@ from handoff_mq.records.execution import KEPT_CHECKPOINTS, Execution, Saved
 from handoff_mq.records.history import noted
 from handoff_mq.records.rows import NO_CHANGE, Change, PartKey, Parts
 from handoff_mq.state.schema import Encoded
+from handoff_mq.steps.archive import page_keys
 from handoff_mq.steps.journal import Entry, counted, keys_of, value_key
 from handoff_mq.steps.staging import Staging
 from handoff_mq.steps.step_records import StepRecords, reruns
@@ -209,8 +210,10 @@ class Recorder:
         `reached` is how far a replay has got, if there are records that it has yet to reach.
         """
         staged = [self.entry(None, sends=sends)] if sends else []
+        archive, names = self._records.archive, set[str]()
 
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
+            nonlocal archive, names
             now, packed = repository.clock.now(), await self._pack(repository, old, encoded)
             parts = packed.parts(old.envelope.id, Role.SAVED)
             position = max(old.position, self._records.last_position)
@@ -219,6 +222,8 @@ class Recorder:
                 parts |= entry.parts(old, self._payloads)
             number = old.checkpoints[-1].number + 1 if old.checkpoints else 1
             covered = position if reached is None or staged else reached
+            archive, names = self._records.to_archive(covered, staged)
+            parts |= archive.parts(self._records.archive, old, self._payloads)
             saved = (*old.checkpoints, Saved(number, packed.checkpoint, now, covered))
             new = old.progressed(
                 lease_end,
@@ -231,7 +236,11 @@ class Recorder:
                 new = new.recovered()
             return new, Change((), parts, await self._unneeded(repository, old, new))
 
-        await outliving(self._lease.begin(build, then=lambda: self._records.apply(staged)))
+        def then() -> None:
+            self._records.apply(staged)
+            self._records.archived(archive, names)
+
+        await outliving(self._lease.begin(build, then=then))
 
     async def refresh(self, encoded: Encoded, ttl_ms: int, why: str) -> None:
         async def build(repository: Repository, old: Execution, lease_end: int) -> _Write:
@@ -256,7 +265,8 @@ class Recorder:
                 "entries": old.entries - len(dropped),
                 "history": noted(old.history, repository.clock.now(), "fell_back", why),
             }
-            return old.progressed(lease_end, **changes), Change((), drops=keys_of(old, dropped))
+            drops = keys_of(old, dropped) + page_keys(old, old.position)
+            return old.progressed(lease_end, **changes), Change((), drops=drops)
 
         await self._lease.advance(build)
 

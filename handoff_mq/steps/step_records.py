@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import count
 
-from handoff_mq.steps.journal import UNDO_PREFIX, Entry
+from handoff_mq.steps.archive import Archive
+from handoff_mq.steps.fingerprint import PATCHED, RUN
+from handoff_mq.steps.journal import UNDO_PREFIX, Entry, Journal
 
 
 class StepRecords:
@@ -18,8 +20,14 @@ class StepRecords:
         self._spent: set[int] = set()
         self._started: dict[int, Entry] = {}
         self._has_nested = False
+        self.journal = entries if isinstance(entries, Journal) else Journal(entries)
+        self.archive = self.journal.archive
+        """The index as it is stored now. The journal's is as it was when the attempt began."""
+        self._changed: set[str] = set()
+        """The names for the next checkpoint to consider."""
+        self._never_archived: set[str] = set()
         self.last_position = 0
-        self.apply(entries)
+        self.apply(self.journal)
 
     def __contains__(self, position: int) -> bool:
         return position in self._entries
@@ -49,6 +57,40 @@ class StepRecords:
                     self._started[entry.position] = entry
                 self._entries[entry.position] = entry
                 self._named[entry.name or ""][entry.position] = entry
+                self._changed.add(entry.name or "")
+
+    def to_archive(self, end: int, staged: Collection[Entry]) -> tuple[Archive, set[str]]:
+        """Returns the index for a checkpoint at `end`, and the names that it has dealt with."""
+        with self._lock:
+            changed = {name: list(self._named[name].values()) for name in self._changed if name}
+        entries = [entry for own in changed.values() for entry in own]
+        needed = [entry for entry in entries if _is_needed(entry)]
+        self._never_archived.update(name for entry in needed for name in entry.inside)
+        stay = {entry.name or "" for entry in needed} | (changed.keys() & self._never_archived)
+        # The last value is where `ctx.now` starts, and the next large one shares the last's chunks.
+        values = [e for e in entries if e.value and e.call and e.position <= end]
+        last = sorted(values, key=lambda entry: (entry.at, entry.position))[-1:]
+        last += sorted((e for e in values if e.stored_as), key=lambda entry: entry.position)[-1:]
+        over = {name for name, own in changed.items() if self._is_over(own, end)}
+        over -= stay | {entry.name or "" for entry in last}
+        names: dict[int, str | None] = {e.position: name for name in over for e in changed[name]}
+        unused = set(range(self.archive.end + 1, end + 1)) - {entry.position for entry in staged}
+        names |= {position: None for position in unused if position not in self}
+        return self.archive.plus(names, end), over | stay
+
+    def _is_over(self, own: list[Entry], end: int) -> bool:
+        """Whether a name's entries end in an outcome, and no step around them will run again."""
+        if not own or max(entry.position for entry in own) > end:
+            return False
+        around = (entry for name in own[-1].inside for entry in self.named(name))
+        is_shut_in = not own[-1].inside or any(entry.value for entry in around)
+        return is_shut_in and any(e.value or e.error or e.is_cut_off for e in own)
+
+    def archived(self, archive: Archive, names: set[str]) -> None:
+        """Notes that what `to_archive` returned has been written."""
+        with self._lock:
+            self.archive = archive
+            self._changed -= names
 
     def next_for(self, name: str) -> Entry | None:
         """Returns what the next call of this name gets: the step's start, if it has no outcome."""
@@ -94,6 +136,16 @@ class StepRecords:
             for started in list(self._started.values())
             if not any(e.value is not None or e.error for e in self.named(started.step or ""))
         ]
+
+
+def _is_needed(entry: Entry) -> bool:
+    """Whether an attempt may need the entry even if it makes no call of its name."""
+    if entry.is_open or (entry.is_setback and not entry.stands):
+        return True
+    if entry.sends or entry.undo or entry.uuids or entry.is_joined or not entry.code_version:
+        return True
+    is_undo = (entry.step or "").startswith(UNDO_PREFIX)
+    return is_undo or (entry.call is not None and entry.call.function in (RUN, PATCHED))
 
 
 def _undo_name(step: str, times: int) -> str:

@@ -32,6 +32,7 @@ from handoff_mq.state.schema import Encoded
 from handoff_mq.steps.results import read_result
 from handoff_mq.store.leases import Lease
 from handoff_mq.waits import joins
+from handoff_mq.waits.past_waits import PastWaits
 from handoff_mq.waits.rules import timeouts
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 from handoff_mq.waits.rules.joins import Failures
@@ -59,6 +60,8 @@ class Children:
     _timeout_ms: int | None
     _fails_fast: bool
     _next_full_look: float = 0
+    _ended: Sequence[Records] = ()
+    """The children, as the look that ended the wait has read them."""
 
     async def begin(self, name: str, now: int) -> Beginning:
         """Prepares the sends. Their keys can be random, as they commit with the wait's entry."""
@@ -104,6 +107,7 @@ class Children:
         join = await joins.look(repository, awaited, HANDLER, at_all=at_all)
         if join.failures is None:
             return Look(join.awaited, wanted=join.first_open)
+        self._ended = join.children
         for reason, detail in join.failures.values() if awaited.fails_fast else ():
             if reason != timeouts.TIMED_OUT:
                 return Look(join.awaited, HandoffFailed(reason, detail), join.ended_at)
@@ -113,25 +117,29 @@ class Children:
     def _put_off_full_look(self, awaited: Awaited) -> None:
         self._next_full_look = ticks() + _MS_PER_CHILD * awaited.children
 
-    async def value(self, awaited: Awaited, ending: Any) -> list[Any]:
+    async def value(self, awaited: Awaited, ending: Any, past: PastWaits) -> list[Any]:
         failures: Failures = {index: failure for index, *failure in ending}
         if failures and awaited.fails_fast:
             raise _error(awaited, *next(iter(failures.values())))
-        children = await joins.read_children(self._lease.repository(), awaited, HANDLER)
+        children = self._ended or await past.children(awaited)
         results: list[Any] = []
         for at in range(0, len(children), _AT_ONCE):
             some = enumerate(children[at : at + _AT_ONCE], at)
-            reads = (self._result(awaited, child, failures.get(index)) for index, child in some)
+            reads = (
+                self._result(past.load, awaited, child, failures.get(index))
+                for index, child in some
+            )
             results += await asyncio.gather(*reads)
         return results
 
-    async def _result(self, awaited: Awaited, child: Records, failure: Sequence[str] | None) -> Any:
+    async def _result(
+        self, load: Load, awaited: Awaited, child: Records, failure: Sequence[str] | None
+    ) -> Any:
         if failure:
             return _error(awaited, *failure)
         try:
             if child.decisive is None:
                 raise HandoffFailed(Reason.CHECKPOINT_MISSING, "the asked handoff is not stored")
-            load = Direct(self._lease.repository(), HANDLER).load
             payloads, on_chunks = self._outbox.payloads, self._build_on
             try:
                 return await read_result(load, payloads, self._route, child.decisive, on_chunks)

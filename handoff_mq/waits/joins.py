@@ -1,5 +1,7 @@
 """Reads the children of an ask. All the looks at one ask together cost a few reads a child."""
 
+from collections.abc import Mapping, Sequence
+
 from handoff_mq.concurrency.retries import RetryBudget
 from handoff_mq.records.records import Records, has_ended
 from handoff_mq.store.repository import Repository
@@ -21,22 +23,27 @@ async def look(
     """
     now = await repository.now(budget)
     size, at_all = _FIRST_READ, at_all and awaited.fails_fast
+    ended: dict[str, Records] = {}
     while not (at_all or awaited.is_due(now)) and (ids := awaited.child_ids(awaited.ended, size)):
-        for child in await repository.read_all(ids, budget):
+        for child_id, child in zip(ids, await repository.read_all(ids, budget), strict=True):
             if child.decisive and not has_ended(child.decisive):
                 return Join(awaited, first_open=child.decisive)
-            awaited = awaited._replace(ended=awaited.ended + 1)
+            awaited, ended[child_id] = awaited._replace(ended=awaited.ended + 1), child
         size = min(4 * size, _LARGEST_READ)
-    join = judge(awaited, await read_children(repository, awaited, budget), now)
+    children = await read_children(repository, awaited.child_ids(), budget, ended)
+    join = judge(awaited, children, now)
     reason = timeouts.cancel_reason(awaited)
     await cancel_each(repository, join.stragglers, reason, budget, chain=False)
-    return join
+    return join._replace(children=children)
 
 
 async def read_children(
-    repository: Repository, awaited: Awaited, budget: RetryBudget
+    repository: Repository, ids: Sequence[str], budget: RetryBudget, known: Mapping[str, Records]
 ) -> list[Records]:
-    children = []
-    for start in range(0, awaited.children, _LARGEST_READ):
-        children += await repository.read_all(awaited.child_ids(start, _LARGEST_READ), budget)
-    return children
+    """Reads those that are not `known`."""
+    found = {child_id: known.get(child_id) for child_id in ids}
+    unread = [child_id for child_id, child in found.items() if child is None]
+    for at in range(0, len(unread), _LARGEST_READ):
+        some = unread[at : at + _LARGEST_READ]
+        found.update(zip(some, await repository.read_all(some, budget), strict=True))
+    return [child for child in found.values() if child is not None]

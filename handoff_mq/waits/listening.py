@@ -7,16 +7,18 @@ from typing import Any, ClassVar
 
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.outbox.access import Direct
+from handoff_mq.payloads.pools import Load
 from handoff_mq.records.names import printable
 from handoff_mq.records.status import Reason, Refused, TooNew
 from handoff_mq.state.signal_types import SignalType
 from handoff_mq.state.versions import upgrade_json
 from handoff_mq.steps.progress import Progress
 from handoff_mq.waits import prompts
+from handoff_mq.waits.past_waits import PastWaits
 from handoff_mq.waits.prompts import Prompt
 from handoff_mq.waits.rules import timeouts
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
-from handoff_mq.waits.rules.mailbox import Signal
+from handoff_mq.waits.rules.mailbox import Signal, signal_key
 from handoff_mq.waits.signals import Signals
 from handoff_mq.waits.waits import Beginning, Look
 
@@ -49,7 +51,7 @@ class Sleep:
         now = await self._progress.lease.repository().now(HANDLER)
         return Look(awaited, SLEPT if awaited.is_due(now) else None, awaited.until or 0)
 
-    async def value(self, awaited: Awaited, ending: Any) -> None:
+    async def value(self, awaited: Awaited, ending: Any, past: PastWaits) -> None:
         return None
 
 
@@ -110,10 +112,11 @@ class Listening:
             return await self.look(await self._set_aside(awaited, signal, misfit))
         return Look(awaited, SIGNALLED, signal.at)
 
-    async def _read(self, awaited: Awaited, signal: Signal | None) -> Any:
+    async def _read(self, awaited: Awaited, signal: Signal | None, load: Load | None = None) -> Any:
         """Returns the signal's value as the type that the wait expects. Raises `Refused`."""
         if signal is None or self._progress.payloads.signer.has_keys:
-            signal = await self._signals.read(self._id, awaited.name, trusting=False)
+            key = signal_key(self._id, awaited.name)
+            signal = await self._signals.read_part(key, trusting=False, load=load)
         if signal is None or signal.data is None:
             raise Refused(Reason.CHECKPOINT_MISSING, "it is not in the store")
         key_id = self._progress.lease.record.envelope.key_id
@@ -144,11 +147,13 @@ class Listening:
         log.warning("%s: %s has set a signal aside (%s)", channel, self._id, misfit.reason)
         return awaited
 
-    async def value(self, awaited: Awaited, ending: Any) -> Any:
+    async def value(self, awaited: Awaited, ending: Any, past: PastWaits) -> Any:
         if ending == timeouts.TIMED_OUT:
             raise timeouts.error(awaited)
         try:
-            return self._accepted[0] if self._accepted else await self._read(awaited, None)
+            return (
+                self._accepted[0] if self._accepted else await self._read(awaited, None, past.load)
+            )
         except Refused as refusal:
             self._progress.doom(_about(awaited, refusal))
 

@@ -16,6 +16,7 @@ from handoff_mq.errors import HandoffFailed
 from handoff_mq.outbox.access import Access, Direct
 from handoff_mq.payloads import keyring
 from handoff_mq.payloads.payloads import Payloads
+from handoff_mq.payloads.pools import Load
 from handoff_mq.records import stored
 from handoff_mq.records.records import RECORD_KINDS, Records, change, from_row, group, has_ended
 from handoff_mq.records.rows import Change, PartKey, Parts
@@ -98,8 +99,10 @@ class Signals:
         """Raises `Refused` if it is damaged or, unless `trusting`, not signed as it must be."""
         return await self.read_part(signal_key(handoff_id, name), trusting=trusting)
 
-    async def read_part(self, key: PartKey, *, trusting: bool = True) -> Signal | None:
-        [part] = await self._access.load([key], _USUAL_BYTES)
+    async def read_part(
+        self, key: PartKey, *, trusting: bool = True, load: Load | None = None
+    ) -> Signal | None:
+        [part] = await (load or self._access.load)([key], _USUAL_BYTES)
         if part is None:
             return None
         return _SIGNAL.read(self._payloads.unseal(key, part, trusting=trusting))

@@ -25,6 +25,7 @@ from handoff_mq.steps.steps import Steps
 from handoff_mq.waits.cancels import cancel_each
 from handoff_mq.waits.idling import MS_PER_WAIT
 from handoff_mq.waits.lending import Lender, Wait
+from handoff_mq.waits.past_waits import PastWaits
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
 from handoff_mq.waits.suspension import Host, Suspension, Waiter
 
@@ -68,7 +69,7 @@ class Subject(Protocol):
 
     async def look(self, awaited: Awaited) -> Look: ...
 
-    async def value(self, awaited: Awaited, ending: Any) -> Any:
+    async def value(self, awaited: Awaited, ending: Any, past: PastWaits) -> Any:
         """What the call returns or raises, now and in every later attempt."""
 
 
@@ -93,7 +94,9 @@ class Waits:
         self._steps = steps
         self._progress = steps.progress
         self._outbox = outbox
-        self._begun = {e.wait.name: e for e in self._progress.records.all() if e.wait}
+        self._past = PastWaits(steps.progress)
+        self._beginning: dict[str, Entry] = {}
+        """The beginnings that this attempt has written, or is writing."""
         self._known = {wait.name: wait for wait in self._progress.lease.record.waits}
         self._next_looks = self._last_ending = self._next_check = 0.0
         self._only_waits = False
@@ -121,7 +124,10 @@ class Waits:
 
         async def finish(ending: Any) -> Result:
             try:
-                return Result(await call.subject.value(self._awaited(call), ending))
+                awaited = self._awaited(call)
+                if not turns:  # the ending is from its record
+                    await self._past.read_from(call.name)
+                return Result(await call.subject.value(awaited, ending, self._past))
             except Exception as error:
                 return Result(error=error)
 
@@ -133,7 +139,7 @@ class Waits:
             finish=finish,
             let_go=lambda: self._cancel_children(call.name),
         )
-        if call.name in self._begun:
+        if self._begun(call.name):
             self._awaited(call)
         try:
             return await self._steps.run(step)
@@ -141,16 +147,20 @@ class Waits:
             for turn in turns:
                 replay.endings.leave(turn)
 
+    def _begun(self, name: str) -> Entry | None:
+        return self._beginning.get(name) or self._progress.records.beginning_of(name)
+
     def _awaited(self, call: WaitCall) -> Awaited:
         """Returns the wait as it began. One of another kind is always a mismatch."""
-        entry = self._begun[call.name]
+        entry = self._begun(call.name)
+        assert entry is not None
         if not (entry.wait and entry.wait.kind == call.subject.kind):
             why = f"{label(entry)} is recorded, and is now a call of {call.made.function}."
             self._steps.checks.stop(self._steps.replay, entry, why, may_accept=False)
         return entry.wait
 
     async def _cancel_children(self, name: str) -> None:
-        lease, entry = self._progress.lease, self._begun.get(name)
+        lease, entry = self._progress.lease, self._begun(name)
         if entry and entry.wait and entry.wait.children:
             await lease.settled()
             reason = f"its parent has cancelled the ask {name!r}"
@@ -159,7 +169,8 @@ class Waits:
             )
 
     async def _wait(self, call: WaitCall, step: OpenStep, unseen: QueuedCall) -> Look:
-        if call.name not in self._begun:
+        if not self._begun(call.name):
+            self._past.forget()
             if self._steps.joined.pending:
                 await self._let_commit(call, step, unseen)
             await self._begin(call, step)
@@ -212,12 +223,12 @@ class Waits:
             deadlines=steps.timeouts.deadlines(call.origin),
         )
         self._known.pop(call.name, None)
-        self._begun[call.name] = entry  # the write outlives a caller that is cancelled
+        self._beginning[call.name] = entry  # the write outlives a caller that is cancelled
         goes_on = steps.open.must_go_on(step)
         try:
             await self._progress.recorder.begin_wait(entry, parts, children, despite_cancel=goes_on)
         except Exception:
-            del self._begun[call.name]
+            del self._beginning[call.name]
             if self._progress.notice_stop():
                 self._progress.require_uninterrupted()
             raise

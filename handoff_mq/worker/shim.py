@@ -90,7 +90,7 @@ class Shim:
         self._check_envelope(execution.envelope)
         self._staleness_to_mend(execution)
         await self._require_keys(execution.envelope)
-        entries = []
+        entries: list[Entry] = []
         if execution.entries or execution.history:
             entries = await read_journal(self._repository, execution, self._payloads, ENDLESS)
         if execution.history and not execution.stream:
@@ -197,4 +197,4 @@ class Shim:
             "%s: %s resumes from an older checkpoint; %s", self._route.name, stored.envelope.id, why
         )
         self._metrics.count(Count.FALLBACK, self._route.name)
-        return loaded, [entry for entry in entries if entry not in dropped]
+        return loaded, await read_journal(self._repository, lease.record, self._payloads, ENDLESS)

@@ -28,7 +28,12 @@ _NEW_DETAILS = (
         "aliases",
     ),
 )
-_NEW_PARTS = ("joined", "joined:<hash of the step's name>", "joined-details:<the same>")
+_NEW_PARTS = (
+    "joined",
+    "joined:<hash of the step's name>",
+    "joined-details:<the same>",
+    "archive:<n>",
+)
 _NEW_ERASE_PARTS = (
     "holder:<id>:<child's id>:<child's channel>",
     "holds",

@@ -26,6 +26,8 @@ class Join(NamedTuple):
     """The children that the timeout must cancel."""
     first_open: Record | None = None
     ended_at: int = 0
+    children: Sequence[Records] = ()
+    """All of them, if the look has read them all."""
 
 
 def judge(awaited: Awaited, children: Sequence[Records], now: int) -> Join:

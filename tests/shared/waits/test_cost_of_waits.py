@@ -92,3 +92,26 @@ async def test_waits_that_time_out_together_share_their_writes(mq, seen):
     await mq.drain()
     assert await result(handoff) == {"TimeoutError"}
     assert seen.calls["write"] < 120
+
+
+async def test_a_wake_takes_no_more_round_trips_for_past_signals_and_children(mq, seen):
+    parents, children = mq.channel("parents"), mq.channel("children")
+    children.consumer(lambda n: str(n) * (40_000 if n % 4 == 0 else 1))
+
+    @parents.consumer
+    async def parent(turns, ctx):
+        heard = [await ctx.ask(f"ask {n}", children, await ctx.wait(f"{n}")) for n in range(turns)]
+        await ctx.wait("last")
+        return [text[0] for text in heard]
+
+    trips = []
+    for turns in (2, 30):
+        handoff = await parents.send(turns)
+        await asyncio.gather(*(handoff.signal(f"{n}", n) for n in range(turns)))
+        await mq.drain()
+        await handoff.signal("last")
+        seen.reset()
+        await mq.drain()
+        trips.append(seen.calls["load"] + seen.calls["read"])
+        assert await result(handoff) == [str(n)[0] for n in range(turns)]
+    assert trips[1] <= trips[0] + 5

@@ -1,0 +1,73 @@
+"""Reads the signals and results that a replay is about to ask for, in a few round trips.
+
+A wait's record says only how it ended. Each replayed wait would otherwise read its own.
+"""
+
+from collections.abc import Sequence
+
+from handoff_mq.concurrency.retries import HANDLER
+from handoff_mq.outbox.access import Direct
+from handoff_mq.payloads.fetching import ReadAhead
+from handoff_mq.payloads.packed import Role, head_name
+from handoff_mq.records.records import Records
+from handoff_mq.records.rows import PartKey
+from handoff_mq.steps.progress import Progress
+from handoff_mq.waits.joins import read_children
+from handoff_mq.waits.rules.awaited import Awaited, WaitKind
+from handoff_mq.waits.rules.mailbox import signal_key
+
+_MOST_ITEMS = 2000
+"""How many waits and children are read ahead at a time."""
+_LARGEST_RESULTS = 64 << 20
+"""Results beyond this many bytes are read when their turn comes."""
+
+
+class PastWaits:
+    """What one attempt has read ahead. Whatever it lacks is read from the store."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._names: set[str] = set()
+        self.forget()
+
+    def forget(self) -> None:
+        self._parts, self._children = ReadAhead(), dict[str, Records]()
+
+    async def read_from(self, name: str) -> None:
+        """Reads for this wait, and for those that ended after it, unless that has been done."""
+        if name in self._names:
+            return
+        waits, lease = self._next_waits(name), self._progress.lease
+        repository, parts = lease.repository(), ReadAhead()
+        load, handoff_id = Direct(repository, HANDLER).load, lease.record.envelope.id
+        signals = (signal_key(handoff_id, w.name) for w in waits if w.kind == WaitKind.SIGNAL)
+        await parts.add(load, signals)
+        ids = [child_id for wait in waits for child_id in wait.child_ids()]
+        children = dict(zip(ids, await read_children(repository, ids, HANDLER, {}), strict=True))
+        results, size = {}, 0
+        for child_id, child in children.items():
+            ref = child.consumer and child.consumer.result
+            if ref and (size := size + ref.size) <= _LARGEST_RESULTS:
+                results[child_id, head_name(Role.RESULT, ref)] = ref
+        await parts.add_payloads(load, results)
+        self._parts, self._children = parts, children
+
+    def _next_waits(self, name: str) -> list[Awaited]:
+        records, waits, items = self._progress.records, [], 0
+        first = max(entry.position for entry in records.named(name))
+        for entry in records.all():
+            is_next = entry.value and entry.position >= first and entry.step not in self._names
+            if is_next and (begun := records.beginning_of(entry.step or "")) and begun.wait:
+                waits.append(begun.wait)
+                if (items := items + max(begun.wait.children, 1)) >= _MOST_ITEMS:
+                    break
+        self._names.update([name, *(wait.name for wait in waits)])
+        return waits
+
+    async def children(self, awaited: Awaited) -> list[Records]:
+        repository = self._progress.lease.repository()
+        return await read_children(repository, awaited.child_ids(), HANDLER, self._children)
+
+    async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]:
+        direct = Direct(self._progress.lease.repository(), HANDLER)
+        return await self._parts.before(direct.load)(keys, size)
