@@ -298,6 +298,8 @@ class Attempt:
         """Drops the state and breaks all cycles, since timers may keep the attempt itself alive."""
         self.raised = self.completed_with = self.trunk.task = self.trunk.on_timeout = None
         self.called_with(None)
+        if self._steps:
+            self._steps.digester.forget()
         if self._idleness:
             self.steps.open.wake = None
 

@@ -11,7 +11,7 @@ import inspect
 import marshal
 import sys
 import sysconfig
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from email.message import Message
 from enum import Enum
@@ -28,9 +28,14 @@ from handoff_mq.state.exception_parts import message_of
 from handoff_mq.state.forms import MAX_DEPTH, form_of
 from handoff_mq.state.layouts.models import layout_of
 from handoff_mq.state.lazy import Lazy, opened
+from handoff_mq.steps.snapshots import Snapshot
 
 DIGEST_BYTES = 12
 FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial, type)
+
+_BLOCK = 8
+"""A list longer than this is summed up in blocks of this many items."""
+_MOST_KEPT_LISTS, _MOST_KEPT_ITEMS = 4, 4096
 
 _encode = Encoder(order="deterministic").encode
 _CONTAINERS = (dict, list, tuple, set, frozenset)
@@ -59,14 +64,41 @@ class Digester:
     lambda captures it, since the step gives another if it is undone and made again."""
     callee: str = "step"
     """The kind of call. An object counts as shared only among the calls of one kind."""
+    _kept: dict[int, tuple[Snapshot, bytes]] = dataclasses.field(default_factory=dict)
+    """The whole blocks of the last few long lists and their sums, by the id of the first item."""
 
     def digest(self, value: Any, live: list[object] | None = None) -> bytes:
         """Returns no bytes if the value cannot be read. Its live objects are added to `live`."""
+        live = [] if live is None else live
         try:
-            tree = _Walk(self, [] if live is None else live).tree(value, 0)
+            if type(value) in (list, tuple) and len(value) > _BLOCK:
+                tree = _tagged("blocks", self._sums_of_blocks(value[:], live))
+            else:
+                tree = _Walk(self, live).tree(value, 0)
             return hashlib.sha256(_encode([self.salt, tree])).digest()[:DIGEST_BYTES]
         except Exception:  # an odd argument must not keep its step from running
             return b""
+
+    def _sums_of_blocks(self, items: Sequence[Any], live: list[object]) -> bytes:
+        """Reads only the blocks that are new since it last saw this list, such as a history."""
+
+        def sums(start: int, end: int) -> bytes:
+            blocks = (items[at : at + _BLOCK] for at in range(start, end, _BLOCK))
+            return b"".join(_tagged(_Walk(self, live).tree(block, 0)).data for block in blocks)
+
+        known, summed = self._kept.get(id(items[0]), (Snapshot(), b""))
+        if not known.is_start_of(items):
+            known, summed = Snapshot(), b""
+        start, end = len(known.items), min(len(items) // _BLOCK * _BLOCK, _MOST_KEPT_ITEMS)
+        if start < end and (longer := known.plus(items[start:end])):
+            start, summed = end, summed + sums(start, end)
+            others = [one for one in self._kept.items() if one[0] != id(items[0])]
+            self._kept = dict([*others, (id(items[0]), (longer, summed))][-_MOST_KEPT_LISTS:])
+        return summed + sums(start, len(items))
+
+    def forget(self) -> None:
+        """Lets go of the lists that it has seen, which may hold most of a state."""
+        self._kept = {}
 
     def is_library(self, definition: Any) -> bool:
         """Whether a class or function belongs to an installed package other than the handler's."""

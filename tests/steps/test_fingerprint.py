@@ -27,7 +27,7 @@ from sqlalchemy import create_engine, orm
 from handoff_mq.state.allowlist import LoadedClasses
 from handoff_mq.state.decoder import Decoder
 from handoff_mq.state.encoder import Encoder
-from handoff_mq.steps.digests import DIGEST_BYTES, Digester
+from handoff_mq.steps.digests import DIGEST_BYTES, Digester, _Walk
 from handoff_mq.steps.fingerprint import Call, Fingerprint
 
 
@@ -171,6 +171,7 @@ PINNED = [
         [NOON.replace(tzinfo=ZoneInfo("Asia/Tokyo")), NOON.date(), timedelta(1)],
         "b82555f9e3f6b19f2b866fd7",
     ),
+    (list(range(20)), "32426fa7ea9a02797ad2b61e"),
     (
         [KeyError("k"), refund, Payments.refund, len, threading.Lock(), io.BytesIO()],
         "bfd00bcd823557219e5e0a2c",
@@ -515,3 +516,71 @@ def test_a_history_that_changes_in_place_is_not_taken_for_the_one_before():
 
 def test_a_long_history_is_the_same_call_in_any_kind_of_dict():
     assert of(refund, history({"a": 1})) == of(refund, history(OrderedDict(a=1)))
+
+
+@dataclass
+class Said:
+    text: Any
+    at: datetime = datetime(2027, 1, 1, tzinfo=UTC)
+
+
+@dataclass(slots=True)
+class SaidInSlots:
+    text: Any
+
+
+class SaidModel(pydantic.BaseModel, extra="allow", validate_assignment=True):
+    text: Any
+
+
+@pytest.mark.parametrize("make", [dict, Said, SaidInSlots, SaidModel])
+def test_a_growing_history_is_not_read_again_from_its_start(make, monkeypatch):
+    messages, digester = [make(text=[f"{n}"]) for n in range(1000)], Digester("salt", "tests", {})
+    digester.digest(messages)
+    monkeypatch.setattr("handoff_mq.steps.digests._Walk", blocks := Mock(wraps=_Walk))
+    for number in range(20):
+        messages.append(make(text=number))
+        last = digester.digest(messages.copy())
+    assert blocks.call_count == 20
+    assert last == digest(messages)
+
+
+CHANGES_IN_PLACE = [
+    "h[0]['b'] = h[0].pop('a')",
+    "h[0]['a'] = Size.A",
+    "h[1][1].insert(0, h[1][0].pop())",
+    "h[2].text = True",
+    "h[2].at = h[2].at.replace(year=2028)",
+    "h[2].__class__ = make_dataclass('Other', ['text'])",
+    "h[3].text = -0.0",
+    "h[4].text['seen'].add(2)",
+    "h[4].text = 1",
+    "h[4].more = 1",
+    "h[5][0].append(1)",
+    "h[6], h[7] = h[7], h[6]",
+    "del h[6]",
+    "del h[12:]",
+    "h[8].append(1)",
+    "h[9].text = 2",
+    "h[10][0] = 1",
+]
+
+
+@pytest.mark.parametrize("change", CHANGES_IN_PLACE)
+@pytest.mark.parametrize("is_opaque", [False, True])
+def test_any_change_to_a_history_that_was_read_before_is_seen(change, is_opaque):
+    h = [{"a": "a"}, [[1, 2], [3]], Said(1), SaidInSlots(0.0), SaidModel(text={"seen": {1}}), ([],)]
+    h += [6, 7]
+    h += [deque(), SimpleNamespace(text=1), bytearray(1)] if is_opaque else [[], Said(1), [0]]
+    h += range(20)
+    digester = Digester("salt", "tests", {})
+    before = digester.digest(h)
+    exec(change, globals(), {"h": h})
+    assert before != digester.digest(h) == digest(h)
+
+
+def test_a_live_object_in_a_history_is_found_each_time():
+    messages, digester = history(lock := threading.Lock()), Digester("salt", "tests", {})
+    for _ in range(2):
+        digester.digest(messages, live := [])
+        assert live == [lock]
