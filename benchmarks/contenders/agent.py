@@ -9,7 +9,8 @@ from pydantic_ai.models.function import FunctionModel
 from benchmarks.contenders import arrived
 from benchmarks.contenders.chain import reply_to
 
-WORKLOAD = os.environ["BENCH_VARIANT"]
+IS_SUSPENDED = os.environ["BENCH_VARIANT"] == "suspended"
+WORKLOAD = "chat" if IS_SUSPENDED else os.environ["BENCH_VARIANT"]
 STEPS, TOOL_TURNS = 30, 10
 
 

@@ -5,7 +5,15 @@ import logging
 from contextlib import asynccontextmanager
 
 from benchmarks.contenders import BROKER, NAME, STORE, arrived
-from benchmarks.contenders.agent import STEPS, WORKLOAD, answer, look_up, said, tool_user
+from benchmarks.contenders.agent import (
+    IS_SUSPENDED,
+    STEPS,
+    WORKLOAD,
+    answer,
+    look_up,
+    said,
+    tool_user,
+)
 from benchmarks.contenders.chain import ask_model, own_history
 from benchmarks.workloads import Conversation, Message
 from handoff_mq import HandoffMQ
@@ -15,7 +23,8 @@ from handoff_mq.integrations.pydantic_ai import Durable
 DAEMONS = ("worker",)
 
 mq = HandoffMQ(STORE, BROKER, namespace=NAME)
-channel = mq.channel("agent", Conversation)
+# A handler with a deadline does not linger, so each wake is like one after a long silence.
+channel = mq.channel("agent", Conversation, ttl="1h" if IS_SUSPENDED else None)
 agent = tool_user(Durable(), look_up)
 
 
