@@ -68,9 +68,9 @@ class ScriptedModel(BaseChatModel):
 
 
 def with_langgraph(turns, is_durable, saver=lambda: None):
-    checkpointer = None if is_durable else saver()
+    checkpointer = saver()
     graph = create_agent(ScriptedModel(turns=turns), [look_up], checkpointer=checkpointer)
-    config = checkpointer and {"configurable": {"thread_id": "bare"}}
+    config = checkpointer and {"configurable": {"thread_id": "thread"}}
 
     async def run(question: str) -> str:  # outside a handler, this is `graph.ainvoke`
         state = await langgraph.run(graph, {"messages": [question]}, config)
@@ -83,7 +83,7 @@ ROWS = {
     "pydantic-ai": ("pydantic-ai, 150 turns with 15 approvals", with_pydantic_ai, 150),
     "langgraph": ("LangGraph, 300 turns", with_langgraph, 300),
     "saver": (
-        "The same, where the bare run has an `InMemorySaver`",
+        "The same, with an `InMemorySaver` of its own",
         partial(with_langgraph, saver=InMemorySaver),
         300,
     ),

@@ -1,6 +1,7 @@
 """What a graph meets only in a handler: failed attempts, timeouts, deploys and other handoffs."""
 
 import asyncio
+import contextvars
 from typing import Annotated
 
 import pytest
@@ -210,6 +211,18 @@ async def test_a_run_stops_if_its_thread_is_no_longer_its_own(mq, why):
     await mq.drain()
     dead = await failure(handoff)
     assert dead.reason == "step_mismatch" and why in dead.detail
+
+
+async def test_a_run_stops_if_another_cuts_in_while_a_node_runs(mq):
+    async def cut_in(state):
+        other = chain(Log, lambda state: {"log": ["other"]}).compile(saver).ainvoke(EMPTY, THREAD)
+        await asyncio.create_task(other, context=contextvars.Context())
+        return {"log": ["ours"]}
+
+    graph = chain(Log, cut_in).compile(saver := InMemorySaver())
+    dead = await failure(await drained(mq, handling(mq, graph, THREAD), EMPTY))
+    assert dead.reason == "step_mismatch" and "order_by" in dead.detail
+    assert (await graph.aget_state(THREAD)).values == {"log": ["other"]}
 
 
 async def test_a_half_finished_run_in_the_journal_moves_to_its_thread(mq):

@@ -5,6 +5,8 @@ import re
 from unittest.mock import Mock
 
 import zstandard
+from langchain_core.messages import ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
 
 from benchmarks.long_runs import with_langgraph, with_pydantic_ai
 from handoff_mq.integrations.langgraph import requests
@@ -40,6 +42,19 @@ async def test_a_graph_searches_each_message_for_dates_once_and_prints_no_conver
     await mq.drain()
     assert await result(handoff) == "done"
     assert (clock.sub.call_count, printed.call_count) == (41, 0)
+
+
+async def test_a_graph_does_not_load_its_threads_messages_at_each_checkpoint(mq, monkeypatch):
+    made, make = [], ToolMessage.__init__
+    monkeypatch.setattr(
+        ToolMessage, "__init__", lambda *args, **fields: made.append(make(*args, **fields))
+    )
+    channel = mq.channel("questions", str, result=str)
+    channel.consumer(with_langgraph(30, True, InMemorySaver))
+    handoff = await channel.send("question")
+    await mq.drain()
+    assert await result(handoff) == "done"
+    assert 30 <= len(made) <= 4 * 30
 
 
 def test_a_small_record_is_compressed_against_the_end_of_a_long_checkpoint(monkeypatch):

@@ -74,7 +74,7 @@ def _request(node: Node, callee: Any, request: Any, options: dict[str, Any]) -> 
 
 def _model_call(node: Node, model: Any, messages: Any, *_: Any, **options: Any) -> NodeCall:
     node.nodes.models.require_room(len(messages))
-    prompts = [[(m.type, m.content, getattr(m, "tool_calls", 0)) for m in one] for one in messages]
+    prompts = [[(m.type, m.content, vars(m).get("tool_calls", 0)) for m in one] for one in messages]
     return _request(node, model, prompts, options)
 
 

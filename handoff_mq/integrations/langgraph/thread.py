@@ -15,6 +15,7 @@ from langgraph._internal._constants import ERROR, ERROR_SOURCE_NODE, NULL_TASK_I
 from langgraph.channels import UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import WRITES_IDX_MAP, BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.pregel import Pregel
 from langgraph.pregel._loop import put_writes_accepts_task_path  # type: ignore[attr-defined]
 from langgraph.types import Command, StateSnapshot
@@ -30,6 +31,7 @@ from handoff_mq.store.leases import outliving
 Graph = Pregel[Any, Any, Any, Any]
 
 _TOPIC = "counts"
+_STOCK_SAVERS = tuple(f"langgraph.checkpoint.{name}" for name in ("memory", "postgres", "sqlite"))
 _ONE_AT_A_TIME = "give the channel an order_by, so that the handoffs of one thread take turns"
 
 
@@ -98,6 +100,7 @@ class Thread:
         """The thread's last checkpoint when we looked."""
         saver: Any = theirs if self.is_own else self._journal
         self._saver = cast(Any, graph._apply_checkpointer_allowlist(saver))
+        self._skimmer = _skimming(self._saver)
         self.values = Values(self._saver.serde, run.attempt)
         self.graph = graph.copy({"checkpointer": self._watched()})
         if not self.is_own:
@@ -130,7 +133,7 @@ class Thread:
 
     async def _put(self, config: Any, checkpoint: Any, *more: Any) -> Any:
         if not config["configurable"].get("checkpoint_ns"):
-            last = await self._saver.aget_tuple(self.config)
+            last = await self._skimmer.aget_tuple(self.config)
             if _id(last) != self._found and not await self._is_ours(last):
                 if self.log.marks:
                     self.moved_on()
@@ -235,6 +238,20 @@ class Thread:
             f"another run has gone on in the thread {self.id!r} before this one had ended, so one "
             f"of them would be lost from it; {_ONE_AT_A_TIME}"
         )
+
+
+def _skimming(saver: Any) -> Any:
+    """Returns a copy of a checkpointer that reads None for each object, such as a message.
+
+    It is for finding a checkpoint's id, which is otherwise most of what a turn costs. Any but
+    LangGraph's own is returned as it is, since it may cache what it reads.
+    """
+    is_stock = type(saver).__module__.startswith(_STOCK_SAVERS)
+    if is_stock and type(saver.serde) is JsonPlusSerializer:
+        saver = copy.copy(saver)
+        saver.serde = copy.copy(saver.serde)
+        saver.serde._unpack_ext_hook = lambda code, data: None
+    return saver
 
 
 def _if_finished(writes: Any) -> Any:
