@@ -1,9 +1,8 @@
 """The envelope: everything about a handoff but its state, and all that crosses the broker."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import compress
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -104,32 +103,36 @@ class Envelope(_Fields):
 
     def to_map(self) -> dict[str, Any]:
         """The wire form. Optional fields are left out when they say nothing."""
-        fields: dict[str, Any] = {stored.FORMAT_KEY: wire.FORMAT}
-        fields.update(zip(stored.ENVELOPE_REQUIRED, _required_values(self), strict=True))
-        fields["checkpoint"] = REFERENCE.write(self.checkpoint)
-        if self.deadline is not None:  # 0 is a deadline too
-            fields["deadline"] = self.deadline
-        if any(optional := _optional_values(self)):
+        fields: dict[str, Any] = {
+            stored.FORMAT_KEY: wire.FORMAT,
+            "id": self.id,
+            "channel": self.channel,
+            "key": self.key,
+            "checkpoint": REFERENCE.write(self.checkpoint),
+            "sent_at": self.sent_at,
+        }
+        if self[_FIRST_OPTIONAL:] != _DEFAULTS:
             fields["checkpoint"][_VERSION] += _FENCE * self.is_fenced
+            if self.deadline is not None:  # 0 is a deadline too
+                fields["deadline"] = self.deadline
+            optional = _optional_values(self)
             fields.update(compress(zip(stored.ENVELOPE_OPTIONAL, optional, strict=True), optional))
-        if self.unknown:
             fields.update(self.unknown)
         return fields
 
     @classmethod
     def from_map(cls, fields: dict[str, Any]) -> Self:
         """Read what `to_map` wrote."""
-        if lacking := _REQUIRED.difference(fields):
-            raise KeyError(*lacking)
-        reference = fields["checkpoint"]
-        if fields.get("fenced"):
-            reference = [*reference]
-            reference[_VERSION] -= _FENCE
-        fields = {**fields, "checkpoint": REFERENCE.read(reference)}
-        unknown = NOTHING
-        if not _KNOWN.issuperset(fields):
-            unknown = {key: value for key, value in fields.items() if key not in _KNOWN}
-        return tuple.__new__(cls, (*map(fields.get, _KEYS, _DEFAULTS), unknown))
+        _, id_, channel, key, reference, sent_at = _required_values(fields)
+        optional = _DEFAULTS
+        if len(fields) > len(_REQUIRED):
+            if fields.get("fenced"):
+                reference = [*reference]
+                reference[_VERSION] -= _FENCE
+            unknown = {key: fields[key] for key in fields if key not in _KNOWN}
+            optional = *map(fields.get, _OPTIONAL_KEYS, _DEFAULTS), unknown or NOTHING
+        required = id_, channel, key, REFERENCE.read(reference), sent_at
+        return tuple.__new__(cls, required + optional)
 
     @classmethod
     def from_wire(cls, item: Any) -> Self:
@@ -154,23 +157,16 @@ class Envelope(_Fields):
             self._encoded = cbor2.dumps(self.to_map())
         return self._encoded
 
-    @staticmethod
-    def decode(encoded: bytes) -> "Envelope":
-        """A worker reads an envelope again with each of its records, so recent ones are kept."""
-        return _recall(encoded) if len(encoded) <= _LONGEST_KEPT else _decode(encoded)
-
-
-def _decode(encoded: bytes) -> Envelope:
-    try:
-        envelope = Envelope.from_map(cbor.loads_own(encoded))
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Refused(Reason.UNDECODABLE, f"the stored envelope is damaged: {error!r}") from error
-    envelope._encoded = encoded
-    return envelope
-
-
-_LONGEST_KEPT = 1024
-_recall = lru_cache(maxsize=4096)(_decode)
+    @classmethod
+    def decode(cls, encoded: bytes) -> Self:
+        """Raises `Refused`."""
+        try:
+            envelope = cls.from_map(cbor.loads_own(encoded))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            problem = f"the stored envelope is damaged: {error!r}"
+            raise Refused(Reason.UNDECODABLE, problem) from error
+        envelope._encoded = encoded
+        return envelope
 
 
 _TYPES: dict[str, type] = {
@@ -202,10 +198,11 @@ _TYPES: dict[str, type] = {
     "requests": dict,
     "signature": bytes,
 }
-_KEY_OF = {name: key for key, name in (stored.ENVELOPE_REQUIRED | stored.ENVELOPE_OPTIONAL).items()}
-_KEYS = [_KEY_OF[name] for name in Envelope._fields if name != "unknown"]
-_DEFAULTS = [Envelope._field_defaults.get(name) for name in Envelope._fields if name != "unknown"]
-_REQUIRED = {stored.FORMAT_KEY, *stored.ENVELOPE_REQUIRED}
-_KNOWN = {stored.FORMAT_KEY, *_KEYS}
-_required_values = attrgetter(*stored.ENVELOPE_REQUIRED.values())
+_REQUIRED = (stored.FORMAT_KEY, *stored.ENVELOPE_REQUIRED)
+_KNOWN = {*_REQUIRED, *stored.ENVELOPE_OPTIONAL}
+_FIRST_OPTIONAL = len(stored.ENVELOPE_REQUIRED)
+_KEY_OF = {name: key for key, name in stored.ENVELOPE_OPTIONAL.items()}
+_OPTIONAL_KEYS = [_KEY_OF[name] for name in Envelope._fields[_FIRST_OPTIONAL:-1]]
+_DEFAULTS = tuple(Envelope._field_defaults.values())
+_required_values = itemgetter(*_REQUIRED)
 _optional_values = attrgetter(*stored.ENVELOPE_OPTIONAL.values())
