@@ -1,16 +1,21 @@
 """Changes as the parallel arrays that the write function takes."""
 
-import json
+import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, islice
+from functools import cache
+from itertools import accumulate, count, islice
+from operator import itemgetter
 from typing import Any
 
+import msgspec
+
 from handoff_mq.records.rows import ABSENT, Change
+from handoff_mq.store.sources import named_queries
 
 _PARTS_PER_SLICE = 256
 _BYTES_AT = (7, 12)
 """The write function's arguments that hold bodies and parts."""
-_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_to_json = msgspec.json.Encoder(enc_hook=str.__str__).encode
 
 
 def write_arguments(changes: Sequence[Change], lock_wait: str | None) -> list[Any]:
@@ -29,34 +34,59 @@ def write_arguments(changes: Sequence[Change], lock_wait: str | None) -> list[An
 
 def array(values: Sequence[str | int | None]) -> str:
     """An array as PostgreSQL spells it. asyncpg would ask of each element whether it is a list."""
-    return f"{{{_to_json(values)[1:-1]}}}"
+    return f"{{{_to_json(values).decode()[1:-1]}}}"
 
 
-def plain_arguments(changes: Sequence[Change]) -> list[Any] | None:
-    """The arguments of `write_plain`, or None if a change does not fit that statement.
+def plain_write(changes: Sequence[Change], namespace: str) -> list[Any] | None:
+    """One statement and its arguments, or None if a change needs the write function.
 
     A change fits if its first row, the lead, is its only guard, and it otherwise only adds rows and
     parts.
     """
-    if [change for change in changes if change.drops or change.erase or not change.puts]:
-        return None
-    if [put for change in changes for put in change.puts[1:] if put.expect != ABSENT]:
-        return None
+    inserted: list[Sequence[Any]] = []
+    updated: list[Sequence[Any]] = []
+    added: list[Sequence[Any]] = []
+    parts: list[Sequence[Any]] = []
+    for puts, its_parts, drops, erase in changes:
+        if drops or erase or not puts:
+            return None
+        lead, expect = puts[0]
+        if expect == ABSENT:
+            inserted.append(lead)
+        else:
+            updated.append((expect, *lead))
+        for row, expect in puts[1:]:
+            if expect != ABSENT:
+                return None
+            added.append((lead.id, *row))
+        for key, data in its_parts.items():
+            parts.append((lead.id, *key, data))
     # Two batches that lock their rows in the same order cannot deadlock.
-    leads = sorted([(c.puts[0].row.id, c.puts[0].expect, *c.puts[0].row[1:]) for c in changes])
-    added = [(c.puts[0].row.id, *put.row) for c in changes for put in c.puts[1:]]
-    parts = [(c.puts[0].row.id, *key, c.parts[key]) for c in changes for key in c.parts]
-    return [*_with_bytes(leads, 8), *_with_bytes(added, 8), *_with_bytes(parts, 4)]
+    inserted.sort(key=itemgetter(0))
+    updated.sort(key=itemgetter(1))
+    clauses = {"inserted": inserted, "updated": updated, "added": added, "parts": parts}
+    needed = tuple(name for name in clauses if clauses[name])
+    arguments = [one for name in needed for one in _with_bytes(clauses[name])]
+    return [_plain_statement(namespace, needed), *arguments]
 
 
-def _with_bytes(rows: Sequence[Sequence[Any]], width: int) -> list[Any]:
-    """An array for each column but the last. Its bytes are joined, with their starts and sizes."""
-    if not rows:
-        return ["{}"] * (width + 1) + [b""]
+@cache
+def _plain_statement(namespace: str, needed: tuple[str, ...]) -> str:
+    """PostgreSQL sets up each clause at every run, which costs more than a few rows do."""
+    sql, numbers = named_queries("postgres", namespace), count(1)
+    leads = [name for name in needed if name in ("inserted", "updated")]
+    clauses = [sql[f"plain_{name}"] for name in needed]
+    clauses.insert(len(leads), f"held AS (TABLE {' UNION ALL TABLE '.join(leads)})")
+    statement = "WITH\n{}\n{}".format(",\n".join(clauses), sql["plain_result"])
+    return re.sub(r"\$(?=::)", lambda _: f"${next(numbers)}", statement)
+
+
+def _with_bytes(rows: Sequence[Sequence[Any]]) -> list[Any]:
+    """The last column's bytes joined, an array for each other column, and the starts and sizes."""
     *columns, values = zip(*rows, strict=True)
     sizes = list(map(len, values))
     starts = list(accumulate(sizes[:-1], initial=1))
-    return [*map(array, [*columns, starts, sizes]), b"".join(values)]
+    return [b"".join(values), *map(array, [*columns, starts, sizes])]
 
 
 def _columns(rows: Sequence[Sequence[Any]], width: int) -> list[list[Any]]:

@@ -101,45 +101,56 @@ SELECT "{namespace}_write"(
     $16::text
 )
 
--- name: write_plain
--- Each change has a lead row that guards it, and may add rows and parts. Returns the ids of the
--- leads that held. An added row that exists already is an error.
-WITH lead AS (
-    SELECT *, substring($10::bytea FROM start FOR size) AS body FROM unnest(
-        $1::text::text[], $2::text::bigint[], $3::text::text[], $4::text::text[],
-        $5::text::bigint[], $6::text::bigint[], $7::text::bigint[], $8::text::int[], $9::text::int[]
-    ) AS lead (id, expect, kind, queue, due_at, expiry, token, start, size)
-), inserted AS (
+-- name: plain_inserted
+-- This and the next three are the clauses of a plain write, which has those that its batch needs.
+-- Each change has a lead row that guards it, and may add rows and parts. Each $ is numbered in turn.
+inserted AS (
     INSERT INTO "{namespace}_records"
-    SELECT id, kind, queue, due_at, expiry, token, body, 2 FROM lead WHERE expect = 0
-    ON CONFLICT DO NOTHING RETURNING id
-), updated AS (
-    UPDATE "{namespace}_records" AS record
-    SET queue = lead.queue, due_at = lead.due_at, expiry = lead.expiry,
-        token = lead.token, body = coalesce(nullif(lead.body, ''), record.body)
-    FROM lead
-    WHERE lead.expect <> 0
-        AND record.id = lead.id AND record.kind = lead.kind AND record.token = lead.expect
-    RETURNING record.id
-), held AS (
-    SELECT id FROM inserted UNION ALL SELECT id FROM updated
-), added AS (
-    INSERT INTO "{namespace}_records"
-    SELECT id, kind, queue, due_at, expiry, token, substring($20::bytea FROM start FOR size), 2
+    SELECT id, kind, queue, due_at, expiry, token, substring($::bytea FROM start FOR size), 2
     FROM unnest(
-        $11::text::text[], $12::text::text[], $13::text::text[], $14::text::text[],
-        $15::text::bigint[], $16::text::bigint[], $17::text::bigint[], $18::text::int[],
-        $19::text::int[]
+        $::text::text[], $::text::text[], $::text::text[], $::text::bigint[], $::text::bigint[],
+        $::text::bigint[], $::text::int[], $::text::int[]
+    ) AS lead (id, kind, queue, due_at, expiry, token, start, size)
+    ON CONFLICT DO NOTHING RETURNING id
+)
+
+-- name: plain_updated
+updated AS (
+    UPDATE "{namespace}_records" AS record
+    SET queue = lead.queue, due_at = lead.due_at, expiry = lead.expiry, token = lead.token,
+        body = coalesce(nullif(substring($::bytea FROM start FOR size), ''), record.body)
+    FROM unnest(
+        $::text::bigint[], $::text::text[], $::text::text[], $::text::text[], $::text::bigint[],
+        $::text::bigint[], $::text::bigint[], $::text::int[], $::text::int[]
+    ) AS lead (expect, id, kind, queue, due_at, expiry, token, start, size)
+    WHERE record.id = lead.id AND record.kind = lead.kind AND record.token = lead.expect
+    RETURNING record.id
+)
+
+-- name: plain_added
+-- A row that exists already is an error.
+added AS (
+    INSERT INTO "{namespace}_records"
+    SELECT id, kind, queue, due_at, expiry, token, substring($::bytea FROM start FOR size), 2
+    FROM unnest(
+        $::text::text[], $::text::text[], $::text::text[], $::text::text[], $::text::bigint[],
+        $::text::bigint[], $::text::bigint[], $::text::int[], $::text::int[]
     ) AS added (lead, id, kind, queue, due_at, expiry, token, start, size)
     WHERE (lead IN (SELECT id FROM held)) IS TRUE -- IS TRUE makes the planner hash the ids.
-), parts AS (
+)
+
+-- name: plain_parts
+parts AS (
     INSERT INTO "{namespace}_parts"
-    SELECT id, name, substring($26::bytea FROM start FOR size) FROM unnest(
-        $21::text::text[], $22::text::text[], $23::text::text[], $24::text::int[], $25::text::int[]
+    SELECT id, name, substring($::bytea FROM start FOR size) FROM unnest(
+        $::text::text[], $::text::text[], $::text::text[], $::text::int[], $::text::int[]
     ) AS part (lead, id, name, start, size)
     WHERE (lead IN (SELECT id FROM held)) IS TRUE
     ON CONFLICT (id, name) DO UPDATE SET data = excluded.data
 )
+
+-- name: plain_result
+-- The ids of the leads that held.
 SELECT coalesce(array_agg(id), '{}'), {durably} FROM held
 
 -- name: write_send

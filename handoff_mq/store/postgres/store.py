@@ -19,7 +19,7 @@ from handoff_mq.store.port import (
 )
 from handoff_mq.store.postgres.arguments import (
     array,
-    plain_arguments,
+    plain_write,
     runs,
     slices,
     write_arguments,
@@ -109,10 +109,10 @@ class PostgresStore:
 
         Nearly all changes fit the plain statement, which costs half as much.
         """
-        if (arguments := plain_arguments(changes)) is None:
+        if (statement := plain_write(changes, self._namespace)) is None:
             return None
         try:
-            applied = set(await db.fetchval(self._sql["write_plain"], *arguments))
+            applied = set(await db.fetchval(*statement))
         except UniqueViolationError:
             return None  # Nothing was written. The write function will tell which change clashed.
         return [change.puts[0].row.id in applied for change in changes]
