@@ -32,14 +32,16 @@ class Inbox:
         """Stores the envelopes of one message, and returns how many it held."""
         waiting = envelopes = await self._quarantine.readable(channel, body, Envelope.from_wire)
         while waiting:
-            waiting = await self._accept(waiting)
+            waiting = await self._accept(channel, waiting)
         self._repository.metrics.count(Count.CONSUMED, channel, len(envelopes))
         return len(envelopes)
 
-    async def _accept(self, envelopes: Sequence[Envelope]) -> list[Envelope]:
+    async def _accept(self, channel: str, envelopes: Sequence[Envelope]) -> list[Envelope]:
         """Stores them in one batch. Returns those that lost a race, and must be tried again."""
         repository, retention = self._repository, self._settings.retention_ms
         found = await repository.read_all([envelope.id for envelope in envelopes], ENDLESS)
+        if self._dispatcher:
+            await self._dispatcher.make_room(channel, len(envelopes))
         now = await repository.now(ENDLESS)
         ours, changes, foreign, refused = [], [], [], []
         with self._dispatcher.arrivals(now) if self._dispatcher else nullcontext() as arrivals:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import compress, filterfalse
 from operator import attrgetter
 
-from handoff_mq.concurrency.clock import POLL, ticks
+from handoff_mq.concurrency.clock import GLANCE, POLL, ticks
 from handoff_mq.concurrency.retries import ENDLESS, NONE
 from handoff_mq.concurrency.tasks import WIND_DOWN_SECONDS, uninterrupted
 from handoff_mq.records.delivery import Delivery
@@ -49,6 +49,7 @@ class Dispatcher:
         self._claiming = False
         self._is_running = False
         self._arrivals: set[Arrivals] = set()
+        self._arriving = {channel: asyncio.Lock() for channel in admission.runners}
 
     @property
     def is_idle(self) -> bool:
@@ -108,6 +109,20 @@ class Dispatcher:
             await self._view.changed(since=due)
         finally:
             timer.cancel()
+
+    async def make_room(self, channel: str, count: int) -> None:
+        """Gives quick handlers a moment to free so many slots, for a message that has arrived.
+
+        Its work then starts with the write that stores it. Otherwise it would have to be claimed,
+        and so would all that comes after it, for as long as the worker is busy.
+        """
+        runner, slots = self.admission.runners.get(channel), self._slots
+        if runner is None or count > runner.concurrency or self.has_tenants(channel):
+            return
+        async with self._arriving[channel]:
+            give_up = ticks() + 1000 * GLANCE
+            while slots.free(channel) < count and not self._view.due() and ticks() < give_up:
+                await slots.until_one_is_freed((give_up - ticks()) / 1000)
 
     @contextmanager
     def arrivals(self, now: int) -> Iterator["Arrivals"]:

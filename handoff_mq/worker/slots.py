@@ -106,6 +106,7 @@ class Slots:
         """The lent slots whose last wait is over, and whose code waits for a free slot."""
         self._overbooking: dict[str, asyncio.TimerHandle] = {}
         self._is_promised = False
+        self._freed: list[asyncio.Future[None]] = []
         self._wake = wake
         self._on_change = on_change
 
@@ -120,6 +121,10 @@ class Slots:
         """Counts the slots for work that no handler here waits for."""
         free, crowd = self._free[channel], self._crowds[channel]
         return free if free > 0 and (not crowd.size or crowd.has_room()) else 0
+
+    async def until_one_is_freed(self, seconds: float) -> None:
+        self._freed.append(freed := self.loop.create_future())
+        await asyncio.wait([freed], timeout=seconds)
 
     def promise(self, is_promised: bool) -> None:
         """Keeps the free slots from returning work, for as long as a claim is under way."""
@@ -191,6 +196,8 @@ class Slots:
         if self._free[channel] == 1:
             self._on_change()
         self._serve_returning()
+        while self._freed:
+            self._freed.pop().set_result(None)
         self._wake()
 
     def _watch_returning(self, channel: str) -> None:
