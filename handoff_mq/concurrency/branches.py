@@ -138,6 +138,8 @@ def place_of(task: Task) -> str:
 def _depends_on(future: Any, tasks: Collection[Task]) -> bool:
     if future is None or future.done() or future in tasks:
         return True
+    if isinstance(future, asyncio.Task):  # a shielded one has a shield's callback too
+        return False
     return (parts := _parts(future)) is not None and all(_depends_on(one, tasks) for one in parts)
 
 

@@ -26,9 +26,9 @@ class Gauge(Counter):
         with self.working():
             await asyncio.sleep(seconds)
 
-    def work_blocking(self):
+    def work_blocking(self, seconds=0.05):
         with self.working():
-            time.sleep(0.05)
+            time.sleep(seconds)
 
 
 def delegating(channel, gauge, how, uses=None, **options):
@@ -96,6 +96,23 @@ async def test_a_step_keeps_its_permit_while_another_of_its_tasks_is_busy(mq):
     @channel.consumer(max_attempts=1)
     async def handle(_, ctx):
         await ctx.step("call", call_unless_stopped, uses=llm)
+
+    async with mq.running():
+        await asyncio.gather(*[result(await channel.send(n)) for n in range(2)])
+    assert gauge["most"] == 1
+
+
+async def test_a_step_keeps_its_permit_while_a_def_step_inside_it_works(mq):
+    channel, llm, gauge = mq.channel("c"), mq.limit("llm", concurrency=1), Gauge()
+
+    async def call():
+        stop = asyncio.create_task(current().wait("stop"))
+        await current().step("work", gauge.work_blocking, 1)
+        stop.cancel()
+
+    @channel.consumer(max_attempts=1)
+    async def handle(_, ctx):
+        await ctx.step("call", call, uses=llm)
 
     async with mq.running():
         await asyncio.gather(*[result(await channel.send(n)) for n in range(2)])
