@@ -3,15 +3,14 @@
 Each goes to OpenTelemetry. Counts and timings also go into totals that are written to the store.
 """
 
-import collections
 import logging
 import sys
 import threading
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
 from functools import cache, partial
-from itertools import repeat, starmap
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -118,16 +117,15 @@ class Metrics:
     def __init__(self, system: str, on_news: Callable[[bool], None]) -> None:
         self._system = system
         self._on_news = on_news
-        self._events: collections.deque[tuple[tuple[str, str, int], int]] = collections.deque()
-        """Keys and amounts. They are added up all at once, so that counting needs no lock."""
-        self._add = self._events.append
+        self._counts: defaultdict[tuple[str, str, int], int] = defaultdict(int)
         self._levels: dict[tuple[str, str], float] = {}
         self._has_notified = self._has_notified_trouble = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler or a finalizer may send
 
     def count(self, signal: Count, channel: str, amount: int = 1, error: str = "") -> None:
         """`error` is the `error.type` of a messaging operation that failed."""
-        self._add(((channel, signal, 0), amount))
+        with self._lock:
+            self._counts[channel, signal, 0] += amount
         if not self._has_notified:
             self._notify()
         if "opentelemetry.metrics" in sys.modules and has_metrics():  # The first test is quicker.
@@ -137,7 +135,8 @@ class Metrics:
             self._on_news(True)
 
     def time(self, signal: Timing, channel: str, ms: float, error: str = "") -> None:
-        self._add(((channel, signal, bisect_left(BUCKETS, ms / 1000)), 1))
+        with self._lock:
+            self._counts[channel, signal, bisect_left(BUCKETS, ms / 1000)] += 1
         if not self._has_notified:
             self._notify()
         if "opentelemetry.metrics" in sys.modules and has_metrics():
@@ -163,10 +162,8 @@ class Metrics:
         """Return the totals so far, and start again from nothing."""
         with self._lock:
             self._has_notified = self._has_notified_trouble = False
-            taken, self._levels = Counts({}, self._levels), {}
-            events = starmap(self._events.popleft, repeat((), len(self._events)))
-            for (key, amount), times in collections.Counter(events).items():
-                taken.counts[key] = taken.counts.get(key, 0) + amount * times
+            taken = Counts(dict(self._counts), self._levels)
+            self._counts, self._levels = defaultdict(int), {}
         return taken
 
     def start_at_zero(self, channel: str) -> None:
