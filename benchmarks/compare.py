@@ -21,6 +21,18 @@ COLUMNS = {
     "memory": ("Peak MB", ".0f"),
 }
 
+RATIOS = {
+    "`send` on PostgreSQL, against aio-pika": ("rate", "postgres", "bare"),
+    "`send` on Redis, against aio-pika": ("rate", "redis", "bare"),
+    "Draining, against aio-pika": ("drain", "postgres", "bare"),
+    "`send(tx=)`, against txoutbox": ("rate", "tx", "txoutbox"),
+    "Median latency with no broker, against pgqueuer": (
+        "p50",
+        "embedded",
+        "pgqueuer",
+    ),
+}
+
 
 @contextmanager
 def private_servers():
@@ -72,6 +84,11 @@ def main():
     print("|---" * (len(COLUMNS) + 1) + "|")
     for name, runs in results.items():
         print("|", lineup[name].label, "|", " | ".join(cell(runs, c) for c in COLUMNS), "|")
+    print("\n| | Ratio of the medians |\n|---|---|")
+    for label, (column, *names) in RATIOS.items():
+        if results.keys() >= set(names):
+            ours, theirs = (statistics.median(run[column] for run in results[n]) for n in names)
+            print(f"| {label} | {ours / theirs:.2f} |")
     if options.chart:
         main_runs = {
             lineup[name].label: runs for name, runs in results.items() if name not in EXTRAS

@@ -20,6 +20,7 @@ OURS = {
     "tx": Entry("handoff_mq, send(tx=)", "ours", 3000, variant="tx"),
 }
 EXTRAS = {
+    "embedded": Entry("PostgreSQL with no broker", "ours", 5000, "postgres", "one process", True),
     "together": Entry("SQLite, relay in the worker", "ours", 5000, "sqlite", "one process", True),
     "publisher": Entry("the publisher decorator", "ours", 1500, variant="publisher"),
     "complete": Entry("ctx.complete(tx=)", "ours", 1500, variant="complete"),
