@@ -41,7 +41,8 @@ class Inbox:
         repository, retention = self._repository, self._settings.retention_ms
         found = await repository.read_all([envelope.id for envelope in envelopes], ENDLESS)
         if self._dispatcher:
-            await self._dispatcher.make_room(channel, len(envelopes))
+            new = [records for records in found if records.consumer is None]
+            await self._dispatcher.make_room(channel, len(new))
         now = await repository.now(ENDLESS)
         ours, changes, foreign, refused = [], [], [], []
         with self._dispatcher.arrivals(now) if self._dispatcher else nullcontext() as arrivals:

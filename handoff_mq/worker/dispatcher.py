@@ -50,6 +50,7 @@ class Dispatcher:
         self._is_running = False
         self._arrivals: set[Arrivals] = set()
         self._arriving = {channel: asyncio.Lock() for channel in admission.runners}
+        self._had_room_at = 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -114,15 +115,19 @@ class Dispatcher:
         """Gives quick handlers a moment to free so many slots, for a message that has arrived.
 
         Its work then starts with the write that stores it. Otherwise it would have to be claimed,
-        and so would all that comes after it, for as long as the worker is busy.
+        and so would all that comes after it, for as long as the worker is busy. Messages wait in
+        line, but only for as long as those ahead keep finding room.
         """
-        runner, slots = self.admission.runners.get(channel), self._slots
-        if runner is None or count > runner.concurrency or self.has_tenants(channel):
+        runner, slots, arrived_at = self.admission.runners.get(channel), self._slots, ticks()
+        if runner is None or not 0 < count <= runner.concurrency or self.has_tenants(channel):
             return
         async with self._arriving[channel]:
-            give_up = ticks() + 1000 * GLANCE
-            while slots.free(channel) < count and not self._view.due() and ticks() < give_up:
+            give_up = max(arrived_at, self._had_room_at) + 1000 * GLANCE
+            while slots.free(channel) < count:
+                if self._view.due() or ticks() > give_up:
+                    return
                 await slots.until_one_is_freed((give_up - ticks()) / 1000)
+            self._had_room_at = ticks()
 
     @contextmanager
     def arrivals(self, now: int) -> Iterator["Arrivals"]:
