@@ -22,7 +22,7 @@ from handoff_mq.limits.rules.usage import Holder, Quota, Usage, usage_cell
 from handoff_mq.limits.rules.who_goes_next import Ranks
 from handoff_mq.ordering.lines import ANY_TIME
 from handoff_mq.records.names import new_id
-from handoff_mq.records.rows import ABSENT
+from handoff_mq.records.rows import ABSENT, Row
 from handoff_mq.records.status import Refused
 from handoff_mq.settings import Settings
 from handoff_mq.store import chores
@@ -157,6 +157,8 @@ class _Gate:
         self._uncounted: list[Permit] = []
         """The permits that were granted without a write, and that the next write must count."""
         self._ranks = ranks
+        self._written: tuple[Usage, int] | None = None
+        """The row as the last round wrote it, if no other process was using the limit."""
 
     async def run(self, on_end: Callable[[], object]) -> None:
         while self.waiting or self.news or self._held:
@@ -186,13 +188,10 @@ class _Gate:
 
         Returns the ms until the next round is needed, unless something happens sooner.
         """
-        queue = tickets.queue_of(self._limit)
-        (usage, token), suspended = await asyncio.gather(
-            read_usage(repository, self._limit, HANDLER),
-            repository.oldest(queue, _TICKETS_SEEN, ANY_TIME, HANDLER),
-        )
+        await repository.now(HANDLER)  # so that no step can come while a guess is in use
+        usage, token, suspended = await self._read(repository)
         first_tickets = await chores.read(repository, tickets.Ticket, suspended, HANDLER)
-        usage, now = usage or Usage(self._quota), await repository.now(HANDLER)
+        usage, now = usage or Usage(self._quota), repository.clock.now()
         usage.quota, news = self._quota, self.news.copy()
         usage.move_to(now)
         is_changed = [self._apply(one, usage, now) for one, _ in news]
@@ -213,10 +212,12 @@ class _Gate:
             self._uncounted, granted = self._uncounted + granted, []
         staying = [p for p in self.waiting[len(granted) :] if p.rank <= first_suspended]
         is_changed.append(self._keep_share(usage, len(granted), staying, now))
-        if (any(is_changed) or granted or self._uncounted) and not await repository.write(
-            usage.change(self._limit, token, now=now), HANDLER
-        ):
-            return 0
+        if any(is_changed) or granted or self._uncounted:
+            write = usage.change(self._limit, token, now=now)
+            if not await repository.write(write, HANDLER):
+                return 0
+            if usage.holders.keys() == {self._id}:
+                self._written = usage, write.puts[0].row.token
         self._uncounted = []
         self._grant(granted, now)
         for _, done in news:
@@ -227,6 +228,20 @@ class _Gate:
         poll_ms = _QUICK_POLL_MS if usage.recent.used > _MANY_A_SECOND else _POLL_MS
         next_at = room_at if room_at > now else now + poll_ms
         return min(max(next_at - repository.clock.now(), 1), 1000 * POLL, self._lease_ms // 5)
+
+    async def _read(self, repository: Repository) -> tuple[Usage | None, int, list[Row]]:
+        """Returns the usage, its token, and the first tickets.
+
+        With nothing to grant, it takes the row to be as we wrote it. If not, our write fails.
+        """
+        written, self._written = self._written, None
+        if written and not self.waiting:
+            return *written, []
+        (usage, token), suspended = await asyncio.gather(
+            read_usage(repository, self._limit, HANDLER),
+            repository.oldest(tickets.queue_of(self._limit), _TICKETS_SEEN, ANY_TIME, HANDLER),
+        )
+        return usage, token, suspended
 
     def _fits_share(self, usage: Usage, more: int, now: int) -> bool:
         """Whether so many more permits are already ours in the store, and so need no write."""

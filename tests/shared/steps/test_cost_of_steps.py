@@ -122,3 +122,18 @@ async def test_large_values_are_replayed_in_a_few_reads(mq, monkeypatch):
     await mq.drain()
     await wake(mq, handoff, seen := traffic.watch(mq, monkeypatch))
     assert seen.calls["load"] < 12 and await result(handoff)
+
+
+async def test_a_permit_is_given_back_without_a_read(mq, monkeypatch):
+    limit = mq.limit("model", concurrency=2)
+
+    @(channel := mq.channel("c")).consumer
+    async def handle(_, ctx):
+        seen.reset()
+        for n in range(30):
+            await ctx.step(f"s{n}", echo, n, uses=limit)
+        return seen.calls["read"]
+
+    handoff, seen = await channel.send(0), traffic.watch(mq, monkeypatch)
+    await mq.drain()
+    assert await result(handoff) < 50  # one for each permit, and not two
