@@ -115,7 +115,7 @@ async def _open_wait(
     channel = wait.channel if wait.kind == WaitKind.ASK else None
     found |= {"channel": channel, "children": wait.children, "ended": None}
     if wait.kind == WaitKind.ASK and not (records.consumer and records.consumer.remote):
-        children = await joins.read_children(repository, wait.child_ids(), BRIEF, {})
+        children = await joins.read_children(repository, wait.child_ids(), BRIEF)
         found["ended"] = sum(has_ended(one.decisive) for one in children if one.decisive)
     return found
 

@@ -118,7 +118,7 @@ def nudges(old: Record | None, new: Record) -> tuple[Put, ...]:
     is_parent_here = not (execution and execution.reports)
     if envelope.is_asked and envelope.parent and is_parent_here and has_ended(new):
         why = Why.NEWS if has_succeeded(new) else Why.FAILURE
-        found.append(Nudge(envelope.parent, new.due_at, why))
+        found.append(Nudge(envelope.parent, new.due_at, why, envelope.id))
     if execution and execution.has_waited and old and old.status != new.status:
         if new.status is ExecutionStatus.SUSPENDED:
             found.append(Nudge(envelope.id, execution.suspended_at, Why.SUSPENDED))

@@ -96,7 +96,7 @@ class Children:
         require_no_deadlock(parent, child.envelope)
         return child
 
-    async def look(self, awaited: Awaited) -> Look:
+    async def look(self, awaited: Awaited, past: PastWaits) -> Look:
         """Reads the children, to see whether the wait is over.
 
         A failure that ends it is returned as the step's error, so that a retry looks again.
@@ -104,7 +104,7 @@ class Children:
         repository = self._lease.repository()
         if at_all := ticks() >= self._next_full_look:
             self._put_off_full_look(awaited)
-        join = await joins.look(repository, awaited, HANDLER, at_all=at_all)
+        join = await joins.look(repository, awaited, HANDLER, at_all=at_all, known=past.succeeded)
         if join.failures is None:
             return Look(join.awaited, wanted=join.first_open)
         self._ended = join.children
@@ -121,7 +121,9 @@ class Children:
         failures: Failures = {index: failure for index, *failure in ending}
         if failures and awaited.fails_fast:
             raise _error(awaited, *next(iter(failures.values())))
-        children = self._ended or await past.children(awaited)
+        children = self._ended or await joins.read_children(
+            self._lease.repository(), awaited.child_ids(), HANDLER, past.succeeded
+        )
         results: list[Any] = []
         for at in range(0, len(children), _AT_ONCE):
             some = enumerate(children[at : at + _AT_ONCE], at)

@@ -47,7 +47,7 @@ class Sleep:
             self.brief_ms = 2 * _LONGEST_NAP_MS
         return Beginning(Awaited(name, WaitKind.SLEEP.value, now, until))
 
-    async def look(self, awaited: Awaited) -> Look:
+    async def look(self, awaited: Awaited, past: PastWaits) -> Look:
         now = await self._progress.lease.repository().now(HANDLER)
         return Look(awaited, SLEPT if awaited.is_due(now) else None, awaited.until or 0)
 
@@ -91,7 +91,7 @@ class Listening:
         awaited = awaited._replace(prompt=prompts.reference(payloads, data))
         return Beginning(awaited, prompts.parts(payloads, self._id, awaited.prompt, data))
 
-    async def look(self, awaited: Awaited) -> Look:
+    async def look(self, awaited: Awaited, past: PastWaits) -> Look:
         try:
             signal = await self._signals.read(self._id, awaited.name)
             if signal is None or signal.token == awaited.set_aside:
@@ -109,7 +109,7 @@ class Listening:
         except TooNew as newer:
             self._progress.doom(_about(awaited, newer))
         except Refused as misfit:
-            return await self.look(await self._set_aside(awaited, signal, misfit))
+            return await self.look(await self._set_aside(awaited, signal, misfit), past)
         return Look(awaited, SIGNALLED, signal.at)
 
     async def _read(self, awaited: Awaited, signal: Signal | None, load: Load | None = None) -> Any:

@@ -9,7 +9,7 @@ from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.outbox.access import Direct
 from handoff_mq.payloads.fetching import ReadAhead
 from handoff_mq.payloads.packed import Role, head_name
-from handoff_mq.records.records import Records
+from handoff_mq.records.records import Records, has_succeeded
 from handoff_mq.records.rows import PartKey
 from handoff_mq.steps.progress import Progress
 from handoff_mq.waits.joins import read_children
@@ -31,10 +31,12 @@ class PastWaits:
         self.forget()
 
     def forget(self) -> None:
-        self._parts, self._children = ReadAhead(), dict[str, Records]()
+        self._parts = ReadAhead()
+        self.succeeded: dict[str, Records] = {}
+        """Only these children are kept, since any other may yet change."""
 
     async def read_from(self, name: str) -> None:
-        """Reads for this wait, and for those that ended after it, unless that has been done."""
+        """Reads for this wait, and for those that come after it, unless that has been done."""
         if name in self._names:
             return
         waits, lease = self._next_waits(name), self._progress.lease
@@ -43,30 +45,30 @@ class PastWaits:
         signals = (signal_key(handoff_id, w.name) for w in waits if w.kind == WaitKind.SIGNAL)
         await parts.add(load, signals)
         ids = [child_id for wait in waits for child_id in wait.child_ids()]
-        children = dict(zip(ids, await read_children(repository, ids, HANDLER, {}), strict=True))
+        children = zip(ids, await read_children(repository, ids, HANDLER), strict=True)
+        succeeded = {i: one for i, one in children if one.decisive and has_succeeded(one.decisive)}
         results, size = {}, 0
-        for child_id, child in children.items():
+        for child_id, child in succeeded.items():
             ref = child.consumer and child.consumer.result
             if ref and (size := size + ref.size) <= _LARGEST_RESULTS:
                 results[child_id, head_name(Role.RESULT, ref)] = ref
         await parts.add_payloads(load, results)
-        self._parts, self._children = parts, children
+        self._parts, self.succeeded = parts, succeeded
 
     def _next_waits(self, name: str) -> list[Awaited]:
         records, waits, items = self._progress.records, [], 0
         first = max(entry.position for entry in records.named(name))
         for entry in records.all():
-            is_next = entry.value and entry.position >= first and entry.step not in self._names
-            if is_next and (begun := records.beginning_of(entry.step or "")) and begun.wait:
+            begun = records.beginning_of(entry.name or "")
+            if not (begun and begun.wait) or entry.position < first or entry.name in self._names:
+                continue
+            # A single ask that has no ending yet may be the one that has woken the handler.
+            if entry.value or (begun.wait.children == 1 and not records.next_for(begun.wait.name)):
                 waits.append(begun.wait)
                 if (items := items + max(begun.wait.children, 1)) >= _MOST_ITEMS:
                     break
         self._names.update([name, *(wait.name for wait in waits)])
         return waits
-
-    async def children(self, awaited: Awaited) -> list[Records]:
-        repository = self._progress.lease.repository()
-        return await read_children(repository, awaited.child_ids(), HANDLER, self._children)
 
     async def load(self, keys: Sequence[PartKey], size: int) -> list[bytes | None]:
         direct = Direct(self._progress.lease.repository(), HANDLER)

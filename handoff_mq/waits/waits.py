@@ -67,7 +67,7 @@ class Subject(Protocol):
 
     async def begin(self, name: str, now: int) -> Beginning: ...
 
-    async def look(self, awaited: Awaited) -> Look: ...
+    async def look(self, awaited: Awaited, past: PastWaits) -> Look: ...
 
     async def value(self, awaited: Awaited, ending: Any, past: PastWaits) -> Any:
         """What the call returns or raises, now and in every later attempt."""
@@ -241,7 +241,7 @@ class Waits:
     ) -> Look:
         lease, pauses, began = self._progress.lease, poll_pauses(), ticks()
         await lease.settled()
-        while (look := await subject.look(waiter.awaited)).ending is None:
+        while (look := await subject.look(waiter.awaited, self._past)).ending is None:
             step.replay.endings.leave(unseen)
             self._progress.require_active()
             # While its other waits keep ending, a suspension would only lead to another replay.

@@ -67,7 +67,7 @@ class Waker:
             if whys & {Why.CHAIN, Why.CANCELLED}:
                 chain = Why.CHAIN in whys
                 await cancel_children(repository, handoff_id, _UNLESS_LOCKED, chain=chain)
-            records = await self._wake(handoff_id, whys)
+            records = await self._wake(handoff_id, whys, {nudge.child for nudge in nudges.values()})
             if whys & {Why.SUSPENDED, Why.IDLE} and records.consumer:
                 await self._break_cycles(records.consumer)
         except LockTimeout:
@@ -75,7 +75,9 @@ class Waker:
         now = repository.clock.now()
         return {row: _next_check(nudge, records, now) for row, nudge in nudges.items()}
 
-    async def _wake(self, handoff_id: str, whys: Collection[str]) -> Records:
+    async def _wake(
+        self, handoff_id: str, whys: Collection[str], ended: Collection[str]
+    ) -> Records:
         """Wakes the execution if one of its waits is over. Returns the resulting records."""
         repository = self._repository
         at_all = Why.FAILURE in whys or Why.SUSPENDED in whys
@@ -84,7 +86,9 @@ class Waker:
             old = records.consumer
             if not (old and old.queue.is_local(ExecutionStatus.SUSPENDED)):
                 return records
-            looks = [self._still_open(old, wait, at_all=at_all) for wait in old.waits]
+            # The nudge of an only child says that its ask is over, so then nothing need be read.
+            is_over = any(w.children == 1 and w.child_ids()[0] in ended for w in old.waits)
+            looks = [self._still_open(old, w, at_all=at_all) for w in old.waits if not is_over]
             waits = [wait for wait in await asyncio.gather(*looks) if wait]
             if len(waits) < len(old.waits):
                 new = old.woken(repository.clock.now())

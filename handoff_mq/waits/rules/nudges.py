@@ -35,6 +35,8 @@ class Nudge(Chore, frozen=True):
     handoff: str
     since: int
     why: Why
+    child: str = ""
+    """The child that has ended, if that is the news."""
 
     def put(self) -> Put:
         return self.inserted(NUDGES, self.since)
