@@ -80,10 +80,12 @@ class CallQueue:
         self._lock = threading.Lock()
 
     def join(self, rank: float, origin: Origin) -> QueuedCall:
-        call = QueuedCall(rank, origin)
+        self.put_back(call := QueuedCall(rank, origin))
+        return call
+
+    def put_back(self, call: QueuedCall) -> None:
         with self._lock:
             bisect.insort(self.calls, call)
-        return call
 
     def move(self, call: QueuedCall, rank: float) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from handoff_mq.concurrency.clock import GRACE, ticks
+from handoff_mq.concurrency.clock import GRACE, POLL, ticks
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.concurrency.tasks import poll_pauses, wait_for
 from handoff_mq.outbox.access import Direct, Insert
@@ -258,6 +258,8 @@ class Waits:
                 loan.lend(look.wanted if waiter in self._wanting else None)
             loan.notice()
             await wait_for(waiter.news, self._pause(look.awaited, next(pauses), idle_from))
+            if self._spacing_ms > 1000 * POLL:  # much may have ended since, in any order
+                step.replay.endings.put_back(unseen)
         self._last_ending = ticks()
         return look
 

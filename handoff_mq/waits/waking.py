@@ -30,6 +30,8 @@ from handoff_mq.waits.signals import Signals
 
 FIRST_CHECK_MS, _LONGEST_CHECK_MS = 10_000, 3_600_000
 """A child whose record is found damaged leaves no nudge, so a parent's children are checked too."""
+_WAITS_PER_MS = 50
+"""A record with many waits is dear to read. A pause after it lets more nudges share the next."""
 _UNLESS_LOCKED = RetryBudget(outage=HANDLER.outage, lock=0.1)
 """An application's open transaction must not hold up the nudges of other handoffs."""
 
@@ -72,6 +74,8 @@ class Waker:
                 await self._break_cycles(records.consumer)
         except LockTimeout:
             return dict.fromkeys(nudges, repository.clock.now() + int(1000 * BEAT))
+        if records.consumer and (ms := len(records.consumer.waits) // _WAITS_PER_MS):
+            await asyncio.sleep(ms / 1000)
         now = repository.clock.now()
         return {row: _next_check(nudge, records, now) for row, nudge in nudges.items()}
 
