@@ -2,19 +2,13 @@
 
 import asyncio
 
-import pytest
-
 from handoff_mq import SchemaError
 from tests.support import traffic
 from tests.support.waiting import result
 
 
-@pytest.fixture
-async def seen(mq, monkeypatch):
-    return traffic.watch(mq, monkeypatch)
-
-
-async def test_a_gather_of_asks_is_not_written_again_for_each_that_ends(mq, seen):
+async def test_a_gather_of_asks_is_not_written_again_for_each_that_ends(mq, monkeypatch):
+    seen = traffic.watch(mq, monkeypatch)
     parents, children = mq.channel("parents"), mq.channel("children")
 
     @children.consumer
@@ -50,7 +44,8 @@ async def test_a_crowd_of_waits_returns_in_the_order_in_which_they_ended(mq):
     assert await result(handoff) == list(reversed(range(40)))
 
 
-async def test_a_failure_that_ends_no_wait_has_no_sibling_read(mq, seen):
+async def test_a_failure_that_ends_no_wait_has_no_sibling_read(mq, monkeypatch):
+    seen = traffic.watch(mq, monkeypatch)
     parents, children = mq.channel("parents"), mq.channel("children")
     parents.consumer(
         lambda _, ctx: ctx.ask_all("all", children, range(200), return_exceptions=True)
@@ -64,7 +59,9 @@ async def test_a_failure_that_ends_no_wait_has_no_sibling_read(mq, seen):
     assert seen.items_read < 100
 
 
-async def test_signals_that_come_together_share_their_reads_and_writes(mq, seen):
+async def test_signals_that_come_together_share_their_reads_and_writes(mq, monkeypatch):
+    seen = traffic.watch(mq, monkeypatch)
+
     @(channel := mq.channel("c")).consumer
     async def handle(_, ctx):
         return await asyncio.gather(*(ctx.wait(f"w{n}", int) for n in range(100)))
@@ -82,7 +79,9 @@ async def test_signals_that_come_together_share_their_reads_and_writes(mq, seen)
     assert await result(handoff) == list(range(100))
 
 
-async def test_waits_that_time_out_together_share_their_writes(mq, seen):
+async def test_waits_that_time_out_together_share_their_writes(mq, monkeypatch):
+    seen = traffic.watch(mq, monkeypatch)
+
     @(channel := mq.channel("c")).consumer
     async def handle(_, ctx):
         waits = (ctx.wait(f"w{n}", timeout=0) for n in range(200))
@@ -94,7 +93,8 @@ async def test_waits_that_time_out_together_share_their_writes(mq, seen):
     assert seen.calls["write"] < 120
 
 
-async def test_a_wake_takes_no_more_round_trips_for_past_signals_and_children(mq, seen):
+async def test_a_wake_takes_no_more_round_trips_for_past_signals_and_children(mq, monkeypatch):
+    seen = traffic.watch(mq, monkeypatch)
     parents, children = mq.channel("parents"), mq.channel("children")
     children.consumer(lambda n: str(n) * (40_000 if n % 4 == 0 else 1))
 
