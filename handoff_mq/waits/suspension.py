@@ -67,6 +67,7 @@ class Suspension:
     ) -> None:
         self.waits: list[Awaited] = []
         """What the handler was waiting for when it was suspended."""
+        self.is_lingering = False
         self._progress = progress
         self._open = open_steps
         self._trunk = trunk
@@ -91,6 +92,7 @@ class Suspension:
         if self._lingers_since and self._host and self._host.lingerers:
             self._host.lingerers.leave(self._progress.lease.record)
         self._stuck_since = self._lingers_since = None
+        self.is_lingering = False
 
     async def consider(self, waiter: Waiter) -> bool:
         """Suspends the handler if it can, and returns whether it did.
@@ -131,6 +133,9 @@ class Suspension:
         worth = worth_ms(execution, execution.position - self._progress.checkpoint_position)
         if lingers := ticks() - since < worth and host.lingerers.admit(execution, self._wake):
             host.renew_timer()
+            if not self.is_lingering:
+                self._wake()  # a signal may have come since the last look, and woken nobody
+        self.is_lingering = lingers
         return lingers
 
     def _wake(self) -> None:

@@ -257,7 +257,8 @@ class Waits:
             if self._is_all_that_runs():
                 loan.lend(look.wanted if waiter in self._wanting else None)
             loan.notice()
-            await wait_for(waiter.news, self._pause(look.awaited, next(pauses), idle_from))
+            usual = max(next(pauses), POLL * self.suspension.is_lingering)  # it will be woken
+            await wait_for(waiter.news, self._pause(look.awaited, usual, idle_from))
             if self._spacing_ms > 1000 * POLL:  # much may have ended since, in any order
                 step.replay.endings.put_back(unseen)
         self._last_ending = ticks()

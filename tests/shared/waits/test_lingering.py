@@ -73,6 +73,21 @@ async def test_a_signal_reaches_it_without_a_poll(mq, monkeypatch):
 
 
 @for_ever
+async def test_it_does_not_begin_with_a_burst_of_looks(mq, monkeypatch):
+    pauses, pause = [], waits.wait_for
+
+    async def noting(event, seconds):
+        pauses.append(seconds)
+        await pause(event, seconds)
+
+    monkeypatch.setattr(waits, "wait_for", noting)
+    channel, _ = chatting(mq)
+    async with mq.running():
+        await talk(await channel.send(LONG), 1)
+    assert set(pauses) == {waits.POLL}
+
+
+@for_ever
 async def test_each_turn_has_the_whole_timeout(mq):
     async def work():
         await asyncio.sleep(0.5)
