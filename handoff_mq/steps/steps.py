@@ -75,7 +75,7 @@ class Steps:
         self.interrupted: list[str | None] = []
         """The steps that were running when it was stopped."""
         entries = progress.records.all()
-        self.is_live = not (entries or progress.records.archive.end)
+        self.is_live = not (entries or len(progress.records.archive))
         """The replay is over: the handler has come to a call that has no record."""
         self.replay = self._replay_of(self.trunk, [e for e in entries if not e.inside], ())
         self._runner = StepRunner(progress, joined, self.keys)

@@ -173,3 +173,22 @@ async def test_a_loop_that_resumes_from_its_checkpoint_makes_new_runs(mq, framew
     await mq.drain()
     await result(handoff)
     assert len(world.calls) == 3
+
+
+async def test_a_run_from_before_the_checkpoint_is_replayed_under_the_same_state(mq, framework):
+    world, channel = World({"boss": ["An idea."]}), mq.channel("c")
+    ask = framework.support(world)
+
+    @channel.consumer
+    async def handle(state, ctx):
+        idea, _ = await ask("Think of something.")
+        await ctx.step("note", str, idea)
+        await ctx.checkpoint(state)
+        await ctx.wait("go")
+        return idea
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    await handoff.signal("go")
+    await mq.drain()
+    assert (await result(handoff), len(world.calls)) == ("An idea.", 1)

@@ -67,7 +67,7 @@ class Run:
         self.channel = mq.channel(name, order_by=(lambda state: "one key") if is_ordered else None)
         self.onward = mq.channel(f"{name}.onward")
         self.channel.consumer(max_attempts=machines.MAX_ATTEMPTS, backoff=0)(self.handle)
-        self.runner = _make_runner(self.engine, self.engine.registry.consumers[name])
+        self.runner = _make_runner(self.engine, self.engine.registry.consumers[name], None)
         self.repository, self.messages, self.claims, self.published = (
             inside.repository(mq),
             [],

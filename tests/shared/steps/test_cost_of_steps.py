@@ -5,6 +5,7 @@ import hashlib
 
 import pytest
 
+from handoff_mq import Reject
 from tests.support import inside, traffic
 from tests.support.waiting import failure, result
 
@@ -137,3 +138,22 @@ async def test_a_permit_is_given_back_without_a_read(mq, monkeypatch):
     handoff, seen = await channel.send(0), traffic.watch(mq, monkeypatch)
     await mq.drain()
     assert await result(handoff) < 50  # one for each permit, and not two
+
+
+async def test_an_operator_can_give_up_archived_steps(mq):
+    calls = []
+
+    @(channel := mq.channel("c")).consumer
+    async def handle(turn, ctx):
+        while turn < 3:
+            await ctx.step(f"turn {turn}", calls.append, turn)
+            await ctx.checkpoint(turn := turn + 1)
+        if len(calls) == 3:
+            raise Reject
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    await mq.admin.replay(handoff.id, from_checkpoint=1)
+    await mq.drain()
+    await result(handoff)
+    assert calls == [0, 1, 2, 1, 2]
