@@ -65,8 +65,15 @@ class _Pooled(AbstractConnection):
     """Adds the ways in which our pool checks and ends a connection without awaiting anything."""
 
     _should_reconnect = False  # redis-py has its own from version 7
-    vetted: object = None
-    """The stream that was open when its server was last found fit."""
+    _vetted: object = None
+
+    @property
+    def is_vetted(self) -> bool:
+        """Whether its server has been found fit since it last connected."""
+        return self._vetted is self._reader
+
+    def mark_vetted(self) -> None:
+        self._vetted = self._reader
 
     def is_usable(self) -> bool:
         return not (self._reader is None or self._reader.at_eof() or self._should_reconnect)
@@ -111,16 +118,14 @@ class ClientPool(ConnectionPool):
             connection = await self.connections.take()
         try:
             await self.ensure_connection(connection)  # which may connect it anew
-            if (vet := self._vet) and (
-                vet.judge.is_due or connection.vetted is not connection._reader
-            ):
+            if (vet := self._vet) and (vet.judge.is_due or not connection.is_vetted):
                 alone = Redis(connection_pool=self)
                 alone.connection = connection
                 try:
                     vet.judge.require(await vet.findings(alone))
                 finally:
                     alone.connection = None
-                connection.vetted = connection._reader
+                connection.mark_vetted()
         except BaseException:
             connection.abort()
             self.connections.give_back(connection)
