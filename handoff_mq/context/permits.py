@@ -98,8 +98,6 @@ class Pass:
         try:
             async with Wait(current_slot.get() or self._attempt.slot, step=step) as wait:
                 await self._wait(call.name, None if step.has_begun else call.origin.tasks, wait)
-                if not call.is_wait:  # the steps around it take back their permits at its end
-                    wait.leave_at_once()
         except BaseException:
             self._used = 0
             self.release()

@@ -26,7 +26,7 @@ from handoff_mq.steps.changes import Mutation
 from handoff_mq.steps.joined import JoinedSteps
 from handoff_mq.steps.journal import Entry
 from handoff_mq.steps.keys import Keys
-from handoff_mq.steps.open_steps import OpenStep, Result, StepCall, current_step
+from handoff_mq.steps.open_steps import OpenStep, Result, StepCall, current_step, outwards
 from handoff_mq.steps.progress import Progress
 from handoff_mq.store.leases import outliving
 from handoff_mq.telemetry import tracing
@@ -63,7 +63,10 @@ class StepRunner:
                     await self._open.wake()
             if call.gate:
                 with step.interruptible():
-                    await call.gate.take(step)
+                    await call.gate.take(step)  # and takes back what the steps around it have lent
+            elif step.outer and not call.is_wait:
+                with step.interruptible():
+                    await _take_back_permits(step.outer)
             if call.made.connections or self._joined.pending:
                 await self._joined.before(step)
             step.begin_a_try()
@@ -340,6 +343,13 @@ class StepRunner:
         self._progress.staging.abandon(step)  # whatever was not saved with its value
         if step.call.gate:
             step.call.gate.release()
+
+
+async def _take_back_permits(step: OpenStep) -> None:
+    """For a step and those around it, which may have lent theirs for a wait that is still open."""
+    gates = [one.call.gate for one in outwards(step) if one.call.gate]
+    for gate in sorted(gates, key=lambda gate: gate.exclusive or ""):
+        await gate.take_back()
 
 
 def _stored(error: BaseException, route: Route) -> bytes:

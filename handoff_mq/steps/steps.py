@@ -31,7 +31,6 @@ from handoff_mq.steps.open_steps import (
     OpenStep,
     Result,
     StepCall,
-    outwards,
     tell_steps,
 )
 from handoff_mq.steps.progress import Progress
@@ -250,12 +249,6 @@ class Steps:
         finally:
             if step.queued:
                 step.replay.queue.leave(step.queued)
-            # The steps around it take back their permits only now that it has released its own.
-            # Otherwise two steps could each hold what the other waits for.
-            if call.gate:
-                for outer in reversed([*outwards(step.outer)]):
-                    if outer.call.gate:
-                        await outer.call.gate.take_back()
         if call.gate:
             await call.gate.released()
         return result

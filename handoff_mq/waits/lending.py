@@ -145,7 +145,8 @@ class Wait:
         for step in self._around:
             step.waiting[self], gate = task, step.call.gate
             # A step that is not yet running may just have got the permit that it is to start with.
-            if gate and gate.has_place and step.is_running and not is_brief:
+            # It lends that only to `_take_permits_back`, which gets it again.
+            if gate and gate.has_place and (step.is_running or self._wanted) and not is_brief:
                 is_wanted = (gate.exclusive or "") <= self._wanted
                 if not is_wanted and self._only_waits(step, is_overdue):
                     gate.lend()

@@ -119,6 +119,39 @@ async def test_a_step_keeps_its_permit_while_a_def_step_inside_it_works(mq):
     assert gauge["most"] == 1
 
 
+@pytest.mark.parametrize("how", ["open wait", "cancelled wait", "own limit"])
+async def test_a_step_starts_only_once_the_step_around_it_has_its_permit_back(mq, how):
+    channel, llm, gauge = mq.channel("c"), mq.limit("llm", concurrency=1), Gauge()
+    api, lenders = mq.limit("api", concurrency=2), set()
+
+    async def call(number):
+        lenders.add(number)
+        if how == "own limit":
+            return await current().step("work", gauge.work, 0.6, uses=api)
+        stop = asyncio.create_task(current().wait("stop"))
+        await asyncio.wait([stop], timeout=0.4)
+        if how == "cancelled wait":
+            stop.cancel()
+        await current().step("work", gauge.work, 0.6)
+        return stop.cancel()
+
+    async def hog():
+        lenders.add(current().key)
+        await until(lambda: {0, 1} <= lenders)
+
+    @channel.consumer(max_attempts=1)
+    async def handle(number, ctx):
+        if number < 0:
+            return await ctx.step("hog", hog, uses=api)
+        return await ctx.step("call", call, number, uses=llm)
+
+    async with mq.running():
+        hogs = [await channel.send(-1) for _ in range(2)]
+        await until(lambda: len(lenders) == 2)
+        await asyncio.gather(*[result(await channel.send(n)) for n in range(2)], *map(result, hogs))
+    assert gauge["most"] == 1
+
+
 async def test_steps_that_need_each_others_limits_end(mq):
     channel, begun = mq.channel("c"), set()
     limits = [mq.limit(name, concurrency=1) for name in "ab"]
