@@ -109,21 +109,26 @@ class Replay:
                 self._asking.discard(queued)
         return bool(self._expected)
 
-    async def until_first_to_end(self, queued: QueuedCall) -> None:
+    async def until_first_to_end(
+        self, queued: QueuedCall, are_all_awaited: Callable[[], Awaitable[bool]] | None = None
+    ) -> None:
         """Waits until a call is the first of `endings`.
 
         It lets the function's tasks run first, so that all the waits that were started together are
         in that queue. A wait keeps its turn until it has returned, so that one which the function
         then begins, and finds over, can come before the next. But each write has all the open waits
-        in it. So a crowd of them goes together, and shares a write.
+        in it. So a crowd of them goes together and shares a write, if `are_all_awaited` says that
+        there is no signal which a new wait could find.
         """
         while not queued.has_gone_along:
             if not self.endings.is_first(queued):
                 await queued.rest()
                 continue
             await self._settle(queued)
+            crowd = len(self.endings.calls) - _ONE_BY_ONE
+            may_go = crowd > 0 and are_all_awaited and await are_all_awaited()
             if self.endings.is_first(queued):
-                if (crowd := len(self.endings.calls) - _ONE_BY_ONE) > 0:
+                if may_go:
                     self.endings.let_first_go(crowd)
                 return
 

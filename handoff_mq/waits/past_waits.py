@@ -3,18 +3,21 @@
 A wait's record says only how it ended. Each replayed wait would otherwise read its own.
 """
 
+import asyncio
 from collections.abc import Sequence
 
 from handoff_mq.concurrency.retries import HANDLER
 from handoff_mq.outbox.access import Direct
 from handoff_mq.payloads.fetching import ReadAhead
 from handoff_mq.payloads.packed import Role, head_name
+from handoff_mq.records import stored
 from handoff_mq.records.records import Records, has_succeeded
 from handoff_mq.records.rows import PartKey
 from handoff_mq.steps.progress import Progress
 from handoff_mq.waits.joins import read_children
 from handoff_mq.waits.rules.awaited import Awaited, WaitKind
-from handoff_mq.waits.rules.mailbox import signal_key
+from handoff_mq.waits.rules.mailbox import Signal, signal_key
+from handoff_mq.waits.signals import Signals
 
 _MOST_ITEMS = 2000
 """How many waits and children are read ahead at a time."""
@@ -28,6 +31,8 @@ class PastWaits:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._names: set[str] = set()
+        self._listed: set[PartKey] = set()
+        self._unawaited: list[Signal] = []
         self.forget()
 
     def forget(self) -> None:
@@ -54,6 +59,25 @@ class PastWaits:
                 results[child_id, head_name(Role.RESULT, ref)] = ref
         await parts.add_payloads(load, results)
         self._parts, self.succeeded = parts, succeeded
+
+    async def are_all_awaited(self) -> bool:
+        """Whether a wait has begun for each signal that the handoff has."""
+        records, lease = self._progress.records, self._progress.lease
+
+        def is_unawaited(signal: Signal) -> bool:
+            return not (records.beginning_of(signal.name) or records.archive.named(signal.name))
+
+        if not any(map(is_unawaited, self._unawaited)):
+            handoff_id, access = lease.record.envelope.id, Direct(lease.repository(), HANDLER)
+            names = await lease.repository().part_names(handoff_id, stored.SIGNAL_PART, HANDLER)
+            self._listed.update(signal_key(handoff_id, wait.name) for wait in lease.record.waits)
+            keys = {(handoff_id, name) for name in names} - self._listed
+            reads = map(Signals(access, self._progress.payloads).read_part, keys)
+            found = await asyncio.gather(*reads, return_exceptions=True)  # a wait reports damage
+            signals = [one for one in found if isinstance(one, Signal)]
+            self._unawaited = [one._replace(data=None) for one in signals if is_unawaited(one)]
+            self._listed |= keys
+        return not any(map(is_unawaited, self._unawaited))
 
     def _next_waits(self, name: str) -> list[Awaited]:
         records, waits, items = self._progress.records, [], 0

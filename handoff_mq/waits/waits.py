@@ -117,7 +117,7 @@ class Waits:
             turns.append(replay.endings.join(look.at, call.origin))
             turns[1].may_go_along = True
             replay.endings.leave(turns[0])
-            await replay.until_first_to_end(turns[1])
+            await replay.until_first_to_end(turns[1], self._past.are_all_awaited)
             if isinstance(look.ending, Exception):
                 raise look.ending
             return look.ending

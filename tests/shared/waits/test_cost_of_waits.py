@@ -44,6 +44,26 @@ async def test_a_crowd_of_waits_returns_in_the_order_in_which_they_ended(mq):
     assert await result(handoff) == list(reversed(range(40)))
 
 
+async def test_a_wait_that_begins_amid_a_crowd_returns_when_its_signal_came(mq):
+    @(channel := mq.channel("c")).consumer
+    async def handle(_, ctx):
+        async def hear(*names):
+            for name in names:
+                heard.append(await ctx.wait(f"w{name}"))
+
+        heard = []
+        await asyncio.gather(hear(0, 3), *(hear(n) for n in range(1, 40) if n != 3))
+        return heard
+
+    handoff = await channel.send(0)
+    await mq.drain()
+    for n in range(40):
+        await handoff.signal(f"w{n}", n)
+        await asyncio.sleep(0.003)
+    await mq.drain()
+    assert await result(handoff) == list(range(40))
+
+
 async def test_a_failure_that_ends_no_wait_has_no_sibling_read(mq, monkeypatch):
     seen = traffic.watch(mq, monkeypatch)
     parents, children = mq.channel("parents"), mq.channel("children")
