@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
                 queue += gc.get_referents(one)
             elif (layout := layout_of(cls)) and layout.is_from_first_release:
                 queue += [getattr(one, "__dict__", None), *gc.get_referents(one)]
-            elif issubclass(cls, type | Enum) or (form_of(cls) and _is_hashed_by_value(cls)):
+            elif issubclass(cls, type | Enum) or (form_of(cls) and _is_hashed_by_value(one)):
                 continue  # an instance's class, or a constant such as a time
             else:
                 return None
@@ -57,8 +57,13 @@ class Snapshot(NamedTuple):
         return Snapshot(*([*old, *new] for old, new in zip(self, added, strict=True)))
 
 
-def _is_hashed_by_value(cls: Any) -> bool:
-    return cls.__hash__ not in (None, object.__hash__)
+def _is_hashed_by_value(value: Any) -> bool:
+    """Asks the value and not its class, since a row of a NumPy array has a hash only if frozen."""
+    try:
+        hash(value)
+    except Exception:
+        return False
+    return type(value).__eq__ is not object.__eq__
 
 
 def _are_identical(old: Sequence[Any], new: Sequence[Any]) -> bool:

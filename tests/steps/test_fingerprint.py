@@ -579,6 +579,13 @@ def test_any_change_to_a_history_that_was_read_before_is_seen(change, is_opaque)
     assert before != digester.digest(h) == digest(h)
 
 
+def test_a_change_to_a_row_of_an_array_in_a_history_is_seen():
+    rows, digester = list(np.zeros(9, dtype=[("x", "i4")])), Digester("salt", "tests", {})
+    before = digester.digest(rows)
+    rows[1]["x"] = 5
+    assert digester.digest(rows) != before
+
+
 def test_a_live_object_in_a_history_is_found_each_time():
     messages, digester = history(lock := threading.Lock()), Digester("salt", "tests", {})
     for _ in range(2):
