@@ -1,10 +1,11 @@
 """Puts a worker together: the runners, what feeds them, and what reports on them."""
 
+import asyncio
 from collections import Counter
 from functools import partial
 
 from handoff_mq.brokers.port import Transport
-from handoff_mq.concurrency.clock import ticks
+from handoff_mq.concurrency.clock import GLANCE, GRACE, ticks
 from handoff_mq.concurrency.retries import ENDLESS
 from handoff_mq.engine import Engine
 from handoff_mq.errors import MissingKey
@@ -134,12 +135,18 @@ class Worker:
         while True:
             await pauses.changed(since=list(pauses.heads))
             self.reconsider()
+            give_up = ticks() + 1000 * GRACE
+            while len(self._paused()) < len(pauses.heads) and ticks() < give_up:
+                await asyncio.sleep(GLANCE)
+                self.heartbeat.poke()
 
     def _has_room_to_linger(self, channel: str) -> bool:
         return not (self.admission.is_paused(channel) or self.admission.slots.memory.line)
 
     def _paused(self) -> list[str]:
-        return [queue.channel for queue in self.admission.pauses.heads.copy()]
+        """The pauses to confirm. A handler that still lingers would be woken by a signal."""
+        paused = [queue.channel for queue in self.admission.pauses.heads.copy()]
+        return [channel for channel in paused if not self.lingerers.has_any(channel)]
 
     @property
     def is_ready(self) -> bool:

@@ -43,17 +43,22 @@ class Lingerers:
         self._has_room = has_room
         self._is_open = True
         self._wakers: dict[str, Callable[[], None]] = {}
+        self._channels: dict[str, str] = {}
 
     def admit(self, execution: Execution, wake: Callable[[], None]) -> bool:
         """Whether it may linger, or go on doing so. `wake` is called when it should look again."""
         envelope = execution.envelope
         fits = envelope.id in self._wakers or len(self._wakers) < _MOST_HANDLERS
         if is_admitted := fits and self._is_open and self._has_room(envelope.channel):
-            self._wakers[envelope.id] = wake
+            self._wakers[envelope.id], self._channels[envelope.id] = wake, envelope.channel
         return is_admitted
 
     def leave(self, execution: Execution) -> None:
         self._wakers.pop(execution.envelope.id, None)
+        self._channels.pop(execution.envelope.id, None)
+
+    def has_any(self, channel: str) -> bool:
+        return channel in self._channels.copy().values()
 
     def close(self) -> None:
         """Has every handler suspended from now on, for a shutdown or a `drain`."""

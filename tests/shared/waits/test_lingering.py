@@ -165,12 +165,16 @@ async def test_a_shutdown_suspends_it(mq):
 
 
 @for_ever
-async def test_a_pause_suspends_it(mq):
-    channel, _ = chatting(mq)
+async def test_a_pause_suspends_it_before_a_signal_can_wake_it(mq):
+    channel, calls = chatting(mq)
     async with mq.running():
         await comes_to(handoff := await channel.send(LONG), 0)
         await mq.admin.pause("chats")
-        await until_status(handoff, execution="suspended")
+        await handoff.signal("turn 0", 1)
+        await until_status(handoff, execution="waiting")
+        await mq.admin.resume("chats")
+        await result(handoff)
+    assert calls == {handoff.key: 2}
 
 
 @for_ever
