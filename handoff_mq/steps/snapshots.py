@@ -63,7 +63,8 @@ def _is_hashed_by_value(value: Any) -> bool:
         hash(value)
     except Exception:
         return False
-    return type(value).__eq__ is not object.__eq__
+    cls: Any = type(value)
+    return cls.__hash__ is not object.__hash__
 
 
 def _are_identical(old: Sequence[Any], new: Sequence[Any]) -> bool:
