@@ -43,6 +43,8 @@ def plain_write(changes: Sequence[Change], namespace: str) -> list[Any] | None:
     A change fits if its first row, the lead, is its only guard, and it otherwise only adds rows and
     parts.
     """
+    if not changes:  # it asks whether the store would take a write
+        return [_plain_statement(namespace, ("inserted",)), b"", *[array([])] * 8]
     inserted: list[Sequence[Any]] = []
     updated: list[Sequence[Any]] = []
     added: list[Sequence[Any]] = []
