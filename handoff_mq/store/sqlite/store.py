@@ -92,9 +92,7 @@ class SqliteStore:
                 for row in as_rows(db.execute(self._sql["claim"], common | take._asdict()))
             ]
 
-        claimed = await self._writer.write(work)
-        self._writer.checkpoint_meanwhile()  # starting these keeps the caller from writing
-        return claimed
+        return await self._writer.write(work)
 
     async def renew(self, held: Sequence[Held], lease_ms: int) -> list[bool]:
         def work(db: Cursor) -> list[bool]:
@@ -147,6 +145,7 @@ class SqliteStore:
         return await self._reader.read(lambda db: list(map(Label._make, db.execute(*query))))
 
     async def load(self, parts: Sequence[tuple[str, str]]) -> list[bytes | None]:
+        self._writer.checkpoint_meanwhile()  # using what it loads keeps the caller from writing
         return await self._reader.read(lambda db: self._tables.load(db.execute, parts))
 
     async def announce(self, message: str) -> None:
